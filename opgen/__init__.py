@@ -1,0 +1,63 @@
+"""Operators that compile on first use. Only the names in `__all__` are public."""
+
+from opgen_runtime import (
+    BundleError,
+    CompileError,
+    Descriptor,
+    DeviceError,
+    InvalidArgument,
+    KernelNotFound,
+    OpgenError,
+    Tensor,
+    Unimplemented,
+    __version__,
+)
+from opgen_runtime._operators import Operators as _Operators
+
+from ._compiler import Compiler as _Compiler
+
+_operators = _Operators(_Compiler())
+
+asarray = _operators.asarray
+empty = _operators.empty
+reorder = _operators.reorder
+softmax = _operators.softmax
+log_softmax = _operators.log_softmax
+softmax_backward = _operators.softmax_backward
+log_softmax_backward = _operators.log_softmax_backward
+prelu = _operators.prelu
+prelu_backward = _operators.prelu_backward
+soft_margin_loss = _operators.soft_margin_loss
+soft_margin_loss_backward = _operators.soft_margin_loss_backward
+min = _operators.min
+max = _operators.max
+argmin = _operators.argmin
+argmax = _operators.argmax
+
+__all__ = [
+    "BundleError",
+    "CompileError",
+    "Descriptor",
+    "DeviceError",
+    "InvalidArgument",
+    "KernelNotFound",
+    "OpgenError",
+    "Tensor",
+    "Unimplemented",
+    "__version__",
+    "argmax",
+    "argmin",
+    "asarray",
+    "empty",
+    "log_softmax",
+    "log_softmax_backward",
+    "max",
+    "min",
+    "prelu",
+    "prelu_backward",
+    "reorder",
+    "soft_margin_loss",
+    "soft_margin_loss_backward",
+    "softmax",
+    "softmax_backward",
+]

@@ -1,0 +1,37 @@
+"""The `opgen` command. Each module here holds one command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from opgen_runtime import __version__
+from opgen_runtime._exit import reporting_errors
+
+from . import bench
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+app.command()(bench.bench)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"opgen {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Generate, verify, time and bundle operators for CPU, CUDA, ROCm and Vulkan.
+
+    Exit status: 0 all is well, 1 a check failed or nothing could be run, 2 bad input.
+    """
+
+
+def main() -> None:
+    sys.exit(reporting_errors(lambda: app(prog_name="opgen")))

@@ -1,0 +1,143 @@
+"""On a CPU one thread walks its rows with machine vectors, and masks the last vector of a line."""
+
+from collections.abc import Callable, Mapping
+
+from opgen_runtime._planning.kernel import Kernel
+from opgen_runtime._targets import Target
+
+from .elements import bits_type, narrow
+from .listing import mlir_type
+from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
+from .program import Program
+from .reducers import Kind, combine
+from .statements import Values
+from .values import Operand, Value, broadcast, maximum, minimum
+
+
+def _memref(place: Place) -> Value:
+    return Value("binding", (), f"memref<?x{mlir_type(bits_type(place.dtype))}>", place.buffer)
+
+
+def _index(address: Value) -> Value:
+    return Value("index", (address,), "index")
+
+
+def _lane_numbers(width: int) -> Value:
+    return Value("lane_numbers", (), "s32", width, width)
+
+
+class CpuNest(Nest):
+    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
+        super().__init__(kernel, target, program, stage, "s64")
+
+    def build(self) -> None:
+        tile, self.split = self.tile_and_split()
+        first, count = tile * self.parameter("team"), self.parameter("team")
+
+        def one_row(row: Value, carried: Values) -> None:
+            at, width = self.row_coordinates(row), self.row_width
+            self.row, self.row_item = (row, Item(at, width, active=self.extent(1) - at[1] if width > 1 else None))
+            self.compute_row()
+
+        self.builder.loop(first, minimum(first + count, self.parameter("rows")), 1, one_row)
+
+    def _mask(self, width: int, active: Value) -> Value:
+        return _lane_numbers(width) < minimum(active, width).to("s32")
+
+    def _line_item(self, at: Mapping[int, Value], active: Value | None = None) -> Item:
+        width = self.schedule.width
+        return Item(at, width, None if active is None else self._mask(width, active), active)
+
+    def resident_items(self) -> list[Item]:
+        starts = [self.index(place * self.schedule.width) for place in range(self.schedule.unroll)]
+        return [self._line_item({**self.row_item.at, -1: it}, self.parameter("slots") - it) for it in starts]
+
+    def _run(
+        self, begin: Value, end: Value, at: Callable[[Value], Mapping[int, Value]], turn: Turn, carried: Values
+    ) -> Values:
+        """Whole turns, then what is left one item at a time."""
+        unroll = 1 if self.stage == "finish" and SPLIT in at(begin) else self.schedule.unroll
+        step = 1 if self.schedule.column else self.schedule.width
+
+        def item(position: Value, active: Value | None = None) -> Item:
+            if self.schedule.column:
+                return self.row_item._replace(at=at(position))
+            return self._line_item(at(position), active)
+
+        def whole(position: Value, running: Values) -> Values | None:
+            return turn([item(position + place * step) for place in range(unroll)], running)
+
+        if unroll > 1:
+            middle = end - (end - begin) % (unroll * step)
+            begin, carried = middle, self.builder.loop(begin, middle, unroll * step, whole, carried)
+        return self.builder.loop(begin, end, step, lambda it, running: turn([item(it, end - it)], running), carried)
+
+    def sweeps(self, again: bool) -> list[Sweep]:
+        begin, end, row = self.index(0), self.parameter("slots"), self.row_item.at
+        if self.kernel.chunked:
+            begin = self.split * self.parameter("chunk")
+            end = minimum(begin + self.parameter("chunk"), end)
+
+        def flat(turn: Turn, carried: Values) -> Values:
+            return self._run(begin, end, lambda it: {**row, **self.coordinates(it, self.swept_loops)}, turn, carried)
+
+        def by_lines(turn: Turn, carried: Values) -> Values:
+            length = self.extent(-1)
+
+            def one_line(line: Value, running: Values) -> Values:
+                at, start = {**row, **self.coordinates(line, self.swept_loops[:-1])}, line * length
+                low, high = maximum(begin - start, 0), minimum(end - start, length)
+                return self._run(low, high, lambda position: at | {-1: position}, turn, running)
+
+            return self.builder.loop(begin // length, (end + length - 1) // length, 1, one_line, carried)
+
+        return [flat if self.schedule.column or self.kernel.swept_rank == 1 else by_lines]
+
+    def sweep_of_partials(self) -> Sweep:
+        splits = self.parameter("splits")
+        return lambda turn, carried: self._run(self.index(0), splits, lambda it: {SPLIT: it}, turn, carried)
+
+    def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
+        return value(0 if width == 1 else _lane_numbers(width).to(self.index_type))
+
+    def _vector_access(self, place: Place, item: Item) -> tuple[str, tuple[Value, ...]]:
+        """The kind of access and its operands."""
+        active = self.index(item.width) if item.active is None else item.active
+        mask = self._mask(item.width, active)
+        if place.lanes != "vector":
+            addresses = broadcast(self.each_lane(item.width, place.address), item.width)
+            return "scattered", (_memref(place), _index(self.index(0)), addresses, mask)
+        start = (_memref(place), _index(place.address(0)))
+        return ("whole", start) if item.active is None else ("partial", (*start, mask, active >= item.width))
+
+    def read(self, place: Place, item: Item) -> Value:
+        type = bits_type(place.dtype)
+        if place.lanes == "same":
+            return Value("load", (_memref(place), _index(place.address(0))), type)
+        kind, args = self._vector_access(place, item)
+        return Value(f"load_{kind}", args, type, lanes=item.width)
+
+    def write(self, place: Place, item: Item, value: Value) -> None:
+        bits = broadcast(narrow(value, place.dtype, self.target), item.width)
+        if item.width == 1:
+            self.builder.effect("store", bits, _memref(place), _index(place.address(0)))
+        else:
+            kind, args = self._vector_access(place, item)
+            self.builder.effect(f"store_{kind}", bits, *args)
+
+    def running(self, value: Value) -> Value:
+        return broadcast(value, self.schedule.width)
+
+    def within_item(self, kind: Kind, value: Value) -> Value:
+        return broadcast(value, self.schedule.width)
+
+    def across_team(self, kind: Kind, value: Value) -> Value:
+        if self.schedule.column:
+            return value
+        while value.lanes > 1:
+            half = value.lanes // 2
+            value = combine(kind, [Value("slice", (value,), value.type, (start, half), half) for start in (0, half)])
+        return value
+
+    def as_spokesman(self, item: Item) -> Item:
+        return item

@@ -1,0 +1,197 @@
+"""On a GPU a team of threads shares a row. Its size is a run-time power of two, so one kernel serves many lengths."""
+
+import functools
+from collections.abc import Callable
+
+from opgen_runtime._planning.kernel import Kernel
+from opgen_runtime._targets import Target
+
+from .gpu_memory import Shared, read_global, write_global
+from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn, both
+from .program import Program
+from .reducers import Kind, combine, identity
+from .statements import Values
+from .values import Operand, Value, constant, elementwise, maximum, minimum, pack, select, unpack
+
+
+def _shuffle(value: Value, distance: Value, subgroup: int) -> Value:
+    """The value of the thread whose number differs by `distance` in its bits."""
+    if value.bits == 32:
+        return elementwise("shuffle", (value, distance), value.type, subgroup)
+    bits = value.reinterpret("u64")
+    low, high = (_shuffle(half.to("u32"), distance, subgroup).to("u64") for half in (bits, bits >> 32))
+    return (low | high << 32).reinterpret(value.type)
+
+
+class GpuNest(Nest):
+    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
+        super().__init__(kernel, target, program, stage, program.index_type)
+        threads = self.schedule.threads
+        self.thread = Value("thread", (), "u32", threads)
+        self.thread_bits, self.subgroup_bits = threads.bit_length() - 1, target.lanes.bit_length() - 1
+        self.team_bits = (
+            self.parameter("team").to("u32") if kernel.formula.reduces else constant(self.thread_bits, "u32")
+        )
+        self.team = (1 << self.team_bits).to(self.index_type)
+        self.tile_bits = self.thread_bits - self.team_bits
+        # Neighbouring threads touch neighbouring memory: the next item of a row, or the next column.
+        fast_bits = self.tile_bits if self.schedule.column else self.team_bits
+        fast, slow = (it.to(self.index_type) for it in (self.thread & (1 << fast_bits) - 1, self.thread >> fast_bits))
+        self.member, self.tile_row = (slow, fast) if self.schedule.column else (fast, slow)
+        self.tile, self.split = self.tile_and_split()
+        self.row_exists: Value | None = None
+        self._exchanges = 0
+
+    def build(self) -> None:
+        row, rows = (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row, self.parameter("rows")
+        # Threads past the last row repeat it, so that all reach every barrier and no load needs a branch.
+        self.row, self.row_exists = (minimum(row, rows - 1), row < rows if self.kernel.formula.reduces else None)
+        self.row_item = Item(self.row_coordinates(self.row), self.row_width)
+        self.compute_row()
+
+    def _head(self, line: dict[int, Value]) -> Value:
+        """How many elements of a ragged line come before its first aligned vector."""
+        slots = self.kernel.formula.slots
+        aligned = next(
+            n for n, it in enumerate(self.kernel.accesses) if it.lanes == "vector" and slots[n].role != "position"
+        )
+        return -self.address(aligned, line) & (self.schedule.width - 1)
+
+    def _line(self, slot: Value, per_line: Value) -> tuple[dict[int, Value], Value]:
+        """The coordinates of a slot's line, and its number within the line."""
+        at = self.coordinates(slot, self.swept_loops, per_line)
+        number = at.pop(-1)
+        return {**self.row_item.at, **at}, number
+
+    def body_item(self, slot: Value, valid: Value) -> Item:
+        width = self.schedule.width
+        if self.schedule.column:
+            return Item({**self.row_item.at, **self.coordinates(slot, self.swept_loops)}, width, valid)
+        line, number = self._line(slot, self.extent(-1) // width)
+        if not self.schedule.ragged:
+            return Item(line | {-1: number * width}, width, valid)
+        start = self._head(line) + number * width
+        inside = start + width <= self.extent(-1)
+        return Item(line | {-1: select(inside, start, start - width)}, width, valid & inside)
+
+    def edge_item(self, slot: Value, valid: Value) -> Item:
+        """Each ragged line has `width` slots for the elements before its vectors, and as many for those after."""
+        width, length = self.schedule.width, self.extent(-1)
+        line, number = self._line(slot, self.index(2 * width))
+        head = self._head(line)
+        position = select(number < width, number, length - ((length - head) & (width - 1)) + (number - width))
+        inside = position < select(number < width, head, length)
+        return Item(line | {-1: minimum(position, length - 1)}, 1, valid & inside)
+
+    def _items(self, base: Value, end: Value, count: int, item: Callable[[Value, Value], Item]) -> list[Item]:
+        slots = [base + self.member + self.team * place for place in range(count)]
+        return [item(minimum(slot, end - 1), slot < end) for slot in slots]
+
+    def resident_items(self) -> list[Item]:
+        items = self._items(self.index(0), self.parameter("slots"), self.schedule.unroll, self.body_item)
+        if self.schedule.ragged:
+            items += self._items(self.index(0), self.index(2 * self.schedule.width), 1, self.edge_item)
+        return items
+
+    def _sweep(
+        self, begin: Value, end: Value, count: int, item: Callable[[Value, Value], Item], backwards: bool = False
+    ) -> Sweep:
+        step = self.team * count
+
+        def sweep(turn: Turn, carried: Values) -> Values:
+            def body(base: Value, running: Values) -> Values | None:
+                if backwards:
+                    base = begin + (end - 1 - begin) // step * step - (base - begin)
+                return turn(self._items(base, end, count, item), running)
+
+            return self.builder.loop(begin, end, step, body, carried)
+
+        return sweep
+
+    def _chunk(self, total: Value, size: str) -> tuple[Value, Value]:
+        if not self.kernel.chunked:
+            return self.index(0), total
+        begin = self.split * self.parameter(size)
+        return begin, minimum(begin + self.parameter(size), total)
+
+    def sweeps(self, again: bool) -> list[Sweep]:
+        """A second sweep goes backwards, to find what it can still in cache."""
+        slots, width = self.parameter("slots"), self.schedule.width
+        sweeps = [self._sweep(*self._chunk(slots, "chunk"), self.schedule.unroll, self.body_item, again)]
+        if self.schedule.ragged:
+            lines = slots // (self.extent(-1) // width) if self.kernel.swept_rank > 1 else self.index(1)
+            sweeps.append(self._sweep(*self._chunk(lines * (2 * width), "edge_chunk"), 1, self.edge_item))
+        return sweeps
+
+    def sweep_of_partials(self) -> Sweep:
+        count = 4 if self.row_width <= 8 and not self.kernel.formula.revisits else 2
+        return self._sweep(
+            self.index(0),
+            self.parameter("splits"),
+            count,
+            lambda slot, valid: Item({SPLIT: slot}, self.row_width, valid),
+        )
+
+    def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
+        return pack([value(lane) for lane in range(width)])
+
+    def read(self, place: Place, item: Item) -> Value:
+        return read_global(place, item.width)
+
+    def write(self, place: Place, item: Item, value: Value) -> None:
+        write = functools.partial(write_global, self.builder, place, item.width, value, self.target)
+        self.builder.when(both(self.row_exists, item.valid), write)
+
+    def running(self, value: Value) -> Value:
+        return pack([value] * self.row_width)
+
+    def within_item(self, kind: Kind, value: Value) -> Value:
+        lanes = unpack(value) * (self.row_width if value.lanes == 1 else 1)
+        return pack(lanes) if self.schedule.column else combine(kind, lanes)
+
+    def evaluate(self, values: Values, item: Item, state: Values = ()) -> list[Value]:
+        # A term that is the same in every lane still counts once for each.
+        return [pack(unpack(it) * (item.width // it.lanes)) for it in super().evaluate(values, item, state)]
+
+    def _butterfly(self, kind: Kind, value: Value, low_bit: Operand, high_bit: Value) -> Value:
+        def exchange(bit: Value, carried: Values) -> Values:
+            return [combine(kind, [carried[0], _shuffle(carried[0], 1 << bit, self.target.lanes)])]
+
+        return self.builder.loop(low_bit, high_bit, 1, exchange, [value])[0]
+
+    def _across_subgroups_of_row(self, kind: Kind, value: Value) -> Values:
+        shared = Shared(self.builder, f"team{self._exchanges}", value.type, self.schedule.threads // self.target.lanes)
+        shared.write([self.thread >> self.subgroup_bits], value)
+        bits = self.team_bits - self.subgroup_bits
+        mine = (self.thread >> self.team_bits << bits) + (self.thread & (1 << bits) - 1)
+        return [self._butterfly(kind, shared.read([mine], self.builder.barrier()), 0, bits)]
+
+    def _across_subgroups_of_column(self, kind: Kind, value: Value) -> Values:
+        threads, type = self.schedule.threads, f"u{value.bits}"
+        shared = Shared(self.builder, "team", type, threads * value.lanes)
+        if self._exchanges > 1:
+            self.builder.barrier()
+        shared.write([self.thread + lane * threads for lane in range(value.lanes)], value.reinterpret(type))
+        written, stride = self.builder.barrier(), 1 << maximum(self.tile_bits, self.subgroup_bits)
+
+        def gather(source: Value, carried: Values) -> Values:
+            theirs = shared.read([source + lane * threads for lane in range(value.lanes)], written)
+            return [combine(kind, [carried[0], theirs.reinterpret(value.type)])]
+
+        start = self.running(identity(kind, value.type))
+        return self.builder.loop(self.thread & stride - 1, constant(threads, "u32"), stride, gather, [start])
+
+    def across_team(self, kind: Kind, value: Value) -> Value:
+        self._exchanges += 1
+        if self.schedule.column:
+            value = self._butterfly(kind, value, self.tile_bits, constant(self.subgroup_bits, "u32"))
+            spans, exchange = self.team_bits > 0, self._across_subgroups_of_column
+        else:
+            value = self._butterfly(kind, value, 0, minimum(self.team_bits, self.subgroup_bits))
+            spans, exchange = self.team_bits > self.subgroup_bits, self._across_subgroups_of_row
+        if self.schedule.mode == "staged":
+            return value
+        return self.builder.when(spans, lambda: exchange(kind, value), [value])[0]
+
+    def as_spokesman(self, item: Item) -> Item:
+        return item._replace(valid=self.member.eq(0))

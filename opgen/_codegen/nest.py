@@ -1,0 +1,310 @@
+"""The loop pattern that CPUs and GPUs share: sweep a row, reduce it, sweep it again, store its results."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from opgen_runtime._dtypes import DTYPES
+from opgen_runtime._planning.kernel import Kernel
+from opgen_runtime._planning.parameters import FIELD_BYTES, loop_name, strided_loops
+from opgen_runtime._targets import Target
+
+from .elements import bits_type, narrow, widen
+from .program import Program
+from .reducers import Kind, Over, Reducer, State, combine, identity
+from .statements import Builder, Values
+from .values import Operand, Value, constant, parameter, select, substitute
+
+# whole: all of a row. partial: one chunk, into the workspace. finish: from the workspace to the outputs.
+Stage = Literal["whole", "partial", "finish"]
+# The coordinate that counts a row's partial results.
+SPLIT = 0
+
+
+class Item(NamedTuple):
+    """`width` neighbours along the inner loop, starting at `at`, a coordinate for each loop.
+
+    Where `valid` is false an item may be read but not counted or written. On a CPU, only the first
+    `active` lanes touch memory.
+    """
+
+    at: Mapping[int, Value]
+    width: int
+    valid: Value | None = None
+    active: Value | None = None
+
+
+class Buffer(NamedTuple):
+    binding: int
+    writable: bool
+
+
+class Place(NamedTuple):
+    """Where an item's elements are. `address(lane)` counts elements of `dtype`."""
+
+    buffer: Buffer
+    dtype: str
+    lanes: str
+    address: Callable[[Operand], Value]
+
+
+# Runs a body over part of a row, a few items a turn, carrying values from turn to turn.
+Turn = Callable[[Sequence[Item], Values], Values | None]
+Sweep = Callable[[Turn, Values], Values]
+
+
+def both(first: Value | None, second: Value | None) -> Value | None:
+    return second if first is None else first if second is None else first & second
+
+
+class Nest(abc.ABC):
+    """Builds one dispatch. A subclass says how threads, vectors and memory work on its kind of device."""
+
+    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage, index_type: str) -> None:
+        self.kernel, self.schedule, self.target = kernel, kernel.schedule, target
+        self.program, self.stage, self.index_type = program, stage, index_type
+        self.builder = Builder()
+        self.inner = 1 if self.schedule.column else -1
+        self.row_width = self.schedule.width if self.schedule.column else 1
+        slots = kernel.formula.slots
+        self.workspace = Buffer(1 + max(slot.binding or 0 for slot in slots), True)
+        self.written = {slot.binding for slot in slots if slot.role in ("output", "result")}
+        # Set by `build` before it calls `compute_row`.
+        self.row: Value
+        self.row_item: Item
+        self.split = self.index(0)
+
+    @abc.abstractmethod
+    def build(self) -> None:
+        """Find this workgroup's rows and call `compute_row` for each."""
+
+    @abc.abstractmethod
+    def resident_items(self) -> list[Item]:
+        """All that this thread holds of its row."""
+
+    @abc.abstractmethod
+    def sweeps(self, again: bool) -> list[Sweep]:
+        """Together they cover this thread's share of its chunk. `again` says that it was read just before."""
+
+    @abc.abstractmethod
+    def sweep_of_partials(self) -> Sweep: ...
+
+    @abc.abstractmethod
+    def read(self, place: Place, item: Item) -> Value:
+        """The bits."""
+
+    @abc.abstractmethod
+    def write(self, place: Place, item: Item, value: Value) -> None:
+        """Round and store."""
+
+    @abc.abstractmethod
+    def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
+        """A vector from a function of the lane number."""
+
+    @abc.abstractmethod
+    def running(self, value: Value) -> Value:
+        """A scalar, spread over the lanes that a loop's running values have."""
+
+    @abc.abstractmethod
+    def within_item(self, kind: Kind, value: Value) -> Value:
+        """Bring an item's lanes down to those of the running values."""
+
+    @abc.abstractmethod
+    def across_team(self, kind: Kind, value: Value) -> Value:
+        """Combine over everything that works on the row."""
+
+    @abc.abstractmethod
+    def as_spokesman(self, item: Item) -> Item:
+        """The item, valid in just one of the threads that share the row."""
+
+    def index(self, number: int) -> Value:
+        return constant(number, self.index_type)
+
+    def parameter(self, name: str) -> Value:
+        return parameter(name, self.index_type)
+
+    def extent(self, loop: int) -> Value:
+        return self.parameter(f"extent_{loop_name(loop)}")
+
+    def group(self) -> Value:
+        """This workgroup's number; a second pass starts with the data that the first read last."""
+        number = Value("group", (), "u32").to(self.index_type) + self.parameter("first_group")
+        return (
+            self.parameter("groups") - 1 - number if self.stage == "finish" and self.kernel.formula.revisits else number
+        )
+
+    def tile_and_split(self) -> tuple[Value, Value]:
+        """Which rows this workgroup has, and which chunk of them. Neighbours get neighbouring memory."""
+        group, formula = self.group(), self.kernel.formula
+        if not formula.reduces:
+            return self.index(0), group
+        if not self.kernel.chunked or (self.stage == "finish" and not formula.revisits):
+            return group, self.index(0)
+        splits = self.parameter("splits")
+        if self.schedule.column:
+            tiles = self.parameter("groups") // splits
+            return group % tiles, group // tiles
+        return group // splits, group % splits
+
+    def coordinates(self, number: Value, loops: Sequence[int], fastest: Value | None = None) -> dict[int, Value]:
+        """Split a number over loops given from the slowest on. `fastest` overrides the last one's extent."""
+        at = {}
+        for loop in reversed(loops[1:]):
+            extent = fastest if fastest is not None and loop == loops[-1] else self.extent(loop)
+            quotient = number // extent
+            at[loop], number = number - quotient * extent, quotient
+        return at | dict.fromkeys(loops[:1], number)
+
+    @property
+    def swept_loops(self) -> list[int]:
+        return self.kernel.loop_numbers()[self.kernel.kept_rank :]
+
+    def row_coordinates(self, row: Value) -> dict[int, Value]:
+        loops, width = self.kernel.loop_numbers()[: self.kernel.kept_rank], self.row_width
+        if not self.kernel.formula.reduces:
+            return {}
+        if width == 1:
+            return self.coordinates(row, loops)
+        at = self.coordinates(row, loops, (self.extent(1) + (width - 1)) // width)
+        return at | {1: at[1] * width}
+
+    def address(self, operand: int, at: Mapping[int, Value], lane: Operand = 0) -> Value:
+        """Slow loops are added first, so that their part is computed outside the fast ones."""
+        access, address = self.kernel.accesses[operand], self.parameter(f"offset_{operand}")
+        strided = strided_loops(self.kernel, operand)
+        for loop in self.kernel.loop_numbers():
+            if loop not in at or (loop < 0 and access.uniform):
+                continue
+            moved = loop == self.inner and (isinstance(lane, Value) or lane != 0)
+            coordinate, name = at[loop] + lane if moved else at[loop], f"{operand}_{loop_name(loop)}"
+            if loop in strided:
+                address += coordinate * self.parameter(f"stride_{name}")
+            elif loop == self.inner and access.lanes == "vector":
+                address += coordinate
+            for block in (block for blocked, block in access.blocks if blocked == loop):
+                address += coordinate // block * self.parameter(f"jump_{name}_{block}")
+        return address
+
+    def places(self, operand: int, item: Item) -> list[Place]:
+        """One place; or one for each byte, if the operand is addressed in bytes."""
+        slot, access = self.kernel.formula.slots[operand], self.kernel.accesses[operand]
+        assert slot.binding is not None
+        buffer = Buffer(slot.binding, slot.binding in self.written)
+        lanes = "same" if item.width == 1 or (access.uniform and not self.schedule.column) else access.lanes
+        if not access.bytewise:
+            return [Place(buffer, slot.dtype, lanes, lambda lane: self.address(operand, item.at, lane))]
+        return [
+            Place(buffer, "u8", lanes, lambda lane, byte=byte: self.address(operand, item.at, lane) + byte)  # type: ignore[misc]
+            for byte in range(DTYPES[slot.dtype].itemsize)
+        ]
+
+    def load(self, operand: int, item: Item) -> Value:
+        slot = self.kernel.formula.slots[operand]
+        if slot.role == "position":
+            return self.each_lane(item.width, lambda lane: self.address(operand, item.at, lane)).to(
+                self.program.index_type
+            )
+        bits, *others = (self.read(place, item).to(bits_type(slot.dtype)) for place in self.places(operand, item))
+        for byte, more in enumerate(others, 1):
+            bits |= more << 8 * byte
+        return widen(bits, slot.dtype)
+
+    def store(self, operand: int, item: Item, value: Value) -> None:
+        if not self.kernel.accesses[operand].bytewise:
+            self.write(self.places(operand, item)[0], item, value)
+            return
+        bits = narrow(value, self.kernel.formula.slots[operand].dtype, self.target)
+        for byte, place in enumerate(self.places(operand, item)):
+            self.write(place, item, bits >> 8 * byte)
+
+    def evaluate(self, values: Sequence[Value], item: Item, state: State = ()) -> list[Value]:
+        def replace(leaf: Value) -> Value:
+            return (
+                self.load(leaf.attr, item)
+                if leaf.op == "element"
+                else state[leaf.attr]
+                if leaf.op == "reduced"
+                else leaf
+            )
+
+        return substitute(values, replace)
+
+    def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
+        """All loads come before the first store, so that they are in flight together."""
+        computed = [self.evaluate(list(stores.values()), item, state) for item in items]
+        self.builder.compute([value for values in computed for value in values])
+        for item, values in zip(items, computed):
+            for operand, value in zip(stores, values):
+                self.store(operand, item, value)
+
+    def _partial(self, field: int, type: str, item: Item) -> Place:
+        start = self.parameter("partials") * (field * FIELD_BYTES // DTYPES[type].itemsize)
+        first = start + (self.row * self.parameter("splits") + item.at[SPLIT]) * self.row_width
+        return Place(self.workspace, type, "vector" if item.width > 1 else "same", lambda lane: first + lane)
+
+    def _states(self, reducer: Reducer, items: Sequence[Item]) -> list[State]:
+        if self.stage == "finish":
+            types = [it.type for it in reducer.lift(self.program.terms)]
+            return [
+                [
+                    self.read(self._partial(field, type, item), item).reinterpret(type)
+                    for field, type in enumerate(types)
+                ]
+                for item in items
+            ]
+        self.store_all(self.program.early_outputs, items)
+        return [reducer.lift(self.evaluate(self.program.terms, item)) for item in items]
+
+    def _within_thread(self, masks: Sequence[Value | None]) -> Over:
+        def over(kind: Kind, values: Sequence[Value]) -> Value:
+            partials = [self.within_item(kind, value) for value in values]
+            masked = [
+                it if mask is None else select(mask, it, identity(kind, it.type)) for it, mask in zip(partials, masks)
+            ]
+            return combine(kind, masked)
+
+        return over
+
+    def _fold_team(self, reducer: Reducer, states: Sequence[State], masks: Sequence[Value | None]) -> State:
+        within = self._within_thread(masks)
+        return reducer.fold(states, lambda kind, values: self.across_team(kind, within(kind, values)))
+
+    def _reduce(self, reducer: Reducer) -> State:
+        def turn(items: Sequence[Item], running: Values) -> Values:
+            masks = [item.valid for item in items]
+            return reducer.step(running, self._states(reducer, items), masks, self._within_thread(masks))
+
+        start = [self.running(it) for it in reducer.start(reducer.lift(self.program.terms), self.target)]
+        if self.schedule.mode in ("resident", "staged"):
+            items = self.resident_items()
+            if not reducer.prefers_steps:
+                return self._fold_team(reducer, self._states(reducer, items), [item.valid for item in items])
+            assert not self.schedule.ragged, "steps must meet positions in order"
+            states = [reducer.finish(turn(items, start))]
+        else:
+            sweeps = [self.sweep_of_partials()] if self.stage == "finish" else self.sweeps(again=False)
+            states = [reducer.finish(sweep(turn, start)) for sweep in sweeps]
+        return self._fold_team(reducer, states, [None] * len(states))
+
+    def _store_outputs(self, stores: Mapping[int, Value], state: State = ()) -> None:
+        if self.schedule.mode in ("resident", "staged"):
+            self.store_all(stores, self.resident_items(), state)
+            return
+        for sweep in self.sweeps(again=bool(state)):
+            sweep(lambda items, carried: self.store_all(stores, items, state), ())
+
+    def compute_row(self) -> None:
+        program = self.program
+        if program.reducer is None:
+            self._store_outputs(program.early_outputs)
+            return
+        state, item = self._reduce(program.reducer), self.as_spokesman(self.row_item)
+        if self.stage == "partial":
+            item = item._replace(at={SPLIT: self.split})
+            for field, value in enumerate(state):
+                self.write(self._partial(field, value.type, item), item, value)
+            return
+        if program.late_outputs:
+            self._store_outputs(program.late_outputs, state)
+        first_chunk = self.split.eq(0) if self.stage == "finish" and program.late_outputs and program.results else None
+        self.builder.when(first_chunk, lambda: self.store_all(program.results, [item], state))

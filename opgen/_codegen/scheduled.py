@@ -1,0 +1,87 @@
+"""The scheduled form: a module with the kernel's dispatches and a `main` that launches them."""
+
+from typing import NamedTuple
+
+from opgen_runtime._planning.kernel import Kernel
+from opgen_runtime._planning.parameters import parameter_names, scalar_words, uses_table, word_count
+from opgen_runtime._targets import Target
+
+from .._render import render
+from .cpu_nest import CpuNest
+from .elements import bits_type, widen
+from .gpu_nest import GpuNest
+from .listing import Listing, Operation
+from .nest import Buffer, Nest, Stage
+from .program import Program
+from .staged_nest import StagedNest
+from .values import Value, constant
+
+_DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
+
+
+class Dispatch(NamedTuple):
+    name: str
+    operations: list[Operation]
+
+
+class _Parameters:
+    """Reads run-time numbers from push constants, or from the table if there is one."""
+
+    def __init__(self, kernel: Kernel, target: Target, table: Buffer | None) -> None:
+        self._kernel, self._target, self._table = kernel, target, table
+        index = ("s" if not target.is_gpu else "u") + ("64" if kernel.wide else "32")
+        self.types = dict.fromkeys(parameter_names(kernel), index) | dict(kernel.formula.scalars)
+        self.words = [f"{name}{half}" for name, type in self.types.items() for half in self._halves(type)]
+
+    @staticmethod
+    def _halves(type: str) -> tuple[str, ...]:
+        return ("_low", "_high") if scalar_words(type) == 2 else ("",)
+
+    def _word(self, name: str) -> Value:
+        number = self.words.index(name)
+        if self._table is None:
+            return Value("push_constant", (), "u32", (number + 1, name))
+        space = ", #hal.descriptor_type<storage_buffer>" * self._target.is_gpu
+        memory = Value("binding", (), f"memref<?xi32{space}>", self._table)
+        return Value("load", (memory, Value("index", (constant(number, "u32"),), "index")), "u32")
+
+    def resolve(self, leaf: Value) -> Value | None:
+        if leaf.op != "parameter":
+            return None
+        if leaf.attr == "first_group":
+            return Value("push_constant", (), "u32", (0, leaf.attr)).to(leaf.type)
+        type = self.types[leaf.attr]
+        bits, *high = (self._word(leaf.attr + half).to(bits_type(type)) for half in self._halves(type))
+        return widen(bits | high[0] << 32 if high else bits, type).to(leaf.type)
+
+
+def scheduled_form(kernel: Kernel, target: Target) -> str:
+    formula, schedule = kernel.formula, kernel.schedule
+    program = Program.of(formula, "u64" if kernel.wide else "u32")
+    writable = {slot.binding: False for slot in formula.slots if slot.binding is not None}
+    writable |= {
+        slot.binding: True for slot in formula.slots if slot.role in ("output", "result") and slot.binding is not None
+    }
+    bindings = [writable[number] for number in range(len(writable))] + [True] * (schedule.mode == "split")
+    table = Buffer(len(bindings), False) if uses_table(kernel, target) else None
+    parameters = _Parameters(kernel, target, table)
+    assert len(parameters.words) == word_count(kernel)
+
+    stages: list[Stage] = ["partial", "finish"] if schedule.mode == "split" else ["whole"]
+    dispatches = []
+    for stage in stages:
+        nest_type = CpuNest if not target.is_gpu else StagedNest if schedule.mode == "staged" else GpuNest
+        nest: Nest = nest_type(kernel, target, program, stage)
+        nest.build()
+        listing = Listing(target, parameters.resolve)
+        listing.add(nest.builder.statements)
+        dispatches.append(Dispatch(f"{formula.family}_{formula.op}_{stage}", listing.operations))
+    return render(
+        "module.mlir.j2",
+        target=target,
+        device=_DEVICES[target.kind],
+        schedule=schedule,
+        dispatches=dispatches,
+        bindings=bindings + [False] * (table is not None),
+        words=[] if table else parameters.words,
+    )

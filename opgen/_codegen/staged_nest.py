@@ -1,0 +1,86 @@
+"""Short rows on a GPU: a workgroup moves its rows as one block of wide accesses, through workgroup memory."""
+
+import functools
+
+from opgen_runtime._views import ceil_div
+
+from .elements import bits_type, narrow, widen
+from .gpu_memory import Shared, read_global, write_global
+from .gpu_nest import GpuNest
+from .nest import Buffer, Item, Place
+from .values import Value, minimum
+
+
+class StagedNest(GpuNest):
+    def build(self) -> None:
+        slots, width, threads = self.kernel.formula.slots, self.schedule.width, self.schedule.threads
+        staged = [
+            n for n, it in enumerate(self.kernel.accesses) if it.lanes == "vector" and slots[n].role != "position"
+        ]
+        turns = ceil_div(self.schedule.unroll, width)
+        first_row = self.tile << self.tile_bits.to(self.index_type)
+        rows = minimum(self.parameter("rows") - first_row, (1 << self.tile_bits).to(self.index_type))
+        self._start, self._count = first_row * self.extent(-1), rows * self.extent(-1)
+        self._positions = [(self.thread.to(self.index_type) + turn * threads) * width for turn in range(turns)]
+
+        # An output takes the place of an input of its size: each thread overwrites only what it has read.
+        inputs = {bits_type(slots[n].dtype): n for n in staged if slots[n].role == "input"}
+        self._tiles: dict[int, Shared] = {}
+        for n in staged:
+            type = bits_type(slots[n].dtype)
+            owner = n if slots[n].role == "input" or self.program.early_outputs else inputs.pop(type, n)
+            self._tiles[n] = Shared(self.builder, f"tile{owner}", type, turns * threads * width)
+
+        self._copy_in([n for n in staged if slots[n].role == "input"])
+        self._filled = self.builder.barrier()
+        super().build()
+        if outputs := [n for n in staged if slots[n].role == "output"]:
+            computed = self.builder.barrier()
+            for operand in outputs:
+                self._copy_out(operand, computed)
+
+    def _block(self, operand: int, position: Value, lanes: str = "vector") -> Place:
+        slot = self.kernel.formula.slots[operand]
+        first = self.parameter(f"offset_{operand}") + self._start + position
+        buffer = Buffer(slot.binding or 0, slot.binding in self.written)
+        return Place(buffer, bits_type(slot.dtype), lanes, lambda lane: first + lane)
+
+    def _copy_in(self, operands: list[int]) -> None:
+        """The last vector may end past the array, though never past its aligned 16 bytes."""
+        width = self.schedule.width
+        last = (self._count - 1) // width * width
+        moves = [
+            (n, it, read_global(self._block(n, minimum(it, last)), width)) for n in operands for it in self._positions
+        ]
+        self.builder.compute([bits for _, _, bits in moves])
+        for operand, position, bits in moves:
+            self._tiles[operand].write([position + lane for lane in range(width)], bits)
+
+    def _copy_out(self, operand: int, computed: Value) -> None:
+        width, tile = self.schedule.width, self._tiles[operand]
+        rest = self._count // width * width + self.thread.to(self.index_type)
+        moves = [(position, width, position + width <= self._count) for position in self._positions]
+        for position, lanes, inside in [*moves, (minimum(rest, self._count - 1), 1, rest < self._count)]:
+            bits = tile.read([position + lane for lane in range(lanes)], computed)
+            place = self._block(operand, position, "vector" if lanes > 1 else "same")
+            self.builder.when(inside, functools.partial(write_global, self.builder, place, lanes, bits, self.target))
+
+    def body_item(self, slot: Value, valid: Value) -> Item:
+        return Item({**self.row_item.at, -1: slot}, 1, valid)
+
+    def _in_tile(self, item: Item) -> list[Value]:
+        return [self.tile_row * self.extent(-1) + item.at[-1]]
+
+    def load(self, operand: int, item: Item) -> Value:
+        if operand not in self._tiles:
+            return super().load(operand, item)
+        return widen(
+            self._tiles[operand].read(self._in_tile(item), self._filled), self.kernel.formula.slots[operand].dtype
+        )
+
+    def store(self, operand: int, item: Item, value: Value) -> None:
+        if operand not in self._tiles:
+            super().store(operand, item, value)
+            return
+        bits = narrow(value, self.kernel.formula.slots[operand].dtype, self.target)
+        self.builder.when(item.valid, lambda: self._tiles[operand].write(self._in_tile(item), bits))

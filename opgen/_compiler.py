@@ -1,0 +1,53 @@
+"""The kernel source that compiles on first use."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import TypeVar
+
+from opgen_runtime._engine import Choice, KernelSource
+from opgen_runtime._planning.geometry import Geometry
+from opgen_runtime._planning.kernel import Kernel
+from opgen_runtime._planning.problem import Problem
+from opgen_runtime._planning.rules import default_kernel, default_spread
+from opgen_runtime._targets import Target
+
+from ._cache import cached_module
+from ._codegen.scheduled import scheduled_form
+from ._compile import SCHEDULED_FLAGS, Source, stop_compilers, target_flags
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def kernel_source(kernel: Kernel, target: Target) -> Source:
+    return Source(scheduled_form(kernel, target), target_flags(target) + SCHEDULED_FLAGS)
+
+
+class Compiler(KernelSource):
+    def __init__(self) -> None:
+        self._modules: dict[tuple[Kernel, Target], bytes] = {}
+
+    def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
+        kernel = default_kernel(problem.formula, geometry, targets[0])
+        return Choice(kernel, default_spread(kernel, geometry, targets[0]), targets[0])
+
+    def module(self, kernel: Kernel, target: Target) -> bytes:
+        if (kernel, target) not in self._modules:
+            self._modules[kernel, target] = cached_module(kernel_source(kernel, target))
+        return self._modules[kernel, target]
+
+
+def in_parallel(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
+    """Run jobs that mostly wait for the compiler, and yield each as it ends. Ctrl-C ends them all."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(cores + 1) as pool:
+        try:
+            futures = {pool.submit(work, job): job for job in jobs}
+            for future in as_completed(futures):
+                yield futures.pop(future), future.result()
+        except BaseException as error:
+            pool.shutdown(wait=False, cancel_futures=True)
+            if isinstance(error, KeyboardInterrupt):
+                stop_compilers()
+            raise

@@ -1,0 +1,20 @@
+"""Mathematical functions in terms of what every target does exactly.
+
+IREE's own are too inaccurate on Vulkan, and missing for f64 on the CPU. Each function takes the target
+(None for a portable form) and f32 or f64 values.
+"""
+
+from collections.abc import Callable
+
+from opgen_runtime._targets import Target
+
+from .._codegen.values import Value
+from . import basics, exponential
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    name: getattr(module, name) for module in (basics, exponential) for name in module.__all__
+}
+
+
+def expand(name: str, target: Target | None, *args: Value) -> Value:
+    return _FUNCTIONS[name](target, *args)

@@ -1,0 +1,61 @@
+"""What the other functions are built from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opgen_runtime._targets import Target
+
+from .._codegen.elements import ptx
+from .._codegen.values import Value, call, constant, elementwise, parameter
+
+__all__ = ["fma", "opaque", "reciprocal"]
+
+
+class Format(NamedTuple):
+    """A float type's fields, and the signed integer of its width."""
+
+    mantissa: int
+    bias: int
+    integer: str
+
+    @classmethod
+    def of(cls, value: Value) -> "Format":
+        return cls(23, 127, "s32") if value.type == "f32" else cls(52, 1023, "s64")
+
+
+def hardware(target: Target | None, value: Value, instruction: str, intrinsic: str) -> Value | None:
+    """A special-function instruction, where there is one that is good to about an ulp. It flushes subnormals."""
+    if target is None or value.type != "f32" or target.kind not in ("cuda", "rocm"):
+        return None
+    if target.kind == "cuda":
+        return ptx(f"{instruction}.approx.ftz.f32 $0, $1;", "=f,f", "f32", value)
+    return elementwise("intrinsic", (value,), "f32", f"llvm.amdgcn.{intrinsic}.f32")
+
+
+def fma(target: Target | None, a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c`, fused if that is fast. Nothing may depend on which."""
+    if target is None or target.arch == "x86-64-v2":
+        return a * b + c
+    return elementwise("fma", (a, b, c), a.type)
+
+
+def opaque(target: Target | None, value: Value) -> Value:
+    """The value, hidden from Vulkan's drivers, which would otherwise simplify `(a + b) - a` to `b`."""
+    if target is None or target.kind != "vulkan":
+        return value
+    bits = f"u{value.bits}"
+    return (value.reinterpret(bits) ^ parameter("zero", bits)).reinterpret(value.type)
+
+
+def reciprocal(target: Target | None, value: Value) -> Value:
+    """Of a value whose magnitude is far from both ends of the range, or is 0."""
+    fast = hardware(target, value, "rcp", "rcp")
+    return 1 / value if fast is None else fast
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The coefficients start with the constant one."""
+    total = constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = call("fma", total, x, coefficient)
+    return total

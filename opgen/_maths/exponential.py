@@ -1,0 +1,108 @@
+"""exp, log and log1p, within about two units in the last place."""
+
+import math
+
+from opgen_runtime._targets import Target
+
+from .._codegen.values import Value, call, constant, is_nan, select
+from .basics import Format, hardware, polynomial
+
+__all__ = ["exp", "exp_nonpositive", "log", "log1p", "log1p_near_zero", "sigmoid", "softplus"]
+
+LOG2_E = math.log2(math.e)
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+LN2 = {"f32": (0.693359375, -2.12194440e-4), "f64": (6.93147180369123816490e-01, 1.90821492927058770002e-10)}
+# (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2; for f32, interpolated at Chebyshev points.
+_EXP = {
+    "f32": (0.5, 0.166665763, 0.0416665561, 0.00836319476, 0.00139262038),
+    "f64": tuple(1 / math.factorial(k) for k in range(2, 14)),
+}
+# (2 atanh(u / 2) - u) / u^3 in powers of u^2, for |u| <= 2/3.
+_LOG = {
+    "f32": (0.0833332986, 0.012502363, 0.00220598583, 0.000524443341),
+    "f64": tuple(1 / (4**k * (2 * k + 1)) for k in range(1, 17)),
+}
+
+
+def power_of_two(exponent: Value, type: str) -> Value:
+    """For a normal exponent; the one below those gives 0."""
+    format = Format.of(constant(0, type))
+    return ((exponent + format.bias) << format.mantissa).reinterpret(type)
+
+
+def reduce_exp(x: Value) -> tuple[Value, Value]:
+    """The integer k and the float p for which exp(x) = 2^k (1 + p). x must be moderate, or NaN."""
+    format, (high, low) = Format.of(x), LN2[x.type]
+    # Adding this pushes the fraction out, and leaves k in the lowest bits.
+    shifter = constant(1.5 * 2**format.mantissa, x.type)
+    shifted = call("opaque", call("fma", x, LOG2_E, shifter))
+    k = call("opaque", shifted - shifter)
+    r = call("fma", k, -low, call("opaque", call("fma", k, -high, x)))
+    excess = call("fma", r * r, polynomial(r, _EXP[x.type]), r)
+    return shifted.reinterpret(format.integer) - shifter.reinterpret(format.integer), excess
+
+
+def exp_parts(x: Value) -> tuple[Value, Value]:
+    """For x <= 0: a power of two and p, with exp(x) = power * (1 + p). Subnormal results are 0."""
+    lowest = -88.0 if x.type == "f32" else -709.0
+    k, excess = reduce_exp(select(x < lowest, lowest, x))
+    return power_of_two(k, x.type), excess
+
+
+def exp_nonpositive(target: Target | None, x: Value) -> Value:
+    """Rounding `x * log2(e)` adds under `|x| / 2` epsilons, which the numeric rules allow."""
+    if (fast := hardware(target, x * LOG2_E, "ex2", "exp2")) is not None:
+        return fast
+    power, excess = exp_parts(x)
+    return call("fma", excess, power, power)
+
+
+def exp(target: Target | None, x: Value) -> Value:
+    if (fast := hardware(target, x * LOG2_E, "ex2", "exp2")) is not None:
+        return fast
+    limit = 110.0 if x.type == "f32" else 750.0
+    k, excess = reduce_exp(select(x < -limit, -limit, select(x > limit, limit, x)))
+    half = power_of_two(k >> 1, x.type)
+    return call("opaque", call("fma", excess, half, half)) * power_of_two(k - (k >> 1), x.type)
+
+
+def log1p_near_zero(target: Target | None, x: Value) -> Value:
+    """For x from -1/2 to 1."""
+    u = x * call("reciprocal", call("fma", x, 0.5, 1))
+    return call("fma", u * u * u, polynomial(u * u, _LOG[x.type]), u)
+
+
+def split_log(x: Value) -> tuple[Value, Value]:
+    """The floats k and f for which a positive finite x is 2^k (1 + f), with 1 + f within sqrt(2) of 1."""
+    format = Format.of(x)
+    small = x < 2.0 ** (1 - format.bias)
+    bits = select(small, x * 2.0**format.mantissa, x).reinterpret(format.integer)
+    k = (bits - constant(math.sqrt(0.5), x.type).reinterpret(format.integer)) >> format.mantissa
+    scaled = (bits - (k << format.mantissa)).reinterpret(x.type)
+    return select(small, k - format.mantissa, k).to("s32").to(x.type), scaled - 1
+
+
+def _join_log(x: Value, k: Value, f: Value) -> Value:
+    high, low = LN2[x.type]
+    finite = call("fma", k, high, call("opaque", call("fma", k, low, call("log1p_near_zero", f))))
+    return select(x.eq(0), -math.inf, select(is_nan(x) | x.eq(math.inf), x, select(x < 0, math.nan, finite)))
+
+
+def log(target: Target | None, x: Value) -> Value:
+    return _join_log(x, *split_log(x))
+
+
+def log1p(target: Target | None, x: Value) -> Value:
+    whole = call("opaque", x + 1)
+    (k, f), near = split_log(whole), (x > -0.5) & (x < 1)
+    return select(x.eq(0), x, _join_log(whole, select(near, 0, k), select(near, x, f)))
+
+
+def sigmoid(target: Target | None, x: Value) -> Value:
+    small = call("exp_nonpositive", -abs(x))
+    return select(x < 0, small, 1) * call("reciprocal", 1 + small)
+
+
+def softplus(target: Target | None, x: Value) -> Value:
+    """log(1 + exp(x)), which neither overflows nor loses a tiny result."""
+    return select(x > 0, x, 0) + call("log1p_near_zero", call("exp_nonpositive", -abs(x)))

@@ -1,0 +1,1 @@
+"""How each operator is computed: one module for each family, one function for each `Formula.op`."""

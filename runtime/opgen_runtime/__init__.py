@@ -1,0 +1,19 @@
+"""Loads and runs opgen bundles. Needs no compiler. Only the names in `__all__` are public."""
+
+from ._errors import BundleError, CompileError, DeviceError, InvalidArgument, KernelNotFound, OpgenError, Unimplemented
+from ._layouts import Descriptor
+from ._tensor import Tensor
+from ._version import __version__
+
+__all__ = [
+    "BundleError",
+    "CompileError",
+    "Descriptor",
+    "DeviceError",
+    "InvalidArgument",
+    "KernelNotFound",
+    "OpgenError",
+    "Tensor",
+    "Unimplemented",
+    "__version__",
+]

@@ -1,0 +1,94 @@
+"""Timing a case by the wall clock, beside a copy of as many bytes on the same device."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._cases import Case
+from ._devices import get_device
+from ._devices.base import Device
+from ._engine import Caller
+from ._host import strided_array
+from ._planning.problem import Plan
+from ._tensor import Tensor
+from ._views import View, dense
+
+SECTOR_BYTES = 32
+# Timing data repeats with this period, a prime, so that it is quick to make.
+_PERIOD = 65_521
+
+
+class Timing(NamedTuple):
+    """Seconds a call, and seconds for a plain copy that moves `nbytes` in all."""
+
+    seconds: float
+    copy_seconds: float
+    nbytes: int
+
+    def line(self) -> str:
+        speed, share = self.nbytes / self.seconds / 1e9, self.copy_seconds / self.seconds
+        return f"{self.seconds * 1e6:10.1f} us {speed:8.1f} GB/s {share:5.2f} of copy speed"
+
+
+def touched_bytes(view: View) -> int:
+    """The least that moves to read or write a view: with gaps, whole sectors."""
+    plain = view.unblocked()
+    run, runs = view.dtype.itemsize, 1
+    for stride, extent in sorted((abs(step), extent) for step, extent in zip(plain.strides, plain.shape) if step):
+        if runs == 1 and stride - run < SECTOR_BYTES:
+            run += (extent - 1) * stride
+        else:
+            runs *= extent
+    return run if runs == 1 else runs * math.ceil(run / SECTOR_BYTES) * SECTOR_BYTES
+
+
+def floor_bytes(case: Case, plan: Plan) -> int:
+    """Each input and each output once."""
+    views = list(plan.outputs)
+    case._replace(arguments={**case.arguments, "out": None}).with_arrays(lambda name, view: views.append(view))
+    return sum(touched_bytes(view) for view in views if view.size)
+
+
+def timing_arguments(case: Case, device: Device) -> dict[str, Any]:
+    """The case's arguments as tensors of ordinary random numbers."""
+    random = np.random.default_rng(0)
+
+    def make(name: str, view: View) -> Tensor:
+        memory = np.zeros(view.bounds()[1], np.uint8)
+        count = memory.size // view.dtype.itemsize
+        period = random.standard_normal(min(count, _PERIOD)) * (1 if view.dtype.kind in "fV" else 20)
+        whole = period if view.dtype.kind in "fV" else period.astype(np.int64)
+        strided_array(dense((count,), view.dtype), memory)[:] = np.resize(whole.astype(view.dtype), count)
+        return Tensor(view, device.upload(memory), device.name)
+
+    return case.with_arrays(make)
+
+
+def seconds_per_call(call: Callable[[], object], device: Device, budget: float = 0.2) -> float:
+    """The median over a few batches of calls made back to back."""
+
+    def batch(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        device.synchronize()
+        return (time.perf_counter() - start) / count
+
+    batch(2)
+    count = max(1, min(1000, int(budget / 5 / batch(3))))
+    return float(np.median([batch(count) for _ in range(5)]))
+
+
+def time_case(caller: Caller, case: Case, device_name: str) -> Timing:
+    device, plan = get_device(device_name), case.planned()[0]
+    arguments = timing_arguments(case, device) | {"device": device.name}
+    if arguments.get("out") is None:  # The copy allocates nothing either.
+        outs = tuple(Tensor(view, device.allocate(view.nbytes), device.name) for view in plan.outputs)
+        arguments["out"] = outs if len(outs) > 1 else outs[0]
+    call, nbytes = case.bound(caller, arguments), floor_bytes(case, plan)
+    source, target = (device.upload(np.ones(max(1, nbytes // 2), np.uint8)), device.allocate(max(1, nbytes // 2)))
+    copy = seconds_per_call(lambda: device.copy(source, 0, target, 0, max(1, nbytes // 2)), device)
+    return Timing(seconds_per_call(call, device), copy, nbytes)

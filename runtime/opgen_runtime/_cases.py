@@ -1,0 +1,219 @@
+"""A call without its data. Recipes, suites, benchmarks and `opgen verify` all speak of cases.
+
+A case is written as an entry, a flat table: `op`; `shape`, `dtype`, `layout` or `strides`, and `offset`
+for the first input; and the operator's own arguments, where an array is a shape or a table of those
+same keys, and `out_dtype` and `out_layout` stand for `dtype=` and `layout=`.
+"""
+
+import functools
+import inspect
+import json
+import re
+import shlex
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._dtypes import dtype_name, parse_dtype
+from ._engine import Caller, Rule, make_plan
+from ._errors import InvalidArgument, suggestion
+from ._layouts import make_view, tag_of, whole_numbers
+from ._operators import find_operator
+from ._ops.definition import Definition
+from ._planning.problem import Plan
+from ._tensor import Array, Tensor, view_of_array
+from ._views import Shape, View, shape_text
+
+VIEW_KEYS = ("shape", "dtype", "layout", "strides", "byte_strides", "offset")
+_RENAMED = {"dtype": "out_dtype", "layout": "out_layout"}
+
+
+class SameAs(NamedTuple):
+    """As `out`: the call works in place on this argument."""
+
+    argument: str
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply a function to whatever in an argument is not a plain list or tuple."""
+    return type(tree)(map_leaves(function, it) for it in tree) if type(tree) in (list, tuple) else function(tree)
+
+
+def parse_shape(shape: Any) -> Shape:
+    """`64x1000`, `()` for a scalar, or a list of extents."""
+    if not isinstance(shape, str):
+        return whole_numbers("a shape", shape)
+    if shape.strip() in ("", "()"):
+        return ()
+    if not re.fullmatch(r"\s*-?[0-9]{1,19}(\s*[xX,]\s*-?[0-9]{1,19})*\s*", shape):
+        raise InvalidArgument(f"the shape {shape!r} must be whole numbers joined by x, as in 64x1000")
+    return tuple(map(int, re.split("[xX,]", shape)))
+
+
+def parse_view(table: Mapping[str, Any], default: View | None = None) -> View:
+    """Keys that the table lacks come from `default`; so does the layout, if nothing else is new."""
+    for key in table.keys() - set(VIEW_KEYS):
+        raise InvalidArgument(f"an array has no key {key!r}; {suggestion(key, VIEW_KEYS)}")
+    if "shape" not in table and default is None:
+        raise InvalidArgument("shape is missing")
+    shape = parse_shape(table["shape"]) if "shape" in table or default is None else default.shape
+    dtype = parse_dtype(table.get("dtype", default.dtype if default else "f32"))
+    if "byte_strides" in table:
+        in_bytes = make_view(shape, "u8", strides=parse_shape(table["byte_strides"]))
+        view = in_bytes._replace(dtype=dtype)
+    elif table.get("layout") == "any" and default and len(default.shape) == len(shape):
+        view = default.like(dtype, make_view(shape, dtype).shape)
+    else:
+        strides = parse_shape(table["strides"]) if "strides" in table else None
+        view = make_view(shape, dtype, None if table.get("layout") == "any" else table.get("layout"), strides)
+    (offset,) = whole_numbers("offset", [table.get("offset", 0)])
+    if offset < 0:
+        raise InvalidArgument(f"offset must not be negative, but is {offset}")
+    return view._replace(offset=view.offset + offset * dtype.itemsize)
+
+
+def view_table(view: View) -> dict[str, Any]:
+    size = view.dtype.itemsize
+    table: dict[str, Any] = {"shape": shape_text(view.shape), "dtype": dtype_name(view.dtype)}
+    if any(stride % size for stride in view.strides):
+        table["byte_strides"] = "x".join(map(str, view.strides))
+    elif not view.is_row_major():
+        tag = tag_of(view)
+        table |= {"layout": tag} if tag else {"strides": "x".join(str(stride // size) for stride in view.strides)}
+    return table | ({"offset": view.bounds()[0] // size} if view.bounds()[0] else {})
+
+
+class _Planner(Caller):
+    """Takes a call as far as its plan, on tensors without memory."""
+
+    plan: Plan
+    scalars: Sequence[Any]
+
+    def _call(
+        self,
+        rule: Rule,
+        options: Hashable,
+        inputs: Sequence[Array],
+        outs: Sequence[Array | None],
+        device: str | None,
+        scalars: Sequence[Any] = (),
+    ) -> list[Array]:
+        views = tuple(None if out is None else view_of_array(out) for out in outs)
+        self.plan, self.scalars = make_plan(rule, options, tuple(map(view_of_array, inputs)), views), scalars
+        return [Tensor(view, None, "nowhere") for view in self.plan.outputs]
+
+
+class Case(NamedTuple):
+    """An operator and its arguments by name, with a `View` for each array."""
+
+    op: str
+    arguments: dict[str, Any]
+
+    @property
+    def definition(self) -> Definition:
+        return find_operator(self.op).definition
+
+    @classmethod
+    def from_call(cls, op: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> "Case":
+        def describe(value: Any) -> Any:
+            return view_of_array(value) if isinstance(value, np.ndarray | Tensor) else value
+
+        bound = _signature(op).bind(*positional, **keywords).arguments
+        return cls(op, {name: map_leaves(describe, value) for name, value in bound.items() if name != "device"})
+
+    @classmethod
+    def from_entry(cls, entry: Mapping[str, Any]) -> "Case":
+        if "op" not in entry:
+            raise InvalidArgument("op is missing")
+        function = find_operator(entry["op"])
+        op, first = function.__name__, parse_view({key: entry[key] for key in VIEW_KEYS if key in entry})
+        names = {_RENAMED.get(name, name): name for name in _signature(op).parameters if name != "device"}
+        for key in entry.keys() - {"op", *VIEW_KEYS, *names}:
+            raise InvalidArgument(f"{op} has no key {key!r}; {suggestion(key, [*VIEW_KEYS, *names])}")
+        given = {names[key]: value for key, value in entry.items() if key in names}
+        arrays = function.definition.arrays(first, given)
+
+        def read(name: str, value: Any) -> Any:
+            default = arrays.get(name) if isinstance(arrays.get(name), View) else first
+            if isinstance(value, str) and name == "out":
+                return SameAs(value)
+            if isinstance(value, str) and name in arrays:
+                value = {"shape": value}
+            if isinstance(value, Mapping):
+                # "any" follows the first input, whatever the default for this argument is.
+                return parse_view({"shape": default.shape, "dtype": default.dtype, **value}, first)  # type: ignore[union-attr]
+            return value
+
+        return cls(op, arrays | {name: map_leaves(lambda it: read(name, it), given[name]) for name in given})  # noqa: B023
+
+    def entry(self) -> dict[str, Any]:
+        """The shortest entry that reads back as this case."""
+
+        def write(value: Any) -> Any:
+            if isinstance(value, View):
+                return view_table(value)
+            if isinstance(value, SameAs):
+                return value.argument
+            if isinstance(value, np.dtype | type):
+                return dtype_name(parse_dtype(value))
+            return value.item() if isinstance(value, np.generic) else value
+
+        defaults = {name: parameter.default for name, parameter in _signature(self.op).parameters.items()}
+        defaults |= self.definition.arrays(self.first, self.arguments)
+        rest = {name: value for name, value in self.arguments.items() if not _same(value, defaults[name])}
+        entry = {"op": self.op, **view_table(self.first)}
+        return entry | {_RENAMED.get(name, name): map_leaves(write, value) for name, value in rest.items()}
+
+    @property
+    def first(self) -> View:
+        """The first input."""
+        views: list[View] = []
+        for name in _signature(self.op).parameters:
+            map_leaves(lambda it: views.append(it) if isinstance(it, View) else None, self.arguments.get(name))
+        return views[0]
+
+    def bound(self, caller: Caller, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+        """The call on `arguments`, which are this case's with arrays in place of views."""
+        bound = _signature(self.op).bind_partial()
+        bound.arguments.update(arguments)
+        if "out" in arguments:
+            bound.arguments["out"] = map_leaves(
+                lambda it: arguments[it.argument] if isinstance(it, SameAs) else it, arguments["out"]
+            )
+        return functools.partial(find_operator(self.op), caller, *bound.args, **bound.kwargs)
+
+    def with_arrays(self, make: Callable[[str, View], Any]) -> dict[str, Any]:
+        """The arguments with `make(name, view)` in place of each view."""
+        return {
+            name: map_leaves(lambda it: make(name, it) if isinstance(it, View) else it, value)  # noqa: B023
+            for name, value in self.arguments.items()
+        }
+
+    def planned(self) -> tuple[Plan, Sequence[Any]]:
+        """Validate the case as the call would be. Gives its plan and its run-time scalars."""
+        planner = _Planner()
+        self.bound(planner, self.with_arrays(lambda name, view: Tensor(view, None, "nowhere")))()
+        return planner.plan, planner.scalars
+
+    def flags(self) -> str:
+        """The case as arguments of `opgen verify`, `emit` or `bench`."""
+        entry = self.entry()
+        words = [entry.pop("op")]
+        for key, value in entry.items():
+            if key in ("shape", "dtype", "layout", "axis"):
+                words += [f"--{key}", str(value)]
+            else:
+                words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
+        return shlex.join(words)
+
+
+def _same(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default
+
+
+@functools.cache
+def _signature(op: str) -> inspect.Signature:
+    """The operator's signature without its caller."""
+    signature = inspect.signature(find_operator(op))
+    return signature.replace(parameters=list(signature.parameters.values())[1:])

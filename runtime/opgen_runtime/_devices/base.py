@@ -1,0 +1,46 @@
+"""What every device offers."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._targets import Target
+
+# Host memory is a NumPy array; a GPU's is an `Allocation`.
+Memory = Any
+Runner = Callable[[Sequence[Memory], Sequence[int]], None]
+
+
+class Device(abc.ABC):
+    """Runs modules in the order in which they are submitted. `targets` are those it runs, best first."""
+
+    def __init__(self, name: str, model: str, driver: str, targets: tuple[Target, ...]) -> None:
+        self.name, self.model, self.driver, self.targets = name, model, driver, targets
+        self.is_gpu = targets[0].is_gpu
+
+    @abc.abstractmethod
+    def load(self, module: bytes, parallel: bool) -> Runner:
+        """Make a module callable. Small work (`parallel` false) stays off a CPU's thread pool."""
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    @abc.abstractmethod
+    def upload(self, data: np.ndarray) -> Memory:
+        """Memory that holds these bytes; on the CPU, the bytes themselves."""
+
+    def constant(self, data: np.ndarray) -> Memory:
+        """As `upload`, for memory that nobody will write."""
+        return self.upload(data)
+
+    @abc.abstractmethod
+    def download(self, memory: Memory, start: int, into: np.ndarray) -> None:
+        """Wait for earlier work and read bytes."""
+
+    @abc.abstractmethod
+    def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None: ...
+
+    @abc.abstractmethod
+    def synchronize(self) -> None: ...

@@ -1,0 +1,63 @@
+"""The host processor. Calls block, and work on NumPy's memory in place."""
+
+import functools
+import os
+import platform
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._errors import InvalidArgument
+from .._host import host_bytes
+from .._targets import host_targets
+from . import hal
+from .base import Device, Memory, Runner
+
+MAX_THREADS = 64  # IREE's limit
+
+
+def thread_count() -> int:
+    setting = os.environ.get("OPGEN_NUM_THREADS")
+    if setting is None:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(usable or 1, MAX_THREADS)
+    if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+        raise InvalidArgument(f"OPGEN_NUM_THREADS is {setting!r}, but must be from 1 to {MAX_THREADS}")
+    return int(setting)
+
+
+class Cpu(Device):
+    def __init__(self) -> None:
+        self.threads = thread_count()
+        model = f"{platform.machine()}, {self.threads} threads"
+        super().__init__("cpu", model, f"{platform.system()} {platform.release()}", host_targets())
+        self._inline = hal.Driver("local-sync").open(0)
+
+    @functools.cached_property
+    def _pool(self) -> hal.Queue:
+        hal.set_cpu_threads(self.threads)
+        return hal.Driver("local-task").open(0)
+
+    def load(self, module: bytes, parallel: bool) -> Runner:
+        queue = self._pool if parallel and self.threads > 1 else self._inline
+        function, borrow = queue.load(module), queue.borrow
+
+        def run(memories: Sequence[Memory], numbers: Sequence[int]) -> None:
+            function([borrow(it if it.flags.carray else host_bytes(it)) for it in memories], numbers)
+
+        return run
+
+    def allocate(self, nbytes: int) -> Memory:
+        return np.empty(nbytes, np.uint8)
+
+    def upload(self, data: np.ndarray) -> Memory:
+        return data
+
+    def download(self, memory: Memory, start: int, into: np.ndarray) -> None:
+        self.copy(memory, start, into, 0, into.size)
+
+    def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None:
+        host_bytes(target)[at : at + nbytes] = host_bytes(source)[start : start + nbytes]
+
+    def synchronize(self) -> None:
+        pass

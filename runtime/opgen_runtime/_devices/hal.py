@@ -1,0 +1,155 @@
+"""The one module that touches IREE's runtime."""
+
+import contextlib
+import functools
+import importlib.metadata
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from iree import runtime as iree
+
+from .._errors import DeviceError
+
+_MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
+_DEFAULT_USAGE = int(_USAGE.DEFAULT)
+_HOST_MEMORY = int(_MEMORY.HOST_LOCAL) | int(_MEMORY.DEVICE_VISIBLE)
+_HOST_USAGE = _DEFAULT_USAGE | int(_USAGE.MAPPING)
+_IREE_ERRORS = (RuntimeError, ValueError, NotImplementedError, IndexError, MemoryError)
+
+Buffer = Any
+Fence = Any
+NO_FENCE: Fence = iree.HalFence(0)
+
+
+def runtime_version() -> str:
+    return importlib.metadata.version("iree-base-runtime")
+
+
+def _failure(doing: str, error: Exception) -> DeviceError:
+    # IREE's messages start with the path of its own source file.
+    return DeviceError(f"{doing}: {str(error).split(';', 1)[-1].strip()}")
+
+
+@contextlib.contextmanager
+def _reporting(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except _IREE_ERRORS as error:
+        raise _failure(doing, error) from None
+
+
+@functools.cache
+def _instance() -> Any:
+    return iree.VmInstance()
+
+
+_instance()  # Registers the types that argument lists hold.
+
+
+def set_cpu_threads(count: int) -> None:
+    """Takes effect for drivers made afterwards."""
+    iree.flags.parse_flags(f"--task_topology_group_count={count}")
+
+
+class Driver:
+    def __init__(self, name: str) -> None:
+        with _reporting(f"the {name} driver does not load"):
+            self._driver = iree._binding.create_hal_driver(name)  # Not the cached one, which a fork would share.
+            self._devices = self._driver.query_available_devices()
+
+    def device_names(self) -> list[str]:
+        return [device["name"] for device in self._devices]
+
+    def facts(self, number: int) -> dict[str, str]:
+        """The `key: value` lines of IREE's report on a device."""
+        with _reporting("the device does not describe itself"):
+            report = self._driver.dump_device_info(self._devices[number]["device_id"])
+        pairs = (line.removeprefix("- ").partition(": ") for line in report.splitlines())
+        return {key: value for key, _, value in pairs}
+
+    def open(self, number: int) -> "Queue":
+        with _reporting("the device does not open"):
+            return Queue(self._driver.create_device(self._devices[number]))
+
+
+class Function:
+    """The `main` of a loaded module."""
+
+    def __init__(self, context: Any, function: Any) -> None:
+        self._invoke, self._function = context.invoke, function
+        self._no_results = iree.VmVariantList(0)
+
+    def __call__(self, buffers: Sequence[Buffer], numbers: Sequence[int], fences: Sequence[Fence] = ()) -> None:
+        arguments = iree.VmVariantList(len(buffers) + len(numbers) + 2)
+        push_ref, push_int = arguments.push_ref, arguments.push_int
+        for buffer in buffers:
+            push_ref(buffer)
+        for number in numbers:
+            push_int(number)
+        for fence in fences:
+            push_ref(fence)
+        try:
+            self._invoke(self._function, arguments, self._no_results)
+        except _IREE_ERRORS as error:
+            raise _failure("a kernel failed", error) from None
+
+
+class Timeline:
+    """A counter that the device advances."""
+
+    def __init__(self, semaphore: Any) -> None:
+        self._semaphore = semaphore
+
+    def fence(self, step: int) -> Fence:
+        return iree.HalFence.create_at(self._semaphore, step)
+
+    def wait(self, step: int) -> None:
+        # Short waits let Ctrl-C through.
+        with _reporting("the device failed"):
+            while not self._semaphore.wait(step, timeout=200_000_000):
+                pass
+
+
+class Queue:
+    """An open device."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._allocator = device, device.allocator
+        self._hal_module = iree.create_hal_module(_instance(), device)
+
+    def load(self, module: bytes) -> Function:
+        with _reporting("the module does not load"):
+            loaded = iree.VmModule.copy_buffer(_instance(), module)
+            context = iree.VmContext(_instance(), [self._hal_module, loaded])
+            return Function(context, loaded.lookup_function("main"))
+
+    def borrow(self, memory: np.ndarray) -> Buffer:
+        """A buffer over a writable, contiguous array. Only the buffer object keeps the array alive."""
+        return self._allocator.import_host_allocation(memory, _HOST_MEMORY, _HOST_USAGE)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with _reporting(f"cannot allocate {nbytes:,} bytes"):
+            return self._allocator.allocate_buffer(int(_MEMORY.DEVICE_LOCAL), _DEFAULT_USAGE, nbytes)
+
+    def allocate_staging(self, nbytes: int) -> tuple[Buffer, np.ndarray]:
+        """Host memory that the device can copy from and to, and its bytes."""
+        memory = _HOST_MEMORY | int(_MEMORY.HOST_CACHED)
+        with _reporting(f"cannot allocate {nbytes:,} bytes of host memory"):
+            buffer = self._allocator.allocate_buffer(memory, _HOST_USAGE, nbytes)
+            return buffer, buffer.map().asarray([nbytes], np.dtype(np.uint8))
+
+    def timeline(self) -> Timeline:
+        return Timeline(self._device.create_semaphore(0))
+
+    def copy(self, source: Buffer, start: int, target: Buffer, at: int, nbytes: int, fences: Sequence[Fence]) -> None:
+        with _reporting("a copy failed"):
+            commands = iree.HalCommandBuffer(self._device)
+            commands.copy(source, target, start, at, nbytes, end=True)
+            self._device.queue_execute(commands, *fences)
+
+    def barrier(self, fences: Sequence[Fence]) -> None:
+        with _reporting("the device failed"):
+            nothing = iree.HalCommandBuffer(self._device)
+            nothing.end()
+            self._device.queue_execute(nothing, *fences)

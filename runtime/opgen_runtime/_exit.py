@@ -1,0 +1,26 @@
+"""How both command lines end."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from ._errors import BundleError, InvalidArgument, OpgenError, Unimplemented
+
+
+def reporting_errors(command: Callable[[], int | None]) -> int:
+    """Run a command, and turn its errors into a message and an exit status."""
+    try:
+        return command() or 0
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the final flush fails again.
+        return 1
+    except OSError as error:
+        message, status = f"{error.filename}: {error.strerror}" if error.filename else str(error), 2
+    except MemoryError as error:
+        message, status = f"not enough memory: {error}", 1
+    except OpgenError as error:
+        message, status = (str(error), 2 if isinstance(error, InvalidArgument | Unimplemented | BundleError) else 1)
+    print(f"error: {message}", file=sys.stderr)
+    return status

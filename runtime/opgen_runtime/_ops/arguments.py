@@ -1,0 +1,93 @@
+"""Checks that several operators share."""
+
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from .._dtypes import computing_dtype, dtype_name, parse_dtype
+from .._errors import InvalidArgument
+from .._layouts import make_view
+from .._tensor import Array, Tensor, as_array, as_output
+from .._views import Shape, View, shape_text
+
+
+def whole_number(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidArgument(f"{name} must be a whole number, not {value!r}")
+    return operator.index(value)
+
+
+def real_number(name: str, value: Any) -> float:
+    try:
+        if np.size(value) == 1 and np.asarray(value).dtype.kind in "biufV":
+            return float(np.asarray(value).reshape(()))
+    except (TypeError, ValueError):
+        pass
+    raise InvalidArgument(f"{name} must be one real number, not {value!r}")
+
+
+def optional_dtype(dtype: Any) -> np.dtype | None:
+    return None if dtype is None else parse_dtype(dtype)
+
+
+def optional_text(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise InvalidArgument(f"{name} must be a string, not {value!r}")
+    return value
+
+
+def check_axis(axis: int, shape: Shape) -> int:
+    """The axis counted from the front."""
+    rank = len(shape)
+    if not -rank <= axis < rank:
+        rule = f"it must be from {-rank} to {rank - 1}" if rank else "a scalar has no axis"
+        raise InvalidArgument(f"axis {axis} is out of range for the shape {shape_text(shape)}: {rule}")
+    return axis % rank
+
+
+def check_shape(name: str, view: View, shape: Shape) -> None:
+    if view.shape != shape:
+        raise InvalidArgument(f"{name} has the shape {shape_text(view.shape)}, but must have {shape_text(shape)}")
+
+
+def check_same_dtype(name: str, view: View, dtype: np.dtype, error: type[Exception] = InvalidArgument) -> None:
+    if view.dtype != dtype:
+        raise error(f"{name} has type {dtype_name(view.dtype)}, but must have {dtype_name(dtype)}")
+
+
+def weak_array(name: str, value: Any, beside: Array, dtype: np.dtype | None = None) -> Array:
+    """Python numbers and lists have no type of their own: they get `dtype`, or the computing type."""
+    array = as_array(name, value)
+    if type(value) in (int, float, list, tuple) and isinstance(array, np.ndarray):
+        return array.astype(computing_dtype(beside.dtype) if dtype is None else dtype)
+    return array
+
+
+def output_view(out: View | None, default: View, layout: str | None = None) -> View:
+    """The view of an output: that of `out`, checked, or else a fresh one."""
+    if layout not in (None, "any"):
+        default = make_view(default.shape, default.dtype, layout)
+    if out is None:
+        return default
+    check_shape("out", out, default.shape)
+    check_same_dtype("out", out, default.dtype)
+    if layout not in (None, "any") and out.placement() != default.placement():
+        raise InvalidArgument(f"out does not have the layout {layout}")
+    return out
+
+
+def outputs(out: Any, count: int) -> tuple[Array | None, ...]:
+    """`out=` of an operator with several outputs: a tuple, in which None asks for a fresh array."""
+    if out is None:
+        return (None,) * count
+    if isinstance(out, np.ndarray | Tensor) or not isinstance(out, tuple | list) or len(out) != count:
+        raise InvalidArgument(f"out must be a tuple of {count} arrays")
+    return tuple(map(as_output, out))
+
+
+def one_per_row(view: View, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else extent for axis, extent in enumerate(view.shape))

@@ -1,0 +1,79 @@
+"""What an operator declares about itself, so that verifying, recording and recipes work for it."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from .._dtypes import DTYPES
+from .._views import View
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Each is told (operator name, positional arguments, keywords) after a call has succeeded.
+observers: list[Callable[[str, tuple, dict[str, Any]], None]] = []
+
+
+class Expected(NamedTuple):
+    """An output in high precision, and how far from it a result may be before its final rounding.
+
+    Without `error`, the result must equal `value` exactly.
+    """
+
+    value: np.ndarray
+    error: np.ndarray | None = None
+
+
+class Precision(NamedTuple):
+    """The type that a reference works in, and the epsilon and smallest normal of the kernel's type."""
+
+    dtype: np.dtype
+    eps: float
+    tiny: float
+
+    @classmethod
+    def above(cls, *dtypes: Any) -> "Precision":
+        double = any(dtype is not None and dtype == DTYPES["f64"] for dtype in dtypes)
+        info = np.finfo(np.float64 if double else np.float32)
+        return cls(np.dtype(np.longdouble if double else np.float64), float(info.eps), float(info.tiny))
+
+    def widen(self, array: Any) -> np.ndarray:
+        return np.asarray(array).astype(np.float64, copy=False).astype(self.dtype, copy=False)
+
+
+class Definition(NamedTuple):
+    """`arrays` maps the first input and the other arguments to a default view for each array argument.
+
+    `reference` takes the operator's own arguments, with NumPy arrays, and `dtypes`: those of the outputs.
+    `data` takes an argument's name, its view, all arguments with views for arrays, and a generator.
+    `examples` are recipe entries, less `op`, that `opgen verify` runs.
+    """
+
+    arrays: Callable[[View, Mapping[str, Any]], dict[str, Any]]
+    reference: Callable[..., Sequence[Expected]]
+    data: Callable[[str, View, Mapping[str, Any], np.random.Generator], np.ndarray]
+    examples: Sequence[Mapping[str, Any]]
+
+
+def alike(*names: str) -> Callable[[View, Mapping[str, Any]], dict[str, Any]]:
+    """For operators whose array arguments all look like the first."""
+    return lambda first, arguments: dict.fromkeys(names, first)
+
+
+def operator(definition: Definition) -> Callable[[Function], Function]:
+    """Mark a function, whose first parameter is a `Caller`, as an operator."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def observed(caller: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = function(caller, *arguments, **keywords)
+            if observers and caller._observed:
+                for observer in tuple(observers):
+                    observer(function.__name__, arguments, keywords)
+            return result
+
+        observed.definition = definition  # type: ignore[attr-defined]
+        return cast(Function, observed)
+
+    return decorate

@@ -1,0 +1,213 @@
+"""Softmax and log-softmax, forward and backward."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dtypes import FLOAT8S, FLOATS, check_dtype, computing_dtype, dtype_name
+from .._engine import Caller
+from .._errors import InvalidArgument, Unimplemented, check_choice
+from .._layouts import LETTERS
+from .._planning.problem import Operand, Plan, Scalar, problem
+from .._tensor import as_array, as_output
+from .._views import View
+from . import softmax_reference as reference
+from .arguments import (
+    check_axis,
+    check_same_dtype,
+    check_shape,
+    optional_dtype,
+    optional_text,
+    output_view,
+    real_number,
+    whole_number,
+)
+from .definition import Definition, alike, operator
+from .post_ops import constant_names, parse_post_ops, post_op_operands
+
+FORWARD_TYPES = (*FLOATS, "s8", "u8", *FLOAT8S)
+
+
+class Options(NamedTuple):
+    op: str
+    axis: int
+    dtype: np.dtype | None
+    layout: str | None
+    inf_as_zero: bool = False
+    scaled: bool = False
+    post_ops: tuple[str, ...] = ()
+
+
+def _axis_and_output(options: Options, source: View, out: View | None, types: Sequence[str]) -> tuple[int, View]:
+    if len(source.shape) > len(LETTERS):
+        raise InvalidArgument(f"softmax takes at most {len(LETTERS)} axes, not {len(source.shape)}")
+    axis = check_axis(options.axis, source.shape)
+    dtype = options.dtype if options.dtype is not None else (out or source).dtype
+    output = output_view(out, source.like(dtype), options.layout)
+    check_dtype("the input", source.dtype, types)
+    check_dtype("the output", dtype, types)
+    return axis, output
+
+
+def _plan_forward(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
+    x = inputs[0]
+    extras = post_op_operands(options.post_ops, inputs[1:], x.shape, first=1)
+    axis, y = _axis_and_output(options, x, outs[0], FORWARD_TYPES)
+    types = dtype_name(x.dtype), dtype_name(y.dtype)
+    if options.scaled and not {"s8", "u8"} & set(types) and types[1] not in FLOAT8S:
+        raise Unimplemented(f"scales need s8 or u8 data, or an f8 output, not {types[0]} to {types[1]}")
+    names = ["src_scale", "dst_scale"] * options.scaled + constant_names(options.post_ops)
+    computing = dtype_name(computing_dtype(x.dtype, y.dtype))
+    rows = problem(
+        f"softmax.{options.op}",
+        x.shape,
+        [Operand("x", "input", x, 0), Operand("y", "output", y, len(inputs)), *extras],
+        options=(options.inf_as_zero, options.post_ops),
+        scalars=[Scalar(name, computing, argument=place) for place, name in enumerate(names)],
+        reduced=(axis,),
+        revisits=True,
+    )
+    return Plan((y,), (rows,))
+
+
+def _plan_backward(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
+    y, dy = inputs
+    check_shape("dy", dy, y.shape)
+    axis, dx = _axis_and_output(options, dy, outs[0], FLOATS)
+    check_same_dtype("dy", dy, y.dtype, Unimplemented)
+    operands = [Operand("y", "input", y, 0), Operand("dy", "input", dy, 1), Operand("dx", "output", dx, 2)]
+    return Plan((dx,), (problem(f"softmax.{options.op}", y.shape, operands, reduced=(axis,), revisits=True),))
+
+
+def _check_accumulation(mode: Any) -> None:
+    """Intermediates are always f32, which satisfies every mode that is offered."""
+    if mode in ("f32", "f16", "s32"):
+        raise Unimplemented(f"softmax has no accumulation mode {mode}; use strict, relaxed or any")
+    check_choice("accumulation mode", mode, ("strict", "relaxed", "any"))
+
+
+def _options(op: str, axis: Any, dtype: Any, layout: Any, accumulation: Any, inf_as_zero: Any = False) -> Options:
+    if accumulation != "strict":
+        _check_accumulation(accumulation)
+    axis, layout = whole_number("axis", axis), optional_text("layout", layout)
+    return Options(op, axis, optional_dtype(dtype), layout, bool(inf_as_zero))
+
+
+def _forward(caller: Caller, options: Options, x: Any, scales: tuple, post_ops: Any, out: Any, device: Any) -> Any:
+    inputs, scalars = [as_array("x", x)], []
+    if scales[0] is not None or scales[1] is not None:
+        options = options._replace(scaled=True)
+        scalars += [1.0 if scale is None else real_number("a scale", scale) for scale in scales]
+    if post_ops is not None:
+        parsed = parse_post_ops(post_ops, inputs[0])
+        options = options._replace(post_ops=tuple(op.name for op in parsed))
+        inputs += [array for op in parsed for array in op.arrays]
+        scalars += [constant for op in parsed for constant in op.constants]
+    return caller._call(_plan_forward, options, inputs, (as_output(out),), device, scalars)[0]
+
+
+def _backward(caller: Caller, options: Options, y: Any, dy: Any, out: Any, device: Any) -> Any:
+    inputs = as_array("y", y), as_array("dy", dy)
+    return caller._call(_plan_backward, options, inputs, (as_output(out),), device)[0]
+
+
+def _definition(log: bool, backward: bool, examples: Sequence[Mapping[str, Any]]) -> Definition:
+    return Definition(
+        arrays=alike("y", "dy") if backward else alike("x"),
+        reference=functools.partial(reference.backward if backward else reference.forward, log=log),
+        data=functools.partial(reference.data, log=log),
+        examples=examples,
+    )
+
+
+@operator(
+    _definition(
+        log=False,
+        backward=False,
+        examples=[
+            {"shape": "64x1000"},
+            {"shape": "33x1027", "dtype": "bf16"},
+            {"shape": "3x21x67", "dtype": "f16", "axis": 1},
+            {"shape": "2x300007"},
+            {"shape": "17x255", "dtype": "f64"},
+            {"shape": "2x19x5x3", "layout": "nChw16c", "axis": 1, "out_dtype": "s8", "src_scale": 64},
+        ],
+    )
+)
+def softmax(
+    caller: Caller,
+    x: Any,
+    axis: int = -1,
+    *,
+    dtype: Any = None,
+    layout: str | None = None,
+    src_scale: float | None = None,
+    dst_scale: float | None = None,
+    post_ops: Sequence[Any] | None = None,
+    inf_as_zero: bool = False,
+    accumulation: str = "strict",
+    out: Any = None,
+    device: str | None = None,
+) -> Any:
+    """`exp(x - max) / sum` along `axis`, then `post_ops(src_scale * y) / dst_scale`.
+
+    `dtype` and `layout` are the output's; by default it follows `x`.
+    """
+    options = _options("softmax", axis, dtype, layout, accumulation, inf_as_zero)
+    return _forward(caller, options, x, (src_scale, dst_scale), post_ops, out, device)
+
+
+@operator(_definition(log=True, backward=False, examples=[{"shape": "301x10"}, {"shape": "5x50257", "dtype": "bf16"}]))
+def log_softmax(
+    caller: Caller,
+    x: Any,
+    axis: int = -1,
+    *,
+    dtype: Any = None,
+    layout: str | None = None,
+    src_scale: float | None = None,
+    dst_scale: float | None = None,
+    post_ops: Sequence[Any] | None = None,
+    accumulation: str = "strict",
+    out: Any = None,
+    device: str | None = None,
+) -> Any:
+    """`x - max - log(sum)` along `axis`. The keywords are those of `softmax`."""
+    options = _options("log_softmax", axis, dtype, layout, accumulation)
+    return _forward(caller, options, x, (src_scale, dst_scale), post_ops, out, device)
+
+
+@operator(_definition(log=False, backward=True, examples=[{"shape": "64x1000"}, {"shape": "70x33", "axis": 0}]))
+def softmax_backward(
+    caller: Caller,
+    y: Any,
+    dy: Any,
+    axis: int = -1,
+    *,
+    dtype: Any = None,
+    layout: str | None = None,
+    accumulation: str = "strict",
+    out: Any = None,
+    device: str | None = None,
+) -> Any:
+    """The gradient `y * (dy - sum(dy * y))`, from the forward result `y`."""
+    return _backward(caller, _options("softmax_backward", axis, dtype, layout, accumulation), y, dy, out, device)
+
+
+@operator(_definition(log=True, backward=True, examples=[{"shape": "9x1027", "dtype": "f16"}]))
+def log_softmax_backward(
+    caller: Caller,
+    y: Any,
+    dy: Any,
+    axis: int = -1,
+    *,
+    dtype: Any = None,
+    layout: str | None = None,
+    accumulation: str = "strict",
+    out: Any = None,
+    device: str | None = None,
+) -> Any:
+    """The gradient `dy - exp(y) * sum(dy)`, from the forward result `y`."""
+    return _backward(caller, _options("log_softmax_backward", axis, dtype, layout, accumulation), y, dy, out, device)

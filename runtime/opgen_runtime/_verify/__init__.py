@@ -1,0 +1,1 @@
+"""Checking kernels against their NumPy references."""

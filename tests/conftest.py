@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import opgen
+from opgen_runtime._devices import get_device
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile(
+    "opgen", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("opgen")
+
+
+def usable(name):
+    try:
+        get_device(name)
+    except opgen.DeviceError as error:
+        if name in os.environ.get("OPGEN_TEST_REQUIRE", "").split(","):
+            raise
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(params=["cpu", "vulkan", "cuda"])
+def device(request):
+    """Each device that this machine has. OPGEN_TEST_REQUIRE lists those that must not be skipped."""
+    return usable(request.param)
+
+
+@pytest.fixture(params=["vulkan", "cuda"])
+def gpu(request):
+    return usable(request.param)
+
+
+@pytest.fixture
+def shared():
+    """Upstream's own test files, which are not part of the project."""
+    if not SHARED.is_dir():
+        pytest.skip(f"upstream's test files are not in {SHARED}")
+    return SHARED

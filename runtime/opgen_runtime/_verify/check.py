@@ -81,11 +81,16 @@ def _run(caller: Caller, case: Case, device_name: str, seed: int, data: Data) ->
     return _judge(outputs, expected, inputs)
 
 
-def check_case(caller: Caller, case: Case, device: str, seed: int = 0, data: Data | None = None) -> Outcome:
-    """Run a valid case on hard data, with poisoned and guarded outputs, against its reference."""
+def reporting_outcome(run: Callable[[], Outcome]) -> Outcome:
+    """Turn what a device or the compiler raises into an outcome."""
     try:
-        return _run(caller, case, device, seed, data or case.definition.data)
+        return run()
     except Unimplemented as error:
         return Outcome("unsupported", message=str(error))
     except (CompileError, DeviceError, KernelNotFound) as error:
         return Outcome("failed", message=str(error))
+
+
+def check_case(caller: Caller, case: Case, device: str, seed: int = 0, data: Data | None = None) -> Outcome:
+    """Run a valid case on hard data, with poisoned and guarded outputs, against its reference."""
+    return reporting_outcome(lambda: _run(caller, case, device, seed, data or case.definition.data))

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import FLOAT8S, FLOATS, check_dtype, computing_dtype, dtype_name
+from .._dtypes import DTYPES, FLOAT8S, FLOATS, check_dtype, computing_dtype, dtype_name
 from .._engine import Caller
 from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._layouts import LETTERS
-from .._planning.problem import Operand, Plan, Scalar, problem
+from .._planning.problem import Operand, Plan, Scalar, position, problem
 from .._tensor import as_array, as_output
-from .._views import View
+from .._views import View, dense
 from . import softmax_reference as reference
 from .arguments import (
     check_axis,
@@ -21,10 +21,12 @@ from .arguments import (
     optional_dtype,
     optional_text,
     output_view,
+    outputs,
     real_number,
     whole_number,
 )
 from .definition import Definition, alike, operator
+from .dropout import Dropout, parse_dropout
 from .post_ops import constant_names, parse_post_ops, post_op_operands
 
 FORWARD_TYPES = (*FLOATS, "s8", "u8", *FLOAT8S)
@@ -38,6 +40,7 @@ class Options(NamedTuple):
     inf_as_zero: bool = False
     scaled: bool = False
     post_ops: tuple[str, ...] = ()
+    dropout: bool = False
 
 
 def _axis_and_output(options: Options, source: View, out: View | None, types: Sequence[str]) -> tuple[int, View]:
@@ -60,16 +63,22 @@ def _plan_forward(options: Options, inputs: tuple[View, ...], outs: tuple[View |
         raise Unimplemented(f"scales need s8 or u8 data, or an f8 output, not {types[0]} to {types[1]}")
     names = ["src_scale", "dst_scale"] * options.scaled + constant_names(options.post_ops)
     computing = dtype_name(computing_dtype(x.dtype, y.dtype))
+    scalars, masks = [(name, computing) for name in names], []
+    if options.dropout:
+        scalars += [(name, computing if name == "gain" else "u32") for name in Dropout._fields]
+        masks = [output_view(out, y.like(DTYPES["u8"])) for out in outs[1:]]
+        extras.append(position("index", x.shape, dense(x.shape, DTYPES["u8"]).strides))
+        extras += [Operand("mask", "output", mask, len(inputs) + 1) for mask in masks]
     rows = problem(
         f"softmax.{options.op}",
         x.shape,
         [Operand("x", "input", x, 0), Operand("y", "output", y, len(inputs)), *extras],
         options=(options.inf_as_zero, options.post_ops),
-        scalars=[Scalar(name, computing, argument=place) for place, name in enumerate(names)],
+        scalars=[Scalar(name, dtype, argument=place) for place, (name, dtype) in enumerate(scalars)],
         reduced=(axis,),
         revisits=True,
     )
-    return Plan((y,), (rows,))
+    return Plan((y, *masks), (rows,))
 
 
 def _plan_backward(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
@@ -95,7 +104,9 @@ def _options(op: str, axis: Any, dtype: Any, layout: Any, accumulation: Any, inf
     return Options(op, axis, optional_dtype(dtype), layout, bool(inf_as_zero))
 
 
-def _forward(caller: Caller, options: Options, x: Any, scales: tuple, post_ops: Any, out: Any, device: Any) -> Any:
+def _forward(
+    caller: Caller, options: Options, x: Any, scales: tuple, post_ops: Any, dropout: tuple, out: Any, device: Any
+) -> Any:
     inputs, scalars = [as_array("x", x)], []
     if scales[0] is not None or scales[1] is not None:
         options = options._replace(scaled=True)
@@ -105,6 +116,14 @@ def _forward(caller: Caller, options: Options, x: Any, scales: tuple, post_ops: 
         options = options._replace(post_ops=tuple(op.name for op in parsed))
         inputs += [array for op in parsed for array in op.arrays]
         scalars += [constant for op in parsed for constant in op.constants]
+    probability, key, offset, with_mask = dropout
+    if probability is not None:
+        options = options._replace(dropout=True)
+        scalars += parse_dropout(probability, key, offset)
+    elif key or offset or with_mask:
+        raise InvalidArgument("dropout_key, dropout_offset and dropout_mask need dropout, a probability")
+    if with_mask:
+        return tuple(caller._call(_plan_forward, options, inputs, outputs(out, 2), device, scalars))
     return caller._call(_plan_forward, options, inputs, (as_output(out),), device, scalars)[0]
 
 
@@ -146,17 +165,23 @@ def softmax(
     src_scale: float | None = None,
     dst_scale: float | None = None,
     post_ops: Sequence[Any] | None = None,
+    dropout: float | None = None,
+    dropout_key: int = 0,
+    dropout_offset: int = 0,
+    dropout_mask: bool = False,
     inf_as_zero: bool = False,
     accumulation: str = "strict",
     out: Any = None,
     device: str | None = None,
 ) -> Any:
-    """`exp(x - max) / sum` along `axis`, then `post_ops(src_scale * y) / dst_scale`.
+    """`exp(x - max) / sum` along `axis`, then `post_ops(dropout(src_scale * y)) / dst_scale`.
 
-    `dtype` and `layout` are the output's; by default it follows `x`.
+    `dtype` and `layout` are the output's; by default it follows `x`. `dropout` is the probability of
+    zeroing an element. With `dropout_mask`, the result and `out` are pairs: `y` and a u8 mask, 1 where kept.
     """
     options = _options("softmax", axis, dtype, layout, accumulation, inf_as_zero)
-    return _forward(caller, options, x, (src_scale, dst_scale), post_ops, out, device)
+    drop = dropout, dropout_key, dropout_offset, dropout_mask
+    return _forward(caller, options, x, (src_scale, dst_scale), post_ops, drop, out, device)
 
 
 @operator(_definition(log=True, backward=False, examples=[{"shape": "301x10"}, {"shape": "5x50257", "dtype": "bf16"}]))
@@ -170,13 +195,18 @@ def log_softmax(
     src_scale: float | None = None,
     dst_scale: float | None = None,
     post_ops: Sequence[Any] | None = None,
+    dropout: float | None = None,
+    dropout_key: int = 0,
+    dropout_offset: int = 0,
+    dropout_mask: bool = False,
     accumulation: str = "strict",
     out: Any = None,
     device: str | None = None,
 ) -> Any:
     """`x - max - log(sum)` along `axis`. The keywords are those of `softmax`."""
     options = _options("log_softmax", axis, dtype, layout, accumulation)
-    return _forward(caller, options, x, (src_scale, dst_scale), post_ops, out, device)
+    drop = dropout, dropout_key, dropout_offset, dropout_mask
+    return _forward(caller, options, x, (src_scale, dst_scale), post_ops, drop, out, device)
 
 
 @operator(_definition(log=False, backward=True, examples=[{"shape": "64x1000"}, {"shape": "70x33", "axis": 0}]))

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._views import View
 from .definition import Expected, Precision
+from .dropout import kept, parse_dropout
 from .post_ops import PostOp, apply_reference, parse_post_ops
 from .samples import per_row, sprinkle, stored_as
 
@@ -40,19 +41,27 @@ def forward(
     src_scale: float | None = None,
     dst_scale: float | None = None,
     post_ops: Sequence[Any] | None = None,
+    dropout: float | None = None,
+    dropout_key: int = 0,
+    dropout_offset: int = 0,
     inf_as_zero: bool = False,
     **others: Any,
 ) -> list[Expected]:
     precision = Precision.above(x.dtype, *dtypes)
     expected = _plain(precision.widen(x), axis, log, inf_as_zero, precision)
     steps = parse_post_ops(post_ops or (), x)
+    masks = []
+    if dropout is not None:
+        drawn = parse_dropout(dropout, dropout_key, dropout_offset)
+        masks = [kept(drawn, x.shape).view(np.uint8)]
+        steps[:0] = [PostOp("mul", (drawn.gain,)), PostOp("select", (), (np.zeros(()), masks[0]))]
     if src_scale is not None:
         steps.insert(0, PostOp("mul", (src_scale,)))
     if dst_scale is not None:
         steps.append(PostOp("div", (dst_scale,)))
     for step in steps:
         expected = apply_reference(step, expected, precision)
-    return [expected]
+    return [expected, *map(Expected, masks)][: len(dtypes)]
 
 
 def backward(

@@ -54,7 +54,7 @@ def philox(counter: list[np.ndarray], key: tuple[int, int]) -> list[np.ndarray]:
 def kept(dropout: Dropout, shape: Shape) -> np.ndarray:
     """The mask. One counter serves four neighbours in row-major order."""
     count = math.prod(shape)
-    group = np.arange(0, count, 4, np.uint64)
+    group = np.arange(0, count, 4, dtype=np.uint64)
     if dropout.offset_low or dropout.offset_high:
         offset = [np.full_like(group, half) for half in (dropout.offset_low, dropout.offset_high)]
         draws = philox([*offset, group & _WORD, group >> 32], (dropout.key_low, dropout.key_high))

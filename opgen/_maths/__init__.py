@@ -9,10 +9,11 @@ from collections.abc import Callable
 from opgen_runtime._targets import Target
 
 from .._codegen.values import Value
-from . import basics, exponential
+from . import basics, error_function, exponential, hyperbolic, inverse_trigonometric, power, remainder, trigonometric
 
+_MODULES = (basics, error_function, exponential, hyperbolic, inverse_trigonometric, power, remainder, trigonometric)
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    name: getattr(module, name) for module in (basics, exponential) for name in module.__all__
+    name: getattr(module, name) for module in _MODULES for name in module.__all__
 }
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from opgen_runtime._targets import Target
 
 from .._codegen.elements import ptx
-from .._codegen.values import Value, call, constant, elementwise, parameter
+from .._codegen.values import Value, call, constant, elementwise, parameter, select
 
-__all__ = ["fma", "opaque", "reciprocal"]
+__all__ = ["copysign", "fma", "opaque", "reciprocal"]
 
 
 class Format(NamedTuple):
@@ -59,3 +59,43 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         total = call("fma", total, x, coefficient)
     return total
+
+
+def copysign(target: Target | None, magnitude: Value, sign: Value) -> Value:
+    bits, top = f"u{sign.bits}", 2 ** (sign.bits - 1)
+    return (magnitude.reinterpret(bits) & top - 1 | sign.reinterpret(bits) & top).reinterpret(sign.type)
+
+
+def has_sign(value: Value) -> Value:
+    """True for -0.0 too."""
+    return value.reinterpret(Format.of(value).integer) < 0
+
+
+def magnitude_bits(value: Value) -> Value:
+    """An integer in the order of |value|, with NaN last. Unlike the float, it is never flushed to zero."""
+    return value.reinterpret(Format.of(value).integer) & 2 ** (value.bits - 1) - 1
+
+
+def clamp(value: Value, lowest: float, highest: float) -> Value:
+    """Keeps a NaN."""
+    return select(value < lowest, lowest, select(value > highest, highest, value))
+
+
+def power_of_two(exponent: Value, type: str) -> Value:
+    """For a normal exponent; the one below those gives 0."""
+    format = Format.of(constant(0, type))
+    return ((exponent + format.bias) << format.mantissa).reinterpret(type)
+
+
+def scale(value: Value, exponent: Value) -> Value:
+    """value * 2^exponent, for up to twice a normal exponent."""
+    half = exponent >> 1
+    return call("opaque", value * power_of_two(half, value.type)) * power_of_two(exponent - half, value.type)
+
+
+def normalized_bits(value: Value) -> Value:
+    """`magnitude_bits` as if the exponent field went on below 1, in place of the subnormals."""
+    format, bits = Format.of(value), magnitude_bits(value)
+    fraction = (bits | format.bias << format.mantissa).reinterpret(value.type) - 1
+    small = fraction.reinterpret(format.integer) - (format.bias - 1 << format.mantissa)
+    return select(bits < 1 << format.mantissa, small, bits)

@@ -1,15 +1,29 @@
-"""exp, log and log1p, within about two units in the last place."""
+"""Exponentials and logarithms, within about two units in the last place."""
 
 import math
 
 from opgen_runtime._targets import Target
 
 from .._codegen.values import Value, call, constant, is_nan, select
-from .basics import Format, hardware, polynomial
+from .basics import Format, clamp, hardware, has_sign, magnitude_bits, normalized_bits, polynomial, power_of_two, scale
 
-__all__ = ["exp", "exp_nonpositive", "log", "log1p", "log1p_near_zero", "sigmoid", "softplus"]
+__all__ = [
+    "exp",
+    "exp2",
+    "exp_nonpositive",
+    "expm1",
+    "log",
+    "log1p",
+    "log1p_near_zero",
+    "log2",
+    "logaddexp",
+    "sigmoid",
+    "softplus",
+]
 
 LOG2_E = math.log2(math.e)
+# Beyond this, exp is 0 or infinite, and so is half of it.
+EXP_LIMIT = {"f32": 110.0, "f64": 750.0}
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 LN2 = {"f32": (0.693359375, -2.12194440e-4), "f64": (6.93147180369123816490e-01, 1.90821492927058770002e-10)}
 # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2; for f32, interpolated at Chebyshev points.
@@ -24,22 +38,23 @@ _LOG = {
 }
 
 
-def power_of_two(exponent: Value, type: str) -> Value:
-    """For a normal exponent; the one below those gives 0."""
-    format = Format.of(constant(0, type))
-    return ((exponent + format.bias) << format.mantissa).reinterpret(type)
+def nearest_whole(x: Value, factor: float) -> tuple[Value, Value]:
+    """The whole number nearest to a moderate x * factor, as an integer and as a float."""
+    format = Format.of(x)
+    # Adding this pushes the fraction out, and leaves the number in the lowest bits.
+    shifter = constant(1.5 * 2**format.mantissa, x.type)
+    shifted = call("opaque", call("fma", x, factor, shifter))
+    return shifted.reinterpret(format.integer) - shifter.reinterpret(format.integer), call("opaque", shifted - shifter)
+
+
+def _expm1_near_zero(r: Value) -> Value:
+    return call("fma", r * r, polynomial(r, _EXP[r.type]), r)
 
 
 def reduce_exp(x: Value) -> tuple[Value, Value]:
     """The integer k and the float p for which exp(x) = 2^k (1 + p). x must be moderate, or NaN."""
-    format, (high, low) = Format.of(x), LN2[x.type]
-    # Adding this pushes the fraction out, and leaves k in the lowest bits.
-    shifter = constant(1.5 * 2**format.mantissa, x.type)
-    shifted = call("opaque", call("fma", x, LOG2_E, shifter))
-    k = call("opaque", shifted - shifter)
-    r = call("fma", k, -low, call("opaque", call("fma", k, -high, x)))
-    excess = call("fma", r * r, polynomial(r, _EXP[x.type]), r)
-    return shifted.reinterpret(format.integer) - shifter.reinterpret(format.integer), excess
+    (k, whole), (high, low) = nearest_whole(x, LOG2_E), LN2[x.type]
+    return k, _expm1_near_zero(call("fma", whole, -low, call("opaque", call("fma", whole, -high, x))))
 
 
 def exp_parts(x: Value) -> tuple[Value, Value]:
@@ -60,10 +75,22 @@ def exp_nonpositive(target: Target | None, x: Value) -> Value:
 def exp(target: Target | None, x: Value) -> Value:
     if (fast := hardware(target, x * LOG2_E, "ex2", "exp2")) is not None:
         return fast
-    limit = 110.0 if x.type == "f32" else 750.0
-    k, excess = reduce_exp(select(x < -limit, -limit, select(x > limit, limit, x)))
-    half = power_of_two(k >> 1, x.type)
-    return call("opaque", call("fma", excess, half, half)) * power_of_two(k - (k >> 1), x.type)
+    k, excess = reduce_exp(clamp(x, -EXP_LIMIT[x.type], EXP_LIMIT[x.type]))
+    return scale(call("opaque", 1 + excess), k)
+
+
+def exp2(target: Target | None, x: Value) -> Value:
+    if (fast := hardware(target, x, "ex2", "exp2")) is not None:
+        return fast
+    x = clamp(x, -EXP_LIMIT[x.type] * LOG2_E, EXP_LIMIT[x.type] * LOG2_E)
+    k, whole = nearest_whole(x, 1)
+    return scale(call("opaque", 1 + _expm1_near_zero(call("opaque", x - whole) * math.log(2))), k)
+
+
+def expm1(target: Target | None, x: Value) -> Value:
+    k, excess = reduce_exp(clamp(x, -40, 89 if x.type == "f32" else 710))
+    half = power_of_two(k - 1, x.type)  # 2^k itself may overflow where the result does not.
+    return select(abs(x) < 2**-60, x, call("opaque", call("fma", half, excess, call("opaque", half - 0.5))) * 2)
 
 
 def log1p_near_zero(target: Target | None, x: Value) -> Value:
@@ -74,18 +101,26 @@ def log1p_near_zero(target: Target | None, x: Value) -> Value:
 
 def split_log(x: Value) -> tuple[Value, Value]:
     """The floats k and f for which a positive finite x is 2^k (1 + f), with 1 + f within sqrt(2) of 1."""
-    format = Format.of(x)
-    small = x < 2.0 ** (1 - format.bias)
-    bits = select(small, x * 2.0**format.mantissa, x).reinterpret(format.integer)
-    k = (bits - constant(math.sqrt(0.5), x.type).reinterpret(format.integer)) >> format.mantissa
-    scaled = (bits - (k << format.mantissa)).reinterpret(x.type)
-    return select(small, k - format.mantissa, k).to("s32").to(x.type), scaled - 1
+    format, bits = Format.of(x), normalized_bits(x)
+    lowest = constant(math.sqrt(0.5), x.type).reinterpret(format.integer)
+    k = (bits - lowest) >> format.mantissa
+    return k.to("s32").to(x.type), call("opaque", (bits - (k << format.mantissa)).reinterpret(x.type) - 1)
+
+
+def log_edges(x: Value, ordinary: Value) -> Value:
+    """A logarithm of any x, given that of a positive finite one."""
+    nonzero = select(is_nan(x) | x.eq(math.inf), x, select(has_sign(x), math.nan, ordinary))
+    return select(magnitude_bits(x).eq(0), -math.inf, nonzero)
 
 
 def _join_log(x: Value, k: Value, f: Value) -> Value:
     high, low = LN2[x.type]
-    finite = call("fma", k, high, call("opaque", call("fma", k, low, call("log1p_near_zero", f))))
-    return select(x.eq(0), -math.inf, select(is_nan(x) | x.eq(math.inf), x, select(x < 0, math.nan, finite)))
+    return log_edges(x, call("fma", k, high, call("opaque", call("fma", k, low, call("log1p_near_zero", f)))))
+
+
+def log2(target: Target | None, x: Value) -> Value:
+    k, f = split_log(x)
+    return log_edges(x, call("fma", call("log1p_near_zero", f), LOG2_E, k))
 
 
 def log(target: Target | None, x: Value) -> Value:
@@ -106,3 +141,9 @@ def sigmoid(target: Target | None, x: Value) -> Value:
 def softplus(target: Target | None, x: Value) -> Value:
     """log(1 + exp(x)), which neither overflows nor loses a tiny result."""
     return select(x > 0, x, 0) + call("log1p_near_zero", call("exp_nonpositive", -abs(x)))
+
+
+def logaddexp(target: Target | None, a: Value, b: Value) -> Value:
+    # Equal infinities have no difference. The hardware's exp would add to the error of rounding it.
+    power, excess = exp_parts(select(a.eq(b), 0, -abs(a - b)))
+    return select(a > b, a, b) + call("log1p_near_zero", call("fma", excess, power, power))

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
+from opgen_runtime._devices import get_device
 from opgen_runtime._engine import Choice, KernelSource
+from opgen_runtime._errors import DeviceError, InvalidArgument
 from opgen_runtime._planning.geometry import Geometry
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._planning.problem import Problem
 from opgen_runtime._planning.rules import default_kernel, default_spread
-from opgen_runtime._targets import Target
+from opgen_runtime._targets import Target, parse_target
 
 from ._cache import cached_module
 from ._codegen.scheduled import scheduled_form
@@ -18,6 +20,19 @@ from ._compile import SCHEDULED_FLAGS, Source, stop_compilers, target_flags
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+_EXAMPLE_CHIPS = {"cuda": "sm_90", "rocm": "gfx942", "vulkan": "nvidia"}
+
+
+def resolve_target(name: str) -> Target:
+    """Read a target's name. A kind of GPU without a chip means this machine's first such device."""
+    kind = str(name).strip().lower()
+    if kind not in _EXAMPLE_CHIPS:
+        return parse_target(name)
+    try:
+        return get_device(kind).targets[0]
+    except DeviceError as error:
+        raise InvalidArgument(f"name the chip, as in {kind}:{_EXAMPLE_CHIPS[kind]}, since {error}") from None
 
 
 def kernel_source(kernel: Kernel, target: Target) -> Source:

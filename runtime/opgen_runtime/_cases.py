@@ -166,6 +166,13 @@ class Case(NamedTuple):
         return entry | {_RENAMED.get(name, name): map_leaves(write, value) for name, value in rest.items()}
 
     @property
+    def views(self) -> list[View]:
+        """Those of all array arguments, in the order of `with_arrays`."""
+        views: list[View] = []
+        self.with_arrays(lambda name, view: views.append(view))
+        return views
+
+    @property
     def first(self) -> View:
         """The first input."""
         views: list[View] = []

@@ -1,6 +1,7 @@
 """Running one case and judging it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,11 +13,15 @@ from .._engine import Caller
 from .._errors import CompileError, DeviceError, KernelNotFound, Unimplemented
 from .._ops.definition import Expected
 from .._views import View
-from .compare import Verdict, compare, rounded
+from .compare import Verdict, compare, part, reshaped, rounded
 from .guarded import Guarded
+from .periodic import Period, is_summed, period_case, period_of, period_reference
+from .pieces import Box
 
 Status = Literal["passed", "failed", "unsupported", "compiled"]
 Data = Callable[[str, View, Mapping[str, Any], np.random.Generator], np.ndarray]
+# From an output's number, its values and their reference, to a complaint. Periodic outputs come in parts.
+Judge = Callable[[int, np.ndarray, Expected], str | None]
 
 
 class Outcome(NamedTuple):
@@ -27,58 +32,107 @@ class Outcome(NamedTuple):
     limit: float = 0.0
     message: str = ""
 
-
-def _poison(expected: Expected, view: View) -> np.ndarray:
-    """Values that are wrong everywhere, so that an element left unwritten fails."""
-    value = np.reshape(expected.value, view.shape)
-    if is_float(view.dtype):
-        return np.where(np.isnan(value if expected.error is None else rounded(value, view.dtype)), 0, np.nan).astype(
-            view.dtype
-        )
-    if expected.error is None:
-        return ~value
-    return rounded(value, view.dtype) ^ view.dtype.type(0x40)
-
-
-def _judge(outputs: Sequence[Guarded], expected: Sequence[Expected], inputs: Sequence[Guarded]) -> Outcome:
-    verdict, faults = Verdict(), []
-    for output, wanted in zip(outputs, expected, strict=True):
-        values, fault = output.read_output()
-        verdict = verdict.worse(compare(values, wanted))
-        faults += [fault] * bool(fault)
-    if verdict.wrong:
-        faults.append(f"{verdict.wrong} wrong, the worst {verdict.where}")
-    if not all(array.is_unchanged() for array in inputs if array not in outputs):
-        faults.append("an input was changed")
-    return Outcome("failed" if faults else "passed", verdict.error, verdict.limit, "; ".join(map(str, faults)))
-
-
-def _run(caller: Caller, case: Case, device_name: str, seed: int, data: Data) -> Outcome:
-    device, random = get_device(device_name), np.random.default_rng(seed)
-    views = case.planned()[0].outputs
-    inputs: list[Guarded] = []
-    named: dict[str, Guarded] = {}
-
-    def make_input(name: str, view: View) -> Any:
-        inputs.append(Guarded(view, data(name, view, case.arguments, random), device))
-        named[name] = inputs[-1]
-        return inputs[-1].tensor
-
-    reading = case._replace(arguments={name: it for name, it in case.arguments.items() if name != "out"})
-    with np.errstate(all="ignore"):
-        arguments = reading.with_arrays(make_input)
-        stored = iter(inputs)
-        on_host = reading.with_arrays(lambda name, view: next(stored).values_before())
-        expected = case.definition.reference(**on_host, dtypes=[view.dtype for view in views])
-        asked = case.arguments.get("out")
-        outs = asked if type(asked) in (list, tuple) else [asked] * len(views)
-        outputs = [
-            named[out.argument] if isinstance(out, SameAs) else Guarded(view, _poison(wanted, view), device, True)
-            for out, view, wanted in zip(outs, views, expected)  # type: ignore[arg-type]
+    @classmethod
+    def of(cls, verdict: Verdict, *complaints: str | None) -> "Outcome":
+        faults = [
+            *filter(None, complaints),
+            *[f"{verdict.wrong} wrong, the worst {verdict.where}"] * bool(verdict.wrong),
         ]
-    tensors = tuple(output.tensor for output in outputs)
+        return cls("failed" if faults else "passed", verdict.error, verdict.limit, "; ".join(dict.fromkeys(faults)))
+
+    def worse(self, other: "Outcome") -> "Outcome":
+        """The outcome of a check that has two parts."""
+        order = ("passed", "compiled", "unsupported", "failed")
+        return max(self, other, key=lambda it: (order.index(it.status), Verdict(0, it.error, it.limit).share))
+
+
+def poison(expected: Expected, dtype: np.dtype) -> np.ndarray:
+    """Values that are wrong everywhere, so that an element left unwritten fails."""
+    value = np.asarray(expected.value)
+    if is_float(dtype):
+        is_nan = np.isnan(value if expected.error is None else rounded(value, dtype))
+        return np.where(is_nan, np.zeros((), dtype), np.array(np.nan, dtype))
+    return np.asarray(~value if expected.error is None else rounded(value, dtype) ^ dtype.type(0x40))
+
+
+def _compare_periods(
+    got: np.ndarray, expected: Expected, period: Period, judge: Callable[[np.ndarray, Expected], Any]
+) -> Verdict:
+    """Judge the first period, and then each element whose bits differ from those of its twin there."""
+    got = period.aligned(got, expected.value)
+    first = period.first(got)
+    verdict = compare(first, expected, period.unfold)
+    judge(first, expected)
+
+    def differences(box: Box, bits: np.ndarray, repeated: np.ndarray) -> Verdict:
+        differs = bits != repeated
+        if not differs.any():
+            return Verdict()
+        index = tuple(at + cut.start for at, cut in zip(np.nonzero(differs), box))
+        values, wanted = got[box][differs], part(expected, period.fold(index))
+        judge(values, wanted)
+        return compare(values, wanted, lambda at: tuple(axis[at] for axis in index))
+
+    return functools.reduce(Verdict.worse, period.visit(got, first, differences), verdict)
+
+
+def _run(
+    caller: Caller, case: Case, device_name: str, seed: int, data: Data, judge: Judge | None, periodic: bool
+) -> Outcome:
+    device, random, plan = get_device(device_name), np.random.default_rng(seed), case.planned()[0]
+    reading = case._replace(arguments={name: it for name, it in case.arguments.items() if name != "out"})
+    period = period_of(reading, plan) if periodic else None
+    small = period_case(reading, period) if period else reading
+    inputs: list[tuple[str, Guarded]] = []
+    views = iter(reading.views)
+
+    def make_input(name: str, view: View) -> np.ndarray:
+        whole, values = next(views), data(name, view, small.arguments, random)
+        repeats = period is not None and whole.shape != view.shape
+        inputs.append((name, Guarded(whole, period.writer(values) if period and repeats else values, device)))
+        return values if repeats else inputs[-1][1].values_before()
+
+    with np.errstate(all="ignore"):
+        on_host = small.with_arrays(make_input)
+        periods = [period] * len(plan.outputs)
+        if period:
+            expected = period_reference(case, plan, period, on_host)
+            periods[-1] = None if is_summed(plan.problems[0]) else period
+        else:
+            expected = list(case.definition.reference(**on_host, dtypes=[view.dtype for view in plan.outputs]))
+        asked = case.arguments.get("out")
+        outs: Any = asked if type(asked) in (list, tuple) else [asked] * len(plan.outputs)
+        outputs = []
+        for out, view, wanted, repeat in zip(outs, plan.outputs, expected, periods, strict=True):
+            if isinstance(out, SameAs):
+                outputs.append(dict(inputs)[out.argument])
+            else:
+                wrong = poison(wanted, view.dtype)
+                outputs.append(
+                    Guarded(view, repeat.writer(wrong) if repeat else wrong.reshape(view.shape), device, True)
+                )
+
+    stored, tensors = iter(inputs), tuple(output.tensor for output in outputs)
+    arguments = reading.with_arrays(lambda name, view: next(stored)[1].tensor)
     case.bound(caller, arguments | {"out": tensors if len(tensors) > 1 else tensors[0], "device": device.name})()
-    return _judge(outputs, expected, inputs)
+
+    verdict, complaints = Verdict(), []
+
+    def hear(number: int, values: np.ndarray, wanted: Expected) -> None:
+        with np.errstate(all="ignore"):
+            complaints.append(judge(number, values, wanted) if judge else None)
+
+    for number, (output, wanted, repeat) in enumerate(zip(outputs, expected, periods)):
+        values, fault = output.read_output()
+        complaints.append(fault)
+        if repeat:
+            verdict = verdict.worse(_compare_periods(values, wanted, repeat, functools.partial(hear, number)))
+        else:
+            verdict = verdict.worse(compare(values, wanted))
+            hear(number, values, reshaped(wanted, values.shape))
+    if not all(array.is_unchanged() for _, array in inputs if array not in outputs):
+        complaints.append("an input was changed")
+    return Outcome.of(verdict, *complaints)
 
 
 def reporting_outcome(run: Callable[[], Outcome]) -> Outcome:
@@ -91,6 +145,18 @@ def reporting_outcome(run: Callable[[], Outcome]) -> Outcome:
         return Outcome("failed", message=str(error))
 
 
-def check_case(caller: Caller, case: Case, device: str, seed: int = 0, data: Data | None = None) -> Outcome:
-    """Run a valid case on hard data, with poisoned and guarded outputs, against its reference."""
-    return reporting_outcome(lambda: _run(caller, case, device, seed, data or case.definition.data))
+def check_case(
+    caller: Caller,
+    case: Case,
+    device: str,
+    seed: int = 0,
+    data: Data | None = None,
+    judge: Judge | None = None,
+    periodic: bool | None = None,
+) -> Outcome:
+    """Run a valid case on hard data, with poisoned and guarded outputs, against its reference and `judge`.
+
+    A large case gets `periodic` data. That is the default only without `data`, which may depend on the index.
+    """
+    repeats = data is None if periodic is None else periodic
+    return reporting_outcome(lambda: _run(caller, case, device, seed, data or case.definition.data, judge, repeats))

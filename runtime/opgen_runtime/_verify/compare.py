@@ -1,12 +1,18 @@
 """Deciding whether a result is within what its reference allows."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from .._dtypes import FLOAT8S, dtype_name, is_float
 from .._ops.definition import Expected
+from .._views import Shape
+from .pieces import Box, boxes, for_each
+
+PIECE_ELEMENTS = 2**15
 
 
 class Verdict(NamedTuple):
@@ -15,14 +21,19 @@ class Verdict(NamedTuple):
     wrong: int = 0
     error: float = 0.0
     limit: float = 0.0
-    where: str = ""
+    place: tuple = ()
+    values: str = ""
+
+    @property
+    def where(self) -> str:
+        return f"at {list(map(int, self.place))}: {self.values}"
 
     @property
     def share(self) -> float:
         return self.error / self.limit if self.limit else np.inf if self.error else 0.0
 
     def worse(self, other: "Verdict") -> "Verdict":
-        worst = max(self, other, key=lambda verdict: (verdict.wrong > 0, verdict.share))
+        worst = max(self, other, key=lambda verdict: (verdict.wrong > 0, verdict.share, verdict.limit))
         return worst._replace(wrong=self.wrong + other.wrong)
 
 
@@ -49,10 +60,10 @@ def _last_place(value: np.ndarray, dtype: np.dtype) -> np.ndarray | float:
 
 
 def _worst(wrong: np.ndarray, errors: np.ndarray, limits: np.ndarray, got: np.ndarray, wanted: np.ndarray) -> Verdict:
-    shares = np.nan_to_num(errors / limits, nan=0, posinf=1e30)
+    shares = np.minimum(np.fmax(errors / limits, 0), 1e30)
     at = np.unravel_index(np.argmax(np.where(wrong, shares + 1, 0) if wrong.any() else shares), got.shape)
-    where = f"at {list(map(int, at))}: got {got[at]}, expected {wanted[at]}"
-    return Verdict(int(wrong.sum()), float(errors[at]), float(limits[at]), where)
+    error, limit = float(errors[at]), float(np.nan_to_num(limits[at]))
+    return Verdict(int(np.count_nonzero(wrong)), error, limit, at, f"got {got[at]}, expected {wanted[at]}")
 
 
 def _compare_exactly(got: np.ndarray, wanted: np.ndarray) -> Verdict:
@@ -68,34 +79,49 @@ def _compare_within(got: np.ndarray, value: np.ndarray, error: np.ndarray) -> Ve
     dtype, wide = got.dtype, value.dtype
     tiny = np.finfo(np.float64 if dtype == np.float64 else np.float32).tiny
     # Subnormal results may be flushed to zero.
-    error = np.nan_to_num(error, posinf=np.inf) + tiny * (abs(value) < tiny) * (value != 0)
-    error = np.where(np.isinf(value), 0, error)
-    seen = got.astype(np.float64).astype(wide)
-    low, high = (rounded(end, dtype).astype(np.float64).astype(wide) for end in (value - error, value + error))
+    error = np.where(np.isinf(value), 0, np.fmax(error, 0) + tiny * ((abs(value) < tiny) & (value != 0)))
+    seen = got.astype(np.float64).astype(wide, copy=False)
+    low, high = (
+        rounded(end, dtype).astype(np.float64).astype(wide, copy=False) for end in (value - error, value + error)
+    )
     if is_float(dtype):
-        # e4m3 has no infinity, and overflows to NaN.
         overflows = np.isnan(low) | np.isnan(high)
-        largest = float(ml_dtypes.finfo(dtype).max)
-        low, high = (
-            np.where(np.isnan(end), np.sign(at) * 2 * largest, end)
-            for end, at in ((low, value - error), (high, value + error))
-        )
-        right = np.where(np.isnan(seen), overflows, (low <= seen) & (seen <= high))
+        if dtype_name(dtype) == "f8_e4m3":  # It has no infinity, and overflows to NaN.
+            beyond = 2 * float(ml_dtypes.finfo(dtype).max)
+            low = np.where(np.isnan(low), np.sign(value - error) * beyond, low)
+            high = np.where(np.isnan(high), np.sign(value + error) * beyond, high)
+        right = ((low <= seen) & (seen <= high)) | (np.isnan(seen) & overflows)
     else:
         right = ((low <= seen) & (seen <= high)) | np.isnan(value)
         value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    errors = np.where(
-        right & ~np.isfinite(seen - value), 0, np.nan_to_num(abs(seen - value), nan=np.inf, posinf=np.inf)
-    )
-    limits = error + _last_place(value, dtype)
-    return _worst(~right, errors, np.nan_to_num(limits), got, value)
+    errors = abs(seen - value)
+    # Right infinities, NaNs and flushed zeros say nothing about the accuracy.
+    errors = np.where(right & ~((tiny <= errors) & (errors < np.inf)), 0, np.fmin(errors, np.inf))
+    return _worst(~right, errors, error + _last_place(value, dtype), got, value)
 
 
-def compare(got: np.ndarray, expected: Expected) -> Verdict:
-    if got.size == 0:
-        return Verdict()
-    value = np.reshape(expected.value, got.shape)
-    with np.errstate(all="ignore"):
-        if expected.error is None:
-            return _compare_exactly(got, value)
-        return _compare_within(got, value, np.broadcast_to(expected.error, expected.value.shape).reshape(got.shape))
+def reshaped(expected: Expected, shape: Shape) -> Expected:
+    value, error = expected
+    error = None if error is None else np.broadcast_to(error, np.shape(value)).reshape(shape)
+    return Expected(np.reshape(value, shape), error)
+
+
+def part(expected: Expected, index: Any) -> Expected:
+    value, error = reshaped(expected, np.shape(expected.value))
+    return Expected(value[index], None if error is None else error[index])
+
+
+def compare(got: np.ndarray, expected: Expected, locate: Callable[[tuple], tuple] = tuple) -> Verdict:
+    """`locate` turns an index of `got` into the one to report."""
+    expected = reshaped(expected, got.shape)
+
+    def piece(box: Box) -> Verdict:
+        index: Any = (*box, ...)
+        values, (value, error) = got[index], part(expected, index)
+        with np.errstate(all="ignore"):
+            verdict = _compare_exactly(values, value) if error is None else _compare_within(values, value, error)
+        if not verdict.values:
+            return verdict
+        return verdict._replace(place=locate(tuple(at + cut.start for at, cut in zip(verdict.place, box))))
+
+    return functools.reduce(Verdict.worse, for_each(piece, boxes(got.shape, PIECE_ELEMENTS)), Verdict())

@@ -1,11 +1,15 @@
 """Arrays with known bytes around and between their elements, to catch stray writes."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from .._devices.base import Device
 from .._host import logical_array, strided_array
 from .._tensor import Tensor
 from .._views import View
+from .pieces import for_each, raw, spans
 
 GUARD_BYTES = 256
 # A NaN in every float type, so that reading a gap spoils the result too.
@@ -19,47 +23,80 @@ def _padded(values: np.ndarray, view: View) -> np.ndarray:
     return values.reshape(view.unblocked().shape)
 
 
-class Guarded:
-    """A tensor inside a larger buffer. An output (`poison_padding`) must zero its padding itself."""
+def _copy(memory: np.ndarray) -> np.ndarray:
+    copy = np.empty_like(memory)
+    for_each(lambda span: np.copyto(copy[span], memory[span]), spans(memory.size))
+    return copy
 
-    def __init__(self, view: View, values: np.ndarray, device: Device, poison_padding: bool = False) -> None:
+
+def _same_bytes(one: np.ndarray, other: np.ndarray) -> bool:
+    words = one.size // 8 * 8
+    return np.array_equal(one[:words].view("u8"), other[:words].view("u8")) and np.array_equal(
+        one[words:], other[words:]
+    )
+
+
+class Guarded:
+    """A tensor inside a larger buffer. An output (`poison_padding`) must zero its padding itself.
+
+    For a view without blocks, `values` may be a function that fills the array.
+    """
+
+    def __init__(
+        self, view: View, values: np.ndarray | Callable[[np.ndarray], Any], device: Device, poison_padding: bool = False
+    ) -> None:
         self.view = view._replace(offset=view.offset + GUARD_BYTES)
         self._device = device
-        self._before = np.full(self.view.bounds()[1] + GUARD_BYTES, FILLER, np.uint8)
-        strided_array(self.view.unblocked(), self._before)[...] = _padded(values, view)
+        low, high = self.view.bounds()
+        self._before = np.empty(high + GUARD_BYTES, np.uint8)
+        self._has_gaps = view.nbytes != view.like().nbytes or view.like().placement() != view.placement()
+        guards = spans(self._before.size) if self._has_gaps else [slice(0, low), slice(high, None)]
+        for_each(lambda span: self._before[span].fill(FILLER), guards)
+        elements = strided_array(self.view.unblocked(), self._before)
+        if callable(values):
+            values(elements)
+        else:
+            elements[...] = _padded(values, view)
         if poison_padding:
             for box in self.view.padding():
                 strided_array(box._replace(dtype=np.dtype(np.uint8)), self._before)[...] = FILLER
-        memory = device.upload(self._before) if device.is_gpu else self._before.copy()
+        memory = device.upload(self._before) if device.is_gpu else _copy(self._before)
         self.tensor = Tensor(self.view, memory, device.name)
 
     def values_before(self) -> np.ndarray:
         """As stored: where elements overlap, as in a broadcast, the last one written."""
         return logical_array(self.view, self._before)
 
-    def _now(self) -> np.ndarray:
+    def _now(self, span: slice) -> np.ndarray:
         if not self._device.is_gpu:
-            return self.tensor._memory
-        data = np.empty_like(self._before)
-        self._device.download(self.tensor._memory, 0, data)
+            return self.tensor._memory[span]
+        data = np.empty(span.stop - span.start, np.uint8)
+        # The device is locked while it copies, so the pages are better mapped first.
+        for_each(lambda piece: data[piece][::4096].fill(0), spans(data.size))
+        self._device.download(self.tensor._memory, span.start, data)
         return data
 
     def is_unchanged(self) -> bool:
-        return np.array_equal(self._now(), self._before)
+        return all(for_each(lambda span: _same_bytes(self._now(span), self._before[span]), spans(self._before.size)))
+
+    def _stray_write(self, now: np.ndarray) -> str | None:
+        low, high = self.view.bounds()
+        if not np.array_equal(now[:low], self._before[:low]):
+            return "before the start"
+        if not np.array_equal(now[high:], self._before[high:]):
+            return "past the end"
+        if not self._has_gaps:
+            return None
+        allowed, plain = _copy(self._before), self.view.unblocked()
+        raw(strided_array(plain, allowed))[...] = raw(strided_array(plain, now))
+        return None if all(for_each(lambda it: _same_bytes(now[it], allowed[it]), spans(now.size))) else "in a gap"
 
     def read_output(self) -> tuple[np.ndarray, str | None]:
         """The values, and what is wrong with the bytes that are not values."""
-        now = self._now()
+        now = self._now(slice(0, self._before.size))
         values = logical_array(self.view, now)
-        allowed = self._before.copy()
-        raw = np.dtype((np.void, self.view.dtype.itemsize))
-        plain = self.view.unblocked()._replace(dtype=raw)
-        strided_array(plain, allowed)[...] = strided_array(plain, now)
-        if not np.array_equal(now, allowed):
-            at = int(np.argmax(now != allowed))
-            low, high = self.view.bounds()
-            place = "before the start" if at < low else "past the end" if at >= high else "in a gap"
+        if place := self._stray_write(now):
             return values, f"a byte {place} of the output was written"
-        if any(strided_array(box._replace(dtype=raw), now).tobytes().strip(b"\0") for box in self.view.padding()):
+        if any(raw(strided_array(box, now)).tobytes().strip(b"\0") for box in self.view.padding()):
             return values, "the padding of the output is not zero"
         return values, None

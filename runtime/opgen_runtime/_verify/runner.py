@@ -15,7 +15,6 @@ from .._devices.cpu import thread_count
 from .._dtypes import dtype_name
 from .._errors import InvalidArgument
 from .._operators import Operators
-from .._views import View
 from .check import Outcome, check_case, reporting_outcome
 from .report import Report, Result
 
@@ -39,14 +38,8 @@ class Check(NamedTuple):
     def result(self, outcome: Outcome, seconds: float, command: str) -> Result:
         """`command` has `{}` where the flags go."""
         op = self.cases[0].op if self.cases else ""
-        dtypes = dict.fromkeys(dtype_name(view.dtype) for case in self.cases[:1] for view in views_of(case))
+        dtypes = dict.fromkeys(dtype_name(view.dtype) for case in self.cases[:1] for view in case.views)
         return Result(self.name, op, tuple(dtypes), outcome, seconds, command.replace("{}", self.flags, 1))
-
-
-def views_of(case: Case) -> list[View]:
-    views: list[View] = []
-    case.with_arrays(lambda name, view: views.append(view))
-    return views
 
 
 def case_check(case: Case, name: str = "", **options: Any) -> Check:
@@ -56,7 +49,7 @@ def case_check(case: Case, name: str = "", **options: Any) -> Check:
         return check_case(operators, case, device, seed, **options)
 
     # The inputs, an output like the first of them, and a copy of each to compare with.
-    nbytes = 2 * sum(view.nbytes for view in (*views_of(case), *views_of(case)[:1]))
+    nbytes = 2 * sum(view.nbytes for view in (*case.views, *case.views[:1]))
     return Check(name or case.flags(), (case,), run, nbytes, "" if name else case.flags())
 
 

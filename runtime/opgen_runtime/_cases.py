@@ -19,10 +19,11 @@ from ._dtypes import dtype_name, parse_dtype
 from ._engine import Caller, Rule, make_plan
 from ._errors import InvalidArgument, suggestion
 from ._layouts import make_view, tag_of, whole_numbers
+from ._libraries import library_of
 from ._operators import find_operator
 from ._ops.definition import Definition
 from ._planning.problem import Plan
-from ._tensor import Array, Tensor, view_of_array
+from ._tensor import Array, Tensor, as_array, view_of_array
 from ._views import Shape, View, shape_text
 
 VIEW_KEYS = ("shape", "dtype", "layout", "strides", "byte_strides", "offset")
@@ -117,6 +118,8 @@ class Case(NamedTuple):
     @classmethod
     def from_call(cls, op: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> "Case":
         def describe(value: Any) -> Any:
+            if library_of(type(value)):  # type: ignore[arg-type]
+                value = as_array("an array", value)
             return view_of_array(value) if isinstance(value, np.ndarray | Tensor) else value
 
         bound = _signature(op).bind(*positional, **keywords).arguments

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._devices import get_device, never_free
+from ._devices import get_device
 from ._devices.base import Device, Memory, Runner
 from ._errors import InvalidArgument
-from ._host import host_bytes, strided_array
+from ._foreign_call import ForeignCall
+from ._host import host_bytes, never_free, strided_array
 from ._overlap import check_distinct_elements, check_overlap
 from ._planning.geometry import Geometry, geometry_of
 from ._planning.kernel import Kernel
@@ -19,7 +20,7 @@ from ._planning.parameters import launch_for, scalar_encoder, uses_table
 from ._planning.problem import Plan, Problem, fill
 from ._planning.rules import Spread, check_reach
 from ._targets import Target
-from ._tensor import Array, Tensor, to_device, view_of_array, view_on
+from ._tensor import Array, Foreign, Tensor, to_device, view_of_array, view_on
 from ._views import View
 
 # An operator's rules: from its options, its inputs' views and those of any given outputs, to a plan.
@@ -195,7 +196,7 @@ class Engine(Caller):
 
     def __init__(self, source: KernelSource, device: str = "cpu") -> None:
         self._source, self._device = source, device
-        self._calls: dict[tuple, _Call] = {}
+        self._calls: dict[tuple, _Call | ForeignCall] = {}
         self._runners: dict[tuple, Runner] = {}
         self._process = _process
 
@@ -226,14 +227,14 @@ class Engine(Caller):
         device: str | None,
         scalars: Sequence[Any] = (),
     ) -> list[Array]:
-        facts = [rule, options, device, _process]
+        facts: list[Any] = [rule, options, device, _process]
         for array in (*inputs, *outs):
             if isinstance(array, np.ndarray):
                 facts += (array.shape, array.dtype, array.strides)
             elif array is None:
                 facts.append(None)
             else:
-                facts += (array._view, array._device)
+                facts += (array._view, array._device, type(array))
         key = tuple(facts)
         call = self._calls.get(key)
         if call is None:
@@ -242,6 +243,8 @@ class Engine(Caller):
             plan = make_plan(rule, options, tuple(view_on(it, home) for it in inputs), views)
             check_overlap(inputs, outs)
             call = _Call(plan, self._steps(plan, home), home, (*inputs, *outs))
+            if Foreign in map(type, (*inputs, *outs)):
+                call = ForeignCall(call.run, plan.outputs, home)
             if len(self._calls) >= MAX_REMEMBERED_CALLS:
                 self._forget()
             self._calls[key] = call

@@ -1,5 +1,6 @@
 """NumPy arrays as raw memory, and back."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ class _Span:
     def __init__(self, address: int, nbytes: int, owner: Any) -> None:
         self.owner = owner
         self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+
+
+def never_free(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def bytes_at(address: int, nbytes: int, owner: Any) -> np.ndarray:

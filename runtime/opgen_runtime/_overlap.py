@@ -42,8 +42,13 @@ def _signature(array: np.ndarray) -> tuple:
 
 def _may_meet(one: Array, other: Array) -> bool:
     """A quick test that clears most pairs."""
-    if isinstance(one, Tensor) and isinstance(other, Tensor) and one._device == other._device != "cpu":
-        return one._memory is other._memory or None not in (one._memory.address, other._memory.address)
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and one._device == other._device:
+        first, second = one._memory, other._memory
+        if one._device == "cpu":
+            return np.may_share_memory(first, second)
+        if first.address is None or second.address is None:
+            return first is second
+        return -first.buffer.byte_length() < first.address - second.address < second.buffer.byte_length()
     return not (type(one) is type(other) is np.ndarray) or np.may_share_memory(one, other)
 
 

@@ -1,15 +1,18 @@
 """Arrays that stay on a device."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from ._devices import get_device
 from ._devices.base import Device, Memory
+from ._dlpack import VERSION, device_code, make_capsule
 from ._dtypes import dtype_name
-from ._errors import InvalidArgument
+from ._errors import InvalidArgument, OpgenError
 from ._host import bytes_at, host_bytes, logical_array, strided_array
 from ._layouts import Descriptor
+from ._libraries import Library, library_of
 from ._views import Shape, View, view_of
 
 
@@ -19,10 +22,13 @@ class Tensor:
     Make one with `asarray` or `empty`.
     """
 
-    __slots__ = ("_device", "_memory", "_view")
+    __slots__ = ("_device", "_memory", "_view", "_writable")
 
-    def __init__(self, view: View, memory: Memory, device: str) -> None:
-        self._view, self._memory, self._device = view, memory, device
+    def __init__(self, view: View, memory: Memory, device: str, writable: bool = True) -> None:
+        self._view = view
+        self._memory = memory
+        self._device = device
+        self._writable = writable
 
     @property
     def shape(self) -> Shape:
@@ -86,7 +92,9 @@ class Tensor:
         whole = phantom(self._view)
         part = pick(whole)
         offset = self._view.offset + (part.ctypes.data - whole.ctypes.data if part.size else 0)
-        return Tensor(View(part.shape, part.dtype, part.strides, (), offset), self._memory, self._device)
+        return Tensor(
+            View(part.shape, part.dtype, part.strides, (), offset), self._memory, self._device, self._writable
+        )
 
     def _download(self) -> np.ndarray:
         data = np.empty(self._view.nbytes, np.uint8)
@@ -96,11 +104,73 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy or None)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return device_code(self._device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Share the memory. This waits for the device's queued work, so any `stream` may then use it."""
+        to_host = dl_device is not None and tuple(dl_device) == device_code("cpu") and self._device != "cpu"
+        if not to_host and self.__dlpack_device__() != tuple(dl_device or self.__dlpack_device__()):
+            raise BufferError(f"the tensor is on {self._device}; move it with asarray")
+        if to_host and copy is False:
+            raise BufferError(f"the tensor is on {self._device}, and reaches the CPU only as a copy")
+        tensor, device = self, get_device("cpu" if to_host else self._device)
+        if copy or to_host:
+            tensor = Tensor(self._view.rebased(), device.upload(self._download()), device.name)
+        versioned = max_version is not None and max_version[0] >= VERSION[0]
+        view, memory = tensor._view, tensor._memory
+        return make_capsule(
+            view, device.lend(memory), device.name, memory, versioned=versioned, writable=tensor._writable
+        )
+
     def __float__(self) -> float:
         return float(self.numpy())
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={dtype_name(self.dtype)}, device={self._device})"
+
+
+class Foreign(Tensor):
+    """Another library's array, for the length of one call."""
+
+    __slots__ = ("_array", "_library")
+
+    def __init__(self, name: str, array: Any, library: Library) -> None:
+        try:
+            home, address, shape, dtype, steps, writable, owner = library.describe(name, array)
+        except OpgenError:
+            raise
+        except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
+            raise InvalidArgument(f"{name} cannot be shared through DLPack: {error}") from None
+        device = get_device(home)
+        view, nbytes = _placed(shape, dtype, steps, address % device.alignment, device.alignment)
+        memory = device.borrow(address - view.offset, nbytes, owner) if nbytes else device.allocate(0)
+        if not writable and not device.is_gpu:
+            memory.flags.writeable = False
+        super().__init__(view, memory, device.name, writable)
+        self._array, self._library = array, library
+
+    def settled(self) -> Tensor:
+        """A lasting tensor over the same memory, once the library's work on it is done."""
+        if self._device != "cpu":
+            self._library.wait(self._device)
+        return Tensor(self._view, self._memory, self._device, self._writable)
+
+
+@functools.lru_cache(1024)
+def _placed(shape: Shape, dtype: np.dtype, steps: Shape, remainder: int, alignment: int) -> tuple[View, int]:
+    """An array's view of, and the length of, memory from the last aligned address before it."""
+    view = View(shape, dtype, tuple(step * dtype.itemsize for step in steps)).rebased()
+    if view.size:
+        view = view._replace(offset=view.offset + (remainder - view.offset) % alignment)
+    return view, view.bounds()[1]
 
 
 Array = np.ndarray | Tensor
@@ -112,9 +182,11 @@ def phantom(view: View, base: int = 4096) -> np.ndarray:
 
 
 def as_array(name: str, value: Any) -> Array:
-    """What a user may pass for an array: a tensor, or anything that NumPy makes a numeric array of."""
-    if (type(value) is np.ndarray and value.dtype.isnative) or type(value) is Tensor:
+    """What a user may pass for an array: a tensor, another library's array, or what NumPy makes numbers of."""
+    if (type(value) is np.ndarray and value.dtype.isnative) or isinstance(value, Tensor):
         return value
+    if library := library_of(type(value)):  # type: ignore[arg-type]
+        return Foreign(name, value, library)
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgument(f"{name} is a masked array; fill the masked entries first")
     try:
@@ -147,7 +219,12 @@ def to_device(array: Array, device: Device) -> Tensor:
 
 def as_output(out: Any) -> Array | None:
     """What a user may pass as `out=`."""
-    if out is None or isinstance(out, Tensor):
+    if out is None:
+        return out
+    if type(out) is not np.ndarray and (isinstance(out, Tensor) or library_of(type(out))):  # type: ignore[arg-type]
+        out = as_array("out", out)
+        if not out._writable:
+            raise InvalidArgument("out is read-only")
         return out
     if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
         raise InvalidArgument(f"out must be an array or a tensor, not {type(out).__name__}")

@@ -2,15 +2,15 @@
 
 import atexit
 import contextlib
-import ctypes
 import os
 import re
 import threading
 from typing import NamedTuple
 
 from .._errors import DeviceError, InvalidArgument, OpgenError, suggestion
+from .._host import never_free
 from .._targets import KINDS, Target, cuda_targets, parse_target
-from . import cuda, hal
+from . import hal, streams
 from .base import Device
 from .cpu import Cpu
 from .gpu import Gpu
@@ -66,12 +66,12 @@ def _open_gpu(kind: str, number: int) -> Gpu:
         capability = facts["gpu-compute-capability"]
         if not (targets := cuda_targets(int(capability.replace(".", "")))):
             raise DeviceError(f"its compute capability is {capability}, and opgen needs 8.0")
-        version, current = f"CUDA {facts['driver-max-cuda-version']}", cuda.primary_context(number)
-        with current():
-            return Gpu(name, models[number], version, targets, driver.open(number), current)
+        version, cuda = f"CUDA {facts['driver-max-cuda-version']}", streams.Cuda(number)
+        with cuda.current():
+            return Gpu(name, models[number], version, targets, driver.open(number), cuda)
     if kind == "rocm":
         target = parse_target(f"rocm:{facts['gpu-arch-name'].partition(':')[0]}")
-        return Gpu(name, models[number], "HIP", (target,), driver.open(number))
+        return Gpu(name, models[number], "HIP", (target,), driver.open(number), streams.Hip(number))
     version = f"{facts['driver']} {facts['driver_info']}"
     return Gpu(name, facts["name"], version, (_vulkan_target(facts),), driver.open(number))
 
@@ -118,10 +118,6 @@ def list_devices() -> list[Listing]:
             except OpgenError as error:
                 listings.append(Listing(f"{kind}:{number}", problem=str(error).partition(": ")[2] or str(error)))
     return listings
-
-
-def never_free(thing: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _forget_devices() -> None:

@@ -16,6 +16,9 @@ Runner = Callable[[Sequence[Memory], Sequence[int]], None]
 class Device(abc.ABC):
     """Runs modules in the order in which they are submitted. `targets` are those it runs, best first."""
 
+    # What kernels assume of the address at which memory starts.
+    alignment = 1
+
     def __init__(self, name: str, model: str, driver: str, targets: tuple[Target, ...]) -> None:
         self.name, self.model, self.driver, self.targets = name, model, driver, targets
         self.is_gpu = targets[0].is_gpu
@@ -44,3 +47,15 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def synchronize(self) -> None: ...
+
+    @abc.abstractmethod
+    def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
+        """Another library's memory, from a multiple of `alignment`. `owner` is held until no work needs it."""
+
+    @abc.abstractmethod
+    def lend(self, memory: Memory) -> int:
+        """Wait for earlier work, and give the memory's address for another library to use."""
+
+    @abc.abstractmethod
+    def wait_for_default_stream(self) -> None:
+        """Wait for what other libraries have queued there."""

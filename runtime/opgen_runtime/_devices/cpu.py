@@ -1,14 +1,14 @@
 """The host processor. Calls block, and work on NumPy's memory in place."""
 
-import functools
 import os
 import platform
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 
 from .._errors import InvalidArgument
-from .._host import host_bytes
+from .._host import bytes_at, host_bytes
 from .._targets import host_targets
 from . import hal
 from .base import Device, Memory, Runner
@@ -32,14 +32,19 @@ class Cpu(Device):
         model = f"{platform.machine()}, {self.threads} threads"
         super().__init__("cpu", model, f"{platform.system()} {platform.release()}", host_targets())
         self._inline = hal.Driver("local-sync").open(0)
+        self._pool: hal.Queue | None = None
+        self._lock = threading.Lock()
 
-    @functools.cached_property
-    def _pool(self) -> hal.Queue:
-        hal.set_cpu_threads(self.threads)
-        return hal.Driver("local-task").open(0)
+    def _thread_pool(self) -> hal.Queue:
+        # Not a cached property: Python 3.11 guards those with one lock for the class, which a fork can leave held.
+        with self._lock:
+            if self._pool is None:
+                hal.set_cpu_threads(self.threads)
+                self._pool = hal.Driver("local-task").open(0)
+            return self._pool
 
     def load(self, module: bytes, parallel: bool) -> Runner:
-        queue = self._pool if parallel and self.threads > 1 else self._inline
+        queue = self._thread_pool() if parallel and self.threads > 1 else self._inline
         function, borrow = queue.load(module), queue.borrow
 
         def run(memories: Sequence[Memory], numbers: Sequence[int]) -> None:
@@ -60,4 +65,13 @@ class Cpu(Device):
         host_bytes(target)[at : at + nbytes] = host_bytes(source)[start : start + nbytes]
 
     def synchronize(self) -> None:
+        pass
+
+    def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
+        return bytes_at(address, nbytes, owner)
+
+    def lend(self, memory: Memory) -> int:
+        return memory.ctypes.data
+
+    def wait_for_default_stream(self) -> None:
         pass

@@ -1,11 +1,9 @@
 """A GPU. Calls are queued and return at once; only reading data waits."""
 
 import collections
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from .._targets import Target
 from .._views import round_up
 from . import hal
 from .base import Device, Memory, Runner
+from .streams import Streams
 
 STAGING_BYTES = 16 << 20
 SMALL_BYTES = 4096
@@ -25,14 +24,12 @@ VULKAN_MAX_BYTES = 2**32 - 512
 
 
 class Allocation:
-    """Device memory. A buffer from the pool goes back there; `address` is known for borrowed memory."""
+    """Device memory. A buffer from the pool goes back there; `address` is known once the memory is shared."""
 
-    __slots__ = ("_pool", "address", "buffer", "owner")
+    __slots__ = ("_pool", "address", "buffer")
 
-    def __init__(
-        self, buffer: hal.Buffer, pool: collections.deque | None, address: int | None = None, owner: object = None
-    ) -> None:
-        self.buffer, self._pool, self.address, self.owner = buffer, pool, address, owner
+    def __init__(self, buffer: hal.Buffer, pool: collections.deque | None, address: int | None = None) -> None:
+        self.buffer, self._pool, self.address = buffer, pool, address
 
     def __del__(self) -> None:
         # Queued work may still use the buffer, but its next user is queued behind that work.
@@ -40,8 +37,26 @@ class Allocation:
             self._pool.append(self.buffer)
 
 
+class Borrowed(Allocation):
+    """Another library's memory."""
+
+    __slots__ = ("_device", "_owner")
+
+    def __init__(self, buffer: hal.Buffer, address: int, owner: object, device: "Gpu") -> None:
+        self.buffer, self._pool, self.address, self._owner, self._device = buffer, None, address, owner, device
+
+    def __del__(self) -> None:
+        self._device.hold_until_done(self._owner)
+
+
+@functools.lru_cache(4096)
+def _size_class(nbytes: int) -> int:
+    """Rounded up, so that ever-changing shapes share buffers and a kernel may read its last vector whole."""
+    return round_up(nbytes or 1, min(max(512, (1 << nbytes.bit_length()) >> 4), 2 << 20))
+
+
 class Gpu(Device):
-    """`current` makes the device's context the calling thread's, where the driver has such a thing."""
+    alignment = 16
 
     def __init__(
         self,
@@ -50,14 +65,21 @@ class Gpu(Device):
         driver: str,
         targets: tuple[Target, ...],
         queue: hal.Queue,
-        current: Callable[[], AbstractContextManager] = contextlib.nullcontext,
+        streams: Streams | None = None,
     ) -> None:
         super().__init__(name, model, driver, targets)
-        self.queue, self._current = queue, current
+        self.queue, self._streams = queue, streams or Streams()
+        self._current = self._streams.current
         self._lock = threading.RLock()
         self._idle: dict[int, collections.deque] = {}
         self._timeline = queue.timeline()
-        self._step = self._launches = self._window_step = 0
+        self._step = self._launches = self._finished = 0
+        self._window = (0, 0)  # The step and the count of launches at which the last one ended.
+        # Buffers that another library's streams may still be using, and owners of memory that our queue may.
+        self._lent: collections.deque[hal.Buffer] = collections.deque()
+        self._held: collections.deque[tuple[int, object]] = collections.deque()
+        self._buffer_at = functools.lru_cache(1024)(queue.buffer_at)
+        self._staging_in_use = False
         self._reached = hal.NO_FENCE
         self._small_constant = functools.lru_cache(256)(lambda data: self.upload(np.frombuffer(data, np.uint8)))
         # IREE feeds CUDA through one stream, which keeps the order; a fence would triple a launch's cost.
@@ -67,7 +89,8 @@ class Gpu(Device):
         """What the next submission waits for and signals."""
         if self._in_order and not signal:
             return hal.NO_FENCE, hal.NO_FENCE
-        return hal.NO_FENCE if self._in_order else self._reached, self._timeline.fence(self._step + 1)
+        self._step += 1  # Before the submission, so that no step is signalled twice after a Ctrl-C.
+        return hal.NO_FENCE if self._in_order else self._reached, self._timeline.fence(self._step)
 
     def _submit(self, submit: Callable[..., None], *arguments: object, signal: bool = False) -> None:
         with self._lock:
@@ -75,11 +98,23 @@ class Gpu(Device):
             window_ends = self._launches % WINDOW == 0
             fences = self._fences(signal or window_ends)
             submit(*arguments, fences)
-            if fences[1] is not hal.NO_FENCE:
-                self._step, self._reached = self._step + 1, fences[1]
+            self._reached = fences[1]
             if window_ends:
-                self._timeline.wait(self._window_step)
-                self._window_step = self._step
+                self._wait(*self._window)
+                self._window = self._step, self._launches
+
+    def _wait(self, step: int, launches: int) -> None:
+        """Wait for the step that ends so many launches, and let go of what only they needed."""
+        self._timeline.wait(step)
+        with self._lock:
+            self._finished = max(self._finished, launches)
+            while self._held and self._held[0][0] <= self._finished:
+                self._held.popleft()
+
+    def hold_until_done(self, owner: object) -> None:
+        """Keep an object until the work queued so far is done. Takes no lock, since finalisers call it."""
+        if self._finished < self._launches:
+            self._held.append((self._launches, owner))
 
     def load(self, module: bytes, parallel: bool) -> Runner:
         with self._lock, self._current():
@@ -91,13 +126,15 @@ class Gpu(Device):
         return run
 
     def allocate(self, nbytes: int) -> Allocation:
-        # Rounding up also lets a kernel read the whole of the last, partly used vector.
-        size = round_up(nbytes or 1, 512)
+        size = _size_class(nbytes)
         try:
             pool = self._idle[size]
             return Allocation(pool.pop(), pool)
         except (KeyError, IndexError):
             pass
+        if self._lent:
+            self._reclaim_lent()
+            return self.allocate(nbytes)
         if self.targets[0].kind == "vulkan" and size > VULKAN_MAX_BYTES:
             raise Unimplemented(f"Vulkan binds arrays of under 4 GiB, not of {nbytes:,} bytes")
         with self._lock, self._current():
@@ -110,9 +147,30 @@ class Gpu(Device):
                 buffer = self.queue.allocate(size)
             return Allocation(buffer, self._idle.setdefault(size, collections.deque()))
 
+    def borrow(self, address: int, nbytes: int, owner: object) -> Allocation:
+        return Borrowed(self._buffer_at(address, round_up(nbytes, self.alignment)), address, owner, self)
+
+    def lend(self, memory: Memory) -> int:
+        if memory.address is None:
+            memory._pool, memory.address = self._lent, self.queue.address_of(memory.buffer)
+        self.synchronize()
+        return memory.address
+
+    def _reclaim_lent(self) -> None:
+        """A library drops an array as soon as it has queued its last work on it, on a stream unknown to us."""
+        with self._lock:
+            if returned := [self._lent.popleft() for _ in range(len(self._lent))]:
+                self._streams.wait_for_all()
+            for buffer in returned:
+                self._idle[buffer.byte_length()].append(buffer)
+
+    def wait_for_default_stream(self) -> None:
+        self._streams.wait_for_default()
+
     def release_idle(self) -> None:
         """Give unused buffers back to the driver."""
         with self._lock, self._current():
+            self._reclaim_lent()
             if any(self._idle.values()):
                 self.synchronize()
             for pool in self._idle.values():
@@ -124,12 +182,16 @@ class Gpu(Device):
             return self.queue.allocate_staging(STAGING_BYTES)
 
     def _transfer(self, source: hal.Buffer, start: int, target: hal.Buffer, at: int, nbytes: int) -> None:
+        self._staging_in_use = True
         self._submit(self.queue.copy, source, start, target, at, nbytes, signal=True)
-        self._timeline.wait(self._step)
+        self._wait(self._step, self._launches)
+        self._staging_in_use = False
 
     def upload(self, data: np.ndarray) -> Allocation:
         memory = self.allocate(data.size)
         with self._lock:
+            if self._staging_in_use:  # By a transfer that Ctrl-C cut short.
+                self.synchronize()
             buffer, mapped = self._staging
             for at in range(0, data.size, STAGING_BYTES):
                 piece = data[at : at + STAGING_BYTES]
@@ -154,6 +216,9 @@ class Gpu(Device):
 
     def synchronize(self) -> None:
         with self._lock:
-            self._submit(self.queue.barrier, signal=True)
-            step = self._step
-        self._timeline.wait(step)
+            if self._finished < self._launches:
+                self._submit(self.queue.barrier, signal=True)
+                reached = self._step, self._launches
+            else:
+                reached = 0, 0  # Owners may have been added since the last wait.
+        self._wait(*reached)

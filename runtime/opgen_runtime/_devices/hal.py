@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import importlib.metadata
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from iree import runtime as iree
 
+from .._dlpack import BareCapsules, read_capsule
 from .._errors import DeviceError
 
 _MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
@@ -117,6 +119,7 @@ class Queue:
     def __init__(self, device: Any) -> None:
         self._device, self._allocator = device, device.allocator
         self._hal_module = iree.create_hal_module(_instance(), device)
+        self._capsules, self._capsule_lock = BareCapsules(), threading.Lock()
 
     def load(self, module: bytes) -> Function:
         with _reporting("the module does not load"):
@@ -127,6 +130,16 @@ class Queue:
     def borrow(self, memory: np.ndarray) -> Buffer:
         """A buffer over a writable, contiguous array. Only the buffer object keeps the array alive."""
         return self._allocator.import_host_allocation(memory, _HOST_MEMORY, _HOST_USAGE)
+
+    def buffer_at(self, address: int, nbytes: int) -> Buffer:
+        """A buffer over device memory that it does not own."""
+        with self._capsule_lock, _reporting("cannot use the array's memory"):
+            return self._device.from_dlpack_capsule(self._capsules.make(address, nbytes)).get_buffer()
+
+    def address_of(self, buffer: Buffer) -> int:
+        with _reporting("cannot share the tensor's memory"):
+            view = iree.HalBufferView(buffer, [buffer.byte_length()], int(iree.HalElementType.UINT_8))
+            return read_capsule(self._device.create_dlpack_capsule(view, 1, 0)).address
 
     def allocate(self, nbytes: int) -> Buffer:
         with _reporting(f"cannot allocate {nbytes:,} bytes"):

@@ -11,7 +11,7 @@ from .._engine import Caller, Engine
 from .._host import host_bytes
 from .._layouts import make_view
 from .._planning.problem import Operand, Plan, problem
-from .._tensor import Tensor, as_array, as_output, to_device
+from .._tensor import Foreign, Tensor, as_array, as_output, to_device
 from .._views import View, view_of
 from .arguments import optional_text, output_view
 from .definition import Definition, Expected, alike, operator
@@ -44,6 +44,8 @@ def reorder(caller: Caller, x: Any, layout: str | None = None, *, out: Any = Non
 def asarray(engine: Engine, x: Any, device: str | None = None, layout: str | None = None) -> Tensor:
     """A tensor with the values of `x`. Without `layout` it keeps the strides, and on the CPU the memory."""
     array = as_array("x", x)
+    if isinstance(array, Foreign):
+        array = array.settled()
     home = get_device(device if device is not None else array.device if isinstance(array, Tensor) else engine._device)
     wanted = None if layout in (None, "any") else make_view(array.shape, array.dtype, layout)
     if isinstance(array, np.ndarray) and not array.flags.writeable and not home.is_gpu:

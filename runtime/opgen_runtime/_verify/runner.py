@@ -62,10 +62,15 @@ def select(checks: Sequence[Check], shard: str | None = None, sample: int | None
         chosen = [chosen[at] for at in sorted(random.Random(seed).sample(range(len(chosen)), min(sample, len(chosen))))]
     if shard is None:
         return chosen
+    number, count = parse_shard(shard)
+    return chosen[number - 1 :: count]
+
+
+def parse_shard(shard: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard.strip())
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise InvalidArgument(f"a shard is I/N with I from 1 to N, as in 2/4, not {shard!r}")
-    return chosen[int(match[1]) - 1 :: int(match[2])]
+    return int(match[1]), int(match[2])
 
 
 def host_memory() -> int:

@@ -1,0 +1,34 @@
+"""`opgen miopen`."""
+
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+import opgen
+from opgen_runtime._devices import get_device
+
+from .._drivers.miopen import run_command
+from .._drivers.miopen_flags import parse_command, usage
+from . import options
+
+
+def miopen(
+    base: Annotated[str, typer.Argument(help="softmarginloss or reduceextreme, maybe ending in fp16 or bfp16.")],
+    flags: Annotated[list[str] | None, typer.Argument(help="MIOpenDriver's flags; -h lists them.")] = None,
+    device: options.Device = "cpu",
+) -> None:
+    """Run an MIOpenDriver command. Unlike upstream's, a failed check exits with 1.
+
+    Example: opgen miopen softmarginlossfp16 -D 256x4x8732 -R mean -F 0 -t 1
+    """
+    words = flags or []
+    if "-h" in words:
+        print(usage(base))
+        return
+    command = parse_command(base, words)
+    print(shlex.join(["MIOpenDriver", base, *words]))
+    if not command.cases:
+        print("reduceextreme has no backward pass, so nothing was run", file=sys.stderr)
+    raise typer.Exit(int(not run_command(opgen._operators, command, get_device(device))))

@@ -85,6 +85,10 @@ class Gpu(Device):
         # IREE feeds CUDA through one stream, which keeps the order; a fence would triple a launch's cost.
         self._in_order = targets[0].kind == "cuda"
 
+    def __del__(self) -> None:
+        # A semaphore does not keep its device open, and crashes if it is freed after it.
+        self._reached = self._timeline = None  # type: ignore[assignment]
+
     def _fences(self, signal: bool) -> tuple[hal.Fence, hal.Fence]:
         """What the next submission waits for and signals."""
         if self._in_order and not signal:

@@ -1,6 +1,7 @@
 """MLIR text and flags in, module bytes out. The one module that touches IREE's compiler."""
 
 import atexit
+import contextlib
 import functools
 import importlib.metadata
 import os
@@ -14,6 +15,7 @@ from opgen_runtime._errors import CompileError, InvalidArgument
 from opgen_runtime._targets import Target
 
 DEFAULT_TIME_LIMIT = 120.0
+MAX_TIME_LIMIT = 86400
 
 _VULKAN_CHIPS = {"llvmpipe": "llvmpipe", "nvidia": "ampere", "amd": "rdna2"}
 # The scheduled form starts where IREE's tensor passes end; skipping them saves two thirds of the time.
@@ -62,10 +64,10 @@ def _compiler() -> str:
 
 def _time_limit() -> float:
     setting = os.environ.get("OPGEN_COMPILE_SECONDS", DEFAULT_TIME_LIMIT)
-    try:
-        return float(setting)
-    except ValueError:
-        raise InvalidArgument(f"OPGEN_COMPILE_SECONDS is {setting!r}, but must be a number") from None
+    with contextlib.suppress(ValueError):
+        if 0 < float(setting) <= MAX_TIME_LIMIT:
+            return float(setting)
+    raise InvalidArgument(f"OPGEN_COMPILE_SECONDS is {setting!r}, but must be above 0 and at most {MAX_TIME_LIMIT}")
 
 
 def _failure(source: Source, command: Sequence[str], reason: str) -> CompileError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import computing_dtype, dtype_name, parse_dtype
+from .._dtypes import dtype_name, is_float, parse_dtype
 from .._errors import InvalidArgument
 from .._layouts import make_view
 from .._tensor import Array, Tensor, as_array, as_output
@@ -28,6 +28,13 @@ def real_number(name: str, value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise InvalidArgument(f"{name} must be one real number, not {value!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    """Not `bool(value)`, for which the text "False" is true."""
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise InvalidArgument(f"{name} must be true or false, not {value!r}")
+    return bool(value)
 
 
 def optional_dtype(dtype: Any) -> np.dtype | None:
@@ -59,12 +66,18 @@ def check_same_dtype(name: str, view: View, dtype: np.dtype, error: type[Excepti
         raise error(f"{name} has type {dtype_name(view.dtype)}, but must have {dtype_name(dtype)}")
 
 
-def weak_array(name: str, value: Any, beside: Array, dtype: np.dtype | None = None) -> Array:
-    """Python numbers and lists have no type of their own: they get `dtype`, or the computing type."""
+def weak_array(name: str, value: Any, dtype: np.dtype) -> Array:
+    """Python numbers and lists have no type of their own: they get `dtype`."""
     array = as_array(name, value)
-    if type(value) in (int, float, list, tuple) and isinstance(array, np.ndarray):
-        return array.astype(computing_dtype(beside.dtype) if dtype is None else dtype)
-    return array
+    if type(value) not in (int, float, list, tuple) or not isinstance(array, np.ndarray) or array.dtype.kind == "c":
+        return array
+    if not is_float(dtype) and dtype.kind not in "iu":
+        return array  # The operator refuses that type.
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    if not is_float(dtype) and not np.array_equal(converted, array):
+        raise InvalidArgument(f"{name} holds values that {dtype_name(dtype)} cannot")
+    return converted
 
 
 def output_view(out: View | None, default: View, layout: str | None = None) -> View:

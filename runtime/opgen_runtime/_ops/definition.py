@@ -1,12 +1,14 @@
 """What an operator declares about itself, so that verifying, recording and recipes work for it."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from .._dtypes import DTYPES
+from .._errors import Unimplemented
 from .._views import View
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -61,13 +63,25 @@ def alike(*names: str) -> Callable[[View, Mapping[str, Any]], dict[str, Any]]:
     return lambda first, arguments: dict.fromkeys(names, first)
 
 
+def _refuse_attributes(function: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
+    """oneDNN lets one ask any operator for these, and calls a refusal "unimplemented"."""
+    for name in keywords:
+        is_attribute = name == "post_ops" or name.endswith(("_scale", "zero_point", "zero_points"))
+        if is_attribute and name not in inspect.signature(function).parameters:
+            raise Unimplemented(f"{function.__name__} has no {name}") from None
+
+
 def operator(definition: Definition) -> Callable[[Function], Function]:
     """Mark a function, whose first parameter is a `Caller`, as an operator."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def observed(caller: Any, *arguments: Any, **keywords: Any) -> Any:
-            result = function(caller, *arguments, **keywords)
+            try:
+                result = function(caller, *arguments, **keywords)
+            except TypeError:
+                _refuse_attributes(function, keywords)
+                raise
             if observers and caller._observed:
                 for observer in tuple(observers):
                     observer(function.__name__, arguments, keywords)

@@ -13,7 +13,7 @@ from .._errors import InvalidArgument
 from .._planning.problem import Operand, Plan, position, problem
 from .._tensor import as_array, as_output
 from .._views import View, dense, shape_text
-from .arguments import check_axis, one_per_row, output_view, outputs, whole_number
+from .arguments import check_axis, flag, one_per_row, output_view, outputs, whole_number
 from .definition import Definition, Expected, alike, operator
 from .samples import per_row, sprinkle, stored_as
 
@@ -64,7 +64,7 @@ def _run(
     caller: Caller, largest: bool, x: Any, axis: Any, keepdims: Any, index_dtype: Any, outs: Sequence, device: Any
 ) -> list:
     dtype = None if index_dtype is None else parse_dtype(index_dtype)
-    options = Options(largest, whole_number("axis", axis), bool(keepdims), dtype)
+    options = Options(largest, whole_number("axis", axis), flag("keepdims", keepdims), dtype)
     return caller._call(_plan, options, (as_array("x", x),), outs, device)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from .._devices import get_device
 from .._dtypes import DTYPES, bits_dtype, check_dtype
 from .._engine import Caller, Engine
+from .._errors import InvalidArgument
 from .._host import host_bytes
 from .._layouts import make_view
 from .._planning.problem import Operand, Plan, problem
@@ -67,4 +68,6 @@ def empty(
 ) -> Tensor:
     """A tensor of unset values, to pass as `out=`. `strides` count elements."""
     view, home = (make_view(shape, dtype, layout, strides), get_device(engine._device if device is None else device))
+    if view.dtype.hasobject or view.dtype.kind in "USmM":
+        raise InvalidArgument(f"a tensor holds numbers, not {view.dtype}")
     return Tensor(view, home.allocate(view.nbytes), home.name)

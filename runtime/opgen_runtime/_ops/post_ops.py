@@ -97,7 +97,7 @@ def _array_count(name: str) -> int:
     return 2 if name == "select" else int(name in BINARY)
 
 
-def _parse_one(spec: Any, x: Array) -> PostOp:
+def _parse_one(spec: Any, computing: np.dtype) -> PostOp:
     if not isinstance(spec, str | tuple | list) or not spec:
         raise InvalidArgument(f"a post-op is a name, or a tuple such as ('linear', 0.5, 2), not {spec!r}")
     written, *values = (spec,) if isinstance(spec, str) else spec
@@ -109,7 +109,7 @@ def _parse_one(spec: Any, x: Array) -> PostOp:
         if len(values) != _array_count(name):
             wanted = "an array and a condition" if name == "select" else "one array"
             raise InvalidArgument(f"the post-op {name} takes {wanted}, not {len(values)} values")
-        return PostOp(name, (), tuple(weak_array(f"the operand of {name}", value, x) for value in values))
+        return PostOp(name, (), tuple(weak_array(f"the operand of {name}", value, computing) for value in values))
     if len(values) > 2:
         raise InvalidArgument(f"the post-op {name} takes at most alpha and beta, not {len(values)} values")
     alpha, beta = [*(real_number(f"a constant of {name}", value) for value in values), 0.0, 0.0][:2]
@@ -120,12 +120,12 @@ def _parse_one(spec: Any, x: Array) -> PostOp:
     return PostOp(name, (alpha, beta)[: ELTWISE[name].constants])
 
 
-def parse_post_ops(specs: Any, x: Array) -> list[PostOp]:
+def parse_post_ops(specs: Any, computing: np.dtype) -> list[PostOp]:
     if not isinstance(specs, tuple | list):
         raise InvalidArgument(f"post_ops must be a list, not {specs!r}")
     if len(specs) > MAX_POST_OPS:
         raise InvalidArgument(f"there are {len(specs)} post-ops, and the limit is {MAX_POST_OPS}")
-    return [_parse_one(spec, x) for spec in specs]
+    return [_parse_one(spec, computing) for spec in specs]
 
 
 def constant_names(names: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import FLOATS, check_dtype
+from .._dtypes import FLOATS, check_dtype, computing_dtype
 from .._engine import Caller
 from .._errors import InvalidArgument, Unimplemented
 from .._planning.problem import Operand, Plan, fill, problem
@@ -86,7 +86,7 @@ def _plan_backward(options: None, inputs: tuple[View, ...], outs: tuple[View | N
 
 
 def _widened(x: np.ndarray, weights: Any) -> tuple[Precision, np.ndarray, np.ndarray]:
-    weights = np.asarray(weak_array("weights", weights, x))
+    weights = np.asarray(weak_array("weights", weights, computing_dtype(x.dtype)))
     precision = Precision.above(x.dtype, weights.dtype)
     shape = _aligned(dense(weights.shape, weights.dtype), dense(x.shape, x.dtype)).shape
     return precision, precision.widen(x), precision.widen(weights).reshape(shape)
@@ -130,7 +130,9 @@ def _definition(backward: bool, examples: Sequence[Mapping[str, Any]]) -> Defini
 def prelu(caller: Caller, x: Any, weights: Any, *, out: Any = None, device: str | None = None) -> Any:
     """`x` where it is positive, else `weights * x`. One-dimensional weights run along axis 1."""
     x = as_array("x", x)
-    return caller._call(_plan_forward, None, (x, weak_array("weights", weights, x)), (as_output(out),), device)[0]
+    return caller._call(
+        _plan_forward, None, (x, weak_array("weights", weights, computing_dtype(x.dtype))), (as_output(out),), device
+    )[0]
 
 
 @operator(
@@ -148,6 +150,6 @@ def prelu_backward(
 ) -> tuple[Any, Any]:
     """The gradients `(dx, dw)` of `prelu`, in one pass. `out` is a pair."""
     x = as_array("x", x)
-    inputs = x, weak_array("weights", weights, x), weak_array("dy", dy, x, x.dtype)
+    inputs = x, weak_array("weights", weights, computing_dtype(x.dtype)), weak_array("dy", dy, x.dtype)
     dx, dw = caller._call(_plan_backward, None, inputs, outputs(out, 2), device)
     return dx, dw

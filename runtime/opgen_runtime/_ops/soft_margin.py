@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import FLOATS, check_dtype, computing_dtype, dtype_name
+from .._dtypes import FLOATS, INTEGERS, check_dtype, computing_dtype, dtype_name
 from .._engine import Caller
 from .._errors import check_choice
 from .._planning.problem import Operand, Plan, Scalar, fill, problem
@@ -94,8 +94,8 @@ def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random
 
 def _incoming(dy: Any, x: Array) -> Array:
     """A scalar on the host takes the computing type, whatever it came in."""
-    array = weak_array("dy", dy, x, x.dtype if isinstance(dy, list | tuple) else None)
-    if isinstance(array, np.ndarray) and array.size == 1 and array.dtype.kind in "fiuV":
+    array = weak_array("dy", dy, x.dtype if isinstance(dy, list | tuple) else computing_dtype(x.dtype))
+    if isinstance(array, np.ndarray) and array.size == 1 and dtype_name(array.dtype) in FLOATS + INTEGERS:
         return array.astype(computing_dtype(x.dtype)).reshape(())
     return array
 
@@ -116,7 +116,7 @@ def soft_margin_loss(
 ) -> Any:
     """`log(1 + exp(-x * target))`: for each element ("none"), or their "sum" or "mean"."""
     x = as_array("x", x)
-    inputs = x, weak_array("target", target, x, x.dtype)
+    inputs = x, weak_array("target", target, x.dtype)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
     return caller._call(_plan_forward, reduction, inputs, (as_output(out),), device)[0]
 
@@ -134,6 +134,6 @@ def soft_margin_loss_backward(
 ) -> Any:
     """The gradient of `soft_margin_loss` with respect to `x`. `dy` is a scalar, or shaped like `x`."""
     x = as_array("x", x)
-    inputs = x, weak_array("target", target, x, x.dtype), _incoming(dy, x)
+    inputs = x, weak_array("target", target, x.dtype), _incoming(dy, x)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
     return caller._call(_plan_backward, reduction, inputs, (as_output(out),), device)[0]

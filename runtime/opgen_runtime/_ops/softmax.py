@@ -18,11 +18,13 @@ from .arguments import (
     check_axis,
     check_same_dtype,
     check_shape,
+    flag,
     optional_dtype,
     optional_text,
     output_view,
     outputs,
     real_number,
+    weak_array,
     whole_number,
 )
 from .definition import Definition, alike, operator
@@ -101,7 +103,13 @@ def _options(op: str, axis: Any, dtype: Any, layout: Any, accumulation: Any, inf
     if accumulation != "strict":
         _check_accumulation(accumulation)
     axis, layout = whole_number("axis", axis), optional_text("layout", layout)
-    return Options(op, axis, optional_dtype(dtype), layout, bool(inf_as_zero))
+    return Options(op, axis, optional_dtype(dtype), layout, flag("inf_as_zero", inf_as_zero))
+
+
+def _scale(name: str, value: Any) -> float:
+    if value is not None and (count := as_array(name, value).size) > 1:
+        raise Unimplemented(f"{name} is one number for the whole array, not {count}")
+    return 1.0 if value is None else real_number(name, value)
 
 
 def _forward(
@@ -110,9 +118,10 @@ def _forward(
     inputs, scalars = [as_array("x", x)], []
     if scales[0] is not None or scales[1] is not None:
         options = options._replace(scaled=True)
-        scalars += [1.0 if scale is None else real_number("a scale", scale) for scale in scales]
+        scalars += [_scale(name, scale) for name, scale in zip(("src_scale", "dst_scale"), scales)]
     if post_ops is not None:
-        parsed = parse_post_ops(post_ops, inputs[0])
+        types = [inputs[0].dtype, options.dtype, getattr(out, "dtype", None)]
+        parsed = parse_post_ops(post_ops, computing_dtype(*(it for it in types if isinstance(it, np.dtype))))
         options = options._replace(post_ops=tuple(op.name for op in parsed))
         inputs += [array for op in parsed for array in op.arrays]
         scalars += [constant for op in parsed for constant in op.constants]
@@ -122,13 +131,14 @@ def _forward(
         scalars += parse_dropout(probability, key, offset)
     elif key or offset or with_mask:
         raise InvalidArgument("dropout_key, dropout_offset and dropout_mask need dropout, a probability")
-    if with_mask:
+    if flag("dropout_mask", with_mask):
         return tuple(caller._call(_plan_forward, options, inputs, outputs(out, 2), device, scalars))
     return caller._call(_plan_forward, options, inputs, (as_output(out),), device, scalars)[0]
 
 
 def _backward(caller: Caller, options: Options, y: Any, dy: Any, out: Any, device: Any) -> Any:
-    inputs = as_array("y", y), as_array("dy", dy)
+    y = as_array("y", y)
+    inputs = y, weak_array("dy", dy, y.dtype)
     return caller._call(_plan_backward, options, inputs, (as_output(out),), device)[0]
 
 

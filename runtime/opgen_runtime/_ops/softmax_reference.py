@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._dtypes import computing_dtype
 from .._views import View
 from .definition import Expected, Precision
 from .dropout import kept, parse_dropout
@@ -49,7 +50,7 @@ def forward(
 ) -> list[Expected]:
     precision = Precision.above(x.dtype, *dtypes)
     expected = _plain(precision.widen(x), axis, log, inf_as_zero, precision)
-    steps = parse_post_ops(post_ops or (), x)
+    steps = parse_post_ops(post_ops or (), computing_dtype(x.dtype, *dtypes))
     masks = []
     if dropout is not None:
         drawn = parse_dropout(dropout, dropout_key, dropout_offset)

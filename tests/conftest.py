@@ -1,10 +1,13 @@
 import os
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import opgen
+from opgen._cli import main
 from opgen_runtime._devices import get_device
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -42,3 +45,16 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip(f"upstream's test files are not in {SHARED}")
     return SHARED
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs an `opgen` command line in this process, and gives its status, output and error output."""
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["opgen", *shlex.split(line)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -8,13 +8,16 @@ import typer
 from opgen_runtime import __version__
 from opgen_runtime._exit import reporting_errors
 
-from . import bench, benchdnn, miopen
+from . import bench, benchdnn, cache, devices, miopen, run
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+app.command()(run.run)
 app.command()(bench.bench)
 app.command(context_settings={"ignore_unknown_options": True})(benchdnn.benchdnn)
 app.command(context_settings={"ignore_unknown_options": True})(miopen.miopen)
+app.command()(devices.devices)
+app.command()(cache.cache)
 
 
 def _print_version(asked: bool) -> None:

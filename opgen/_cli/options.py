@@ -9,8 +9,12 @@ import typer
 
 from opgen_runtime._cases import Case
 from opgen_runtime._errors import InvalidArgument
+from opgen_runtime._operators import OPERATORS
+from opgen_runtime._targets import KINDS
 
-Op = Annotated[str, typer.Argument(help="An operator, such as softmax.", show_default=False)]
+Op = Annotated[
+    str, typer.Argument(help="An operator, such as softmax.", show_default=False, autocompletion=lambda: [*OPERATORS])
+]
 Shape = Annotated[str | None, typer.Option(help="The first input's shape, such as 64x1000.")]
 Dtype = Annotated[str | None, typer.Option(help="Its type: f32 (the default), f16, bf16, f64, s8, ...")]
 Layout = Annotated[str | None, typer.Option(help="Its layout, such as nhwc or nChw16c.")]
@@ -19,7 +23,9 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any other key of a recipe entry; the value is JSON or text."),
 ]
-Device = Annotated[str, typer.Option(help="cpu, cuda, rocm or vulkan, optionally with :N.")]
+Device = Annotated[
+    str, typer.Option(help="cpu, cuda, rocm or vulkan, optionally with :N.", autocompletion=lambda: KINDS)
+]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON too.")]
 
 

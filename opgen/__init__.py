@@ -14,6 +14,8 @@ from opgen_runtime import (
 )
 from opgen_runtime._operators import Operators as _Operators
 
+from ._bundling.build import build
+from ._bundling.record import record
 from ._compiler import Compiler as _Compiler
 
 _operators = _Operators(_Compiler())
@@ -48,6 +50,7 @@ __all__ = [
     "argmax",
     "argmin",
     "asarray",
+    "build",
     "empty",
     "log_softmax",
     "log_softmax_backward",
@@ -55,6 +58,7 @@ __all__ = [
     "min",
     "prelu",
     "prelu_backward",
+    "record",
     "reorder",
     "soft_margin_loss",
     "soft_margin_loss_backward",

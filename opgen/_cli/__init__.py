@@ -8,7 +8,7 @@ import typer
 from opgen_runtime import __version__
 from opgen_runtime._exit import reporting_errors
 
-from . import bench, benchdnn, cache, devices, miopen, run
+from . import bench, benchdnn, build, cache, devices, miopen, run
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -18,6 +18,7 @@ app.command(context_settings={"ignore_unknown_options": True})(benchdnn.benchdnn
 app.command(context_settings={"ignore_unknown_options": True})(miopen.miopen)
 app.command()(devices.devices)
 app.command()(cache.cache)
+app.command()(build.build)
 
 
 def _print_version(asked: bool) -> None:

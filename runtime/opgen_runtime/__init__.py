@@ -1,11 +1,13 @@
 """Loads and runs opgen bundles. Needs no compiler. Only the names in `__all__` are public."""
 
+from ._bundle.operators import Bundle, load
 from ._errors import BundleError, CompileError, DeviceError, InvalidArgument, KernelNotFound, OpgenError, Unimplemented
 from ._layouts import Descriptor
 from ._tensor import Tensor
 from ._version import __version__
 
 __all__ = [
+    "Bundle",
     "BundleError",
     "CompileError",
     "Descriptor",
@@ -16,4 +18,5 @@ __all__ = [
     "Tensor",
     "Unimplemented",
     "__version__",
+    "load",
 ]

@@ -176,6 +176,9 @@ class Caller(abc.ABC):
     # Whether `opgen.record()` hears of its calls.
     _observed = False
 
+    def _missed(self, miss: Exception, op: str, positional: tuple, keywords: dict[str, Any]) -> None:  # noqa: B027
+        """A chance to add to the message of a `KernelNotFound` that this call raised."""
+
     @abc.abstractmethod
     def _call(
         self,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from .._dtypes import DTYPES
-from .._errors import Unimplemented
+from .._errors import KernelNotFound, Unimplemented
 from .._views import View
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -81,6 +81,9 @@ def operator(definition: Definition) -> Callable[[Function], Function]:
                 result = function(caller, *arguments, **keywords)
             except TypeError:
                 _refuse_attributes(function, keywords)
+                raise
+            except KernelNotFound as miss:
+                caller._missed(miss, function.__name__, arguments, keywords)
                 raise
             if observers and caller._observed:
                 for observer in tuple(observers):

@@ -1,0 +1,1 @@
+"""Building bundles: recipe -> sample calls -> kernels for each target -> modules -> zip."""

@@ -1,0 +1,109 @@
+"""`opgen.build`."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
+from pathlib import Path
+from typing import Any, TypeVar
+
+import opgen
+from opgen_runtime._cases import Case
+from opgen_runtime._errors import InvalidArgument
+from opgen_runtime._files import replacing
+from opgen_runtime._planning.kernel import Kernel
+from opgen_runtime._targets import Target
+
+from .._cache import cached_module
+from .._compiler import in_parallel, kernel_source
+from .recipe import Recipe, Request, read_recipe, read_targets
+from .selection import Selection
+from .writer import bundle_bytes
+
+Item = TypeVar("Item")
+Job = tuple[Kernel, Target]
+
+
+def _shown(items: Iterable[Item], total: int, doing: str, progress: bool) -> Iterable[Item]:
+    if not progress:
+        return items
+    from rich import console  # Slow to import.
+    from rich import progress as bars
+
+    columns = bars.TextColumn(doing), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
+
+    def tracked() -> Iterator[Item]:
+        with bars.Progress(*columns, console=console.Console(stderr=True)) as bar:
+            yield from bar.track(items, total)
+
+    return tracked()
+
+
+def select(recipe: Recipe, progress: bool = False) -> Selection:
+    selection = Selection(recipe.targets, opgen._operators._source)
+    for request in _shown(recipe.requests, len(recipe.requests), "planning ", progress):
+        selection.add(request)
+    return selection
+
+
+def compile_job(job: Job) -> bytes:
+    """Renders too, since that holds the GIL."""
+    return cached_module(kernel_source(*job))
+
+
+def _on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[Job, bytes]]:
+    futures = {executor.submit(compile_job, job): job for job in jobs}
+    try:
+        for future in as_completed(futures):
+            yield futures.pop(future), future.result()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def check_output(output: str | os.PathLike, recipe: object = None) -> Path:
+    """Fail before the work, not after it."""
+    path = Path(output)
+    if isinstance(recipe, str | os.PathLike) and Path(recipe).resolve() == path.resolve():
+        raise InvalidArgument(f"the bundle would overwrite its recipe, {recipe}")
+    problem = errno.EISDIR if path.is_dir() else errno.ENOENT if not path.parent.is_dir() else 0
+    if problem or not os.access(path.parent, os.W_OK):
+        raise InvalidArgument(f"cannot write {path}: {os.strerror(problem or errno.EACCES)}")
+    return path
+
+
+def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, progress: bool = False) -> Path:
+    path = check_output(output)
+    selection = select(recipe, progress)
+    kernels = selection.kernels()
+    jobs = [(kernel, target) for target, chosen in kernels.items() for kernel in chosen]
+    done = in_parallel(compile_job, jobs) if executor is None else _on_executor(executor, jobs)
+    with contextlib.closing(done):  # type: ignore[type-var]
+        modules = dict(_shown(done, len(jobs), "compiling", progress))
+    data = bundle_bytes(kernels, modules, selection.benchmarks)
+    with replacing(path) as file:
+        file.write(data)
+    return path
+
+
+def recipe_of_cases(cases: Iterable[Case], targets: Sequence[str] | None = None) -> Recipe:
+    """A recipe with each case at its fixed shape."""
+    requests = [Request(f"case {number} ({case.op})", case.entry()) for number, case in enumerate(cases, 1)]
+    return Recipe(read_targets(targets or "cpu"), requests)
+
+
+def build(
+    recipe: str | os.PathLike | Mapping[str, Any],
+    output: str | os.PathLike,
+    targets: Sequence[str] | None = None,
+    *,
+    executor: Executor | None = None,
+    progress: bool = False,
+) -> Path:
+    """Compile a recipe, given as a TOML file or as a dict, into the bundle `output`, and return its path.
+
+    `targets` replaces the recipe's own. `executor` runs the compilations, which otherwise take this machine's cores.
+    An earlier file at `output` is replaced only by a complete bundle.
+    """
+    return build_recipe(read_recipe(recipe, targets), check_output(output, recipe), executor, progress)

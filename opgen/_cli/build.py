@@ -1,0 +1,68 @@
+"""`opgen build`."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgen_runtime._bundle.archive import Archive
+from opgen_runtime._bundle.inspection import summary
+
+from .._bundling.build import build_recipe, check_output, select
+from .._bundling.recipe import read_recipe
+from .._compile import stop_compilers
+
+
+def _end_with_parent() -> None:
+    """A pool's workers would otherwise wait for ever once the build is killed."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        stop_compilers()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextlib.contextmanager
+def _workers(count: int | None) -> Iterator[Executor | None]:
+    """Threads keep a few cores busy. Beyond that, rendering needs more than one GIL."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if count is None and cores <= 4:
+        yield None
+        return
+    with ProcessPoolExecutor(count or cores, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
+        yield pool
+
+
+def build(
+    recipe: Annotated[Path, typer.Argument(help="A TOML recipe.", show_default=False)],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The bundle; by default RECIPE.opgen.")] = None,
+    targets: Annotated[
+        list[str] | None, typer.Option("--target", help="Replaces the recipe's targets; may be repeated.")
+    ] = None,
+    jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Worker processes.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and count its kernels.")] = False,
+) -> None:
+    """Compile a recipe into a bundle that runs without the compiler.
+
+    Example: opgen build ops.toml -o ops.opgen --target cpu:x86-64-v3 --target cuda:sm_90
+    """
+    sys.path.append(os.getcwd())  # For a recipe's module:function, as under `python -m opgen`.
+    sys.path.append(str(recipe.resolve().parent))
+    read = read_recipe(recipe, targets)
+    if dry_run:
+        for target, kernels in select(read, sys.stderr.isatty()).kernels().items():
+            print(f"{target!s:<16} {len(kernels):6,} kernels")
+        return
+    path = check_output(output or recipe.with_suffix(".opgen"), recipe)
+    with _workers(jobs) as executor:
+        build_recipe(read, path, executor, progress=True)
+    print(summary(Archive(path)))

@@ -1,0 +1,1 @@
+"""Reading, running, inspecting and verifying bundles. docs/formats.md describes the file."""

@@ -1,0 +1,46 @@
+"""From a call that a program made to the recipe entry that serves it."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._cases import Case, _Planner
+from .._engine import Rule
+from .._operators import find_operator
+from .._ops.post_ops import BINARY
+from .._tensor import Array, view_of_array
+from .._views import View
+from .records import Entry
+
+
+class _Listener(_Planner):
+    """Sees the inputs as the operator passes them on: lists, foreign tensors and scalars have become arrays."""
+
+    inputs: Sequence[Array]
+
+    def _call(self, rule: Rule, options: Any, inputs: Sequence[Array], *others: Any, **keywords: Any) -> list[Array]:
+        self.inputs = inputs
+        return super()._call(rule, options, inputs, *others, **keywords)
+
+
+def entry_of_call(op: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Entry:
+    function, listener = find_operator(op), _Listener()
+    function(listener, *positional, **keywords)
+    case = Case.from_call(op, positional, keywords)
+    views = [view_of_array(array) for array in listener.inputs]
+    if views:
+        arrays = function.definition.arrays(views[0], case.arguments)
+        names = [name for name in inspect.signature(function).parameters if isinstance(arrays.get(name), View)]
+        case.arguments.update(zip(names, views))
+    if case.arguments.get("post_ops"):
+        case.arguments["post_ops"] = [_with_typed_operands(spec) for spec in case.arguments["post_ops"]]
+    return case.entry()
+
+
+def _with_typed_operands(spec: Any) -> Any:
+    """A NumPy scalar is an operand of its own type, which a number in a recipe would lose."""
+    if isinstance(spec, str) or str(spec[0]).lower().removeprefix("binary_") not in BINARY:
+        return spec
+    return [view_of_array(np.asarray(it)) if isinstance(it, np.generic) else it for it in spec]

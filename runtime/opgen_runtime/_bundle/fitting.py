@@ -1,0 +1,37 @@
+"""Which of a bundle's kernels can stand in for the one that the compiler would make, and how well."""
+
+from .._planning.geometry import Geometry
+from .._planning.kernel import Kernel, misfit, row_slots
+from .._planning.rules import MAX_TURNS, default_spread
+from .._targets import Target
+
+
+def objection(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
+    """As `misfit`, for a kernel that the rules did not pick and whose loops may therefore be too long."""
+    if reason := misfit(kernel, geometry, target):
+        return reason
+    if target.is_gpu and not kernel.chunked:
+        turn = default_spread(kernel, geometry, target).team * kernel.schedule.unroll
+        if row_slots(geometry, kernel.schedule) > MAX_TURNS * turn:
+            return "the rows are too long for one workgroup"
+    return None
+
+
+def _ratio(a: int, b: int) -> float:
+    return min(a, b) / max(a, b)
+
+
+def likeness(kernel: Kernel, wanted: Kernel) -> float:
+    """A rough share of the wanted kernel's speed. Whatever a kernel leaves general costs some."""
+    if kernel == wanted:
+        return 1.0
+    have, want = kernel.schedule, wanted.schedule
+    gathers = sum(a.lanes == "strided" != b.lanes for a, b in zip(kernel.accesses, wanted.accesses))
+    rereads = sum(b.uniform > a.uniform for a, b in zip(kernel.accesses, wanted.accesses))
+    loops = max(0, kernel.kept_rank - wanted.kept_rank) + max(0, kernel.swept_rank - wanted.swept_rank)
+    score = 0.9 * _ratio(have.width, want.width) ** 0.3 * _ratio(have.unroll, want.unroll) ** 0.1
+    score *= _ratio(have.threads, want.threads) ** 0.1 * 0.7**gathers * 0.9**rereads * 0.95**loops
+    score *= 0.9 ** ((have.ragged > want.ragged) + (kernel.wide > wanted.wide))
+    if have.mode != want.mode:
+        score *= 0.05 if want.mode == "split" else 0.6 if have.mode == "split" else 0.8
+    return score * (1 if have.column == want.column else 0.2)

@@ -1,0 +1,59 @@
+"""What is in a bundle."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from .._targets import Target
+from .archive import Archive
+from .describe import formula_text, schedule_text
+from .records import Stored, module_member
+
+
+def numbered_kernels(archive: Archive, target: Target) -> list[tuple[str, Stored]]:
+    """Each with the name that `--extract` and `--only` take."""
+    return [(f"{target}/{number}", stored) for number, stored in enumerate(archive.kernels(target))]
+
+
+def contents(archive: Archive) -> dict[str, Any]:
+    kernels = [
+        {
+            "name": name,
+            "target": str(target),
+            "operation": formula_text(stored.kernel.formula),
+            "schedule": schedule_text(stored.kernel),
+            "module": module_member(stored.module),
+            "bytes": archive.module_sizes(stored.module)[0],
+        }
+        for target in archive.targets
+        for name, stored in numbered_kernels(archive, target)
+    ]
+    versions = {"format": archive.format, "opgen": archive.opgen, "iree": archive.iree}
+    return versions | {"bytes": archive.nbytes, "targets": [*map(str, archive.targets)], "kernels": kernels}
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e6:.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
+
+
+def summary(archive: Archive) -> str:
+    lines, everything = [], set()
+    for target in archive.targets:
+        kernels = archive.kernels(target)
+        everything |= (modules := {stored.module for stored in kernels})
+        packed = sum(archive.module_sizes(module)[1] for module in modules)
+        lines.append(f"  {target!s:<16} {len(kernels):6,} kernels {_size(packed):>9}")
+    made = f"format {archive.format}, opgen {archive.opgen}, IREE {archive.iree}"
+    return "\n".join([f"{archive.path}: {_size(archive.nbytes)}, {len(everything):,} modules; {made}", *lines])
+
+
+def listing(archive: Archive, each_kernel: bool) -> Iterator[str]:
+    yield summary(archive)
+    operations = collections.defaultdict(list)
+    for kernel in contents(archive)["kernels"]:
+        operations[kernel["operation"]].append(kernel)
+    for operation, kernels in operations.items():
+        nbytes = sum({kernel["module"]: kernel["bytes"] for kernel in kernels}.values())
+        yield f"{operation}: {len(kernels)} kernel{'s' * (len(kernels) != 1)}, {_size(nbytes)} unpacked"
+        if each_kernel:
+            yield from (f"  {it['name']:<22} {_size(it['bytes']):>9}  {it['schedule']}" for it in kernels)

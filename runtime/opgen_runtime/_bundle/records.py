@@ -1,0 +1,96 @@
+"""What a bundle says about its kernels, as records and as JSON."""
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+from .._planning.kernel import Access, Kernel, Schedule
+from .._planning.problem import Formula, Problem, Slot
+from .._planning.rules import Spread
+
+FORMAT = 1
+MAX_KERNELS = 50_000
+MAX_JSON_BYTES = 32 << 20
+MAX_MODULE_BYTES = 64 << 20
+MAX_BUNDLE_BYTES = 1 << 30
+
+MANIFEST = "manifest.json"
+MANIFEST_CHECKSUM = "manifest.sha256"
+CASES = "cases.json"
+
+Entry = dict[str, Any]
+
+
+class Stored(NamedTuple):
+    """A kernel of one target. `module` is a checksum; `witnesses` number the entries that verify it.
+
+    `pins` holds the problems that the recipe fixed, by `problem_key`, each with the spread to launch it.
+    """
+
+    kernel: Kernel
+    module: str
+    witnesses: tuple[int, ...]
+    pins: dict[str, Spread]
+
+
+def kernels_member(target: object) -> str:
+    return f"kernels/{str(target).replace(':', '-')}.json"
+
+
+def module_member(digest: str) -> str:
+    return f"modules/{digest}.vmfb"
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def seal(crc: int) -> bytes:
+    """The zip's comment, from the CRC-32 of all that comes before the comment."""
+    return b"opgen crc32 %08x" % crc
+
+
+def formula_key(formula: Formula) -> str:
+    """Unlike the tuple, its text tells 0.0 from -0.0 and equals itself with a NaN."""
+    return json.dumps(formula)
+
+
+def problem_key(problem: Problem) -> str:
+    """All of a problem, apart from its formula, that a choice of kernel can depend on."""
+    views = [(view.strides, view.blocks, view.offset % 64) for view in problem.views]
+    return checksum(json.dumps([problem.shape, problem.reduced, views]).encode())[:16]
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _frozen(it) for key, it in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def write_formula(formula: Formula) -> dict[str, Any]:
+    return formula._asdict() | {"slots": [slot._asdict() for slot in formula.slots]}
+
+
+def read_formula(record: dict[str, Any]) -> Formula:
+    fields = _frozen(record)
+    return Formula(**fields | {"slots": tuple(Slot(**slot) for slot in fields["slots"])})
+
+
+def write_kernel(stored: Stored, formula: int) -> dict[str, Any]:
+    kernel = stored.kernel
+    return kernel._asdict() | {
+        "formula": formula,
+        "schedule": kernel.schedule._asdict(),
+        "accesses": [access._asdict() for access in kernel.accesses],
+        "module": stored.module,
+        "witnesses": stored.witnesses,
+        "pins": {key: spread._asdict() for key, spread in stored.pins.items()},
+    }
+
+
+def read_kernel(record: dict[str, Any], formula: Formula) -> Stored:
+    fields = _frozen(record)
+    module, witnesses, pins = fields.pop("module"), fields.pop("witnesses"), fields.pop("pins")
+    schedule, accesses = Schedule(**fields["schedule"]), tuple(Access(**access) for access in fields["accesses"])
+    kernel = Kernel(**fields | {"formula": formula, "schedule": schedule, "accesses": accesses})
+    return Stored(kernel, module, witnesses, {key: Spread(**spread) for key, spread in pins.items()})

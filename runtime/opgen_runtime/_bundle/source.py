@@ -1,0 +1,87 @@
+"""A bundle as a source of kernels."""
+
+import difflib
+from collections.abc import Sequence
+
+from .._engine import Choice, KernelSource
+from .._errors import DeviceError, KernelNotFound
+from .._planning.geometry import Geometry
+from .._planning.kernel import Kernel, misfit
+from .._planning.problem import Formula, Problem
+from .._planning.rules import default_kernel, default_spread
+from .._targets import Target, missing_cpu_features
+from .archive import Archive
+from .describe import formula_text, schedule_text
+from .fitting import likeness, objection
+from .records import Stored, formula_key, problem_key
+
+NEAREST_SHOWN = 3
+
+
+def usable_targets(archive: Archive, targets: Sequence[Target]) -> list[Target]:
+    """Those of a device's targets that the bundle has, best first."""
+    if usable := [target for target in targets if target in archive.targets]:
+        return usable
+    lacks = "".join(
+        f"; {target} needs {', '.join(missing_cpu_features(target))}, which this processor lacks"
+        for target in archive.targets
+        if not target.is_gpu and not targets[0].is_gpu
+    )
+    raise DeviceError(
+        f"{archive.path} was built for {', '.join(map(str, archive.targets))}, and this device runs none of them"
+        f"{lacks}. Build it with --target {targets[0]}"
+    )
+
+
+def _difference(have: Formula, want: Formula) -> str:
+    if (have.family, have.op) != (want.family, want.op):
+        return "is another operation"
+    if [slot.name for slot in have.slots] != [slot.name for slot in want.slots]:
+        return "has other inputs or outputs"
+    types = [f"{a.name} as {a.dtype}, not {b.dtype}" for a, b in zip(have.slots, want.slots) if a.dtype != b.dtype]
+    return f"takes {'; '.join(types)}" if types else "has other options or another function"
+
+
+class BundleSource(KernelSource):
+    def __init__(self, archive: Archive) -> None:
+        self.archive = archive
+        self._kernels: dict[tuple[Target, str], list[Stored]] = {}
+
+    def _stored(self, target: Target, formula: Formula) -> list[Stored]:
+        key = target, formula_key(formula)
+        if key not in self._kernels:
+            self._kernels[key] = self.archive.kernels(target, formula)
+        return self._kernels[key]
+
+    def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
+        """The kernel that the recipe pinned, or else the one most like the compiler's own choice."""
+        usable, key = usable_targets(self.archive, targets), problem_key(problem)
+        for target in usable:
+            stored = self._stored(target, problem.formula)
+            for kernel, _, _, pins in stored:
+                if key in pins and not misfit(kernel, geometry, target):
+                    return Choice(kernel, pins[key], target)
+            if fitting := [it.kernel for it in stored if not objection(it.kernel, geometry, target)]:
+                wanted = default_kernel(problem.formula, geometry, target)
+                kernel = max(fitting, key=lambda it: likeness(it, wanted))
+                return Choice(kernel, default_spread(kernel, geometry, target), target)
+        raise self._miss(problem.formula, geometry, usable[0])
+
+    def module(self, kernel: Kernel, target: Target) -> bytes:
+        stored = self._stored(target, kernel.formula)
+        return self.archive.module(next(it.module for it in stored if it.kernel[1:] == kernel[1:]))
+
+    def _miss(self, formula: Formula, geometry: Geometry, target: Target) -> KernelNotFound:
+        text = formula_text(formula)
+        if kernels := [it.kernel for it in self._stored(target, formula)]:
+            wanted = default_kernel(formula, geometry, target)
+            kernels.sort(key=lambda it: -likeness(it, wanted))
+            reasons = [f"{schedule_text(it)}: {objection(it, geometry, target)}" for it in kernels]
+        else:
+            others = sorted(
+                self.archive.formulas,
+                key=lambda it: (it[:2] != formula[:2], -difflib.SequenceMatcher(None, formula_text(it), text).ratio()),
+            )
+            reasons = [f"{formula_text(it)} {_difference(it, formula)}" for it in others]
+        nearest = "".join(f"\n  {reason}" for reason in reasons[:NEAREST_SHOWN])
+        return KernelNotFound(f"{self.archive.path} has no {target} kernel for this {text}. The nearest:{nearest}")

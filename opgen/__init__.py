@@ -11,6 +11,8 @@ from opgen_runtime import (
     Tensor,
     Unimplemented,
     __version__,
+    counting,
+    discard,
 )
 from opgen_runtime._operators import Operators as _Operators
 
@@ -35,6 +37,8 @@ min = _operators.min
 max = _operators.max
 argmin = _operators.argmin
 argmax = _operators.argmax
+transform = _operators.transform
+transform_reduce = _operators.transform_reduce
 
 __all__ = [
     "BundleError",
@@ -51,6 +55,8 @@ __all__ = [
     "argmin",
     "asarray",
     "build",
+    "counting",
+    "discard",
     "empty",
     "log_softmax",
     "log_softmax_backward",
@@ -64,4 +70,6 @@ __all__ = [
     "soft_margin_loss_backward",
     "softmax",
     "softmax_backward",
+    "transform",
+    "transform_reduce",
 ]

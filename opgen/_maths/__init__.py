@@ -9,9 +9,29 @@ from collections.abc import Callable
 from opgen_runtime._targets import Target
 
 from .._codegen.values import Value
-from . import basics, error_function, exponential, hyperbolic, inverse_trigonometric, power, remainder, trigonometric
+from . import (
+    basics,
+    error_function,
+    exponential,
+    hyperbolic,
+    inverse_trigonometric,
+    power,
+    remainder,
+    strict,
+    trigonometric,
+)
 
-_MODULES = (basics, error_function, exponential, hyperbolic, inverse_trigonometric, power, remainder, trigonometric)
+_MODULES = (
+    basics,
+    error_function,
+    exponential,
+    hyperbolic,
+    inverse_trigonometric,
+    power,
+    remainder,
+    strict,
+    trigonometric,
+)
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     name: getattr(module, name) for module in _MODULES for name in module.__all__
 }

@@ -4,6 +4,7 @@ from ._bundle.operators import Bundle, load
 from ._errors import BundleError, CompileError, DeviceError, InvalidArgument, KernelNotFound, OpgenError, Unimplemented
 from ._layouts import Descriptor
 from ._tensor import Tensor
+from ._transform.trace import counting, discard
 from ._version import __version__
 
 __all__ = [
@@ -18,5 +19,7 @@ __all__ = [
     "Tensor",
     "Unimplemented",
     "__version__",
+    "counting",
+    "discard",
     "load",
 ]

@@ -3,6 +3,7 @@
 A case is written as an entry, a flat table: `op`; `shape`, `dtype`, `layout` or `strides`, and `offset`
 for the first input; and the operator's own arguments, where an array is a shape or a table of those
 same keys, and `out_dtype` and `out_layout` stand for `dtype=` and `layout=`.
+The keys of `transform` are described in docs/transform.md.
 """
 
 import functools
@@ -24,10 +25,12 @@ from ._operators import find_operator
 from ._ops.definition import Definition
 from ._planning.problem import Plan
 from ._tensor import Array, Tensor, as_array, view_of_array
+from ._transform import entries
+from ._transform.trace import Counting, counting, discard, is_number
 from ._views import Shape, View, shape_text
 
 VIEW_KEYS = ("shape", "dtype", "layout", "strides", "byte_strides", "offset")
-_RENAMED = {"dtype": "out_dtype", "layout": "out_layout"}
+_RENAMED = {"dtype": "out_dtype", "layout": "out_layout", "op": "reduction"}
 
 
 class SameAs(NamedTuple):
@@ -85,6 +88,33 @@ def view_table(view: View) -> dict[str, Any]:
     return table | ({"offset": view.bounds()[0] // size} if view.bounds()[0] else {})
 
 
+def _read_input(value: Any, first: View) -> Any:
+    """One of `inputs`: a number, a shape, or a table, in which `counting` gives a counting input's start."""
+    table: Any = {"shape": value} if isinstance(value, str) else value
+    if is_number(table) or table == {}:
+        return table if is_number(table) else first
+    if not isinstance(table, Mapping):
+        raise InvalidArgument(f"an input is a shape, a table or a number, not {value!r}")
+    rest = {key: it for key, it in table.items() if key != "counting"}
+    view = parse_view({"shape": first.shape, "dtype": first.dtype, **rest}, first)
+    if "counting" not in table:
+        return view
+    return counting(view.shape, table["counting"], view.dtype if "dtype" in table or view.dtype.kind in "iu" else None)
+
+
+def _write_input(value: Any, first: View) -> Any:
+    if is_number(value) or value == first:
+        return value if is_number(value) else {}
+    counts = isinstance(value, Counting)
+    table, model = view_table(_input_view(value)), view_table(first)
+    table = {key: it for key, it in table.items() if key not in ("shape", "dtype") or it != model[key]}
+    return table | {"counting": int(value.start)} if counts else table or {"dtype": model["dtype"]}
+
+
+def _input_view(value: View | Counting) -> View:
+    return make_view(value.shape, value.dtype) if isinstance(value, Counting) else value
+
+
 class _Planner(Caller):
     """Takes a call as far as its plan, on tensors without memory."""
 
@@ -123,6 +153,8 @@ class Case(NamedTuple):
             return view_of_array(value) if isinstance(value, np.ndarray | Tensor) else value
 
         bound = _signature(op).bind(*positional, **keywords).arguments
+        if "inputs" in bound:
+            bound = entries.as_data(bound)
         return cls(op, {name: map_leaves(describe, value) for name, value in bound.items() if name != "device"})
 
     @classmethod
@@ -140,7 +172,7 @@ class Case(NamedTuple):
         def read(name: str, value: Any) -> Any:
             default = arrays.get(name) if isinstance(arrays.get(name), View) else first
             if isinstance(value, str) and name == "out":
-                return SameAs(value)
+                return discard if value == "discard" else SameAs(value)
             if isinstance(value, str) and name in arrays:
                 value = {"shape": value}
             if isinstance(value, Mapping):
@@ -148,7 +180,15 @@ class Case(NamedTuple):
                 return parse_view({"shape": default.shape, "dtype": default.dtype, **value}, first)  # type: ignore[union-attr]
             return value
 
-        return cls(op, arrays | {name: map_leaves(lambda it: read(name, it), given[name]) for name in given})  # noqa: B023
+        inputs = given.pop("inputs", None)
+        arguments = arrays | {name: map_leaves(functools.partial(read, name), given[name]) for name in given}
+        if inputs is not None:
+            if type(inputs) not in (list, tuple) or all(map(is_number, inputs)):
+                raise InvalidArgument("inputs must be a list with at least one shape or table")
+            arguments["inputs"] = tuple(_read_input(it, first) for it in inputs)
+        if "function" in arguments:
+            arguments = entries.without_discards(arguments | {"function": entries.read_function(given["function"])})
+        return cls(op, arguments)
 
     def entry(self) -> dict[str, Any]:
         """The shortest entry that reads back as this case."""
@@ -163,8 +203,13 @@ class Case(NamedTuple):
             return value.item() if isinstance(value, np.generic) else value
 
         defaults = {name: parameter.default for name, parameter in _signature(self.op).parameters.items()}
-        defaults |= self.definition.arrays(self.first, self.arguments)
-        rest = {name: value for name, value in self.arguments.items() if not _same(value, defaults[name])}
+        arguments = dict(self.arguments)
+        if "function" in arguments:
+            arguments["function"] = entries.write_function(arguments["function"], arguments["inputs"])
+        defaults |= self.definition.arrays(self.first, arguments)
+        rest = {name: value for name, value in arguments.items() if not _same(value, defaults[name])}
+        if "inputs" in rest:
+            rest["inputs"] = [_write_input(it, self.first) for it in rest["inputs"]]
         entry = {"op": self.op, **view_table(self.first)}
         return entry | {_RENAMED.get(name, name): map_leaves(write, value) for name, value in rest.items()}
 
@@ -178,27 +223,31 @@ class Case(NamedTuple):
     @property
     def first(self) -> View:
         """The first input."""
-        views: list[View] = []
+        leaves: list[Any] = []
         for name in _signature(self.op).parameters:
-            map_leaves(lambda it: views.append(it) if isinstance(it, View) else None, self.arguments.get(name))
-        return views[0]
+            map_leaves(leaves.append, self.arguments.get(name))
+        return next(_input_view(it) for it in leaves if isinstance(it, View | Counting))
 
     def bound(self, caller: Caller, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         """The call on `arguments`, which are this case's with arrays in place of views."""
         bound = _signature(self.op).bind_partial()
         bound.arguments.update(arguments)
         if "out" in arguments:
+            named = {**arguments, **_numbered(arguments.get("inputs", ()))}
             bound.arguments["out"] = map_leaves(
-                lambda it: arguments[it.argument] if isinstance(it, SameAs) else it, arguments["out"]
+                lambda it: named[it.argument] if isinstance(it, SameAs) else it, arguments["out"]
             )
         return functools.partial(find_operator(self.op), caller, *bound.args, **bound.kwargs)
 
     def with_arrays(self, make: Callable[[str, View], Any]) -> dict[str, Any]:
         """The arguments with `make(name, view)` in place of each view."""
-        return {
-            name: map_leaves(lambda it: make(name, it) if isinstance(it, View) else it, value)  # noqa: B023
-            for name, value in self.arguments.items()
-        }
+
+        def made(name: str, value: Any) -> Any:
+            if name == "inputs":
+                return tuple(made(*pair) for pair in _numbered(value).items())
+            return map_leaves(lambda it: make(name, it) if isinstance(it, View) else it, value)
+
+        return {name: made(name, value) for name, value in self.arguments.items()}
 
     def planned(self) -> tuple[Plan, Sequence[Any]]:
         """Validate the case as the call would be. Gives its plan and its run-time scalars."""
@@ -216,6 +265,11 @@ class Case(NamedTuple):
             else:
                 words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
         return shlex.join(words)
+
+
+def _numbered(inputs: Sequence[Any]) -> dict[str, Any]:
+    """The inputs of a transform go by the names x0, x1, ..."""
+    return {f"x{place}": value for place, value in enumerate(inputs)}
 
 
 def _same(value: Any, default: Any) -> bool:

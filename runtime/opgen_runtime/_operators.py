@@ -9,6 +9,8 @@ from ._ops import extreme, memory
 from ._ops import prelu as _prelu
 from ._ops import soft_margin as _soft_margin
 from ._ops import softmax as _softmax
+from ._ops import transform as _transform
+from ._transform import trace
 
 
 class Operators(Engine):
@@ -29,6 +31,10 @@ class Operators(Engine):
     max = extreme.max
     argmin = extreme.argmin
     argmax = extreme.argmax
+    transform = _transform.transform
+    transform_reduce = _transform.transform_reduce
+    counting = staticmethod(trace.counting)
+    discard = trace.discard
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

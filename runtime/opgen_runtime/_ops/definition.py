@@ -20,7 +20,7 @@ observers: list[Callable[[str, tuple, dict[str, Any]], None]] = []
 class Expected(NamedTuple):
     """An output in high precision, and how far from it a result may be before its final rounding.
 
-    Without `error`, the result must equal `value` exactly.
+    Without `error`, the result must equal `value` exactly. Where `value` is masked, anything is right.
     """
 
     value: np.ndarray

@@ -13,7 +13,7 @@ from .._engine import Caller
 from .._errors import CompileError, DeviceError, KernelNotFound, Unimplemented
 from .._ops.definition import Expected
 from .._views import View
-from .compare import Verdict, compare, part, reshaped, rounded
+from .compare import Verdict, compare, field, part, reshaped, rounded
 from .guarded import Guarded
 from .periodic import Period, is_summed, period_case, period_of, period_reference
 from .pieces import Box
@@ -49,6 +49,8 @@ class Outcome(NamedTuple):
 def poison(expected: Expected, dtype: np.dtype) -> np.ndarray:
     """Values that are wrong everywhere, so that an element left unwritten fails."""
     value = np.asarray(expected.value)
+    if dtype.names:
+        return np.rec.fromarrays([poison(field(expected, name, dtype), dtype[name]) for name in dtype.names], dtype)
     if is_float(dtype):
         is_nan = np.isnan(value if expected.error is None else rounded(value, dtype))
         return np.where(is_nan, np.zeros((), dtype), np.array(np.nan, dtype))

@@ -111,14 +111,25 @@ def part(expected: Expected, index: Any) -> Expected:
     return Expected(value[index], None if error is None else error[index])
 
 
+def field(expected: Expected, name: str, record: np.dtype) -> Expected:
+    """The reference of a record holds records too. Only fields of floats have an error."""
+    value, error = expected
+    return Expected(value[name], error[name] if error is not None and is_float(record[name]) else None)
+
+
 def compare(got: np.ndarray, expected: Expected, locate: Callable[[tuple], tuple] = tuple) -> Verdict:
     """`locate` turns an index of `got` into the one to report."""
     expected = reshaped(expected, got.shape)
+    if got.dtype.names:
+        verdicts = (compare(got[name], field(expected, name, got.dtype), locate) for name in got.dtype.names)
+        return functools.reduce(Verdict.worse, verdicts)
 
     def piece(box: Box) -> Verdict:
         index: Any = (*box, ...)
         values, (value, error) = got[index], part(expected, index)
         with np.errstate(all="ignore"):
+            if isinstance(value, np.ma.MaskedArray):
+                value = np.where(value.mask, values.astype(value.dtype), value.data)
             verdict = _compare_exactly(values, value) if error is None else _compare_within(values, value, error)
         if not verdict.values:
             return verdict

@@ -24,6 +24,7 @@ _operators = _Operators(_Compiler())
 
 asarray = _operators.asarray
 empty = _operators.empty
+prepare = _operators.prepare
 reorder = _operators.reorder
 softmax = _operators.softmax
 log_softmax = _operators.log_softmax
@@ -64,6 +65,7 @@ __all__ = [
     "min",
     "prelu",
     "prelu_backward",
+    "prepare",
     "record",
     "reorder",
     "soft_margin_loss",

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import opgen
 from opgen_runtime._cases import Case
@@ -17,32 +17,17 @@ from opgen_runtime._targets import Target
 
 from .._cache import cached_module
 from .._compiler import in_parallel, kernel_source
+from .._progress import shown
 from .recipe import Recipe, Request, read_recipe, read_targets
 from .selection import Selection
 from .writer import bundle_bytes
 
-Item = TypeVar("Item")
 Job = tuple[Kernel, Target]
-
-
-def _shown(items: Iterable[Item], total: int, doing: str, progress: bool) -> Iterable[Item]:
-    if not progress:
-        return items
-    from rich import console  # Slow to import.
-    from rich import progress as bars
-
-    columns = bars.TextColumn(doing), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
-
-    def tracked() -> Iterator[Item]:
-        with bars.Progress(*columns, console=console.Console(stderr=True)) as bar:
-            yield from bar.track(items, total)
-
-    return tracked()
 
 
 def select(recipe: Recipe, progress: bool = False) -> Selection:
     selection = Selection(recipe.targets, opgen._operators._source)
-    for request in _shown(recipe.requests, len(recipe.requests), "planning ", progress):
+    for request in shown(recipe.requests, len(recipe.requests), "planning ", progress):
         selection.add(request)
     return selection
 
@@ -80,7 +65,7 @@ def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, 
     jobs = [(kernel, target) for target, chosen in kernels.items() for kernel in chosen]
     done = in_parallel(compile_job, jobs) if executor is None else _on_executor(executor, jobs)
     with contextlib.closing(done):  # type: ignore[type-var]
-        modules = dict(_shown(done, len(jobs), "compiling", progress))
+        modules = dict(shown(done, len(jobs), "compiling", progress))
     data = bundle_bytes(kernels, modules, selection.benchmarks)
     with replacing(path) as file:
         file.write(data)

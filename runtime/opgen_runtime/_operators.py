@@ -1,7 +1,7 @@
 """The list of operators."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._engine import Engine
 from ._errors import check_choice
@@ -11,6 +11,9 @@ from ._ops import soft_margin as _soft_margin
 from ._ops import softmax as _softmax
 from ._ops import transform as _transform
 from ._transform import trace
+
+if TYPE_CHECKING:
+    from ._prepared import Prepared
 
 
 class Operators(Engine):
@@ -35,6 +38,15 @@ class Operators(Engine):
     transform_reduce = _transform.transform_reduce
     counting = staticmethod(trace.counting)
     discard = trace.discard
+
+    def prepare(self, op: str, /, *arguments: Any, **keywords: Any) -> "Prepared":
+        """Check and compile a call of `op` that has a `Descriptor` for each array, and return it to be run.
+
+        `direction=` tells forward_training from forward_inference, which give equal results.
+        """
+        from ._prepared import Prepared  # It needs the list of operators.
+
+        return Prepared(self, op, arguments, keywords)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

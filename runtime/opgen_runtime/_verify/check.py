@@ -79,7 +79,7 @@ def _compare_periods(
 
 
 def _run(
-    caller: Caller, case: Case, device_name: str, seed: int, data: Data, judge: Judge | None, periodic: bool
+    call: Callable, case: Case, device_name: str, seed: int, data: Data, judge: Judge | None, periodic: bool
 ) -> Outcome:
     device, random, plan = get_device(device_name), np.random.default_rng(seed), case.planned()[0]
     reading = case._replace(arguments={name: it for name, it in case.arguments.items() if name != "out"})
@@ -116,7 +116,7 @@ def _run(
 
     stored, tensors = iter(inputs), tuple(output.tensor for output in outputs)
     arguments = reading.with_arrays(lambda name, view: next(stored)[1].tensor)
-    case.bound(caller, arguments | {"out": tensors if len(tensors) > 1 else tensors[0], "device": device.name})()
+    call(arguments | {"out": tensors if len(tensors) > 1 else tensors[0], "device": device.name})
 
     verdict, complaints = Verdict(), []
 
@@ -155,10 +155,13 @@ def check_case(
     data: Data | None = None,
     judge: Judge | None = None,
     periodic: bool | None = None,
+    call: Callable[[dict[str, Any]], Any] | None = None,
 ) -> Outcome:
     """Run a valid case on hard data, with poisoned and guarded outputs, against its reference and `judge`.
 
     A large case gets `periodic` data. That is the default only without `data`, which may depend on the index.
+    `call` takes the arguments, if they are not to go straight to the operator.
     """
     repeats = data is None if periodic is None else periodic
-    return reporting_outcome(lambda: _run(caller, case, device, seed, data or case.definition.data, judge, repeats))
+    call = call or (lambda arguments: case.bound(caller, arguments)())
+    return reporting_outcome(lambda: _run(call, case, device, seed, data or case.definition.data, judge, repeats))

@@ -1,6 +1,7 @@
 """Checks, and running many of them at once."""
 
 import collections
+import functools
 import os
 import random
 import re
@@ -51,6 +52,23 @@ def case_check(case: Case, name: str = "", **options: Any) -> Check:
     # The inputs, an output like the first of them, and a copy of each to compare with.
     nbytes = 2 * sum(view.nbytes for view in (*case.views, *case.views[:1]))
     return Check(name or case.flags(), (case,), run, nbytes, "" if name else case.flags())
+
+
+def all_of(name: str, parts: Sequence[Check]) -> Check:
+    """The check that passes if all its parts do."""
+
+    def run(operators: Operators, device: str, seed: int) -> Outcome:
+        return functools.reduce(Outcome.worse, (part.run(operators, device, seed) for part in parts))
+
+    return Check(name, tuple(case for part in parts for case in part.cases), run, max(part.nbytes for part in parts))
+
+
+def named(checks: Sequence[Check], name: str) -> list[Check]:
+    """The check of that name, or else those whose names contain it."""
+    found = [check for check in checks if check.name == name] or [check for check in checks if name in check.name]
+    if not found:
+        raise InvalidArgument(f"no check has {name!r} in its name")
+    return found
 
 
 def select(checks: Sequence[Check], shard: str | None = None, sample: int | None = None, seed: int = 0) -> list[Check]:

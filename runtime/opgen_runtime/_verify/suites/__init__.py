@@ -6,7 +6,15 @@ import shlex
 from ..._errors import check_choice
 from ..runner import Check
 
-SUITES = ("quick",)
+SUITES = (
+    "quick",
+    "types",
+    "softmax",
+    "prelu",
+    "soft-margin-loss",
+    "reduce-extreme",
+    "giant",
+)
 
 
 def suite_checks(name: str, kind: str) -> list[Check]:

@@ -1,0 +1,111 @@
+"""`opgen verify`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import opgen
+from opgen_runtime._devices import get_device
+from opgen_runtime._errors import InvalidArgument
+from opgen_runtime._operators import OPERATORS
+from opgen_runtime._targets import Target
+from opgen_runtime._verify.report import Report, Result
+from opgen_runtime._verify.runner import Check, case_check, named, run_checks, select
+from opgen_runtime._verify.suites import SUITES, suite_checks
+from opgen_runtime._verify.suites.quick import examples
+
+from .._ahead import compile_checks
+from .._compiler import resolve_target
+from . import options
+
+Subject = Annotated[
+    str | None,
+    typer.Argument(metavar="[OP]", help="An operator.", show_default=False, autocompletion=lambda: [*OPERATORS]),
+]
+Suites = Annotated[
+    list[str] | None,
+    typer.Option("--suite", help=f"{', '.join(SUITES)} or all. May be repeated.", autocompletion=lambda: SUITES),
+]
+Only = Annotated[str | None, typer.Option(metavar="NAME", help="The check of this name, or those that contain it.")]
+Sample = Annotated[int | None, typer.Option(metavar="N", help="Only N checks of each suite, drawn by the seed.")]
+Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only every N-th check, from the I-th on.")]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of the data and of the sample.")]
+Device = Annotated[str | None, typer.Option(help="cpu (the default), cuda, rocm or vulkan, optionally with :N.")]
+Chip = Annotated[str | None, typer.Option("--target", help="Only compile, for a chip such as rocm:gfx942.")]
+JunitFile = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Write the report as JUnit XML too.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only what failed or is unsupported, and the totals.")]
+
+
+def _compiled(checks: Sequence[Check], target: Target, report: Report, command: str) -> Iterator[Result]:
+    # A check of an expected error has no kernel.
+    checks = [check for check in checks if check.cases]
+    for check, outcome in zip(checks, compile_checks(checks, target, sys.stderr.isatty())):
+        report.results.append(check.result(outcome, 0.0, f"{command} --target {target}"))
+        yield report.results[-1]
+
+
+def verify(
+    op: Subject = None,
+    shape: options.Shape = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    axis: options.Axis = None,
+    settings: options.Settings = None,
+    suites: Suites = None,
+    only: Only = None,
+    sample: Sample = None,
+    shard: Shard = None,
+    seed: Seed = 0,
+    device: Device = None,
+    target: Chip = None,
+    json_file: options.JsonFile = None,
+    junit_file: JunitFile = None,
+    quiet: Quiet = False,
+) -> None:
+    """Check operators against NumPy: the quick suite, other suites, an operator's examples, or one call.
+
+    Examples: opgen verify; opgen verify softmax --shape 64x1000 --dtype f16 --device cuda;
+    opgen verify --suite prelu --junit prelu.xml
+    """
+    describes_call = any(it is not None for it in (shape, dtype, layout, axis)) or bool(settings)
+    if op is None and describes_call:
+        raise InvalidArgument("name the operator too, as in: opgen verify softmax --shape 64x1000")
+    if op is not None and suites:
+        raise InvalidArgument(f"give either {op} or --suite, not both")
+    if device is not None and target is not None:
+        raise InvalidArgument("give --device to run or --target to compile, not both")
+    for path in filter(None, (json_file, junit_file)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InvalidArgument(f"cannot write {path}: {'it is a' if path.is_dir() else 'there is no such'} folder")
+
+    runs_on = None if target is not None else get_device("cpu" if device is None else device)
+    chip = runs_on.targets[0] if runs_on else resolve_target(str(target))
+    if op is None:
+        names = [*dict.fromkeys(it for name in suites or ["quick"] for it in (SUITES if name == "all" else [name]))]
+        groups = [suite_checks(name, chip.kind) for name in names]
+    elif describes_call:
+        names, groups = [op], [[case_check(options.case_of(op, shape, dtype, layout, axis, settings))]]
+    else:
+        names, groups = [op], [examples(op)]
+    checks = [check for group in groups for check in select(group, sample=sample, seed=seed)]
+    checks = select(checks if only is None else named(checks, only), shard)
+
+    report, command = Report(", ".join(names), runs_on, str(chip)), "opgen verify {}"
+    if runs_on:
+        # What does not compile fails again when it runs, and is reported then.
+        compile_checks(checks, chip, sys.stderr.isatty())
+        results = run_checks(checks, opgen._operators, report, seed, command)
+    else:
+        results = _compiled(checks, chip, report, command)
+    for result in results:
+        if not quiet or result.outcome.status in ("failed", "unsupported"):
+            print(result.line(), flush=True)
+    print(report.summary())
+    if json_file:
+        report.write_json(json_file)
+    if junit_file:
+        report.write_junit(junit_file)
+    raise typer.Exit(report.exit_status)

@@ -41,7 +41,7 @@ def fma(target: Target | None, a: Value, b: Value, c: Value) -> Value:
 
 def opaque(target: Target | None, value: Value) -> Value:
     """The value, hidden from Vulkan's drivers, which would otherwise simplify `(a + b) - a` to `b`."""
-    if target is None or target.kind != "vulkan":
+    if target is not None and target.kind != "vulkan":
         return value
     bits = f"u{value.bits}"
     return (value.reinterpret(bits) ^ parameter("zero", bits)).reinterpret(value.type)

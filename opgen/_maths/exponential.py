@@ -19,6 +19,7 @@ __all__ = [
     "logaddexp",
     "sigmoid",
     "softplus",
+    "unshift",
 ]
 
 LOG2_E = math.log2(math.e)
@@ -38,13 +39,26 @@ _LOG = {
 }
 
 
+def _shifter(type: str) -> Value:
+    """Adding this pushes a moderate number's fraction out, and leaves the rest in the lowest bits."""
+    return constant(1.5 * 2 ** Format.of(constant(0, type)).mantissa, type)
+
+
+def _lowest_bits(shifted: Value) -> Value:
+    integer = Format.of(shifted).integer
+    return shifted.reinterpret(integer) - _shifter(shifted.type).reinterpret(integer)
+
+
+def unshift(target: Target | None, shifted: Value) -> Value:
+    if target is None:  # XLA would cancel the two shifters.
+        return _lowest_bits(shifted).to("s32").to(shifted.type)
+    return call("opaque", shifted - _shifter(shifted.type))
+
+
 def nearest_whole(x: Value, factor: float) -> tuple[Value, Value]:
     """The whole number nearest to a moderate x * factor, as an integer and as a float."""
-    format = Format.of(x)
-    # Adding this pushes the fraction out, and leaves the number in the lowest bits.
-    shifter = constant(1.5 * 2**format.mantissa, x.type)
-    shifted = call("opaque", call("fma", x, factor, shifter))
-    return shifted.reinterpret(format.integer) - shifter.reinterpret(format.integer), call("opaque", shifted - shifter)
+    shifted = call("opaque", call("fma", x, factor, _shifter(x.type)))
+    return _lowest_bits(shifted), call("unshift", shifted)
 
 
 def _expm1_near_zero(r: Value) -> Value:

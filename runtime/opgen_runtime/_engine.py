@@ -54,7 +54,7 @@ def make_plan(rule: Rule, options: Any, inputs: tuple[View, ...], outs: tuple[Vi
     for view in filter(None, outs):
         check_distinct_elements(view)
     padding = (fill(box, array, 0) for array, view in enumerate(plan.outputs, len(inputs)) for box in view.padding())
-    return plan._replace(problems=(*(it for it in plan.problems if 0 not in it.shape), *padding))
+    return plan._replace(problems=(*(it for it in plan.problems if 0 not in it.shape), *padding), inputs=inputs)
 
 
 class Step:

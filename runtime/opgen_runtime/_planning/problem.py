@@ -89,6 +89,7 @@ class Plan(NamedTuple):
     outputs: tuple[View, ...]
     problems: tuple[Problem, ...]
     temporaries: tuple[View, ...] = ()
+    inputs: tuple[View, ...] = ()  # Filled in by `make_plan`.
 
 
 def _bind(operands: Sequence[Operand]) -> tuple[list[Operand], list[Binding], dict[int | None, int]]:

@@ -8,7 +8,7 @@ import typer
 from opgen_runtime import __version__
 from opgen_runtime._exit import reporting_errors
 
-from . import bench, benchdnn, build, cache, devices, emit, miopen, run, verify
+from . import bench, benchdnn, build, cache, devices, emit, inspect, miopen, run, verify
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -21,6 +21,7 @@ app.command(context_settings={"ignore_unknown_options": True})(miopen.miopen)
 app.command()(devices.devices)
 app.command()(cache.cache)
 app.command()(build.build)
+app.command()(inspect.inspect)
 
 
 def _print_version(asked: bool) -> None:

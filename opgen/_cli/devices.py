@@ -1,9 +1,6 @@
 """`opgen devices`."""
 
-import json
-
-from opgen_runtime._devices import list_devices
-from opgen_runtime._files import replacing
+from opgen_runtime._devices.listing import show_devices
 
 from . import options
 
@@ -13,12 +10,4 @@ def devices(json_file: options.JsonFile = None) -> None:
 
     Example: opgen devices --json devices.json
     """
-    listings = list_devices()
-    for it in listings:
-        reason = it.problem.partition("\n")[0].rstrip(": ")
-        facts = f"not available: {reason}" if reason else f"{it.target:<16} {it.model}; {it.driver}"
-        print(f"{it.name:<9} {facts}")
-    if json_file:
-        rows = [{**it._asdict(), "available": not it.problem} for it in listings]
-        with replacing(json_file) as file:
-            file.write(json.dumps(rows, indent=1).encode())
+    show_devices(json_file)

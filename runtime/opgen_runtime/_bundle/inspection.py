@@ -47,13 +47,12 @@ def summary(archive: Archive) -> str:
     return "\n".join([f"{archive.path}: {_size(archive.nbytes)}, {len(everything):,} modules; {made}", *lines])
 
 
-def listing(archive: Archive, each_kernel: bool) -> Iterator[str]:
-    yield summary(archive)
+def listing(archive: Archive) -> Iterator[str]:
     operations = collections.defaultdict(list)
     for kernel in contents(archive)["kernels"]:
         operations[kernel["operation"]].append(kernel)
     for operation, kernels in operations.items():
         nbytes = sum({kernel["module"]: kernel["bytes"] for kernel in kernels}.values())
         yield f"{operation}: {len(kernels)} kernel{'s' * (len(kernels) != 1)}, {_size(nbytes)} unpacked"
-        if each_kernel:
-            yield from (f"  {it['name']:<22} {_size(it['bytes']):>9}  {it['schedule']}" for it in kernels)
+        yield from (f"  {it['name']:<22} {_size(it['bytes']):>9}  {it['schedule']}" for it in kernels)
+    yield summary(archive)

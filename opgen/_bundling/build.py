@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import opgen
+from opgen_runtime._bundle.describe import formula_text
 from opgen_runtime._cases import Case
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
@@ -18,7 +19,7 @@ from opgen_runtime._targets import Target
 from .._cache import cached_module
 from .._compiler import in_parallel, kernel_source
 from .._progress import shown
-from .recipe import Recipe, Request, read_recipe, read_targets
+from .recipe import Recipe, Request, blaming, read_recipe, read_targets
 from .selection import Selection
 from .writer import bundle_bytes
 
@@ -34,7 +35,9 @@ def select(recipe: Recipe, progress: bool = False) -> Selection:
 
 def compile_job(job: Job) -> bytes:
     """Renders too, since that holds the GIL."""
-    return cached_module(kernel_source(*job))
+    kernel, target = job
+    with blaming(f"{formula_text(kernel.formula)} for {target}"):
+        return cached_module(kernel_source(kernel, target))
 
 
 def _on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[Job, bytes]]:

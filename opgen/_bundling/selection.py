@@ -152,10 +152,7 @@ class Selection:
 
     def _add(self, request: Request) -> bool:
         """Whether the request is new."""
-        try:
-            key = json.dumps(request.entry, sort_keys=True)
-        except TypeError as error:
-            raise InvalidArgument(f"a value is no number, text, list or table: {error}") from None
+        key = json.dumps(request.entry, sort_keys=True, default=repr)
         if key in self._seen:
             return False
         self._seen.add(key)

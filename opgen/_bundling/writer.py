@@ -10,6 +10,7 @@ from typing import Any
 from opgen_runtime import __version__
 from opgen_runtime._bundle import records
 from opgen_runtime._bundle.records import Entry, Stored
+from opgen_runtime._cases import Case
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._targets import Target
@@ -25,6 +26,11 @@ def _json(name: str, value: Any) -> bytes:
     if len(data) > records.MAX_JSON_BYTES:
         raise InvalidArgument(f"{name} would pass the limit of {records.MAX_JSON_BYTES:,} bytes; split the recipe")
     return data
+
+
+def _as_data(entry: Entry) -> str:
+    """A user's function becomes its expression, so that the entry is read without the user's code."""
+    return json.dumps(Case.from_entry(entry).entry())
 
 
 def zipped(members: Mapping[str, bytes]) -> bytes:
@@ -55,12 +61,13 @@ def bundle_bytes(
         for kernel, wanted in chosen.items():
             digest = records.checksum(modules[kernel, target])
             files[records.module_member(digest)] = modules[kernel, target]
-            places = dict.fromkeys(witnesses.setdefault(json.dumps(it), len(witnesses)) for it in wanted.witnesses)
+            places = dict.fromkeys(witnesses.setdefault(_as_data(it), len(witnesses)) for it in wanted.witnesses)
             stored = Stored(kernel, digest, tuple(places), wanted.pins)
             listed.append(records.write_kernel(stored, numbers[records.formula_key(kernel.formula)]))
         name = records.kernels_member(target)
         parts[name] = _json(name, sorted(listed, key=lambda record: record["formula"]))
-    parts[records.CASES] = _json(records.CASES, {"witnesses": [*map(json.loads, witnesses)], "benchmarks": benchmarks})
+    cases: dict[str, Mapping] = {"witnesses": witnesses, "benchmarks": dict.fromkeys(map(_as_data, benchmarks))}
+    parts[records.CASES] = _json(records.CASES, {name: [*map(json.loads, texts)] for name, texts in cases.items()})
     header = {
         "format": records.FORMAT,
         "opgen": __version__,

@@ -55,8 +55,7 @@ def build(
 
     Example: opgen build ops.toml -o ops.opgen --target cpu:x86-64-v3 --target cuda:sm_90
     """
-    sys.path.append(os.getcwd())  # For a recipe's module:function, as under `python -m opgen`.
-    sys.path.append(str(recipe.resolve().parent))
+    sys.path.append(str(recipe.resolve().parent))  # A recipe's module:function may lie beside it.
     read = read_recipe(recipe, targets)
     if dry_run:
         for target, kernels in select(read, sys.stderr.isatty()).kernels().items():

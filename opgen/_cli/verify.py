@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import opgen
+from opgen_runtime._bundle import commands
 from opgen_runtime._devices import get_device
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._operators import OPERATORS
@@ -23,7 +24,9 @@ from . import options
 
 Subject = Annotated[
     str | None,
-    typer.Argument(metavar="[OP]", help="An operator.", show_default=False, autocompletion=lambda: [*OPERATORS]),
+    typer.Argument(
+        metavar="[OP|BUNDLE]", help="An operator, or a bundle.", show_default=False, autocompletion=lambda: [*OPERATORS]
+    ),
 ]
 Suites = Annotated[
     list[str] | None,
@@ -65,12 +68,16 @@ def verify(
     junit_file: JunitFile = None,
     quiet: Quiet = False,
 ) -> None:
-    """Check operators against NumPy: the quick suite, other suites, an operator's examples, or one call.
+    """Check operators against NumPy: the quick suite, other suites, an operator's examples, one call, or a bundle.
 
     Examples: opgen verify; opgen verify softmax --shape 64x1000 --dtype f16 --device cuda;
     opgen verify --suite prelu --junit prelu.xml
     """
     describes_call = any(it is not None for it in (shape, dtype, layout, axis)) or bool(settings)
+    if op is not None and commands.is_bundle(op):
+        if describes_call or suites or target is not None:
+            raise InvalidArgument("a bundle is verified on its own cases; choose among its kernels with --only")
+        raise typer.Exit(commands.verify(op, "opgen", device, only, sample, shard, seed, json_file, junit_file, quiet))
     if op is None and describes_call:
         raise InvalidArgument("name the operator too, as in: opgen verify softmax --shape 64x1000")
     if op is not None and suites:

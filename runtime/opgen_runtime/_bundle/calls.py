@@ -30,12 +30,17 @@ def entry_of_call(op: str, positional: Sequence[Any], keywords: Mapping[str, Any
     function(listener, *positional, **keywords)
     case = Case.from_call(op, positional, keywords)
     views = [view_of_array(array) for array in listener.inputs]
-    if views:
+    if "inputs" not in case.arguments:
         arrays = function.definition.arrays(views[0], case.arguments)
         names = [name for name in inspect.signature(function).parameters if isinstance(arrays.get(name), View)]
         case.arguments.update(zip(names, views))
     if case.arguments.get("post_ops"):
         case.arguments["post_ops"] = [_with_typed_operands(spec) for spec in case.arguments["post_ops"]]
+    outputs = listener.plan.outputs if hasattr(listener, "plan") else ()
+    for name, defaults in {"out": list[Any](outputs), "dtype": [view.dtype for view in outputs]}.items():
+        given: Any = case.arguments.get(name)
+        if type(given) in (list, tuple) and len(given) == len(defaults):  # TOML has no None.
+            case.arguments[name] = [default if it is None else it for it, default in zip(given, defaults)]
     return case.entry()
 
 

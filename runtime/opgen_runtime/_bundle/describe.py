@@ -44,8 +44,6 @@ def toml_value(value: Any) -> str:
         return "[" + ", ".join(map(toml_value, value)) + "]"
     if isinstance(value, float):
         return repr(float(value))
-    if value is None:
-        return '"none"'
     if not isinstance(value, str | int):
         raise InvalidArgument(f"a recipe cannot hold {value!r}")
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

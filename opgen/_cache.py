@@ -1,5 +1,6 @@
 """Compiled modules on disk, shared between threads and processes."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -66,10 +67,8 @@ def cached_module(source: Source, compile: Callable[[Source], bytes] = compile_m
 
     # Few lock files, never deleted: deleting one would let two holders in.
     lock = filelock.FileLock(cache_directory() / "locks" / cache_key(source)[:3])
-    try:
+    with contextlib.suppress(OSError):  # The cache is read-only, which `store` reports.
         lock.acquire()
-    except OSError:
-        pass  # The cache is read-only, which `store` reports.
     try:
         if (module := lookup(source)) is None:
             module = compile(source)

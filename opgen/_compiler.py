@@ -17,6 +17,7 @@ from opgen_runtime._targets import Target, parse_target
 from ._cache import cached_module
 from ._codegen.scheduled import scheduled_form
 from ._compile import SCHEDULED_FLAGS, Source, stop_compilers, target_flags
+from ._tuning import read_entries, tuned_choice
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -40,10 +41,17 @@ def kernel_source(kernel: Kernel, target: Target) -> Source:
 
 
 class Compiler(KernelSource):
+    """Reads the tuning file once, at its first choice."""
+
     def __init__(self) -> None:
         self._modules: dict[tuple[Kernel, Target], bytes] = {}
+        self._tuning: dict[str, dict] | None = None
 
     def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
+        if self._tuning is None:
+            self._tuning = read_entries()
+        if tuned := tuned_choice(self._tuning, problem.formula, geometry, targets[0]):
+            return tuned
         kernel = default_kernel(problem.formula, geometry, targets[0])
         return Choice(kernel, default_spread(kernel, geometry, targets[0]), targets[0])
 

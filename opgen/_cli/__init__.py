@@ -8,7 +8,7 @@ import typer
 from opgen_runtime import __version__
 from opgen_runtime._exit import reporting_errors
 
-from . import bench, benchdnn, build, cache, devices, emit, inspect, miopen, run, verify
+from . import bench, benchdnn, build, cache, devices, emit, inspect, miopen, run, tune, verify
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -16,6 +16,7 @@ app.command()(verify.verify)
 app.command()(run.run)
 app.command()(emit.emit)
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command(context_settings={"ignore_unknown_options": True})(benchdnn.benchdnn)
 app.command(context_settings={"ignore_unknown_options": True})(miopen.miopen)
 app.command()(devices.devices)

@@ -11,7 +11,7 @@ from .elements import bits_type, narrow, narrow_word
 from .listing import mlir_type
 from .nest import Buffer, Place
 from .statements import Builder
-from .values import Value, pack, unpack
+from .values import Value, bit_width, pack, unpack
 
 
 class _Cut(NamedTuple):
@@ -29,6 +29,10 @@ class _Cut(NamedTuple):
         word = min(piece, max(4, size))
         return cls(width * size // piece, piece // word, word // size, f"u{word * 8}")
 
+    @property
+    def is_hintable(self) -> bool:
+        return (self.pieces, self.words) == (1, 4)
+
 
 def _index(address: Value) -> Value:
     return Value("index", (address,), "index")
@@ -39,38 +43,63 @@ def _global(buffer: Buffer, type: str, lanes: int = 1) -> Value:
     return Value("binding", (), f"memref<?x{mlir_type(type, lanes)}, #hal.descriptor_type<storage_buffer>>", buffer)
 
 
-def read_global(place: Place, width: int) -> Value:
+def _load(memory: Value, address: Value, type: str, lanes: int = 1, after: tuple[Value, ...] = ()) -> Value:
+    return Value("load", (memory, _index(address), *after), type, _alignment(type, lanes), lanes)
+
+
+def _store(builder: Builder, value: Value, memory: Value, address: Value) -> None:
+    builder.effect("store", value, memory, _index(address), attr=_alignment(value.type, value.lanes))
+
+
+def _alignment(type: str, lanes: int) -> int | None:
+    return 8 if DTYPES[type].itemsize == 8 and lanes == 1 else None
+
+
+def _byte_address(place: Place) -> Value:
+    start = Value("pointer", (_global(place.buffer, "u32", 4),), "u64")
+    return start + place.address(0).to("u64") * DTYPES[place.dtype].itemsize
+
+
+def _read_words(place: Place, width: int, cut: _Cut, hint: str) -> list[Value]:
+    if hint and cut.is_hintable:
+        loaded = Value("hinted_load", (_byte_address(place),), "!llvm.struct<(i32, i32, i32, i32)>", hint)
+        return [Value("field", (loaded,), "u32", number) for number in range(4)]
+    memory, first = _global(place.buffer, cut.word_type, cut.words), place.address(0) // (width // cut.pieces)
+    pieces = [_load(memory, first + piece, cut.word_type, cut.words) for piece in range(cut.pieces)]
+    if cut.words == 1:
+        return pieces
+    return [Value("slice", (it,), cut.word_type, (number, 1)) for it in pieces for number in range(cut.words)]
+
+
+def read_global(place: Place, width: int, hint: str = "") -> Value:
+    """`hint` is a PTX cache operator."""
     type = bits_type(place.dtype)
     if place.lanes != "vector":
         lanes = range(1 if place.lanes == "same" else width)
-        return pack([Value("load", (_global(place.buffer, type), _index(place.address(it))), type) for it in lanes])
-    cut, elements = _Cut.of(place.dtype, width), []
-    memory, first = _global(place.buffer, cut.word_type, cut.words), place.address(0) // (width // cut.pieces)
-    for piece in range(cut.pieces):
-        loaded = Value("load", (memory, _index(first + piece)), cut.word_type, lanes=cut.words)
-        for number in range(cut.words):
-            word = loaded if cut.words == 1 else Value("slice", (loaded,), cut.word_type, (number, 1))
-            elements += [
-                (word >> part * word.bits // cut.per_word if part else word).to(type) for part in range(cut.per_word)
-            ]
-    return pack(elements)
+        return pack([_load(_global(place.buffer, type), place.address(lane), type) for lane in lanes])
+    cut = _Cut.of(place.dtype, width)
+    words, shifts = _read_words(place, width, cut, hint), [part * bit_width(type) for part in range(cut.per_word)]
+    return pack([(word >> shift if shift else word).to(type) for word in words for shift in shifts])
 
 
-def write_global(builder: Builder, place: Place, width: int, value: Value, target: Target) -> None:
+def write_global(builder: Builder, place: Place, width: int, value: Value, target: Target, hint: str = "") -> None:
     values = unpack(value) * (width // value.lanes)
     if place.lanes != "vector":
         memory = _global(place.buffer, bits_type(place.dtype))
         for lane, element in enumerate(values):
-            builder.effect("store", narrow(element, place.dtype, target), memory, _index(place.address(lane)))
+            _store(builder, narrow(element, place.dtype, target), memory, place.address(lane))
         return
     cut = _Cut.of(place.dtype, width)
     groups = [values[start : start + cut.per_word] for start in range(0, width, cut.per_word)]
     words = [narrow_word(group, place.dtype, target) for group in groups]
+    if hint and cut.is_hintable:
+        builder.effect("hinted_store", _byte_address(place), *words, attr=hint)
+        return
     memory, first = _global(place.buffer, cut.word_type, cut.words), place.address(0) // (width // cut.pieces)
     for piece in range(cut.pieces):
         part = tuple(words[piece * cut.words : (piece + 1) * cut.words])
         stored = part[0] if cut.words == 1 else Value("vector", part, cut.word_type, lanes=cut.words)
-        builder.effect("store", stored, memory, _index(first + piece))
+        _store(builder, stored, memory, first + piece)
 
 
 class Shared:
@@ -81,8 +110,8 @@ class Shared:
         self._memory = Value("shared", (), f"memref<{length}x{mlir_type(type)}, #gpu.address_space<workgroup>>", name)
 
     def read(self, addresses: Sequence[Value], after: Value) -> Value:
-        return pack([Value("load", (self._memory, _index(address), after), self.type) for address in addresses])
+        return pack([_load(self._memory, address, self.type, after=(after,)) for address in addresses])
 
     def write(self, addresses: Sequence[Value], value: Value) -> None:
         for address, element in zip(addresses, unpack(value), strict=True):
-            self._builder.effect("store", element, self._memory, _index(address))
+            _store(self._builder, element, self._memory, address)

@@ -13,6 +13,9 @@ from .reducers import Kind, combine, identity
 from .statements import Values
 from .values import Operand, Value, constant, elementwise, maximum, minimum, pack, select, unpack
 
+# From a slot's number and whether it exists, to its item.
+Locate = Callable[[Value, Value], Item]
+
 
 def _shuffle(value: Value, distance: Value, subgroup: int) -> Value:
     """The value of the thread whose number differs by `distance` in its bits."""
@@ -29,15 +32,16 @@ class GpuNest(Nest):
         threads = self.schedule.threads
         self.thread = Value("thread", (), "u32", threads)
         self.thread_bits, self.subgroup_bits = threads.bit_length() - 1, target.lanes.bit_length() - 1
-        self.team_bits = (
-            self.parameter("team").to("u32") if kernel.formula.reduces else constant(self.thread_bits, "u32")
-        )
+        fixed = 0 if self.schedule.solo else None if kernel.formula.reduces else self.thread_bits
+        self.team_bits = self.parameter("team").to("u32") if fixed is None else constant(fixed, "u32")
         self.team = (1 << self.team_bits).to(self.index_type)
         self.tile_bits = self.thread_bits - self.team_bits
         # Neighbouring threads touch neighbouring memory: the next item of a row, or the next column.
         fast_bits = self.tile_bits if self.schedule.column else self.team_bits
         fast, slow = (it.to(self.index_type) for it in (self.thread & (1 << fast_bits) - 1, self.thread >> fast_bits))
         self.member, self.tile_row = (slow, fast) if self.schedule.column else (fast, slow)
+        if self.schedule.solo:
+            self.member = self.index(0)
         self.tile, self.split = self.tile_and_split()
         self.row_exists: Value | None = None
         self._exchanges = 0
@@ -83,28 +87,32 @@ class GpuNest(Nest):
         inside = position < select(number < width, head, length)
         return Item(line | {-1: minimum(position, length - 1)}, 1, valid & inside)
 
-    def _items(self, base: Value, end: Value, count: int, item: Callable[[Value, Value], Item]) -> list[Item]:
-        slots = [base + self.member + self.team * place for place in range(count)]
+    def _items(self, first: Value, step: Value, end: Value, count: int, item: Locate) -> list[Item]:
+        slots = [first + step * place for place in range(count)]
         return [item(minimum(slot, end - 1), slot < end) for slot in slots]
 
     def resident_items(self) -> list[Item]:
-        items = self._items(self.index(0), self.parameter("slots"), self.schedule.unroll, self.body_item)
+        items = self._items(self.member, self.team, self.parameter("slots"), self.schedule.unroll, self.body_item)
         if self.schedule.ragged:
-            items += self._items(self.index(0), self.index(2 * self.schedule.width), 1, self.edge_item)
+            items += self._items(self.member, self.team, self.index(2 * self.schedule.width), 1, self.edge_item)
         return items
 
-    def _sweep(
-        self, begin: Value, end: Value, count: int, item: Callable[[Value, Value], Item], backwards: bool = False
-    ) -> Sweep:
-        step = self.team * count
+    def _sweep(self, begin: Value, end: Value, count: int, item: Locate, again: bool = False) -> Sweep:
+        """Along a row each subgroup takes one run of memory a turn, and leaves when there is none for it."""
+        run, within, start, stride = self.team, self.member, begin, self.team * count
+        if not self.schedule.column:
+            run = minimum(self.team, self.target.lanes)
+            within = self.member & run - 1
+            start += (self.member - within) * count
 
         def sweep(turn: Turn, carried: Values) -> Values:
             def body(base: Value, running: Values) -> Values | None:
-                if backwards:
-                    base = begin + (end - 1 - begin) // step * step - (base - begin)
-                return turn(self._items(base, end, count, item), running)
+                if again:
+                    base = start + (end - 1 - start) // stride * stride - (base - start)
+                items = self._items(base + within, run, end, count, item)
+                return turn([it._replace(last_use=again) for it in items], running)
 
-            return self.builder.loop(begin, end, step, body, carried)
+            return self.builder.loop(start, end, stride, body, carried)
 
         return sweep
 
@@ -135,11 +143,15 @@ class GpuNest(Nest):
     def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
         return pack([value(lane) for lane in range(width)])
 
+    def _hint(self, item: Item) -> str:
+        """What a second sweep has read or written must not push out of the cache what it has yet to read."""
+        return ".cs" if item.last_use and self.target.kind == "cuda" else ""
+
     def read(self, place: Place, item: Item) -> Value:
-        return read_global(place, item.width)
+        return read_global(place, item.width, self._hint(item))
 
     def write(self, place: Place, item: Item, value: Value) -> None:
-        write = functools.partial(write_global, self.builder, place, item.width, value, self.target)
+        write = functools.partial(write_global, self.builder, place, item.width, value, self.target, self._hint(item))
         self.builder.when(both(self.row_exists, item.valid), write)
 
     def running(self, value: Value) -> Value:
@@ -182,6 +194,8 @@ class GpuNest(Nest):
         return self.builder.loop(self.thread & stride - 1, constant(threads, "u32"), stride, gather, [start])
 
     def across_team(self, kind: Kind, value: Value) -> Value:
+        if self.schedule.solo:
+            return value
         self._exchanges += 1
         if self.schedule.column:
             value = self._butterfly(kind, value, self.tile_bits, constant(self.subgroup_bits, "u32"))

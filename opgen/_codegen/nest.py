@@ -32,6 +32,8 @@ class Item(NamedTuple):
     width: int
     valid: Value | None = None
     active: Value | None = None
+    # Whether a second sweep is reading it, after which nothing will.
+    last_use: bool = False
 
 
 class Buffer(NamedTuple):
@@ -214,6 +216,8 @@ class Nest(abc.ABC):
             self.write(self.places(operand, item)[0], item, value)
             return
         bits = narrow(value, self.kernel.formula.slots[operand].dtype, self.target)
+        # NVIDIA's assembler takes a narrow store from a register that holds an f64 for a conversion.
+        bits ^= parameter("zero", bits.type)
         for byte, place in enumerate(self.places(operand, item)):
             self.write(place, item, bits >> 8 * byte)
 
@@ -284,6 +288,8 @@ class Nest(abc.ABC):
         else:
             sweeps = [self.sweep_of_partials()] if self.stage == "finish" else self.sweeps(again=False)
             states = [reducer.finish(sweep(turn, start)) for sweep in sweeps]
+        if self.schedule.column and (self.schedule.solo or not self.target.is_gpu):
+            return states[0]
         return self._fold_team(reducer, states, [None] * len(states))
 
     def _store_outputs(self, stores: Mapping[int, Value], state: State = ()) -> None:

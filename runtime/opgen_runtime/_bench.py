@@ -9,12 +9,11 @@ import numpy as np
 
 from ._cases import Case
 from ._devices import get_device
-from ._devices.base import Device
+from ._devices.base import Device, Memory
 from ._engine import Caller
-from ._host import strided_array
 from ._planning.problem import Plan
 from ._tensor import Tensor
-from ._views import View, dense
+from ._views import View
 
 SECTOR_BYTES = 32
 # Timing data repeats with this period, a prime, so that it is quick to make.
@@ -52,17 +51,25 @@ def floor_bytes(case: Case, plan: Plan) -> int:
     return sum(touched_bytes(view) for view in views if view.size)
 
 
+def repeated(period: bytes, nbytes: int, device: Device) -> Memory:
+    """Memory filled by copies on the device, each as long as all before it."""
+    memory, done = device.allocate(nbytes), min(nbytes, len(period))
+    if done:
+        device.copy(device.upload(np.frombuffer(period, np.uint8)), 0, memory, 0, done)
+    while done < nbytes:
+        device.copy(memory, 0, memory, done, min(done, nbytes - done))
+        done *= 2
+    return memory
+
+
 def timing_arguments(case: Case, device: Device) -> dict[str, Any]:
     """The case's arguments as tensors of ordinary random numbers."""
     random = np.random.default_rng(0)
 
     def make(name: str, view: View) -> Tensor:
-        memory = np.zeros(view.bounds()[1], np.uint8)
-        count = memory.size // view.dtype.itemsize
-        period = random.standard_normal(min(count, _PERIOD)) * (1 if view.dtype.kind in "fV" else 20)
-        whole = period if view.dtype.kind in "fV" else period.astype(np.int64)
-        strided_array(dense((count,), view.dtype), memory)[:] = np.resize(whole.astype(view.dtype), count)
-        return Tensor(view, device.upload(memory), device.name)
+        period = random.standard_normal(_PERIOD)
+        period = period if view.dtype.kind in "fV" else (period * 20).astype(np.int64)
+        return Tensor(view, repeated(period.astype(view.dtype).tobytes(), view.bounds()[1], device), device.name)
 
     return case.with_arrays(make)
 

@@ -73,8 +73,7 @@ class Gpu(Device):
         self._lock = threading.RLock()
         self._idle: dict[int, collections.deque] = {}
         self._timeline = queue.timeline()
-        self._step = self._launches = self._finished = 0
-        self._window = (0, 0)  # The step and the count of launches at which the last one ended.
+        self._step = self._submitted = self._last_fenced = self._finished = 0
         # Buffers that another library's streams may still be using, and owners of memory that our queue may.
         self._lent: collections.deque[hal.Buffer] = collections.deque()
         self._held: collections.deque[tuple[int, object]] = collections.deque()
@@ -82,50 +81,50 @@ class Gpu(Device):
         self._staging_in_use = False
         self._reached = hal.NO_FENCE
         self._small_constant = functools.lru_cache(256)(lambda data: self.upload(np.frombuffer(data, np.uint8)))
-        # IREE feeds CUDA through one stream, which keeps the order; a fence would triple a launch's cost.
-        self._in_order = targets[0].kind == "cuda"
+        self._kind = targets[0].kind
 
     def __del__(self) -> None:
         # A semaphore does not keep its device open, and crashes if it is freed after it.
         self._reached = self._timeline = None  # type: ignore[assignment]
 
-    def _fences(self, signal: bool) -> tuple[hal.Fence, hal.Fence]:
-        """What the next submission waits for and signals."""
-        if self._in_order and not signal:
-            return hal.NO_FENCE, hal.NO_FENCE
-        self._step += 1  # Before the submission, so that no step is signalled twice after a Ctrl-C.
-        return hal.NO_FENCE if self._in_order else self._reached, self._timeline.fence(self._step)
+    def _submit(self, submit: Callable[..., None], *arguments: object, is_kernel: bool = False) -> None:
+        """A kernel waits for no fence, which would cost more than many kernels take.
 
-    def _submit(self, submit: Callable[..., None], *arguments: object, signal: bool = False) -> None:
+        IREE feeds CUDA through one stream, which keeps the order. On Vulkan the barrier that ends each
+        kernel holds back the next, so only copies need fences.
+        """
         with self._lock:
-            self._launches += 1
-            window_ends = self._launches % WINDOW == 0
-            fences = self._fences(signal or window_ends)
-            submit(*arguments, fences)
-            self._reached = fences[1]
-            if window_ends:
-                self._wait(*self._window)
-                self._window = self._step, self._launches
+            fenced = self._kind == "rocm" or (self._kind == "vulkan" and not is_kernel)
+            if not fenced and self._finished < self._last_fenced:
+                self._wait(self._last_fenced)
+            self._step += 1  # Before the submission, so that no step is signalled twice after a Ctrl-C.
+            reached = self._timeline.fence(self._step)
+            submit(*arguments, (self._reached if fenced else hal.NO_FENCE, reached))
+            self._reached, self._submitted = reached, self._step
+            if fenced:
+                self._last_fenced = self._step
+            if self._step % WINDOW == 0:
+                self._wait(self._step - WINDOW)
 
-    def _wait(self, step: int, launches: int) -> None:
-        """Wait for the step that ends so many launches, and let go of what only they needed."""
+    def _wait(self, step: int) -> None:
+        """Wait for a step, and let go of what only the work up to it needed."""
         self._timeline.wait(step)
         with self._lock:
-            self._finished = max(self._finished, launches)
+            self._finished = max(self._finished, step)
             while self._held and self._held[0][0] <= self._finished:
                 self._held.popleft()
 
     def hold_until_done(self, owner: object) -> None:
         """Keep an object until the work queued so far is done. Takes no lock, since finalisers call it."""
-        if self._finished < self._launches:
-            self._held.append((self._launches, owner))
+        if self._finished < self._step:
+            self._held.append((self._step, owner))
 
     def load(self, module: bytes, parallel: bool) -> Runner:
         with self._lock, self._current():
             function = self.queue.load(module)
 
         def run(memories: Sequence[Memory], numbers: Sequence[int]) -> None:
-            self._submit(function, [memory.buffer for memory in memories], numbers)
+            self._submit(function, [memory.buffer for memory in memories], numbers, is_kernel=True)
 
         return run
 
@@ -139,7 +138,7 @@ class Gpu(Device):
         if self._lent:
             self._reclaim_lent()
             return self.allocate(nbytes)
-        if self.targets[0].kind == "vulkan" and size > VULKAN_MAX_BYTES:
+        if self._kind == "vulkan" and size > VULKAN_MAX_BYTES:
             raise Unimplemented(f"Vulkan binds arrays of under 4 GiB, not of {nbytes:,} bytes")
         with self._lock, self._current():
             if size + sum(kept * len(pool) for kept, pool in self._idle.items()) > IDLE_BYTES:
@@ -187,8 +186,8 @@ class Gpu(Device):
 
     def _transfer(self, source: hal.Buffer, start: int, target: hal.Buffer, at: int, nbytes: int) -> None:
         self._staging_in_use = True
-        self._submit(self.queue.copy, source, start, target, at, nbytes, signal=True)
-        self._wait(self._step, self._launches)
+        self._submit(self.queue.copy, source, start, target, at, nbytes)
+        self._wait(self._step)
         self._staging_in_use = False
 
     def upload(self, data: np.ndarray) -> Allocation:
@@ -220,9 +219,7 @@ class Gpu(Device):
 
     def synchronize(self) -> None:
         with self._lock:
-            if self._finished < self._launches:
-                self._submit(self.queue.barrier, signal=True)
-                reached = self._step, self._launches
-            else:
-                reached = 0, 0  # Owners may have been added since the last wait.
-        self._wait(*reached)
+            if self._submitted < self._step:  # The last submission failed, or Ctrl-C cut it short.
+                self._submit(self.queue.barrier)
+            step = self._step
+        self._wait(step)

@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
 
     Each of `threads` handles `unroll` vectors of `width` elements at a time. Vectors lie across rows if
     `column` is set, and else within one. A `ragged` GPU kernel takes rows of any length and alignment
-    and handles their ends element by element.
+    and handles their ends element by element. In a `solo` one, each row has a single thread.
     """
 
     mode: Mode
@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
     width: int
     unroll: int
     ragged: bool = False
+    solo: bool = False
 
 
 class Access(NamedTuple):
@@ -151,6 +152,8 @@ def _misfit_of_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
 
 def max_row_threads(schedule: Schedule, target: Target) -> int:
     """How many threads of a workgroup may share a row."""
+    if schedule.solo:
+        return 1
     return min(target.lanes, schedule.threads // schedule.width) if schedule.mode == "staged" else schedule.threads
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._errors import Unimplemented
 from .._targets import Target
-from .._views import ceil_div
+from .._views import ceil_div, round_up
 from .geometry import Geometry
 from .kernel import (
     NARROW_REACH,
@@ -23,6 +23,7 @@ from .problem import Formula
 
 ACCESS_BYTES = 16
 STAGING_BYTES = 32 * 1024
+CACHED_ROW_BYTES = 128 * 1024
 # A large GPU holds about this many threads at once.
 GPU_THREADS = 2**18
 # Mesa's software driver silently ends a shader's loops after 65,535 turns in all.
@@ -78,77 +79,107 @@ def _cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sched
 
 def _looping(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """Split rows if they are too few to fill the device, or too long for one workgroup."""
+    if not formula.reduces:
+        return schedule
     team = _looping_team(formula, geometry, schedule, target)
     turns = row_slots(geometry, schedule) / (team * schedule.unroll)
     threads = kept_items(geometry, schedule) * team
-    few = threads < GPU_THREADS / 2 and turns > 2 if formula.revisits else threads < 2 * GPU_THREADS and turns > 8
-    if few or turns > MAX_TURNS:
+    # A second dispatch costs two microseconds; and a second read, where outputs need the reduction.
+    enough = GPU_THREADS // 4 if formula.revisits else GPU_THREADS if turns <= 8 else 2 * GPU_THREADS
+    if (threads < enough and turns > (1 if formula.revisits and not schedule.column else 4)) or turns > MAX_TURNS:
         return schedule._replace(mode="split", threads=min(256, schedule.threads))
     return schedule
 
 
 def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule | None:
-    streams, length = _streams(formula, geometry), geometry.length
-    if not streams or not all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in streams):
+    streams = _streams(formula, geometry)
+    if not all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in streams):
         return None
-    threads = min(128, target.max_threads)
-    per_thread = length / _power_of_two(length / 16)
-    schedule = Schedule("staged", False, threads, width, next(n for n in (4, 12, 16) if n >= per_thread))
-    staged_bytes = threads * max(schedule.unroll, width) * sum(itemsize(formula, n) for n in streams)
-    fits = length <= min(16, max_row_threads(schedule, target)) * 16 and staged_bytes <= STAGING_BYTES
-    return schedule if fits else None
+    team = _power_of_two(geometry.length / 12)
+    unroll = next(count for count in (4, 8, 12) if team * count >= geometry.length)
+    schedule = Schedule("staged", False, min(128, target.max_threads), width, unroll)
+    staged_bytes = schedule.threads * round_up(unroll, width) * sum(itemsize(formula, n) for n in streams)
+    return schedule if team <= max_row_threads(schedule, target) and staged_bytes <= STAGING_BYTES else None
+
+
+def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """The smallest that holds the row."""
+    slots = row_slots(geometry, schedule)
+    inputs = sum(formula.slots[n].role == "input" for n in _streams(formula, geometry))
+    if schedule.width == 1:
+        sizes = [(256, 4)]
+    elif schedule.ragged:
+        sizes = [(256, 3), (256, 4), (256, 8)]
+    else:
+        sizes = [(256, 2), (256, 3), (256, 4), (256, 8)]
+    for threads, unroll in sizes:
+        threads = min(threads, target.max_threads)
+        team = min(threads, max(2, _power_of_two(slots / 4)))
+        if slots <= team * unroll and unroll * schedule.width * inputs <= 64:
+            return schedule._replace(mode="resident", threads=threads, unroll=unroll)
+    return None
 
 
 def _gpu_row_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     streams, line = _streams(formula, geometry), geometry.swept[-1].extent
     schedule = Schedule("stream", False, min(256, target.max_threads), width, 4)
     if not streams:
-        schedule = schedule._replace(width=1, unroll=16)
-    elif not is_adjacent(geometry, streams[0], False):
+        return _looping(formula, geometry, schedule._replace(width=1, unroll=16), target)
+    if not is_adjacent(geometry, streams[0], False):
         schedule = schedule._replace(width=1)
     elif line % width or any(phase(geometry, streams[0], schedule)):
         if formula.reduces and (staged := _staged(formula, geometry, width, target)):
             return staged
-        long_enough = line >= 8 * width or (not formula.reduces and len(geometry.swept) == 1 and line >= 2 * width)
-        schedule = schedule._replace(ragged=True) if long_enough else schedule._replace(width=1)
+        schedule = schedule._replace(ragged=True) if line >= 6 * width else schedule._replace(width=1)
     if not formula.reduces:
-        return schedule._replace(unroll=2) if schedule.width > 1 else schedule
-    if formula.revisits:
-        slots = row_slots(geometry, schedule)
-        inputs = sum(formula.slots[n].role == "input" for n in streams)
-        sizes = [(256, 2), (256, 3), (256, 4), (512, 4), (1024, 4)][: 5 if inputs == 1 else 4]
-        if schedule.width == 1:
-            sizes = [(256, 4)]
-        for threads, unroll in sizes:
-            threads = min(threads, target.max_threads)
-            team = max(2, _power_of_two(slots / 4))
-            if team <= threads and slots <= team * unroll:
-                return schedule._replace(mode="resident", threads=threads, unroll=unroll)
-        if schedule.width > 1:
-            schedule = schedule._replace(threads=target.max_threads, unroll=4 if inputs == 1 else 2)
+        short_lines = schedule.ragged and len(geometry.swept) > 1 and line < 64 * width
+        return schedule._replace(unroll=8 if schedule.width == 1 else 1 if short_lines else 2)
+    if not formula.revisits:
+        return _looping(formula, geometry, schedule._replace(unroll=2) if schedule.ragged else schedule, target)
+    if resident := _resident_row(formula, geometry, schedule, target):
+        return resident
+    if schedule.width > 1:
+        # One or two workgroups to a multiprocessor, so that caches still hold the row for the second sweep.
+        inputs = [n for n in streams if formula.slots[n].role == "input"]
+        threads = 512 if geometry.length * itemsize(formula, streams[-1]) <= CACHED_ROW_BYTES else 1024
+        unroll = min(8, max(2, 32 // (width * max(1, len(inputs)))))
+        schedule = schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
     return _looping(formula, geometry, schedule, target)
 
 
 def _gpu_column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
-    streams, threads = _streams(formula, geometry), min(256, target.max_threads)
-    schedule = Schedule("stream", True, threads, 1, 8)
-    if streams and is_adjacent(geometry, streams[0], True):
-        # Below a whole access, four bytes a thread is the one step that is worth its kernels.
-        for candidate in (width, max(1, width // 4)):
-            wider = schedule._replace(width=candidate, unroll=4 if candidate == width else 8)
-            if geometry.kept[-1].extent % candidate == 0 and not any(phase(geometry, streams[0], wider)):
-                schedule = wider
-                break
+    streams, length, columns = _streams(formula, geometry), geometry.length, geometry.kept[-1].extent
+    scalar = Schedule("stream", True, min(256, target.max_threads), 1, 8)
+
+    def widened(to: int) -> Schedule | None:
+        schedule = scalar._replace(width=to)
+        adjacent = streams and is_adjacent(geometry, streams[0], True) and columns % to == 0
+        return schedule if adjacent and not any(phase(geometry, streams[0], schedule)) else None
+
+    # Below a whole access, four bytes a thread is the one step that is worth its kernels.
+    narrow = widened(max(1, width // 4)) or scalar
+    schedule = widened(width) or narrow
+    threads = min(128, target.max_threads)
     if formula.revisits:
-        # A team leaves at least 128 contiguous bytes, or the whole of a narrow array, to each access.
-        across = min(_power_of_two(geometry.kept[-1].extent / schedule.width), 32 if schedule.width < width else 8)
-        most = max(1, 32 // schedule.width) if schedule.width < width else 32 // min(schedule.width, 8)
-        for unroll in sorted({min(most, 4), most * 3 // 4 if most > 8 else most, most}):
-            if geometry.length <= unroll:
-                return schedule._replace(mode="resident", unroll=unroll)
-        if geometry.length <= most * max(1, threads // across):
-            return schedule._replace(mode="resident", unroll=most)
-    return _looping(formula, geometry, schedule, target)
+        if length <= 4 and schedule.width > narrow.width:
+            return schedule._replace(mode="resident", threads=threads, unroll=4, solo=True)
+        if length <= 24 and narrow.width <= 2:
+            resident = narrow._replace(mode="resident", unroll=8 if length <= 8 else 24)
+            # Narrow types are short of instructions; wider ones run faster with fewer threads in flight.
+            return resident._replace(threads=threads, solo=True) if width > 4 else resident
+        if (
+            length <= 24 * (scalar.threads // min(target.lanes, _power_of_two(columns / narrow.width)))
+            and narrow.width <= 2
+        ):
+            return narrow._replace(mode="resident", unroll=24)
+    elif length <= 2 or _looping_team(formula, geometry, schedule, target) == 1:
+        unroll = 2 if length <= 2 else 12 if schedule.width == 1 and width > 4 else min(8, 32 // schedule.width)
+        alone = schedule._replace(threads=threads, unroll=unroll, solo=True)
+        if _looping(formula, geometry, alone, target) == alone:
+            return alone
+    return _looping(
+        formula, geometry, schedule._replace(unroll=min(8, (32 if formula.revisits else 64) // schedule.width)), target
+    )
 
 
 def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
@@ -177,8 +208,8 @@ def _looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targ
     """Few threads to a row keep the combining cheap; more are taken while the device is not full."""
     slots, items = row_slots(geometry, schedule), kept_items(geometry, schedule)
     useful = min(schedule.threads, _power_of_two(slots / schedule.unroll))
-    if not formula.reduces:
-        return schedule.threads
+    if not formula.reduces or schedule.solo:
+        return max_row_threads(schedule, target)
     if not schedule.column:
         if formula.revisits:
             return useful
@@ -203,7 +234,7 @@ def _gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         return Spread(team)
     wanted = ceil_div((2 if formula.revisits else 8) * GPU_THREADS, kept_items(geometry, schedule) * team)
     # Whoever combines the partial results reads all of a row's.
-    most = team * (4 if formula.revisits else 16)
+    most = team * (4 if formula.revisits else 8)
     return Spread(team, max(1, min(wanted, most, turns), ceil_div(turns, MAX_TURNS)))
 
 

@@ -1,0 +1,90 @@
+"""Every kind of kernel, at and around the lengths where its loops end."""
+
+import numpy as np
+import pytest
+
+import opgen
+from opgen._candidates import candidates
+from opgen._tuner import Forcing
+from opgen_runtime._cases import Case
+from opgen_runtime._devices import get_device
+from opgen_runtime._engine import Choice
+from opgen_runtime._operators import Operators
+from opgen_runtime._planning.geometry import geometry_of
+from opgen_runtime._planning.kernel import general_kernel, misfit
+from opgen_runtime._planning.rules import default_spread
+from opgen_runtime._targets import parse_target
+from opgen_runtime._verify.check import check_case
+
+LENGTHS = [1, 2, 7, 8, 9, 31, 32, 33, 95, 97, 255, 256, 257, 1023, 1024, 1025, 2048, 2049, 9001]
+
+
+def planned(entry):
+    case = Case.from_entry(entry)
+    problem = case.planned()[0].problems[0]
+    return case, problem.formula, geometry_of(problem)
+
+
+def check(case, geometry, choice, device):
+    outcome = check_case(Operators(Forcing(opgen._operators._source, geometry, choice)), case, device)
+    assert outcome.status == "passed", (case.flags(), choice.kernel.schedule, choice.spread, outcome.message)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"op": "log_softmax", "shape": "5x9003", "offset": 3, "out": "x"},
+        {"op": "softmax", "shape": "2x700x12", "axis": 1},
+        {"op": "prelu_backward", "shape": "9x3x211"},
+        {"op": "max", "shape": "3x5001", "dtype": "f16"},
+    ],
+    ids=lambda entry: entry["op"],
+)
+def test_each_mode_is_right_under_every_spread(device, entry):
+    case, formula, geometry = planned(entry)
+    choices = candidates(formula, geometry, get_device(device).targets[0])
+    one_for_each_mode = {choice.kernel.schedule.mode: choice.kernel for choice in reversed(choices)}
+    assert {"stream", "split"} <= one_for_each_mode.keys()
+    for choice in choices:
+        if choice.kernel in one_for_each_mode.values():
+            check(case, geometry, choice, device)
+
+
+@pytest.mark.parametrize("op", ["softmax", "argmin"])
+def test_the_general_kernel_takes_any_length_axis_and_strides(device, op):
+    target = get_device(device).targets[0]
+    for length in LENGTHS:
+        for axis, strides in ((1, None), (0, [-1, length + 3])):
+            shape = [length, 3][:: 1 - 2 * axis]
+            case, formula, geometry = planned(
+                {"op": op, "shape": shape, "axis": axis} | ({"strides": strides} if strides else {})
+            )
+            kernel = general_kernel(formula, geometry, target, 2)
+            assert misfit(kernel, geometry, target) is None
+            check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), device)
+
+
+def test_f64_is_stored_whole_at_any_byte_offset(device):
+    entry = {"op": "prelu", "shape": "10x17", "dtype": "f64", "out": {"byte_strides": "160x9"}}
+    assert check_case(opgen._operators, Case.from_entry(entry), device).status == "passed"
+
+
+@pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cuda:sm_90", "rocm:gfx942", "vulkan:llvmpipe"])
+@pytest.mark.parametrize("op", ["softmax", "softmax_backward", "prelu", "prelu_backward", "argmax"])
+def test_the_default_always_fits(target, op):
+    target = parse_target(target)
+    for dtype in ("f64", "f32", "bf16") + ("s8",) * ("backward" not in op):
+        for length in [*LENGTHS, 70_000, 2**21 + 1]:
+            for shape in ([1, length], [600, length], [3, length, 6], [length, 5, 64], [2, 3, length]):
+                entry = {"op": op, "shape": shape, "dtype": dtype} | ({} if "prelu" in op else {"axis": 1})
+                case, _, geometry = planned(entry)
+                choice = opgen._operators._source.choose(case.planned()[0].problems[0], geometry, [target])
+                assert misfit(choice.kernel, geometry, target) is None, entry
+                assert choice.spread.team <= choice.kernel.schedule.threads or not target.is_gpu, entry
+
+
+def test_queued_calls_see_each_others_results(gpu):
+    x = opgen.asarray(np.zeros(1 << 20, np.float32), device=gpu)
+    for _ in range(150):
+        x = opgen.transform(lambda v: v + 5, x[::-1])
+    assert (x.numpy() == 750).all()

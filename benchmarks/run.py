@@ -1,0 +1,124 @@
+"""Runs the benchmark set, and writes JSON, a table and a chart. See docs/performance.md."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+# NumPy asks for huge pages for large arrays. This has torch do the same, so that allocating costs all alike.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+os.environ.setdefault("KMP_BLOCKTIME", "5")
+
+import cases
+import report
+import torch
+from contenders import Contender, contenders, disagreement
+from onednn import OneDnn
+from timers import kernel_seconds, wall_seconds
+
+import opgen
+import opgen_runtime
+from opgen_runtime._bench import floor_bytes, repeated
+from opgen_runtime._cases import Case
+from opgen_runtime._devices import get_device
+from opgen_runtime._devices.cpu import thread_count
+from opgen_runtime._verify.check import check_case
+
+PEERS = {"cpu": ["torch", "torch.compile", "numpy"], "cuda": ["torch", "torch.compile"]}
+COPY_BYTES = 1 << 29
+# Peers round after each step, so they are only held to computing the same thing.
+PEER_TOLERANCE = 0.05
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("benchmark"), help="written with .json, .md and .svg")
+    parser.add_argument("--set", choices=["benchmark", "others"], default="benchmark")
+    parser.add_argument("--cases", type=int, nargs="+", help="only these, counted from 0")
+    parser.add_argument("--peers", nargs="*", help="by default, all that the device has")
+    parser.add_argument("--onednn", metavar="LIBDNNL", help="the path of oneDNN's library, to time it too")
+    parser.add_argument("--bundle", help="a bundle, to time it too")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile and check before the timing")
+    return parser.parse_args()
+
+
+def _engines(options: argparse.Namespace) -> dict[str, Any]:
+    bundle = {"bundle": opgen_runtime.load(options.bundle, device=options.device)} if options.bundle else {}
+    return {"opgen": opgen._operators, **bundle}
+
+
+def _check(entry: dict[str, Any], options: argparse.Namespace) -> list[str]:
+    """Verify opgen against its reference, and each peer against opgen. Leaves everyone's caches warm."""
+    case, engines = Case.from_entry(entry), _engines(options)
+    outcomes = {name: check_case(engine, case, options.device) for name, engine in engines.items()}
+    faults = [f"{name}: {it.status}: {it.message}" for name, it in outcomes.items() if it.status != "passed"]
+    ours, *others = contenders(case, options.device, engines, options.peers, options.onednn and OneDnn(options.onednn))
+    expected = ours.call()
+    for peer in others[len(engines) - 1 :]:
+        if (distance := disagreement(expected, peer.call())) > PEER_TOLERANCE:
+            print(f"    {peer.name} is {distance:.2g} away from opgen on {case.flags()}")
+    return faults
+
+
+def _copier(device_name: str) -> Contender:
+    """The memory limit: the device's own copy, and on the CPU one that uses every thread."""
+    device = get_device(device_name)
+    if device.targets[0].kind in PEERS:
+        source, target = (torch.randn(COPY_BYTES // 4, device=device.name) for _ in range(2))
+        return Contender("copy", lambda: target.copy_(source), torch.cuda.synchronize if device.is_gpu else int)
+    ours, theirs = (repeated(bytes(range(251)), COPY_BYTES, device) for _ in range(2))
+    return Contender("copy", lambda: device.copy(ours, 0, theirs, 0, COPY_BYTES), device.synchronize)
+
+
+def main() -> int:
+    options = _options()
+    device, kind = get_device(options.device), get_device(options.device).targets[0].kind
+    options.peers = PEERS.get(kind, []) if options.peers is None else options.peers
+    torch.set_num_threads(thread_count())
+    entries = cases.BENCHMARK if options.set == "benchmark" else cases.OTHER_SHAPES
+    entries = [entries[number] for number in options.cases or range(len(entries))]
+    with ProcessPoolExecutor(options.jobs, mp_context=get_context("spawn")) as pool:
+        faults = list(pool.map(_check, entries, [options] * len(entries)))
+
+    engines, copier, onednn = _engines(options), _copier(options.device), options.onednn and OneDnn(options.onednn)
+    rows, kept = [], []
+    for entry, found in zip(entries, faults):
+        case = Case.from_entry(entry)
+        field = [*contenders(case, options.device, engines, options.peers, onednn), copier]
+        wall = wall_seconds(field, 0.05, settle=not device.is_gpu)
+        rows.append({"case": entry, "bytes": floor_bytes(case, case.planned()[0]), "faults": found, "wall": wall})
+        print(
+            report.label(entry),
+            *(f"{name} {it * 1e6:.0f} us" for name, it in wall.items()),
+            *found,
+            sep=" | ",
+            flush=True,
+        )
+        kept += [field] * (kind == "cuda")
+    # The profiler slows launches even after it has stopped, so it comes last.
+    for row, field in zip(rows, kept):
+        row["kernel"] = kernel_seconds(field)
+
+    about = {
+        "device": device.model,
+        "driver": device.driver,
+        "target": str(device.targets[0]),
+        "torch": torch.__version__,
+    }
+    about |= {"onednn": onednn.version} if onednn else {}
+    run = {"command": shlex.join(["python", *sys.argv]), **about, "copy_bytes": 2 * COPY_BYTES, "rows": rows}
+    options.out.with_suffix(".json").write_text(json.dumps(run, indent=1) + "\n")
+    options.out.with_suffix(".md").write_text(report.table(run))
+    report.chart(run, options.out.with_suffix(".svg"))
+    print(*report.summary(run), sep="\n")
+    return int(any(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

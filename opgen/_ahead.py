@@ -4,27 +4,40 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 
 import opgen
+from opgen_runtime._cases import Case
 from opgen_runtime._engine import Step
 from opgen_runtime._targets import Target
 from opgen_runtime._verify.check import Outcome, reporting_outcome
 from opgen_runtime._verify.runner import Check
 
+from ._cache import cached_module
 from ._compiler import in_parallel
+from ._forms import sources
 from ._progress import shown
 
 _COMPILED = Outcome("compiled")
 
 
-def compile_checks(checks: Sequence[Check], target: Target, progress: bool = False) -> list[Outcome]:
-    """For each check: compiled, unsupported or failed."""
+def _builders(case: Case, form: str, target: Target) -> dict[Hashable, Callable[[], object]]:
+    """What builds each module of a case. Many cases share a scheduled kernel, so its IR is written only then."""
+    if form != "scheduled":
+        return {source: functools.partial(cached_module, source) for source in sources(case, form, target)}
     compiler = opgen._operators._source
+    kernels = (Step(problem, compiler, [target]).choice.kernel for problem in case.planned()[0].problems)
+    return {kernel: functools.partial(compiler.module, kernel, target) for kernel in kernels}
+
+
+def compile_checks(
+    checks: Sequence[Check], target: Target, form: str = "scheduled", progress: bool = False
+) -> list[Outcome]:
+    """For each check: compiled, unsupported or failed."""
     builders: dict[Hashable, Callable[[], object]] = {}
 
     def plan(check: Check, needs: list[Hashable]) -> Outcome:
-        for problem in (problem for case in check.cases for problem in case.planned()[0].problems):
-            kernel = Step(problem, compiler, [target]).choice.kernel
-            builders[kernel] = functools.partial(compiler.module, kernel, target)
-            needs.append(kernel)
+        for case in check.cases:
+            modules = _builders(case, form, target)
+            builders.update(modules)
+            needs += modules
         return _COMPILED
 
     def build(key: Hashable) -> Outcome:

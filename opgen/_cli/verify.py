@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-import opgen
 from opgen_runtime._bundle import commands
 from opgen_runtime._devices import get_device
 from opgen_runtime._errors import InvalidArgument
@@ -20,6 +19,7 @@ from opgen_runtime._verify.suites.quick import examples
 
 from .._ahead import compile_checks
 from .._compiler import resolve_target
+from .._forms import FORMS, operators_for
 from . import options
 
 Subject = Annotated[
@@ -38,14 +38,15 @@ Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only every N-th 
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the data and of the sample.")]
 Device = Annotated[str | None, typer.Option(help="cpu (the default), cuda, rocm or vulkan, optionally with :N.")]
 Chip = Annotated[str | None, typer.Option("--target", help="Only compile, for a chip such as rocm:gfx942.")]
+Form = Annotated[str, typer.Option(help=f"What is compiled: {', '.join(FORMS)}.", autocompletion=lambda: FORMS)]
 JunitFile = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Write the report as JUnit XML too.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only what failed or is unsupported, and the totals.")]
 
 
-def _compiled(checks: Sequence[Check], target: Target, report: Report, command: str) -> Iterator[Result]:
+def _compiled(checks: Sequence[Check], target: Target, form: str, report: Report, command: str) -> Iterator[Result]:
     # A check of an expected error has no kernel.
     checks = [check for check in checks if check.cases]
-    for check, outcome in zip(checks, compile_checks(checks, target, sys.stderr.isatty())):
+    for check, outcome in zip(checks, compile_checks(checks, target, form, sys.stderr.isatty())):
         report.results.append(check.result(outcome, 0.0, f"{command} --target {target}"))
         yield report.results[-1]
 
@@ -64,6 +65,7 @@ def verify(
     seed: Seed = 0,
     device: Device = None,
     target: Chip = None,
+    form: Form = "scheduled",
     json_file: options.JsonFile = None,
     junit_file: JunitFile = None,
     quiet: Quiet = False,
@@ -75,7 +77,7 @@ def verify(
     """
     describes_call = any(it is not None for it in (shape, dtype, layout, axis)) or bool(settings)
     if op is not None and commands.is_bundle(op):
-        if describes_call or suites or target is not None:
+        if describes_call or suites or target is not None or form != "scheduled":
             raise InvalidArgument("a bundle is verified on its own cases; choose among its kernels with --only")
         raise typer.Exit(commands.verify(op, "opgen", device, only, sample, shard, seed, json_file, junit_file, quiet))
     if op is None and describes_call:
@@ -88,6 +90,7 @@ def verify(
         if path.is_dir() or not path.parent.is_dir():
             raise InvalidArgument(f"cannot write {path}: {'it is a' if path.is_dir() else 'there is no such'} folder")
 
+    operators = operators_for(form)
     runs_on = None if target is not None else get_device("cpu" if device is None else device)
     chip = runs_on.targets[0] if runs_on else resolve_target(str(target))
     if op is None:
@@ -100,13 +103,14 @@ def verify(
     checks = [check for group in groups for check in select(group, sample=sample, seed=seed)]
     checks = select(checks if only is None else named(checks, only), shard)
 
-    report, command = Report(", ".join(names), runs_on, str(chip)), "opgen verify {}"
+    report = Report(", ".join(names), runs_on, str(chip), form)
+    command = "opgen verify {}" + f" --form {form}" * (form != "scheduled")
     if runs_on:
         # What does not compile fails again when it runs, and is reported then.
-        compile_checks(checks, chip, sys.stderr.isatty())
-        results = run_checks(checks, opgen._operators, report, seed, command)
+        compile_checks(checks, chip, form, sys.stderr.isatty())
+        results = run_checks(checks, operators, report, seed, command)
     else:
-        results = _compiled(checks, chip, report, command)
+        results = _compiled(checks, chip, form, report, command)
     for result in results:
         if not quiet or result.outcome.status in ("failed", "unsupported"):
             print(result.line(), flush=True)

@@ -9,8 +9,8 @@ from opgen_runtime._cases import Case
 from opgen_runtime._errors import InvalidArgument, OpgenError, Unimplemented
 from opgen_runtime._planning.problem import Plan
 from opgen_runtime._verify.check import check_case
+from opgen_runtime._verify.host_memory import host_memory
 from opgen_runtime._verify.periodic import period_of
-from opgen_runtime._verify.runner import host_memory
 
 from . import calls
 from .batch import Problem

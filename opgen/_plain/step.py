@@ -29,6 +29,7 @@ class PlainStep:
 
     def __init__(self, ports: Sequence[Port], runner: Runner) -> None:
         self._ports, self._runner = ports, runner
+        self.workspace_bytes = sum(port.nbytes for port in ports if port.role != "output" or port.view is None)
         self._starts = [port.start for port in ports if port.role == "output" and port.view is not None]
 
     def run(self, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ from .._devices.base import Device
 from .._host import logical_array, strided_array
 from .._tensor import Tensor
 from .._views import View
+from .host_memory import host_buffer
 from .pieces import for_each, raw, spans
 
 GUARD_BYTES = 256
@@ -24,7 +25,7 @@ def _padded(values: np.ndarray, view: View) -> np.ndarray:
 
 
 def _copy(memory: np.ndarray) -> np.ndarray:
-    copy = np.empty_like(memory)
+    copy = host_buffer(memory.size)
     for_each(lambda span: np.copyto(copy[span], memory[span]), spans(memory.size))
     return copy
 
@@ -48,7 +49,7 @@ class Guarded:
         self.view = view._replace(offset=view.offset + GUARD_BYTES)
         self._device = device
         low, high = self.view.bounds()
-        self._before = np.empty(high + GUARD_BYTES, np.uint8)
+        self._before = host_buffer(high + GUARD_BYTES)
         self._has_gaps = view.nbytes != view.like().nbytes or view.like().placement() != view.placement()
         guards = spans(self._before.size) if self._has_gaps else [slice(0, low), slice(high, None)]
         for_each(lambda span: self._before[span].fill(FILLER), guards)
@@ -70,7 +71,7 @@ class Guarded:
     def _now(self, span: slice) -> np.ndarray:
         if not self._device.is_gpu:
             return self.tensor._memory[span]
-        data = np.empty(span.stop - span.start, np.uint8)
+        data = host_buffer(span.stop - span.start)
         # The device is locked while it copies, so the pages are better mapped first.
         for_each(lambda piece: data[piece][::4096].fill(0), spans(data.size))
         self._device.download(self.tensor._memory, span.start, data)

@@ -39,7 +39,7 @@ class Result(NamedTuple):
 class Report:
     """`device` is None where kernels were only compiled, for `target`."""
 
-    def __init__(self, title: str, device: Device | None, target: str = "") -> None:
+    def __init__(self, title: str, device: Device | None, target: str = "", form: str = "scheduled") -> None:
         self.results: list[Result] = []
         self.about = {
             "title": title,
@@ -47,6 +47,7 @@ class Report:
             "model": device.model if device else "",
             "driver": device.driver if device else "",
             "target": target or (str(device.targets[0]) if device else ""),
+            "form": form,
             "opgen": __version__,
             "iree": runtime_version(),
         }

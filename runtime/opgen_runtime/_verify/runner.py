@@ -1,8 +1,8 @@
 """Checks, and running many of them at once."""
 
 import collections
+import contextlib
 import functools
-import os
 import random
 import re
 import shlex
@@ -17,6 +17,7 @@ from .._dtypes import dtype_name
 from .._errors import InvalidArgument
 from .._operators import Operators
 from .check import Outcome, check_case, reporting_outcome
+from .host_memory import host_memory, recycling, release_idle
 from .report import Report, Result
 
 # The share of the host's memory that running checks may hold together.
@@ -91,10 +92,6 @@ def parse_shard(shard: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
-
-
 def run_checks(
     checks: Sequence[Check], operators: Operators, report: Report, seed: int = 0, command: str = "opgen verify {}"
 ) -> Iterator[Result]:
@@ -114,13 +111,16 @@ def run_checks(
     waiting = collections.deque(checks)
     running: dict[Future[Result], int] = {}
     unreported: collections.deque[Future[Result]] = collections.deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
+    with recycling(), contextlib.ExitStack() as stack:
+        pool = ThreadPoolExecutor(threads)
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         while waiting or running:
             # A check that is larger than the budget runs alone.
             while waiting and len(running) < threads:
                 if running and sum(running.values()) + waiting[0].nbytes > budget:
                     break
+                if waiting[0].nbytes > budget:
+                    release_idle()
                 unreported.append(pool.submit(run, waiting[0]))
                 running[unreported[-1]] = waiting.popleft().nbytes
             for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -128,5 +128,3 @@ def run_checks(
             while unreported and unreported[0] not in running:
                 report.results.append(unreported.popleft().result())
                 yield report.results[-1]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -20,8 +20,9 @@ from ..._tensor import Tensor
 from ..._views import View, dense
 from ..check import Outcome, poison
 from ..compare import Verdict, compare, reshaped
+from ..host_memory import host_memory
 from ..periodic import Period, is_summed, period_case, period_reference
-from ..runner import Check, host_memory
+from ..runner import Check
 
 ELEMENTS = 2**32
 # A prime, so that an index that wraps at a power of two meets other data.
@@ -41,6 +42,7 @@ ENTRIES: list[dict[str, Any]] = [
     {"op": "soft_margin_loss_backward", "shape": "4099", "dtype": "bf16", "reduction": "sum", "dy": 1.5},
     {"op": "argmax", "shape": "4099", "dtype": "s8"},
     {"op": "min", "shape": "57x73", "dtype": "s8", "axis": 1, "index_dtype": "s32"},
+    {"op": "transform", "shape": "4099", "dtype": "s8", "function": "x0 * x1 + 5"},
 ]
 
 

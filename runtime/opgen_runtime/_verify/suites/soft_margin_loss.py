@@ -46,8 +46,8 @@ def _judge(number: int, got: np.ndarray, expected: Expected) -> str | None:
 
 
 def checks(kind: str) -> Iterator[Check]:
-    for direction, dtype, reduction, (number, layout) in itertools.product(
-        ("forward", "backward"), ("f32", "f16", "bf16"), ("none", "mean", "sum"), enumerate(LAYOUTS)
+    for (number, layout), dtype, direction, reduction in itertools.product(
+        enumerate(LAYOUTS), ("f32", "f16", "bf16"), ("forward", "backward"), ("none", "mean", "sum")
     ):
         shape, _, strides = layout.partition(":")
         size = math.prod(parse_shape(shape))

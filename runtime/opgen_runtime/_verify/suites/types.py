@@ -1,20 +1,26 @@
 """One small case for each operator and each type that it takes."""
 
+import itertools
 from collections.abc import Iterator
 
 from ..._cases import Case
 from ..._dtypes import DTYPES
 from ..._errors import InvalidArgument, Unimplemented
-from ..._operators import OPERATORS
+from ..._operators import OPERATORS, find_operator
 from ..runner import Check, case_check
 
 
+def _examples(op: str, dtype: str) -> Iterator[Case]:
+    """The operator's examples that are still valid with this type."""
+    for entry in find_operator(op).definition.examples:
+        try:
+            case = Case.from_entry({"op": op, **entry, "dtype": dtype})
+            case.planned()
+        except (InvalidArgument, Unimplemented):
+            continue
+        yield case
+
+
 def checks(kind: str) -> Iterator[Check]:
-    for op, function in OPERATORS.items():
-        for dtype in DTYPES:
-            try:
-                case = Case.from_entry({"op": op, **function.definition.examples[0], "dtype": dtype})  # type: ignore[attr-defined]
-                case.planned()
-            except (InvalidArgument, Unimplemented):
-                continue
-            yield case_check(case)
+    for op, dtype in itertools.product(OPERATORS, DTYPES):
+        yield from map(case_check, itertools.islice(_examples(op, dtype), 1))

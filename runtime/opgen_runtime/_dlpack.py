@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._dtypes import DTYPES, bits_dtype, dtype_name
+from ._dtypes import DTYPES, bits_dtype
 from ._errors import Unimplemented
 from ._host import bytes_at, never_free, strided_array
 from ._views import Shape, View, dense
@@ -87,6 +87,10 @@ def _contents(capsule: Any) -> _Managed | _Versioned:
     raise BufferError(f"its capsule is used up, or not of DLPack {VERSION[0]}")
 
 
+def can_share(view: View) -> bool:
+    return not view.blocks and view.dtype in _TYPE_CODES
+
+
 def device_code(device: str) -> tuple[int, int]:
     kind, _, number = device.partition(":")
     if kind not in _DEVICE_CODES:
@@ -115,10 +119,8 @@ def make_capsule(view: View, base: int, device: str, owner: Any, *, versioned: b
     NumPy makes it, from an array that is never read, and we correct what NumPy cannot say. Its deleter is
     safe on any thread, during an exception and at exit, which one written in Python would not be.
     """
-    if view.blocks:
-        raise BufferError("DLPack has no blocked layouts; convert the tensor with asarray(t, layout='abx')")
-    if view.dtype not in _TYPE_CODES:
-        raise BufferError(f"the type {dtype_name(view.dtype)} cannot be shared")
+    if not can_share(view):
+        raise BufferError("DLPack has only plain numbers in strided layouts, not records or blocked layouts")
     bits = view._replace(dtype=bits_dtype(view.dtype))
     stand_in = strided_array(bits, bytes_at(base, view.bounds()[1], owner))
     capsule = stand_in.__dlpack__(max_version=VERSION if versioned else None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ._devices import get_device
 from ._devices.base import Device
+from ._dlpack import can_share
 from ._tensor import Array, Foreign, Tensor, to_device
 from ._views import View
 
@@ -19,7 +20,7 @@ class ForeignCall:
         self._run, self._outputs, self._device = run, outputs, device
 
     def _allocate(self, view: View, model: Tensor) -> Tensor | None:
-        if not isinstance(model, Foreign) or view.blocks or model._device != self._device.name:
+        if not isinstance(model, Foreign) or not can_share(view) or model._device != self._device.name:
             return None
         if (array := model._library.empty(view, model._array)) is not None:
             return Foreign("out", array, model._library)
@@ -47,6 +48,6 @@ class ForeignCall:
 def _answer(result: Any, out: Array | None, model: Tensor) -> Any:
     if isinstance(result, Foreign):
         return result._array
-    if out is not None or not isinstance(model, Foreign) or result._view.blocks:
+    if out is not None or not isinstance(model, Foreign) or not can_share(result._view):
         return result
     return model._library.adopt(to_device(result, get_device(model._device)), model._array)

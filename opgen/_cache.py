@@ -12,7 +12,7 @@ import platformdirs
 
 from opgen_runtime._files import replacing
 
-from ._compile import Source, compile_module, compiler_version
+from ._compile import Source, compile_module, compiler_version, no_fork
 
 _CHECKSUM_BYTES = 32
 
@@ -63,7 +63,8 @@ def cached_module(source: Source, compile: Callable[[Source], bytes] = compile_m
     """The module, compiled at most once however many ask at the same time."""
     if (module := lookup(source)) is not None:
         return module
-    import filelock  # Slow to import, and a warm cache never needs it.
+    with no_fork:
+        import filelock  # Slow to import, and a warm cache never needs it.
 
     # Few lock files, never deleted: deleting one would let two holders in.
     lock = filelock.FileLock(cache_directory() / "locks" / cache_key(source)[:3])

@@ -6,9 +6,13 @@ import functools
 import importlib.metadata
 import os
 import shlex
+import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 from opgen_runtime._errors import CompileError, InvalidArgument
@@ -21,7 +25,11 @@ _VULKAN_CHIPS = {"llvmpipe": "llvmpipe", "nvidia": "ampere", "amd": "rdna2"}
 # The scheduled form starts where IREE's tensor passes end; skipping them saves two thirds of the time.
 SCHEDULED_FLAGS = ("--compile-from=stream",)
 
-_running: set[subprocess.Popen] = set()
+_running: dict[subprocess.Popen, threading.Thread] = {}
+_stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+# Held where a fork would hang somebody: a child would keep a starting compiler's pipes open, or wait for
+# ever for an import that another thread had begun.
+no_fork = threading.RLock()
 
 
 class Source(NamedTuple):
@@ -57,7 +65,8 @@ def compiler_version() -> str:
 @functools.cache
 def _compiler() -> str:
     """The native program. Killing IREE's Python launcher would leave it running."""
-    from iree.compiler.tools.binaries import find_tool  # Slow to import, and a warm cache never needs it.
+    with no_fork:
+        from iree.compiler.tools.binaries import find_tool  # Slow to import, and a warm cache never needs it.
 
     return find_tool("iree-compile")
 
@@ -77,33 +86,63 @@ def _failure(source: Source, command: Sequence[str], reason: str) -> CompileErro
     return CompileError(f"{reason}\nThe IR is in {kept.name}. To repeat:\n  {repeat}")
 
 
+def _start(command: Sequence[str], ir: str) -> subprocess.Popen:
+    # From a file: a pipe would not end while a process forked meanwhile held it open.
+    with tempfile.TemporaryFile() as text:
+        text.write(ir.encode())
+        text.seek(0)
+        with no_fork:
+            if threading.current_thread() in _stopped:
+                raise CancelledError
+            process = subprocess.Popen(command, stdin=text, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+            _running[process] = threading.current_thread()
+    return process
+
+
 def compile_module(source: Source) -> bytes:
     """Compile in a subprocess, since IREE can crash or run for ever."""
     # With the source on standard input no path enters the module, so equal sources give equal bytes.
     command = [_compiler(), "-", *source.flags, "--mlir-disable-threading"]
-    seconds, pipe = _time_limit(), subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as process:
-        _running.add(process)
+    seconds = _time_limit()
+    with _start(command, source.ir) as process:
         try:
-            module, messages = process.communicate(source.ir.encode(), timeout=seconds)
+            module, messages = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             reason = f"IREE did not finish in {seconds:g} s; OPGEN_COMPILE_SECONDS sets the limit."
             raise _failure(source, command, reason) from None
         finally:
             process.kill()
-            _running.discard(process)
+            _running.pop(process, None)
+    if threading.current_thread() in _stopped:
+        raise CancelledError
+    if process.returncode == -signal.SIGINT:  # A terminal's Ctrl-C reaches the compiler too.
+        raise CompileError("IREE was interrupted")
     if process.returncode:
         first_lines = (line[:300] for line in messages.decode(errors="replace").splitlines()[:6])
         raise _failure(source, command, "\n".join([f"IREE ended with status {process.returncode}:", *first_lines]))
     return module
 
 
-@atexit.register
-def stop_compilers() -> None:
-    """End the compilations that other threads are waiting for."""
-    for process in list(_running):
+def stop_compilers(threads: Iterable[threading.Thread]) -> None:
+    """End these threads' compilations, and let them start no more."""
+    with no_fork:
+        _stopped.update(threads)
+        processes = [process for process, thread in _running.copy().items() if thread in _stopped]
+    for process in processes:
         process.kill()
+    for process in processes:
+        process.wait()
+
+
+@atexit.register
+def stop_other_threads_compilers() -> None:
+    stop_compilers(set(threading.enumerate()) - {threading.current_thread()})
+
+
+def _after_fork() -> None:
+    _running.clear()
+    no_fork.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_running.clear)
+    os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork)

@@ -1,6 +1,7 @@
 """The kernel source that compiles on first use."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
@@ -62,15 +63,15 @@ class Compiler(KernelSource):
 
 
 def in_parallel(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
-    """Run jobs that mostly wait for the compiler, and yield each as it ends. Ctrl-C ends them all."""
+    """Run jobs that mostly wait for the compiler, and yield each as it ends. Ctrl-C or an error ends them all."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ThreadPoolExecutor(cores + 1) as pool:
+    threads: list[threading.Thread] = []
+    with ThreadPoolExecutor(cores + 1, initializer=lambda: threads.append(threading.current_thread())) as pool:
         try:
             futures = {pool.submit(work, job): job for job in jobs}
             for future in as_completed(futures):
                 yield futures.pop(future), future.result()
-        except BaseException as error:
+        except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
-            if isinstance(error, KeyboardInterrupt):
-                stop_compilers()
+            stop_compilers(threads)
             raise

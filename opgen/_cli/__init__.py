@@ -1,13 +1,13 @@
 """The `opgen` command. Each module here holds one command."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from opgen_runtime import __version__
-from opgen_runtime._exit import reporting_errors
+from opgen_runtime._exit import run_and_exit
 
+from .._compile import stop_other_threads_compilers
 from . import bench, benchdnn, build, cache, devices, emit, inspect, miopen, run, tune, verify
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -44,4 +44,4 @@ def _options(
 
 
 def main() -> None:
-    sys.exit(reporting_errors(lambda: app(prog_name="opgen")))
+    run_and_exit(lambda: app(prog_name="opgen"), stop_other_threads_compilers)

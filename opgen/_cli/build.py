@@ -1,12 +1,10 @@
 """`opgen build`."""
 
 import contextlib
-import multiprocessing
 import os
 import sys
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Annotated
 
@@ -17,18 +15,7 @@ from opgen_runtime._bundle.inspection import summary
 
 from .._bundling.build import build_recipe, check_output, select
 from .._bundling.recipe import read_recipe
-from .._compile import stop_compilers
-
-
-def _end_with_parent() -> None:
-    """A pool's workers would otherwise wait for ever once the build is killed."""
-
-    def watch() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        stop_compilers()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+from .._processes import worker_processes
 
 
 @contextlib.contextmanager
@@ -38,7 +25,7 @@ def _workers(count: int | None) -> Iterator[Executor | None]:
     if count is None and cores <= 4:
         yield None
         return
-    with ProcessPoolExecutor(count or cores, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
+    with worker_processes(count or cores) as pool:
         yield pool
 
 

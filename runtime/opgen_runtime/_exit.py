@@ -1,10 +1,14 @@
 """How both command lines end."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 from ._errors import BundleError, InvalidArgument, OpgenError, Unimplemented
+
+INTERRUPTED = 130
 
 
 def reporting_errors(command: Callable[[], int | None]) -> int:
@@ -12,7 +16,7 @@ def reporting_errors(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the final flush fails again.
         return 1
@@ -24,3 +28,18 @@ def reporting_errors(command: Callable[[], int | None]) -> int:
         message, status = (str(error), 2 if isinstance(error, InvalidArgument | Unimplemented | BundleError) else 1)
     print(f"error: {message}", file=sys.stderr)
     return status
+
+
+def run_and_exit(command: Callable[[], int | None], on_interrupt: Callable[[], None] = lambda: None) -> NoReturn:
+    """After Ctrl-C, leave at once: Python's own exit would wait for every thread to finish its work."""
+    status: str | int | None
+    try:
+        status = reporting_errors(command)
+    except SystemExit as ended:
+        status = ended.code
+    if status != INTERRUPTED:
+        sys.exit(status)
+    on_interrupt()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(INTERRUPTED)

@@ -47,6 +47,8 @@ def _instance() -> Any:
 
 
 _instance()  # Registers the types that argument lists hold.
+# A forked child keeps its parent's devices on purpose, which would be reported at length when it exits.
+iree._binding.disable_leak_checker()
 
 
 def set_cpu_threads(count: int) -> None:

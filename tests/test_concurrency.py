@@ -1,0 +1,96 @@
+"""Threads, forks, long runs and Ctrl-C."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and process groups")
+
+
+@contextlib.contextmanager
+def started(*arguments, **environment):
+    """Python in a process group of its own, none of which outlives the block."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | environment, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(scenario, device="cpu", **environment):
+    script = Path(__file__).with_name("concurrent_calls.py")
+    with started("-Wignore::DeprecationWarning", script, scenario, device, OPGEN_NUM_THREADS="2", **environment) as it:
+        output = it.communicate(timeout=110)[0]
+        assert (output, it.returncode) == ("", 0), output
+
+
+def test_eight_threads(device):
+    run("threads", device)
+
+
+def test_forked_workers():
+    run("forks")
+
+
+def test_a_fork_after_a_gpu_keeps_the_cpu(gpu):
+    run("forks_after_a_gpu", gpu)
+
+
+def test_forks_beside_threads_that_compile(tmp_path):
+    run("forks_beside_threads", OPGEN_CACHE_DIR=str(tmp_path))
+
+
+def test_a_torch_data_loader():
+    pytest.importorskip("torch")
+    run("data_loader")
+
+
+def test_memory_is_flat(device):
+    run("memory", device)
+
+
+def test_memory_is_flat_with_changing_shapes():
+    run("memory_with_changing_shapes")
+
+
+def in_group(member, leader):
+    with contextlib.suppress(ProcessLookupError):
+        return os.getpgid(member.pid) == leader.pid
+
+
+def wait_for_a_compiler(process):
+    while process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                if child.name() == "iree-compile":
+                    return child
+        time.sleep(0.005)
+    pytest.fail(f"no compiler was started: {process.stdout.read()}")
+
+
+@pytest.mark.parametrize("send", ["kill", "killpg"], ids=["to the process", "from a terminal"])
+@pytest.mark.parametrize("command", ["verify", "build", "build -j 2"])
+def test_ctrl_c_leaves_no_compiler(tmp_path, command, send):
+    recipe, bundle = tmp_path / "ops.toml", tmp_path / "ops.opgen"
+    recipe.write_text('targets = ["cpu"]\n[[kernel]]\nop = "softmax"\nshape = "?x?"\ndtype = ["f32", "f16", "bf16"]\n')
+    arguments = [recipe, "-o", bundle] if "build" in command else []
+    folders = {"OPGEN_CACHE_DIR": str(tmp_path / "cache"), "TMPDIR": str(tmp_path)}
+    with started("-m", "opgen", *command.split(), *arguments, **folders) as process:
+        wait_for_a_compiler(process).suspend()  # It never ends unless it is killed.
+        getattr(os, send)(process.pid, signal.SIGINT)
+        output = process.communicate(timeout=60)[0]
+        assert process.returncode == 130 and "Traceback" not in output, output
+        assert "Warning" not in output, output
+        assert not [
+            it for it in psutil.process_iter(["name"]) if it.info["name"] == "iree-compile" and in_group(it, process)
+        ]
+    assert {path.name for path in tmp_path.iterdir()} <= {"cache", recipe.name}

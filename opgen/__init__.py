@@ -1,5 +1,7 @@
 """Operators that compile on first use. Only the names in `__all__` are public."""
 
+from importlib import import_module as _import_module
+
 from opgen_runtime import (
     BundleError,
     CompileError,
@@ -75,3 +77,10 @@ __all__ = [
     "transform",
     "transform_reduce",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`opgen.torch` is imported on first use, since it needs torch."""
+    if name != "torch":
+        raise AttributeError(f"module 'opgen' has no attribute {name!r}")
+    return _import_module("opgen.torch")

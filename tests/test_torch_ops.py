@@ -4,6 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import opgen
@@ -129,6 +130,29 @@ def test_bad_arguments_raise_our_errors(place):
     for function in (ours.softmax, ours.max):
         with pytest.raises(opgen.InvalidArgument, match="axis 2"):
             function(torch.ones(3, 5, device=place), 2)
+
+
+GATED = ours.elementwise(
+    lambda x, g: x * np.tanh(g), lambda dy, x, g: dy * np.tanh(g), lambda dy, x, g: dy * x / np.cosh(g) ** 2
+)
+
+
+def test_elementwise(place):
+    x, g = tensors([(3, 5), (5,)], place)
+    torch.testing.assert_close(GATED(x, g), x * g.tanh())
+    assert torch.autograd.gradcheck(GATED, (x, g))
+    assert set(torch.library.opcheck(torch.ops.opgen.transform, ([x, g], 0, 0, x.dtype)).values()) == {"SUCCESS"}
+    compiled = torch.compile(GATED, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(it(x, g).sum(), (x, g)) for it in (compiled, GATED)))
+
+
+def test_elementwise_without_gradients(place):
+    (x,) = tensors([(3, 5)], place)
+    torch.testing.assert_close(ours.elementwise(lambda v: v > 0)(x), x > 0)
+    with pytest.raises(opgen.InvalidArgument, match="no gradient"):
+        ours.elementwise(lambda v: v * 2)(x).sum().backward()
+    with pytest.raises(opgen.InvalidArgument, match="one number"):
+        ours.elementwise(lambda v: (v, v))(x)
 
 
 class Model(torch.nn.Module):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opgen
+import opgen_runtime
 from opgen_runtime._dtypes import DTYPES
 
 torch = pytest.importorskip("torch")
@@ -126,6 +127,27 @@ def test_tensors_without_plain_memory_are_refused(x):
 def test_tensors_on_two_devices_are_refused(x, gpu):
     with pytest.raises(opgen.InvalidArgument, match="different devices"):
         opgen.softmax_backward(x.cpu(), opgen.asarray(x, device=gpu))
+
+
+def test_transforms(x):
+    torch.testing.assert_close(opgen.transform(lambda a, b: (a * b, a > b), x, x[0]), (x * x[0], x > x[0]))
+    torch.testing.assert_close(opgen.transform_reduce(lambda a: a > 0, x), (x > 0).sum())
+
+
+def test_prepared_operators(x):
+    softmax = opgen.prepare("softmax", x, out=x, device=x.device.type)
+    torch.testing.assert_close(softmax(x), torch.softmax(x, -1))
+    weights = x.new_ones(())
+    dx, dw = opgen.prepare("prelu_backward", x, weights, x, out=(x, weights), device=x.device.type)(x, weights, x)
+    torch.testing.assert_close((dx, dw), (x, x.clamp(max=0).square().sum()))
+
+
+def test_recorded_calls_run_from_a_bundle(x, tmp_path):
+    with opgen.record() as recording:
+        y = opgen.softmax(x)
+    recording.save(tmp_path / "ops.toml")
+    ops = opgen_runtime.load(opgen.build(tmp_path / "ops.toml", tmp_path / "ops.opgen"))
+    assert torch.equal(ops.softmax(x), y)
 
 
 def test_no_library_is_imported():

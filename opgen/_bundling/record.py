@@ -13,8 +13,9 @@ from opgen_runtime._bundle.records import Entry, formula_key, problem_key
 from opgen_runtime._cases import Case, map_leaves
 from opgen_runtime._devices import get_device
 from opgen_runtime._files import replacing
+from opgen_runtime._libraries import library_of
 from opgen_runtime._ops.definition import observers
-from opgen_runtime._tensor import Tensor
+from opgen_runtime._tensor import Tensor, as_array
 
 from .recipe import FORMAT, read_targets
 
@@ -29,7 +30,8 @@ class Recording:
     def _hear(self, op: str, positional: tuple, keywords: dict[str, Any]) -> None:
         arguments: list[Any] = []
         map_leaves(arguments.append, [*positional, *keywords.values()])
-        homes = [it.device for it in arguments if isinstance(it, Tensor)]
+        arrays = [as_array("an argument", it) if library_of(type(it)) else it for it in arguments]  # type: ignore[arg-type]
+        homes = [it.device for it in arrays if isinstance(it, Tensor)]
         self._devices.add(keywords.get("device") or (homes[0] if homes else "cpu"))
         entry = entry_of_call(op, positional, keywords)
         # Calls that differ only in run-time numbers, such as a scale, share an entry.

@@ -3,6 +3,7 @@
 The custom ops themselves are `torch.ops.opgen.*`.
 """
 
+from ._elementwise import elementwise
 from ._functions import (
     argmax,
     argmin,
@@ -26,6 +27,7 @@ __all__ = [
     "Softmax",
     "argmax",
     "argmin",
+    "elementwise",
     "log_softmax",
     "log_softmax_backward",
     "max",

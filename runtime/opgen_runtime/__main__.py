@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ._bundle import commands
 from ._devices.listing import show_devices
-from ._exit import reporting_errors
+from ._exit import reporting_errors, run_and_exit
 from ._version import __version__
 
 PROGRAM = "python -m opgen_runtime"
@@ -63,4 +62,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_and_exit(main)

@@ -42,10 +42,11 @@ class ForeignCall:
                 library.wait(model._device)
         results = self._run(inputs, targets, scalars)
         self._device.synchronize()
-        return [_answer(result, out, model) for result, out in zip(results, outs)]
+        return [answer(result, out, model) for result, out in zip(results, outs)]
 
 
-def _answer(result: Any, out: Array | None, model: Tensor) -> Any:
+def answer(result: Any, out: Array | None, model: Tensor) -> Any:
+    """`out` as the user gave it, or else the result as an array of the model's library."""
     if isinstance(result, Foreign):
         return result._array
     if out is not None or not isinstance(model, Foreign) or not can_share(result._view):

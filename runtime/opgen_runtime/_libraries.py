@@ -41,6 +41,12 @@ class Library:
 
 
 class CuPy(Library):
+    def describe(self, name: str, array: Any) -> Region:
+        # Its own strides count bytes, and not all of them survive the division that its capsules need.
+        if any(stride % array.itemsize for stride in array.strides):
+            raise BufferError("its strides are not whole elements")
+        return super().describe(name, array)._replace(steps=tuple(it // array.itemsize for it in array.strides))
+
     def adopt(self, tensor: Any, like: Any) -> Any:
         return sys.modules["cupy"].from_dlpack(tensor)
 
@@ -107,7 +113,7 @@ _BY_PACKAGE = {"torch": Torch, "cupy": CuPy, "jax": Jax, "jaxlib": Jax}
 @functools.lru_cache(256)
 def library_of(kind: type) -> Library | None:
     """The library whose arrays have this type, unless it is NumPy or has no DLPack."""
-    if issubclass(kind, np.ndarray) or not hasattr(kind, "__dlpack__"):
+    if issubclass(kind, np.ndarray | np.generic) or not hasattr(kind, "__dlpack__"):
         return None
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((_BY_PACKAGE[name] for name in packages if name in _BY_PACKAGE), Library)()

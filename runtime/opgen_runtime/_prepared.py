@@ -11,10 +11,11 @@ from ._cases import Case, map_leaves
 from ._devices import get_device
 from ._engine import Engine, workspace_bytes
 from ._errors import InvalidArgument, Unimplemented, check_choice
+from ._foreign_call import answer
 from ._host import strided_array
 from ._layouts import Descriptor
 from ._operators import find_operator
-from ._tensor import Array, Tensor, as_array, view_of_array
+from ._tensor import Array, Foreign, Tensor, as_array, view_of_array
 from ._views import View
 
 # oneDNN's DNNL_ARG_ constants.
@@ -145,7 +146,14 @@ class Prepared:
         arguments = self._reading.with_arrays(lambda name, view: next(remaining))
         if out is not None or "out" in self._case.arguments:
             arguments["out"] = self._outs(out, any(isinstance(array, Tensor) for array in inputs))
-        return self._case.bound(self._engine, arguments | {"device": self.device})()
+        result = self._case.bound(self._engine, arguments | {"device": self.device})()
+        model = next((array for array in inputs if isinstance(array, Tensor)), None)
+        if "out" not in arguments or not isinstance(model, Foreign):
+            return result
+        # The outputs that were made here are our own tensors.
+        if len(self._outputs) == 1:
+            return answer(result, out, model)
+        return tuple(answer(it, given, model) for it, given in zip(result, out or itertools.repeat(None)))
 
     def _outs(self, out: Any, as_tensors: bool) -> Any:
         several = len(self._outputs) > 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from opgen_runtime._dtypes import DTYPES
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._targets import Target
 
@@ -12,6 +13,9 @@ from .program import Program
 from .reducers import Kind, combine
 from .statements import Values
 from .values import Operand, Value, broadcast, maximum, minimum
+
+CACHE_LINE = 64
+PREFETCH_BYTES = 256
 
 
 def _memref(place: Place) -> Value:
@@ -110,10 +114,19 @@ class CpuNest(Nest):
         start = (_memref(place), _index(place.address(0)))
         return ("whole", start) if item.active is None else ("partial", (*start, mask, active >= item.width))
 
+    def _prefetch(self, place: Place, item: Item, purpose: str) -> None:
+        """Across columns each row is a stream of its own: more than the hardware follows."""
+        if self.schedule.column and place.lanes == "vector":
+            size = DTYPES[place.dtype].itemsize
+            for byte in range(0, item.width * size, CACHE_LINE):
+                ahead = place.address(0) + (PREFETCH_BYTES + byte) // size
+                self.builder.effect("prefetch", _memref(place), _index(ahead), attr=purpose)
+
     def read(self, place: Place, item: Item) -> Value:
         type = bits_type(place.dtype)
         if place.lanes == "same":
             return Value("load", (_memref(place), _index(place.address(0))), type)
+        self._prefetch(place, item, "read")
         kind, args = self._vector_access(place, item)
         return Value(f"load_{kind}", args, type, lanes=item.width)
 
@@ -122,6 +135,7 @@ class CpuNest(Nest):
         if item.width == 1:
             self.builder.effect("store", bits, _memref(place), _index(place.address(0)))
         else:
+            self._prefetch(place, item, "write")
             kind, args = self._vector_access(place, item)
             self.builder.effect(f"store_{kind}", bits, *args)
 

@@ -241,6 +241,10 @@ def _gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
 def _cpu_spread(kernel: Kernel, geometry: Geometry) -> Spread:
     schedule = kernel.schedule
     row = geometry.length * (schedule.width if schedule.column else 1)
+    if schedule.column and kernel.chunked:
+        # Neighbouring columns share cache lines, so one workgroup takes them all for a short stretch.
+        team = min(16, kept_items(geometry, schedule))
+        return Spread(team, min(4096, ceil_div(row * team, CPU_GROUP_ELEMENTS)))
     splits = ceil_div(row, CPU_GROUP_ELEMENTS) if kernel.chunked else 1
     if kernel.formula.reduces:
         splits = min(splits, 256)

@@ -1,7 +1,6 @@
 """`opgen.build`."""
 
 import contextlib
-import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
@@ -11,7 +10,7 @@ from typing import Any
 import opgen
 from opgen_runtime._bundle.describe import formula_text
 from opgen_runtime._cases import Case
-from opgen_runtime._errors import InvalidArgument
+from opgen_runtime._errors import BundleError, InvalidArgument
 from opgen_runtime._files import replacing
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._targets import Target
@@ -55,9 +54,10 @@ def check_output(output: str | os.PathLike, recipe: object = None) -> Path:
     path = Path(output)
     if isinstance(recipe, str | os.PathLike) and Path(recipe).resolve() == path.resolve():
         raise InvalidArgument(f"the bundle would overwrite its recipe, {recipe}")
-    problem = errno.EISDIR if path.is_dir() else errno.ENOENT if not path.parent.is_dir() else 0
-    if problem or not os.access(path.parent, os.W_OK):
-        raise InvalidArgument(f"cannot write {path}: {os.strerror(problem or errno.EACCES)}")
+    if path.exists() and not path.is_file():
+        raise InvalidArgument(f"cannot write {path}: it is not an ordinary file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InvalidArgument(f"cannot write {path}: its folder is missing or read-only")
     return path
 
 
@@ -70,8 +70,13 @@ def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, 
     with contextlib.closing(done):  # type: ignore[type-var]
         modules = dict(shown(done, len(jobs), "compiling", progress))
     data = bundle_bytes(kernels, modules, selection.benchmarks)
-    with replacing(path) as file:
-        file.write(data)
+    try:
+        with replacing(path) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise BundleError(f"cannot write {path}: {error.strerror}") from None
     return path
 
 

@@ -4,6 +4,8 @@ It is the real `Gpu` on IREE's inline CPU driver, whose allocator imports and ex
 Kernels run only when somebody waits for them, so a missing wait shows as a wrong result.
 """
 
+import ctypes
+
 import numpy as np
 
 from opgen_runtime import _dlpack
@@ -29,28 +31,44 @@ class OtherStream(Streams):
     wait_for_all = wait_for_default
 
 
+class LateQueue:
+    """A queue that is its own timeline, on which a fence is just its step."""
+
+    def __init__(self):
+        self.host, self.queued = hal.Driver("local-sync").open(0), []
+
+    def __getattr__(self, name):
+        return getattr(self.host, name)
+
+    def timeline(self):
+        return self
+
+    def fence(self, step):
+        return step
+
+    def wait(self, step):
+        while self.queued and self.queued[0][0] <= step:
+            self.queued.pop(0)[1]()
+
+    def load(self, module):
+        function = self.host.load(module)
+        return lambda buffers, numbers, fences: self.queued.append((fences[1], lambda: function(buffers, numbers)))
+
+    def copy(self, source, start, target, at, nbytes, fences):
+        start, at = self.address_of(source) + start, self.address_of(target) + at
+        self.queued.append((fences[1], lambda: (ctypes.memmove(at, start, nbytes), source, target)))
+
+    def barrier(self, fences):
+        pass
+
+
 class PretendGpu(Gpu):
     alignment = 64  # IREE's host allocator imports nothing else.
 
     def __init__(self):
-        self.other, self.queued = OtherStream(), []
-        super().__init__(NAME, "host memory", "none", host_targets(), hal.Driver("local-sync").open(0), self.other)
-        self.is_gpu = self._in_order = True
-
-    def load(self, module, parallel):
-        function = self.queue.load(module)
-
-        def run(memories, numbers):
-            buffers = [memory.buffer for memory in memories]
-            self._launches += 1
-            self.queued.append(lambda: function(buffers, numbers))
-
-        return run
-
-    def _submit(self, submit, *arguments, signal=False):
-        while self.queued:
-            self.queued.pop(0)()
-        super()._submit(submit, *arguments, signal=signal)
+        queue, self.other = LateQueue(), OtherStream()
+        super().__init__(NAME, "host memory", "none", host_targets(), queue, self.other)
+        self.is_gpu, self.queued = True, queue.queued
 
 
 class PretendArray:

@@ -229,9 +229,9 @@ _INTEGERS: Table = {
 }
 
 _BOOLS: Table = {
-    **dict.fromkeys(("add", "maximum", "fmax", "bitwise_or"), Value.__or__),
-    **dict.fromkeys(("multiply", "minimum", "fmin", "bitwise_and"), Value.__and__),
-    **dict.fromkeys(("not_equal", "bitwise_xor"), Value.__xor__),
+    **dict.fromkeys(("add", "maximum", "fmax", "bitwise_or"), lambda a, b: a | b),
+    **dict.fromkeys(("multiply", "minimum", "fmin", "bitwise_and"), lambda a, b: a & b),
+    **dict.fromkeys(("not_equal", "bitwise_xor"), lambda a, b: a ^ b),
     "equal": lambda a, b: ~(a ^ b),
     "less": lambda a, b: ~a & b,
     "less_equal": lambda a, b: ~a | b,

@@ -14,6 +14,8 @@ SUITES = (
     "soft-margin-loss",
     "reduce-extreme",
     "giant",
+    "transform",
+    "large-index",
 )
 
 

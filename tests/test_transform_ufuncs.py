@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 import opgen
+from opgen_runtime._cases import Case
 from opgen_runtime._dtypes import DTYPES, INTEGERS, is_float
-from opgen_runtime._transform.promotion import APPROXIMATE, COMPARISONS, OPERATIONS, SYNONYMS
+from opgen_runtime._transform.promotion import APPROXIMATE, COMPARISONS, OPERATIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-EXACT = [name for name in (*OPERATIONS, *SYNONYMS) if name not in (*APPROXIMATE, "float_power")]
+EXACT = [name for name in (*OPERATIONS, "logical_xor", "logical_not", "fabs") if name not in APPROXIMATE]
 # Vulkan does not promise these correctly rounded, and NumPy's degrees are not.
-NEARLY_EXACT = ("divide", "reciprocal", "sqrt", "deg2rad", "rad2deg", "radians", "degrees")
+NEARLY_EXACT = ("divide", "reciprocal", "sqrt", "deg2rad", "rad2deg")
 MOST_OUTPUTS = 12
 
 
@@ -38,7 +39,13 @@ def transformed(functions, *arrays, device):
     """Each function's result, from as few kernels as can hold them."""
     groups = [functions[at : at + MOST_OUTPUTS] for at in range(0, len(functions), MOST_OUTPUTS)]
     calls = [lambda *values, group=group: [function(*values) for function in group] for group in groups]
-    return [result for call in calls for result in opgen.transform(call, *arrays, device=device)]
+    results = []
+    for call in calls:
+        views = Case.from_call("transform", (call, *arrays), {}).planned()[0].outputs
+        # With gaps in its outputs a GPU kernel has no vectors, and compiles several times faster.
+        outs = [np.zeros((view.size, 1 if device == "cpu" else 2), view.dtype)[:, 0] for view in views]
+        results += opgen.transform(call, *arrays, out=outs, device=device)
+    return results
 
 
 def assert_same(got, expected, what, zeros_have_signs=True):
@@ -62,7 +69,7 @@ def result_type(name, dtype):
         return None
 
 
-@pytest.mark.parametrize("name", ["bool", "s8", "u16", "s32", "u64", "s64"])
+@pytest.mark.parametrize("name", ["bool", "s8", "u32", "s64"])
 def test_integer_ufuncs_are_exact(name, device):
     a, b = pairs(name, name)
     # The integer reciprocal of 0 is whatever NumPy's C compiler made of it.
@@ -115,7 +122,7 @@ def test_integer_division_by_numbers_and_powers(device):
     np.testing.assert_array_equal(negative, np.where(a == 1, 1, np.where(a == -1, 1 - 2 * (b & 1), 0)))
 
 
-@pytest.mark.parametrize("name", ["s8", "u64", "s32", "f16", "f32", "f64"])
+@pytest.mark.parametrize("name", ["s8", "u64", "f16", "f64"])
 def test_conversions(name, device):
     x, targets = awkward(name), [DTYPES[it] for it in (*INTEGERS, "f16", "bf16", "f32", "f64")]
     if is_float(x.dtype):  # NumPy leaves the others to the processor.

@@ -63,13 +63,16 @@ def is_number(value: Any) -> bool:
 def call_traced(function: Callable, arguments: list, scalars: list) -> Node | tuple[Node, ...]:
     """The function's result, or results. `scalars` is the list that the traced arguments share."""
     try:
+        if not callable(function):
+            raise InvalidArgument(f"the first argument must be a function, not {type(function).__name__}")
         if type(function) is np.ufunc and function.nin != len(arguments):
             raise TypeError(f"np.{function.__name__} takes {function.nin}")
         returned = function(*arguments)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
-        raise InvalidArgument(f"the function cannot be called with {len(arguments)} inputs: {error}") from None
+        count = f"{len(arguments)} input{'s' * (len(arguments) > 1)}"
+        raise InvalidArgument(f"the function cannot be called with {count}: {error}") from None
     except ValueError as error:
         # NumPy hides what a conversion to a number raised behind "setting an array element with a sequence".
         if isinstance(error.__cause__, InvalidArgument):

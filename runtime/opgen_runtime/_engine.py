@@ -72,8 +72,7 @@ class Step:
         self._encode = scalar_encoder([scalar.dtype for scalar in problem.scalars])
         self._table = uses_table(kernel, target)
         self._arrays = [binding.array for binding in problem.bindings]
-        fixed = all(scalar.argument is None for scalar in problem.scalars)
-        self._numbers = self.launch.counts + self.words(()) if fixed else None
+        self._latest: tuple[Sequence[Any] | None, tuple[int, ...]] = None, ()
         self._plain = not self.workspace_bytes and not self._table
 
     def words(self, scalars: Sequence[Any]) -> tuple[int, ...]:
@@ -81,9 +80,12 @@ class Step:
         return self.launch.words + self._encode(values)
 
     def run(self, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> None:
-        numbers = self._numbers or self.launch.counts + self.words(scalars)
+        latest, numbers = self._latest
+        if scalars != latest or not all(scalars):  # 0.0 equals -0.0.
+            numbers = self.launch.counts + self.words(scalars)
+            self._latest = scalars, numbers
         if self._plain:
-            self.runner([memories[array] for array in self._arrays], numbers)  # type: ignore[index]
+            self.runner(map(memories.__getitem__, self._arrays), numbers)  # type: ignore[arg-type]
             return
         bound = []
         for binding in self.problem.bindings:
@@ -112,17 +114,15 @@ class _Call:
         self.temporaries = [view.nbytes for view in plan.temporaries]
         blocked = any(view.blocks for view in plan.outputs)  # NumPy has no such layout.
         self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in arrays)
-        self.on_host = not device.is_gpu and not self.gives_tensors
+        on_host = not device.is_gpu and not self.gives_tensors
+        self.run = self._run_on_host if on_host else self._run_on_device
 
     def _run_on_host(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
-        results = [
-            out
-            if out is not None
-            else np.empty(view.shape, view.dtype)
-            if row_major
-            else strided_array(view, np.empty(nbytes, np.uint8))
-            for out, (view, nbytes, row_major) in zip(outs, self.outputs)
-        ]
+        results = []
+        for out, (view, nbytes, row_major) in zip(outs, self.outputs):
+            if out is None:
+                out = np.empty(view.shape, view.dtype) if row_major else strided_array(view, np.empty(nbytes, np.uint8))
+            results.append(out)
         self._launch([*inputs, *results], scalars)
         return results
 
@@ -142,9 +142,7 @@ class _Call:
                 out[...] = result.numpy()
         return out
 
-    def run(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
-        if self.on_host:
-            return self._run_on_host(inputs, outs, scalars)
+    def _run_on_device(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
         device = self.device
         results = [
             Tensor(view, device.allocate(nbytes), device.name)
@@ -251,7 +249,7 @@ class Engine(Caller):
             if len(self._calls) >= MAX_REMEMBERED_CALLS:
                 self._forget()
             self._calls[key] = call
-        elif outs[0] is not None or len(outs) > 1:
+        elif outs[0] is not None or (len(outs) > 1 and any(out is not None for out in outs)):
             check_overlap(inputs, outs)
         return call.run(inputs, outs, scalars)
 

@@ -1,7 +1,7 @@
 """What every device offers."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from .._targets import Target
 
 # Host memory is a NumPy array; a GPU's is an `Allocation`.
 Memory = Any
-Runner = Callable[[Sequence[Memory], Sequence[int]], None]
+Runner = Callable[[Iterable[Memory], Sequence[int]], None]
 
 
 class Device(abc.ABC):

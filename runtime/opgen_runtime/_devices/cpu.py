@@ -3,7 +3,6 @@
 import os
 import platform
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -45,12 +44,7 @@ class Cpu(Device):
 
     def load(self, module: bytes, parallel: bool) -> Runner:
         queue = self._thread_pool() if parallel and self.threads > 1 else self._inline
-        function, borrow = queue.load(module), queue.borrow
-
-        def run(memories: Sequence[Memory], numbers: Sequence[int]) -> None:
-            function([borrow(it if it.flags.carray else host_bytes(it)) for it in memories], numbers)
-
-        return run
+        return queue.load(module).on_arrays
 
     def allocate(self, nbytes: int) -> Memory:
         return np.empty(nbytes, np.uint8)

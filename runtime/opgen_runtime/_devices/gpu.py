@@ -3,7 +3,7 @@
 import collections
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -123,7 +123,7 @@ class Gpu(Device):
         with self._lock, self._current():
             function = self.queue.load(module)
 
-        def run(memories: Sequence[Memory], numbers: Sequence[int]) -> None:
+        def run(memories: Iterable[Memory], numbers: Sequence[int]) -> None:
             self._submit(function, [memory.buffer for memory in memories], numbers, is_kernel=True)
 
         return run

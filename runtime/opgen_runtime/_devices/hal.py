@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from iree import runtime as iree
 
 from .._dlpack import BareCapsules, read_capsule
 from .._errors import DeviceError
+from .._host import host_bytes
 
 _MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
 _DEFAULT_USAGE = int(_USAGE.DEFAULT)
@@ -80,7 +81,8 @@ class Driver:
 class Function:
     """The `main` of a loaded module."""
 
-    def __init__(self, context: Any, function: Any) -> None:
+    def __init__(self, context: Any, function: Any, allocator: Any) -> None:
+        self._import = allocator.import_host_allocation
         self._invoke, self._function = context.invoke, function
         self._no_results = iree.VmVariantList(0)
 
@@ -97,6 +99,13 @@ class Function:
             self._invoke(self._function, arguments, self._no_results)
         except _IREE_ERRORS as error:
             raise _failure("a kernel failed", error) from None
+
+    def on_arrays(self, arrays: Iterable[np.ndarray], numbers: Sequence[int]) -> None:
+        """Call on the memory of NumPy arrays, which only the buffer objects keep alive."""
+        buffers = []
+        for array in arrays:
+            buffers.append(self._import(array if array.flags.carray else host_bytes(array), _HOST_MEMORY, _HOST_USAGE))
+        self.__call__(buffers, numbers)
 
 
 class Timeline:
@@ -127,11 +136,7 @@ class Queue:
         with _reporting("the module does not load"):
             loaded = iree.VmModule.copy_buffer(_instance(), module)
             context = iree.VmContext(_instance(), [self._hal_module, loaded])
-            return Function(context, loaded.lookup_function("main"))
-
-    def borrow(self, memory: np.ndarray) -> Buffer:
-        """A buffer over a writable, contiguous array. Only the buffer object keeps the array alive."""
-        return self._allocator.import_host_allocation(memory, _HOST_MEMORY, _HOST_USAGE)
+            return Function(context, loaded.lookup_function("main"), self._allocator)
 
     def buffer_at(self, address: int, nbytes: int) -> Buffer:
         """A buffer over device memory that it does not own."""

@@ -99,7 +99,14 @@ def _check_accumulation(mode: Any) -> None:
     check_choice("accumulation mode", mode, ("strict", "relaxed", "any"))
 
 
+@functools.lru_cache(256)
+def _plain_options(op: str, axis: int) -> Options:
+    return Options(op, axis, None, None)
+
+
 def _options(op: str, axis: Any, dtype: Any, layout: Any, accumulation: Any, inf_as_zero: Any = False) -> Options:
+    if dtype is layout is None and type(axis) is int and accumulation == "strict" and inf_as_zero is False:
+        return _plain_options(op, axis)
     if accumulation != "strict":
         _check_accumulation(accumulation)
     axis, layout = whole_number("axis", axis), optional_text("layout", layout)
@@ -131,7 +138,7 @@ def _forward(
         scalars += parse_dropout(probability, key, offset)
     elif key or offset or with_mask:
         raise InvalidArgument("dropout_key, dropout_offset and dropout_mask need dropout, a probability")
-    if flag("dropout_mask", with_mask):
+    if with_mask is not False and flag("dropout_mask", with_mask):
         return tuple(caller._call(_plan_forward, options, inputs, outputs(out, 2), device, scalars))
     return caller._call(_plan_forward, options, inputs, (as_output(out),), device, scalars)[0]
 

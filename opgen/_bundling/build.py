@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from pathlib import Path
 from typing import Any
 
 import opgen
 from opgen_runtime._bundle.describe import formula_text
-from opgen_runtime._cases import Case
 from opgen_runtime._errors import BundleError, InvalidArgument
 from opgen_runtime._files import replacing
 from opgen_runtime._planning.kernel import Kernel
@@ -18,7 +17,7 @@ from opgen_runtime._targets import Target
 from .._cache import cached_module
 from .._compiler import in_parallel, kernel_source
 from .._progress import shown
-from .recipe import Recipe, Request, blaming, read_recipe, read_targets
+from .recipe import Recipe, blaming, read_recipe
 from .selection import Selection
 from .writer import bundle_bytes
 
@@ -78,12 +77,6 @@ def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, 
     except OSError as error:
         raise BundleError(f"cannot write {path}: {error.strerror}") from None
     return path
-
-
-def recipe_of_cases(cases: Iterable[Case], targets: Sequence[str] | None = None) -> Recipe:
-    """A recipe with each case at its fixed shape."""
-    requests = [Request(f"case {number} ({case.op})", case.entry()) for number, case in enumerate(cases, 1)]
-    return Recipe(read_targets(targets or "cpu"), requests)
 
 
 def build(

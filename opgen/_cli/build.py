@@ -12,9 +12,11 @@ import typer
 
 from opgen_runtime._bundle.archive import Archive
 from opgen_runtime._bundle.inspection import summary
+from opgen_runtime._errors import InvalidArgument
 
 from .._bundling.build import build_recipe, check_output, select
-from .._bundling.recipe import read_recipe
+from .._bundling.recipe import Recipe, read_recipe, read_targets
+from .._drivers.sources import Found
 from .._processes import worker_processes
 
 
@@ -30,7 +32,11 @@ def _workers(count: int | None) -> Iterator[Executor | None]:
 
 
 def build(
-    recipe: Annotated[Path, typer.Argument(help="A TOML recipe.", show_default=False)],
+    recipe: Annotated[Path | None, typer.Argument(help="A TOML recipe.", show_default=False)] = None,
+    source: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="A benchdnn batch file, MIOpenDriver lines or a oneDNN log."),
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The bundle; by default RECIPE.opgen.")] = None,
     targets: Annotated[
         list[str] | None, typer.Option("--target", help="Replaces the recipe's targets; may be repeated.")
@@ -42,8 +48,15 @@ def build(
 
     Example: opgen build ops.toml -o ops.opgen --target cpu:x86-64-v3 --target cuda:sm_90
     """
-    sys.path.append(str(recipe.resolve().parent))  # A recipe's module:function may lie beside it.
-    read = read_recipe(recipe, targets)
+    if (recipe and source) or not (recipe := recipe or source):
+        raise InvalidArgument("give either a recipe or --from FILE")
+    if source:
+        found = Found(source)
+        print(f"{source}: {found.summary()}")
+        read = Recipe(read_targets(targets or "cpu"), found.requests)
+    else:
+        sys.path.append(str(recipe.resolve().parent))  # A recipe's module:function may lie beside it.
+        read = read_recipe(recipe, targets)
     if dry_run:
         for target, kernels in select(read, sys.stderr.isatty()).kernels().items():
             print(f"{target!s:<16} {len(kernels):6,} kernels")

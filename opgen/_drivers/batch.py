@@ -9,9 +9,10 @@ from typing import NamedTuple
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._views import Shape, shape_text
 
+from .._bundling.recipe import blaming
 from . import values
 from .options import DRIVER_OPTIONS, FILTERS, GLOBAL_OPTIONS, defaults, spelled, unknown_option
-from .words import Word, blaming, quoted
+from .words import Word, quoted
 
 MAX_PROBLEMS = 1_000_000
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from opgen_runtime._devices.base import Device
 from opgen_runtime._engine import Step
-from opgen_runtime._errors import KernelNotFound, OpgenError
+from opgen_runtime._errors import CompileError, KernelNotFound, OpgenError, Unimplemented
 from opgen_runtime._operators import Operators
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._planning.problem import Plan
 from opgen_runtime._targets import Target
 
-from .._cache import cache_directory, cached_module, lookup
+from .._cache import cache_directory, cached_module, lookup, size_limit
 from .._compiler import Compiler, in_parallel, kernel_source
 
 MAX_LOADED_MODULES = 256
@@ -23,6 +23,7 @@ class _FromCache(Compiler):
     def __init__(self) -> None:
         super().__init__()
         self.failures: dict[tuple[Kernel, Target], OpgenError] = {}
+        self.stored_bytes = 0
 
     def module(self, kernel: Kernel, target: Target) -> bytes:
         if failure := self.failures.get((kernel, target)):
@@ -30,9 +31,9 @@ class _FromCache(Compiler):
         source = kernel_source(kernel, target)
         if (module := lookup(source)) is not None:
             return module
-        if os.access(cache_directory() / "modules", os.W_OK):
+        if os.access(cache_directory() / "modules", os.W_OK) and 2 * self.stored_bytes < size_limit():
             raise KernelNotFound("the second creation was not a cache hit")
-        return cached_module(source)  # Without a cache the check is off, as upstream's is.
+        return cached_module(source)  # As upstream, the check is off if the cache cannot hold the kernels.
 
 
 class Creator:
@@ -67,12 +68,14 @@ class Creator:
     def compile(self, advanced: Callable[[int, int], None]) -> None:
         """The first creation. A failure is kept for the problems that need that kernel."""
 
-        def compile_one(job: tuple[Kernel, Target]) -> None:
+        def compile_one(job: tuple[Kernel, Target]) -> int:
             try:
-                cached_module(kernel_source(*job))
-            except OpgenError as error:
+                return len(cached_module(kernel_source(*job)))
+            except (CompileError, Unimplemented) as error:
                 self._second.failures[job] = error.with_traceback(None)
+                return 0
 
         jobs, self._waiting = self._waiting, []
-        for done, _ in enumerate(in_parallel(compile_one, jobs), 1):
+        for done, (_, nbytes) in enumerate(in_parallel(compile_one, jobs), 1):
+            self._second.stored_bytes += nbytes
             advanced(done, len(jobs))

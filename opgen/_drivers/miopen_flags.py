@@ -9,8 +9,9 @@ from opgen_runtime._layouts import make_view
 from opgen_runtime._ops.soft_margin import REDUCTIONS
 from opgen_runtime._views import Shape
 
+from .._bundling.recipe import blaming
 from . import values
-from .words import blaming, quoted
+from .words import quoted
 
 
 class Flag(NamedTuple):

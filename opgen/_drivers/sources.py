@@ -8,12 +8,13 @@ from pathlib import Path
 from opgen_runtime._cases import Case
 from opgen_runtime._errors import InvalidArgument
 
+from .._bundling.recipe import Request, blaming
 from . import verbose_log
 from .batch import Batch, Problem
 from .cases import case_of, skip_reason
 from .miopen_flags import BASES, parse_command
 from .options import DRIVER_OPTIONS
-from .words import MAX_WORDS, Splicer, Word, blaming, numbered_lines, words_of
+from .words import MAX_WORDS, Splicer, Word, numbered_lines, words_of
 
 # After the program's name, as in MIOpen's own log; or at the start of a line, before a flag.
 _MIOPEN_LINE = re.compile(
@@ -26,10 +27,10 @@ _OTHER_DRIVERS = re.compile(
 
 
 class Found:
-    """The distinct cases of a file, each with where it first stands, and how much was passed over and why."""
+    """The distinct calls of a file, each with where it first stands, and how much was passed over and why."""
 
     def __init__(self, path: Path) -> None:
-        self.cases: list[tuple[str, Case]] = []
+        self.requests: list[Request] = []
         self.passed_over: collections.Counter[str] = collections.Counter()
         self._seen: set[object] = set()
         lines: list[Word] = []
@@ -42,12 +43,12 @@ class Found:
             if not is_log and len(lines) <= MAX_WORDS:
                 lines.append(line)
         if not is_log:
-            self._read_batch(list(Splicer().splice(words_of(lines), (path.resolve(),))))
-        if not self.cases:
+            self._read_batch(list(Splicer().splice(words_of(lines), (str(path.resolve()),))))
+        if not self.requests:
             raise InvalidArgument(f"{path} has no problem for one of opgen's operators{self._passed_over_text()}")
 
     def summary(self) -> str:
-        return f"{len(self.cases)} distinct call{'s' * (len(self.cases) != 1)}{self._passed_over_text()}"
+        return f"{len(self.requests)} distinct call{'s' * (len(self.requests) != 1)}{self._passed_over_text()}"
 
     def _passed_over_text(self) -> str:
         kinds = ", ".join(f"{count} {kind}" for kind, count in self.passed_over.most_common())
@@ -61,7 +62,7 @@ class Found:
     def _add(self, place: str, case: Case) -> None:
         if self._is_new(repr(case)):
             case.planned()
-            self.cases.append((place, case))
+            self.requests.append(Request(place, case.entry()))
 
     def _read_log_line(self, line: Word) -> bool:
         """Whether the line is oneDNN's or MIOpen's."""

@@ -1,11 +1,10 @@
 """benchdnn's arguments and batch files as one series of words, each with its place."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from opgen_runtime._errors import InvalidArgument, Unimplemented
+from opgen_runtime._errors import InvalidArgument
 
 MAX_DEPTH = 32
 MAX_WORDS = 500_000
@@ -16,15 +15,6 @@ DRIVERS = ("softmax", "prelu")
 class Word(NamedTuple):
     text: str
     place: str
-
-
-@contextlib.contextmanager
-def blaming(place: str) -> Iterator[None]:
-    """Say where the input is that an error is about."""
-    try:
-        yield
-    except (InvalidArgument, Unimplemented) as error:
-        raise type(error)(f"{place}: {error}") from None
 
 
 def quoted(text: str) -> str:
@@ -65,23 +55,24 @@ class Splicer:
         self._folders: dict[Path, None] = {}
         self._driver = DRIVERS[0]
         self._count = 0
-        self._found: dict[tuple, tuple[Path, list[Word]]] = {}
+        self._found: dict[tuple, tuple[str, list[Word]]] = {}
 
-    def _open(self, name: str, place: str, beside: Path) -> tuple[Path, list[Word]]:
-        key = name, beside, self._driver
+    def _open(self, name: str, place: str, within: tuple[str, ...]) -> tuple[str, list[Word]]:
+        key = name, within[-1:], self._driver
         if key not in self._found:
-            folders = dict.fromkeys([Path(), beside, *self._folders, Path("inputs", self._driver)])
+            beside = [Path(it).parent for it in within[-1:]]
+            folders = dict.fromkeys([Path(), *beside, *self._folders, Path("inputs", self._driver)])
             path = next((folder / name for folder in folders if name and _is_file(folder / name)), None)
             if path is None:
                 where = ", ".join(map(str, folders))
                 raise InvalidArgument(f"{place}: there is no batch file {quoted(name)}; looked in {where}")
             self._folders[path.parent] = None
             words = [word for word, _ in zip(words_of(numbered_lines(path)), range(MAX_WORDS + 1))]
-            self._found[key] = path.resolve(), words
+            self._found[key] = str(path.resolve()), words
         return self._found[key]
 
-    def splice(self, words: Iterable[Word], within: tuple[Path, ...] = ()) -> Iterator[Word]:
-        beside = within[-1].parent if within else Path()
+    def splice(self, words: Iterable[Word], within: tuple[str, ...] = ()) -> Iterator[Word]:
+        """`within` are the full paths of the files that are being read."""
         for word in words:
             self._count += 1
             if self._count > MAX_WORDS:
@@ -90,9 +81,9 @@ class Splicer:
                 self._driver = word.text[2:] if word.text[2:] in DRIVERS else self._driver
                 yield word
                 continue
-            path, inner = self._open(word.text.removeprefix("--batch="), word.place, beside)
+            path, inner = self._open(word.text.removeprefix("--batch="), word.place, within)
             if path in within:
-                cycle = " -> ".join(it.name for it in (*within[within.index(path) :], path))
+                cycle = " -> ".join(Path(it).name for it in (*within[within.index(path) :], path))
                 raise InvalidArgument(f"{word.place}: the batch files form a cycle: {cycle}")
             if len(within) == MAX_DEPTH:
                 raise InvalidArgument(f"{word.place}: batch files nest at most {MAX_DEPTH} deep")

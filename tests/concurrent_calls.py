@@ -3,8 +3,10 @@
 python concurrent_calls.py SCENARIO DEVICE
 """
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -113,6 +115,21 @@ def data_loader(device):
         x, batch_size=None, collate_fn=opgen.softmax, num_workers=2, multiprocessing_context="fork"
     )
     torch.testing.assert_close(torch.stack(list(loader)), expected)
+
+
+def interrupts(device):
+    """A timer stands in for Ctrl-C, at any point of an upload, a launch or a download."""
+    x = np.zeros((ROWS[1], COLUMNS), np.float32)
+    check(4, device)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sys.unraisablehook = lambda it: None  # Python drops an interrupt that falls in a finaliser.
+    for seconds in np.linspace(1e-4, 2e-3, 40):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                opgen.softmax(x, device=device)
+            time.sleep(0.1)
+        check(4, device)
 
 
 def growth(call, count):

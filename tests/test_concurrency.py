@@ -62,6 +62,10 @@ def test_memory_is_flat_with_changing_shapes():
     run("memory_with_changing_shapes")
 
 
+def test_interrupted_calls_leave_the_gpu_usable(gpu):
+    run("interrupts", gpu)
+
+
 def in_group(member, leader):
     with contextlib.suppress(ProcessLookupError):
         return os.getpgid(member.pid) == leader.pid

@@ -201,5 +201,7 @@ def test_jax_arrays_make_the_round_trip():
     assert opgen.softmax(x.astype("bfloat16")).dtype == "bfloat16"
     with pytest.raises(opgen.InvalidArgument, match="read-only"):
         opgen.softmax(x, out=x)
+    with pytest.raises(opgen.InvalidArgument, match="jax_enable_x64"):
+        opgen.transform_reduce(lambda v: v, jax.numpy.full(100, 2**30, "int32", device=x.device))
     with pytest.raises(opgen.InvalidArgument, match="DLPack"):
         jax.jit(opgen.softmax)(x)

@@ -132,6 +132,14 @@ def test_bad_arguments_raise_our_errors(place):
             function(torch.ones(3, 5, device=place), 2)
 
 
+def test_forward_mode_is_refused_rather_than_zero(place):
+    x, forward = torch.ones(3, 5, device=place), torch.autograd.forward_ad
+    with pytest.raises(opgen.Unimplemented, match="forward-mode"):
+        torch.func.jvp(ours.softmax, (x,), (x,))
+    with pytest.raises(opgen.Unimplemented, match="forward-mode"), forward.dual_level():
+        opgen.softmax(forward.make_dual(x, x))
+
+
 GATED = ours.elementwise(
     lambda x, g: x * np.tanh(g), lambda dy, x, g: dy * np.tanh(g), lambda dy, x, g: dy * x / np.cosh(g) ** 2
 )

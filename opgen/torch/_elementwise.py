@@ -9,7 +9,7 @@ from torch import Tensor
 
 import opgen
 
-from ._ops import TAGS
+from ._ops import TAGS, refuse_forward_mode
 
 # A graph cannot hold a function, so it holds a place here. Each entry is a function and then its gradients.
 _functions: list[tuple[Callable | None, ...]] = []
@@ -23,6 +23,7 @@ def _allocate(inputs: Sequence[Tensor], key: int, part: int, dtype: torch.dtype)
 
 @torch.library.custom_op("opgen::transform", mutates_args=(), tags=TAGS)
 def _transform(inputs: Sequence[Tensor], key: int, part: int, dtype: torch.dtype) -> Tensor:
+    refuse_forward_mode()
     with torch.no_grad():
         return opgen.transform(_functions[key][part], *inputs, out=_allocate(inputs, key, part, dtype))
 

@@ -17,10 +17,17 @@ from opgen_runtime._ops.arguments import check_axis
 TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
+def refuse_forward_mode() -> None:
+    """torch would take a custom op's tangent to be zero, and say nothing."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise opgen.Unimplemented("opgen.torch has no forward-mode differentiation")
+
+
 def _custom_op(allocate: Callable[..., Any]) -> Any:
     function, names = getattr(opgen, allocate.__name__), list(inspect.signature(allocate).parameters)
 
     def run(*arguments: Any) -> Any:
+        refuse_forward_mode()
         out = allocate(*arguments)
         with torch.no_grad():
             function(**dict(zip(names, arguments)), out=out)

@@ -71,11 +71,14 @@ class Torch(Library):
         torch = self._torch = sys.modules["torch"]
         self._theirs = {dtype: getattr(torch, dtype.name) for dtype in DTYPES.values() if hasattr(torch, dtype.name)}
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+        self._forward = torch.autograd.forward_ad
         self._gpu = "rocm" if torch.version.hip else "cuda"
 
     def describe(self, name: str, array: Any) -> Region:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise InvalidArgument(f"{name} requires grad; call the operator through opgen.torch, or detach the tensor")
+        if self._forward._current_level >= 0 and self._forward.unpack_dual(array).tangent is not None:
+            raise Unimplemented(f"{name} has a tangent, and opgen has no forward-mode differentiation")
         if (dtype := self._ours.get(array.dtype)) is None:
             raise Unimplemented(f"{name} has type {array.dtype}, which opgen does not support")
         if not (array.is_cpu or array.is_cuda):

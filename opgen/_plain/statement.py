@@ -56,9 +56,10 @@ def tree(length: int, fan_in: int) -> Shape:
     while left > fan_in and (divisor := next((it for it in range(fan_in, 3, -1) if left % it == 0), 0)):
         extents.insert(0, divisor)
         left //= divisor
-    while left > fan_in:
-        extents.insert(0, fan_in)
-        left = ceil_div(left, fan_in)
+    # Similar extents waste the least.
+    for stages in range(math.ceil(math.log(left, fan_in)), 1, -1):
+        extents.insert(0, min(fan_in, math.ceil(left ** (1 / stages))))
+        left = ceil_div(left, extents[0])
     return (left, *extents)
 
 

@@ -22,7 +22,7 @@ from opgen_runtime._operators import OPERATORS
 from opgen_runtime._verify.check import check_case
 
 CPU = resolve_target("cpu")
-# Long rows of prime length, and a gather and a scatter with padding: what IREE's GPU schedules got wrong.
+# IREE's Vulkan schedules get both wrong if they may fuse a reduction with the next map.
 LONG_ROWS = {"op": "argmax", "shape": "2x140009", "dtype": "s32"}
 BLOCKED = {"op": "softmax", "shape": "2x19x5x3", "layout": "nChw16c", "axis": 1, "out_dtype": "f8_e4m3"}
 ROW_MAJOR = [

@@ -18,8 +18,6 @@ from .statement import SUM_FAN_IN, Reduction, Statement, Tensor, boundary, eleme
 
 # IREE unrolls long reductions for minutes, and some Vulkan drivers end a long loop early.
 _FAN_IN = 64
-# IREE fuses the last reduction with the map that follows, and then gives a whole row to one thread.
-_FUSED_LENGTH = 256
 
 
 class Line(NamedTuple):
@@ -142,9 +140,7 @@ class _Function:
             bytes_ = [(bits >> 8 * place).to("u8") for place in range(len(addresses))]
             pieces = self._map(port.axes, bytes_, ["u8"] * len(addresses))
         for piece, places in zip(pieces, self._map(port.axes, addresses, [it.type for it in addresses])):
-            # IREE would undo the flattening, and gets a scatter of several axes wrong on Vulkan.
-            operands = [self._add("barrier", flat, self._reshape(it, flat)) for it in (piece, places)]
-            storage = self._add("scatter", port.shape, storage, *operands)
+            storage = self._add("scatter", port.shape, storage, self._reshape(piece, flat), self._reshape(places, flat))
         return storage
 
     def _reduce(self, reduction: Reduction) -> Tensor:
@@ -162,7 +158,8 @@ class _Function:
             loops = range(len(tensor.shape))
             body = Body(len(loops), [loops, loops[:-1]], names, listing.operations, yields)
             tensor = self._add("reduce", tensor.shape[:-1], tensor, attr=(body, start))
-        return self._add("barrier", rows, tensor) if length > _FUSED_LENGTH else tensor
+        # Fused with the map that follows, a row goes to one thread: slow to compile, and wrong on Vulkan.
+        return self._add("barrier", rows, tensor)
 
 
 def linalg_form(statement: Statement, launcher: str | None) -> str:

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import sys
 import zipfile
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import opgen
-from opgen_runtime._operators import OPERATORS
 
 X = np.random.default_rng(0).standard_normal((6, 40), np.float32)
 PROBS = np.exp(X) / np.exp(X).sum(-1, keepdims=True)
@@ -23,7 +21,6 @@ PROBS = np.exp(X) / np.exp(X).sum(-1, keepdims=True)
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
     np.save("x.npy", X)
 
 
@@ -51,7 +48,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("op", sorted(OPERATORS.keys() & CALLS.keys()))
+@pytest.mark.parametrize("op", CALLS)
 def test_each_operator_gives_what_the_call_does(command, op):
     np.save("p.npy", PROBS)
     arguments, call = CALLS[op]
@@ -60,6 +57,16 @@ def test_each_operator_gives_what_the_call_does(command, op):
     with np.load("out.npz") as results:
         for got, wanted in zip(results.values(), expected if isinstance(expected, tuple) else [expected], strict=True):
             assert_array_equal(got, wanted, strict=True)
+
+
+def test_a_function_comes_from_the_working_folder(command):
+    Path("blends.py").write_text(
+        "def both(a, b):\n    return a + b, a * b\n\ndef broken(a):\n    return a + {}['gain']\n"
+    )
+    assert command("run transform x.npy 2 --function blends:both -o y.safetensors")[0] == 0
+    assert_array_equal(list(load_file("y.safetensors").values()), [X + 2, X * 2])
+    status, _, message = command("run transform x.npy --function blends:broken -o y.npy")
+    assert status == 2 and "gain" in message
 
 
 def test_several_results_go_to_several_files_or_names(command):
@@ -169,6 +176,8 @@ def test_a_bad_file_gets_a_message(command, name):
         ("softmax x.npy -o y.npy -o z.npy", "give -o once"),
         ("softmax all.npz:z -o y.npy", "no array 'z'"),
         ("softmax all.npz:x -o all.npz:y", "would lose"),
+        ("transform x.npy -o y.npy", "needs --function"),
+        ("transform x.npy --function nowhere:f -o y.npy", "cannot import nowhere"),
         ("max x.npy -o y.npy", "2 results (values, indices)"),
         ("max x.npy -o y.npy -o ./y.npy", "both go to"),
         ("max x.npy -o y.npy -o nowhere/z.npy", "z.npy: No such file"),

@@ -1,10 +1,7 @@
 """`opgen run`."""
 
 import inspect
-import os
-import pkgutil
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,6 +12,7 @@ from opgen_runtime._cases import map_leaves
 from opgen_runtime._dtypes import dtype_name
 from opgen_runtime._errors import InvalidArgument, OpgenError, suggestion
 from opgen_runtime._operators import find_operator
+from opgen_runtime._transform.entries import read_function
 from opgen_runtime._views import shape_text
 
 from .._array_files import Place, read_array, write_arrays
@@ -29,17 +27,6 @@ _RESULT_NAMES = {
 }
 
 Parameters = Mapping[str, inspect.Parameter]
-
-
-def _user_function(name: str) -> Callable[..., Any]:
-    sys.path.insert(0, os.getcwd())
-    try:
-        function = pkgutil.resolve_name(name.replace(".py:", ":"))
-    except Exception as error:
-        raise InvalidArgument(f"cannot load the function {name!r} (write module:function): {error}") from None
-    if not callable(function):
-        raise InvalidArgument(f"{name} is not a function")
-    return function
 
 
 def _number(text: str) -> int | float | None:
@@ -63,7 +50,7 @@ def _input_names(op: str, parameters: Parameters, given: Mapping[str, Any], coun
     return [*names]
 
 
-def _keywords(op: str, parameters: Parameters, given: Mapping[str, Any]) -> dict[str, Any]:
+def _check_settings(op: str, parameters: Parameters, given: Mapping[str, Any]) -> None:
     allowed = [
         name for name, it in parameters.items() if name not in ("out", "device") and it.kind is not it.VAR_POSITIONAL
     ]
@@ -71,7 +58,6 @@ def _keywords(op: str, parameters: Parameters, given: Mapping[str, Any]) -> dict
         raise InvalidArgument(f"{op} has no setting {key!r}; {suggestion(key, allowed)}")
     if "function" in parameters and "function" not in given:
         raise InvalidArgument(f"{op} needs --function module:function")
-    return dict(given)
 
 
 def _destinations(op: str, places: Sequence[Place], count: int) -> list[Place]:
@@ -101,7 +87,7 @@ def run(
     dtype: Annotated[str | None, typer.Option(help="The result's type, for softmax and transform.")] = None,
     reduction: Annotated[str | None, typer.Option(help="none, sum or mean, for soft margin loss.")] = None,
     function: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="The function of a transform; it is imported.")
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="The function of a transform, or an expression.")
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -127,7 +113,7 @@ def run(
     parameters = inspect.signature(operator).parameters
     named = {"axis": axis, "dtype": dtype, "reduction": reduction, "function": function}
     given = {key: value for key, value in named.items() if value is not None} | options.parse_settings(settings)
-    keywords = _keywords(op, parameters, given)
+    _check_settings(op, parameters, given)
 
     def load(text: str, name: str | None = None) -> Any:
         if (number := _number(text)) is not None:
@@ -140,9 +126,9 @@ def run(
     def load_operand(value: Any) -> Any:
         return load(str(value["file"])) if isinstance(value, dict) and value.keys() == {"file"} else value
 
-    names = _input_names(op, parameters, keywords, len(inputs))
-    keywords = {key: map_leaves(load_operand, value) for key, value in keywords.items()}
-    positional = [_user_function(str(keywords.pop("function")))] if "function" in keywords else []
+    names = _input_names(op, parameters, given, len(inputs))
+    keywords = {key: map_leaves(load_operand, value) for key, value in given.items()}
+    positional = [read_function(keywords.pop("function"))] if "function" in keywords else []
     for text, name in zip(inputs, names):
         if name is None:
             positional.append(load(text))

@@ -43,12 +43,15 @@ class Sweep(NamedTuple):
         return np.ascontiguousarray(np.moveaxis(rows, 1, self.axis), dtype or FLOATS[self.type])
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 SWEEPS = [
-    *(Sweep("f32", length, 1) for length in (1, 3, 32, 1027, 300_007)),
-    *(Sweep("f32", length, 0) for length in (3, 1027)),
-    Sweep("f16", 1027, 1),
+    *(Sweep("f32", length, 1) for length in (1, 3, 1027, 300_007)),
     Sweep("bf16", 1027, 0),
-    Sweep("f64", 1027, 1),
+    *map(slow, [Sweep("f32", 32, 1), Sweep("f32", 3, 0), Sweep("f32", 1027, 0)]),
+    *map(slow, [Sweep("f16", 1027, 1), Sweep("f64", 1027, 1)]),
 ]
 
 
@@ -133,7 +136,7 @@ def test_gaps_stay_out_of_a_row(device):
     assert_allclose(y, [[0.2689414, 0.7310586], [0.8807971, 0.1192029]], 1e-6)
 
 
-@pytest.mark.parametrize(("type", "start"), [("f32", 1), ("f32", 2), ("f32", 3), ("f16", 1), ("f16", 7)])
+@pytest.mark.parametrize(("type", "start"), [("f32", 1), ("f32", 2), ("f32", 3), slow("f16", 1), slow("f16", 7)])
 def test_arrays_that_start_off_a_vector_boundary(device, type, start):
     """Slices of tensors keep their offsets on a GPU too."""
     y, whole = np.full(1027, -np.log(1027), FLOATS[type]), np.arange(1027 + start, dtype=FLOATS[type])
@@ -186,7 +189,9 @@ def test_softmax_rows_that_are_nan_leave_their_neighbours_alone(device, sweep, b
         assert np.isnan(check_softmax(sweep, rows, device)).sum() == 2 * rows[1 - first :: 2].size
 
 
-@pytest.mark.parametrize("sweep", [it for it in SWEEPS if it.type == "f32" and it.length > 32], ids=str)
+@pytest.mark.parametrize(
+    "sweep", [Sweep("f32", 1027, 1), slow(Sweep("f32", 300_007, 1)), slow(Sweep("f32", 1027, 0))], ids=str
+)
 def test_inf_as_zero_changes_only_rows_of_minus_infinity(device, sweep):
     rows = sweep.rows(-inf, [-inf, nan, inf, 3, *[-inf] * len(sweep.places)][: len(sweep.places)])
     expected = np.where((rows == -inf).all(1, keepdims=True), 0, oracles.softmax(rows).value)
@@ -199,7 +204,7 @@ def test_extremes_start_from_the_data(device, sweep):
     assert_array_equal(check_extremes(sweep, sweep.rows(-inf, -60_000), device), sweep.places)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint64", *map(slow, ["uint8", "int16", "uint32", "int64"])])
 def test_integer_extremes_at_the_limits_of_the_type(device, dtype):
     sweep, limits = Sweep("", 1027, 1), np.iinfo(dtype)
     marks = sweep.stored(sweep.rows(0, 1), dtype)
@@ -244,7 +249,7 @@ def test_prelu_backward_at_the_kink(device, sweep):
         assert_within(result, truth)
 
 
-@pytest.mark.parametrize("type", FLOATS)
+@pytest.mark.parametrize("type", ["f32", "f16", slow("bf16"), slow("f64")])
 def test_soft_margin_over_every_magnitude(device, type):
     margins = np.concatenate(
         [np.linspace(-130, 130, 2081), np.geomspace(1e-9, 6e4, 501), -np.geomspace(1e-9, 6e4, 501)]

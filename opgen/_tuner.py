@@ -72,7 +72,7 @@ def _tune_problem(case: Case, problem: Problem, device_name: str, compiler: Comp
     for rejected, choice in enumerate(sorted(times, key=lambda it: times[it] * (MARGIN if it == default else 1))):
         if check_case(operators(choice), case, device.name).status == "passed":
             notes = {"case": case.flags(), "device": device.model, "microseconds": round(times[choice] * 1e6, 1)}
-            save_choice(geometry, choice, notes)
+            save_choice(geometry, choice, notes | {"entry": case.entry()})
             return Tuned(choice, times[choice], times[default], len(choices), rejected)
     raise DeviceError(f"no schedule passed verification; see opgen verify {case.flags()} --device {device.name}")
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import opgen
+import opgen_runtime
 from opgen._compiler import Compiler
 from opgen._tuner import tune
 from opgen._tuning import read_entries, save_choice
@@ -47,6 +48,15 @@ def test_later_calls_use_the_winner_for_that_problem_only(tuning_file, monkeypat
     other = Case.from_entry({"op": "prelu", "shape": "41x1x300"}).planned()[0].problems[0]
     assert chosen(other).kernel == default.kernel
     assert json.loads(tuning_file.read_text())["format"] == 1
+
+
+@pytest.mark.parametrize("shape", ["40x1x300", "?x?x?"])
+def test_bundles_get_the_winner(tuning_file, tmp_path, monkeypatch, shape):
+    prefer_unroll(monkeypatch, 8)
+    (tuned,) = tune(CASE, "cpu", Compiler())
+    monkeypatch.setattr(opgen._operators, "_source", Compiler())
+    path = opgen.build({"variants": 0, "kernel": [{"op": "prelu", "shape": shape}]}, tmp_path / "ops.opgen")
+    assert Step(PROBLEM, opgen_runtime.load(path)._source, [CPU]).choice == tuned.choice
 
 
 def test_a_faster_schedule_that_fails_verification_is_rejected(tuning_file, monkeypatch):

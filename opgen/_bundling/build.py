@@ -17,6 +17,7 @@ from opgen_runtime._targets import Target
 from .._cache import cached_module
 from .._compiler import in_parallel, kernel_source
 from .._progress import shown
+from .._tuning import read_entries
 from .recipe import Recipe, blaming, read_recipe
 from .selection import Selection
 from .writer import bundle_bytes
@@ -28,6 +29,9 @@ def select(recipe: Recipe, progress: bool = False) -> Selection:
     selection = Selection(recipe.targets, opgen._operators._source)
     for request in shown(recipe.requests, len(recipe.requests), "planning ", progress):
         selection.add(request)
+    for tuned in read_entries().values():
+        if isinstance(tuned.get("entry"), dict):
+            selection.add_tuned(tuned.get("target"), tuned["entry"])
     return selection
 
 

@@ -76,9 +76,10 @@ def instance(entry: Entry, shape: Shape, axis: int = 0, varying: Sequence[int] =
 
 def fixed_entries(entry: Entry) -> list[Entry]:
     """An entry of fixed shape, once for each axis or broadcast that a `*` stands for."""
-    if not any(it == ANY or "?" in it for it in other_shapes(entry)) and entry.get("axis") != ANY:
+    loose = entry.get("axis") == ANY or any(it == ANY or "?" in it for it in other_shapes(entry))
+    if not loose or "shape" not in entry:
         return [entry]
-    shape = parse_shape(entry.get("shape", ()))
+    shape = parse_shape(entry["shape"])
     if len(shape) > MAX_RANK:
         raise InvalidArgument(f"an entry with * has at most {MAX_RANK} axes, not {len(shape)}")
     axes = range(len(shape) or 1) if entry.get("axis") == ANY else [0]

@@ -161,22 +161,30 @@ class Selection:
         else:
             for entry in patterns.fixed_entries(request.entry):
                 for call in calls_of(entry):
-                    self._pin(call)
+                    self._pin(call, self._kernels)
         return True
+
+    def add_tuned(self, target_name: object, entry: Entry) -> None:
+        """Pin a tuned problem if the recipe has its formula with run-time extents."""
+        formulas = {kind.formula for _, kind in self._general}
+        with contextlib.suppress(InvalidArgument, Unimplemented):  # The tuning file may be older than the operator.
+            for call in calls_of(entry):
+                if call.weight and call.problem.formula in formulas:
+                    self._pin(call, [target for target in self._kernels if str(target) == target_name])
 
     def _wanted(self, target: Target, kernel: Kernel, witnesses: Iterable[Entry]) -> Wanted:
         wanted = self._kernels[target].setdefault(kernel, Wanted([], {}))
         wanted.witnesses.extend(it for it in witnesses if len(wanted.witnesses) < WITNESSES)
         return wanted
 
-    def _pin(self, call: Call) -> None:
+    def _pin(self, call: Call, targets: Iterable[Target]) -> None:
         smaller = [call]
         for entry in patterns.shrinking(call.entry):
             if smaller[-1].size <= EXACT_WITNESS_ELEMENTS:
                 break
             with contextlib.suppress(InvalidArgument, Unimplemented):
                 smaller += [it for it in calls_of(entry) if it.problem.formula == call.problem.formula]
-        for target in self._kernels:
+        for target in targets:
             check_reach(call.problem.formula, call.geometry, target)
             kernel, spread, _ = self._source.choose(call.problem, call.geometry, [target])
             witness = next((it for it in reversed(smaller) if not objection(kernel, it.geometry, target)), call)

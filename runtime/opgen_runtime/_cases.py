@@ -162,10 +162,11 @@ class Case(NamedTuple):
         if "op" not in entry:
             raise InvalidArgument("op is missing")
         function = find_operator(entry["op"])
-        op, first = function.__name__, parse_view({key: entry[key] for key in VIEW_KEYS if key in entry})
+        op = function.__name__
         names = {_RENAMED.get(name, name): name for name in _signature(op).parameters if name != "device"}
         for key in entry.keys() - {"op", *VIEW_KEYS, *names}:
             raise InvalidArgument(f"{op} has no key {key!r}; {suggestion(key, [*VIEW_KEYS, *names])}")
+        first = parse_view({key: entry[key] for key in VIEW_KEYS if key in entry})
         given = {names[key]: value for key, value in entry.items() if key in names}
         arrays = function.definition.arrays(first, given)
 

@@ -7,36 +7,26 @@ from typing import Any
 import numpy as np
 
 from .._cases import Case, _Planner
-from .._engine import Rule
 from .._operators import find_operator
 from .._ops.post_ops import BINARY
-from .._tensor import Array, view_of_array
+from .._tensor import view_of_array
 from .._views import View
 from .records import Entry
 
 
-class _Listener(_Planner):
-    """Sees the inputs as the operator passes them on: lists, foreign tensors and scalars have become arrays."""
-
-    inputs: Sequence[Array]
-
-    def _call(self, rule: Rule, options: Any, inputs: Sequence[Array], *others: Any, **keywords: Any) -> list[Array]:
-        self.inputs = inputs
-        return super()._call(rule, options, inputs, *others, **keywords)
-
-
 def entry_of_call(op: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Entry:
-    function, listener = find_operator(op), _Listener()
-    function(listener, *positional, **keywords)
+    function, planner = find_operator(op), _Planner()
+    function(planner, *positional, **keywords)
     case = Case.from_call(op, positional, keywords)
-    views = [view_of_array(array) for array in listener.inputs]
     if "inputs" not in case.arguments:
+        # The plan has the inputs as the operator passes them on: lists and scalars have become typed arrays.
+        views = planner.plan.inputs
         arrays = function.definition.arrays(views[0], case.arguments)
         names = [name for name in inspect.signature(function).parameters if isinstance(arrays.get(name), View)]
         case.arguments.update(zip(names, views))
     if case.arguments.get("post_ops"):
         case.arguments["post_ops"] = [_with_typed_operands(spec) for spec in case.arguments["post_ops"]]
-    outputs = listener.plan.outputs if hasattr(listener, "plan") else ()
+    outputs = planner.plan.outputs if hasattr(planner, "plan") else ()
     for name, defaults in {"out": list[Any](outputs), "dtype": [view.dtype for view in outputs]}.items():
         given: Any = case.arguments.get(name)
         if type(given) in (list, tuple) and len(given) == len(defaults):  # TOML has no None.

@@ -24,6 +24,7 @@ def schedule_text(kernel: Kernel) -> str:
     traits = {
         "columns": schedule.column,
         "ragged": schedule.ragged,
+        "solo": schedule.solo,
         "any strides": all(access.lanes == "strided" for access in kernel.accesses),
         "blocked": any(access.blocks for access in kernel.accesses),
         "64-bit": kernel.wide,

@@ -32,6 +32,8 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
     score = 0.9 * _ratio(have.width, want.width) ** 0.3 * _ratio(have.unroll, want.unroll) ** 0.1
     score *= _ratio(have.threads, want.threads) ** 0.1 * 0.7**gathers * 0.9**rereads * 0.95**loops
     score *= 0.9 ** ((have.ragged > want.ragged) + (kernel.wide > wanted.wide))
+    if have.solo != want.solo:
+        score *= 0.2 if have.solo else 0.9
     if have.mode != want.mode:
         score *= 0.05 if want.mode == "split" else 0.6 if have.mode == "split" else 0.8
     return score * (1 if have.column == want.column else 0.2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -263,3 +264,17 @@ def test_the_runtimes_command_line_imports_no_compiler():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
     assert not imported & {"opgen", "jinja2", "iree.compiler", "typer", "torch"}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+def test_f16_is_exact_on_processors_without_f16c():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    entry = {"op": "transform", "shape": 2**16, "function": "x0"}
+    kernels = [entry | {"dtype": "f16", "out_dtype": "f32"}, entry | {"out_dtype": "f16"}]
+    ops = opgen_runtime.load(opgen.build({"kernel": kernels}, "ops.opgen", ["cpu:x86-64-v2"]))
+    singles = ops.transform(lambda v: v, halves, dtype="f32")
+    np.testing.assert_array_equal(singles, halves.astype(np.float32), strict=True)
+    with np.errstate(all="ignore"):
+        ties = (singles + np.nextafter(halves, np.float16(np.inf)).astype(np.float32)) / 2
+        for x in singles, ties, np.nextafter(ties, 0), singles * 1.0004:
+            np.testing.assert_array_equal(ops.transform(lambda v: v, x, dtype="f16"), x.astype(np.float16))

@@ -69,6 +69,23 @@ def _round_e4m3(value: Value) -> Value:
     return (code | (value.reinterpret("u32") >> 24) & 0x80).to("u8")
 
 
+def converted_without_f16c(value: Value) -> Value:
+    """f16 to f32 or back, in integers: the routines that IREE would call flush subnormals."""
+    if value.type == "f16":
+        bits = value.reinterpret("u16").to("u32")
+        magnitude = bits & 0x7FFF
+        normal = select(magnitude < 0x7C00, (magnitude << 13) + (112 << 23), magnitude << 13 | 0x7F800000)
+        subnormal = (magnitude.reinterpret("s32").to("f32") * 2**-24).reinterpret("u32")
+        return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).reinterpret("f32")
+    magnitude = abs(value)
+    normal = _drop_bits(magnitude.reinterpret("u32"), 13) - (112 << 10)
+    subnormal = (magnitude + 0.5).reinterpret("u32") - 0x3F000000  # The last place of 0.5 is that of a subnormal.
+    finite = select(magnitude < 65520, select(magnitude < 2**-14, subnormal, normal), 0x7C00)
+    return (
+        (select(is_nan(value), 0x7E00, finite) | (value.reinterpret("u32") >> 16) & 0x8000).to("u16").reinterpret("f16")
+    )
+
+
 def _round_narrow_float(value: Value, dtype: str, target: Target | None) -> Value:
     value = _to_odd(value) if value.type == "f64" else value.to("f32")
     if dtype == "bf16" and target and target.kind == "cuda":

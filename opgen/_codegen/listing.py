@@ -11,6 +11,7 @@ from opgen_runtime._dtypes import DTYPES
 from opgen_runtime._targets import Target
 
 from .._maths import expand
+from .elements import converted_without_f16c
 from .statements import Effect, Loop, Statement, When
 from .values import Value, bit_width, broadcast, postorder
 
@@ -148,6 +149,9 @@ class Listing:
             return broadcast(expand(value.attr, self._target, *value.args), value.lanes)
         if value.op in ("convert", "bitcast") and mlir_type(value.type) == mlir_type(value.args[0].type):
             return value.args[0]
+        is_half = value.op == "convert" and {value.type, value.args[0].type} == {"f16", "f32"}
+        if is_half and self._target and self._target.arch == "x86-64-v2":
+            return broadcast(converted_without_f16c(value.args[0]), value.lanes)
         if value.op in ("min", "max") and value.is_float and self._target and not self._target.is_gpu:
             # One instruction on x86, where minnumf takes three.
             first, second = value.args

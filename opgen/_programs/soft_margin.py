@@ -21,7 +21,7 @@ def each(program: Program) -> None:
 def total(program: Program) -> None:
     """A mean may be finite where the sum overflows, so a scaled sum runs beside the plain one."""
     loss, count = _loss(program), program.scalar("count")
-    plain, scaled = program.reduce(Plain(), loss, loss * (1 / _HEADROOM))
+    plain, scaled = program.reduce(Plain(), loss, call("opaque", loss * (1 / _HEADROOM)))
     program.store("loss", select(plain.eq(math.inf), call("opaque", scaled / count) * _HEADROOM, plain / count))
 
 

@@ -126,6 +126,11 @@ class Traced:
         self.scalars += added
         return Traced(result, self.scalars)
 
+    def unary(self, ufunc: np.ufunc) -> "Traced":
+        if self.node.op == "record":
+            return self.apply(ufunc, self)
+        return Traced(remembered_operation(ufunc, 0, self.node)[0], self.scalars)
+
     def where(self, condition: Any, if_true: Any, if_false: Any) -> "Traced":
         terms = [self.term(if_true), self.term(if_false)]
         if any(map(is_record, terms)):
@@ -148,6 +153,8 @@ class Traced:
         if method != "__call__":
             raise unsupported(f"np.{ufunc.__name__}.{method}")
         if not options:
+            if len(operands) == 1:
+                return self.unary(ufunc)
             return _divmod(*operands) if ufunc is np.divmod else self.apply(ufunc, *operands)
         (out, *_), mask, dtype = options.pop("out", [None]), options.pop("where", True), options.pop("dtype", None)
         if options or not (isinstance(out, Traced) or (out is None and mask is True)):
@@ -265,19 +272,18 @@ def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
     return np.floor_divide(a, b), np.remainder(a, b)
 
 
-def _forward(ufunc: np.ufunc) -> Callable[[Traced, Any], Traced]:
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any], Traced]:
     def method(self: Traced, other: Any) -> Traced:
         # Every call is traced, so the commonest operands take a short cut.
-        kind, scalars = type(other), self.scalars
-        if self.node.op == "record":
-            return self.apply(ufunc, self, other)
-        if kind is int or (kind is float and other):
-            result, added = remembered_operation(ufunc, len(scalars), self.node, other)
-            scalars += added
-        elif kind is Traced and other.scalars is scalars and other.node.op != "record":
-            result, _ = remembered_operation(ufunc, 0, self.node, other.node)
+        kind, scalars, own = type(other), self.scalars, self.node
+        if own.op != "record" and (kind is int or (kind is float and other)):
+            left, right = (other, own) if reflected else (own, other)
+        elif kind is Traced and other.scalars is scalars and own.op != "record" != other.node.op:
+            left, right = (other.node, own) if reflected else (own, other.node)
         else:
-            return self.apply(ufunc, self, other)
+            return self.apply(ufunc, other, self) if reflected else self.apply(ufunc, self, other)
+        result, added = remembered_operation(ufunc, len(scalars), left, right)
+        scalars += added
         return Traced(result, scalars)
 
     return method
@@ -286,17 +292,17 @@ def _forward(ufunc: np.ufunc) -> Callable[[Traced, Any], Traced]:
 def _power(self: Traced, exponent: Any) -> Traced:
     """NumPy's operator squares, which for bool gives another type than np.power does."""
     squares = type(exponent) is int and exponent == 2
-    return self.apply(np.square, self) if squares else self.apply(np.power, self, exponent)
+    return self.unary(np.square) if squares else self.apply(np.power, self, exponent)
 
 
 def _add_operators() -> None:
-    methods: dict[str, Callable] = {name: _forward(ufunc) for name, ufunc in (_OPERATORS | _RELATIONS).items()}
+    methods: dict[str, Callable] = {name: _binary(ufunc) for name, ufunc in (_OPERATORS | _RELATIONS).items()}
     methods |= {"pow": _power, "divmod": _divmod, "rdivmod": lambda self, other: _divmod(other, self)}
     for name, ufunc in _OPERATORS.items():
-        methods[f"r{name}"] = lambda self, other, ufunc=ufunc: self.apply(ufunc, other, self)
+        methods[f"r{name}"] = _binary(ufunc, reflected=True)
         methods[f"i{name}"] = lambda self, other, method=methods[name]: self.assign(method(self, other))
     for name, unary in _UNARY.items():
-        methods[name] = lambda self, ufunc=unary: self.apply(ufunc, self)
+        methods[name] = lambda self, ufunc=unary: self.unary(ufunc)
     for name, method in methods.items():
         setattr(Traced, f"__{name}__", method)
 

@@ -136,7 +136,8 @@ class _Call:
         if out is None:
             return result if self.gives_tensors else result.numpy()
         if isinstance(out, np.ndarray) and self.device.is_gpu:
-            if out.flags.c_contiguous or out.flags.f_contiguous:
+            # Records may have gaps between their fields.
+            if (out.flags.c_contiguous or out.flags.f_contiguous) and not out.dtype.names:
                 self.device.download(result._memory, 0, host_bytes(out))
             else:
                 out[...] = result.numpy()

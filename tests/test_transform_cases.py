@@ -110,6 +110,11 @@ def test_a_check_that_could_judge_nothing_does_not_pass():
     assert outcome.status == "unsupported"
 
 
+def test_a_large_case_with_an_unused_input_is_verified():
+    case = entry(shape="500000", function="x0 + 5", inputs=[{}, {"counting": 0}])
+    assert check_case(opgen._operators, case, "cpu").status == "passed"
+
+
 def test_a_recorded_lambda_runs_from_a_bundle_with_other_numbers(tmp_path):
     def program(operators, k):
         x = np.arange(100, dtype=np.float32)

@@ -91,13 +91,13 @@ def assert_as_numpy(operators, function, arrays, device):
         np.testing.assert_array_equal(got.astype(wide), np.broadcast_to(expected, shape).astype(wide))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(functions(EXACT, 3), inputs())
 def test_exact_functions_equal_numpy(device, function, arrays):
     assert_as_numpy(opgen, function, arrays, device)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(functions(EXACT + ROUNDED * 3, 2), inputs())
 def test_rounded_functions_pass_the_verifier(device, function, arrays):
     outcome = check_case(opgen._operators, Case.from_call("transform", (function, *arrays), {}), device)

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import opgen
+from opgen._codegen.program import Program
 from opgen_runtime._cases import Case
 from opgen_runtime._dtypes import DTYPES, INTEGERS, is_float
-from opgen_runtime._transform.promotion import APPROXIMATE, COMPARISONS, OPERATIONS
+from opgen_runtime._transform.promotion import APPROXIMATE, COMPARISONS, OPERATIONS, SYNONYMS
+from opgen_runtime._transform.trace import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -88,6 +90,26 @@ def test_float_ufuncs_that_round_once_are_exact(name, device):
             np.testing.assert_allclose(got, expected, rtol=3 * np.finfo(a.dtype).eps, err_msg=ufunc)
         else:
             assert_same(got, expected, ufunc, zeros_have_signs="min" not in ufunc and "max" not in ufunc)
+
+
+@pytest.mark.parametrize("name", [it for it in (*OPERATIONS, *SYNONYMS) if hasattr(np, it)])
+def test_every_loop_has_numpys_type_and_a_program(name):
+    ufunc, arrays = getattr(np, name), [np.ones(1, dtype) for dtype in DTYPES.values()]
+    others = [(it,) for it in (*arrays, 2, 2.5, True)] if ufunc.nin == 2 else [()]
+    built = set()
+    for operands in ((first, *other) for first in arrays for other in others):
+        try:
+            expected = ufunc(*operands).dtype
+        except TypeError:
+            with pytest.raises(opgen.InvalidArgument):
+                trace(ufunc, operands)
+            continue
+        result, _ = trace(ufunc, operands)
+        assert result.dtype == expected, operands
+        if (loop := tuple((arg.dtype, arg.op == "constant") for arg in result.args)) not in built:
+            built.add(loop)
+            (problem,) = Case.from_call("transform", (ufunc, *operands), {}).planned()[0].problems
+            assert Program.of(problem.formula, "u32").stores
 
 
 def test_each_approximate_function_is_the_one_of_its_name():

@@ -206,7 +206,10 @@ class Case(NamedTuple):
         defaults = {name: parameter.default for name, parameter in _signature(self.op).parameters.items()}
         arguments = dict(self.arguments)
         if "function" in arguments:
-            arguments["function"] = entries.write_function(arguments["function"], arguments["inputs"])
+            arguments = {
+                "function": entries.write_function(arguments.pop("function"), arguments["inputs"]),
+                **arguments,
+            }
         defaults |= self.definition.arrays(self.first, arguments)
         rest = {name: value for name, value in arguments.items() if not _same(value, defaults[name])}
         if "inputs" in rest:

@@ -16,6 +16,7 @@ from .._host import strided_array
 from .._ops.definition import Expected
 from .._overlap import check_distinct_elements
 from .._planning.problem import Plan, Problem
+from .._transform.trace import Counting
 from .._views import Shape, View, ceil_div, dense
 from .compare import reshaped
 from .pieces import Box, boxes, for_each, raw
@@ -136,6 +137,9 @@ def period_of(case: Case, plan: Plan, elements: int = PERIOD_ELEMENTS) -> Period
         followed = {axis for axis in long_axes if view.strides[axis]}
         if slot.role == "position" or (slot.role == "input" and len(followed) < len(long_axes)):
             axes -= followed
+    for it in case.arguments.get("inputs", ()):  # The same holds for those that a function does not use.
+        if isinstance(it, Counting) or (isinstance(it, View) and it.shape != shape):
+            axes -= {axis for axis, extent in enumerate(it.shape, len(shape) - len(it.shape)) if extent > 1}
     whole = [view for view in case.views if view.size == math.prod(shape)]
     if not axes or not whole or any(view.shape != shape for view in whole):
         return None

@@ -14,7 +14,7 @@ from .._drivers.words import Splicer, Word
 
 
 def benchdnn(
-    words: Annotated[list[str], typer.Argument(metavar="--softmax|--prelu {OPTION|PROBLEM}...", show_default=False)],
+    words: Annotated[list[str], typer.Argument(metavar="OPTION|PROBLEM", show_default=False)],
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda, rocm or vulkan, optionally with :N. It overrides --engine.")
     ] = None,

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -50,6 +53,8 @@ def test_shards_share_the_checks(command, tmp_path):
 
 def test_nothing_run_is_not_success(command):
     assert command("verify argmin --shard 2/2")[0] == 1
+    status, out, _ = command("verify softmax --shape 10000000000x1000")
+    assert status == 1 and "more than the host has" in out
 
 
 @pytest.mark.parametrize(
@@ -88,3 +93,13 @@ def test_a_failure_prints_a_command_that_repeats_it(command, monkeypatch, line):
 def test_bad_input(command, line, named):
     status, out, errors = command(f"verify {line}")
     assert (status, out) == (2, "") and named in errors
+
+
+def test_the_support_table_keeps_verified_and_compiled_apart(command, tmp_path):
+    for name, where in (("ran", "--device cpu"), ("built", "--target rocm:gfx942")):
+        command(f"verify --suite types --only 'argmin --shape 2x21x33x31 --dtype f16' {where} --json {tmp_path / name}")
+    script = Path(__file__).parents[1] / "docs" / "support_table.py"
+    subprocess.run([sys.executable, script, "ran", "built", "-o", "support.md"], cwd=tmp_path, check=True)
+    _, cpu, rocm = (tmp_path / "support.md").read_text().split("\n## ")
+    assert "| operator | verified |\n| --- | --- |\n| `argmin` | f16 |" in cpu
+    assert "| operator | compiled only |\n| --- | --- |\n| `argmin` | f16 |" in rocm

@@ -104,7 +104,10 @@ def run_checks(
 
     def run(check: Check) -> Result:
         start = time.perf_counter()
-        outcome = reporting_outcome(lambda: check.run(operators, device, seed))
+        if check.nbytes > host_memory():
+            outcome = Outcome("unsupported", message=f"it needs {check.nbytes / 1e9:,.1f} GB, more than the host has")
+        else:
+            outcome = reporting_outcome(lambda: check.run(operators, device, seed))
         return check.result(outcome, time.perf_counter() - start, command)
 
     threads, budget = thread_count(), MEMORY_SHARE * host_memory()

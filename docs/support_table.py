@@ -1,0 +1,60 @@
+"""Write support.md, beside this script, from reports of `opgen verify --suite types --json FILE`."""
+
+import argparse
+import collections
+import json
+from pathlib import Path
+
+HEADINGS = {"passed": "verified", "compiled": "compiled only", "unsupported": "unsupported", "failed": "failed"}
+INTRODUCTION = """\
+# Operators, types and devices
+
+Each cell lists types of the operator's first input. **Verified** ran on the device and matched NumPy.
+**Compiled only** built for the chip and has not run. **Unsupported** raises `Unimplemented` there.
+An operator does not take a type that is missing from its row.
+
+This page is generated from one report for each device:
+
+```sh
+opgen verify --suite types --device cuda --json cuda.json
+opgen verify --suite types --target rocm:gfx942 --json gfx942.json
+python docs/support_table.py cuda.json gfx942.json
+```
+"""
+
+
+def section(report: dict) -> str:
+    cells: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for result in report["results"]:
+        cells[result["op"]][result["status"]] += result["dtypes"][:1]
+    statuses = [status for status in HEADINGS if report["counts"][status]]
+    rows = [["operator", *map(HEADINGS.get, statuses)], ["---"] * (len(statuses) + 1)]
+    rows += [[f"`{op}`", *(" ".join(row[status]) for status in statuses)] for op, row in cells.items()]
+    where = f"Run on {report['model']} ({report['driver']})" if report["device"] else "Compiled, not run,"
+    lines = [f"## {report['target']}", "", f"{where} with opgen {report['opgen']} and IREE {report['iree']}.", ""]
+    lines += [f"| {' | '.join(row)} |" for row in rows]
+    reasons = dict.fromkeys(it["message"] for it in report["results"] if it["status"] == "unsupported")
+    if reasons:
+        lines += ["", "Why unsupported:", "", *(f"- {reason}" for reason in reasons)]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reports", nargs="+", type=Path)
+    parser.add_argument("-o", "--output", type=Path, default=Path(__file__).with_name("support.md"))
+    arguments = parser.parse_args()
+    sections = []
+    for path in arguments.reports:
+        try:
+            report = json.loads(path.read_bytes())
+            if (report["format"], report["title"], report["form"]) != (1, "types", "scheduled"):
+                raise ValueError("it is from another suite or form")
+            sections.append(section(report))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} is not a report of the types suite: {error}")
+    arguments.output.write_text("\n".join([INTRODUCTION, *sections]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

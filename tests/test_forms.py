@@ -33,7 +33,7 @@ ROW_MAJOR = [
     {"op": "soft_margin_loss", "shape": "3x10007"},
     {"op": "soft_margin_loss", "shape": "0"},
     {"op": "min", "shape": "40x70", "dtype": "bf16", "axis": 0, "keepdims": True},
-    {"op": "transform", "shape": "37x9", "dtype": "u16", "function": "x0 // 7 > x1"},
+    {"op": "transform", "shape": "37x9", "dtype": "u16", "function": "x0 // 7 > x1, x0"},
     {"op": "transform_reduce", "shape": "1009", "dtype": "u64", "inputs": [{"counting": 2**40}], "function": "x0 * x0"},
 ]
 

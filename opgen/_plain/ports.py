@@ -42,7 +42,7 @@ class Port(NamedTuple):
 
 def identifier(name: str, number: int) -> str:
     """A name that cannot alter the IR, nor collide with the numbered values in it."""
-    return name if re.fullmatch(r"[a-z][a-z_]*|[a-z][a-z_]+[0-9]+", name) else f"operand_{number}"
+    return name if re.fullmatch(r"(?![acitv][0-9])[a-z][a-z_]*[0-9]*", name) else f"operand_{number}"
 
 
 def _unpacked(problem: Problem, binding: int, view: View) -> tuple[int, View]:

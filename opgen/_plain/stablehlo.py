@@ -116,7 +116,7 @@ class _Function:
             return value.args[0].ne(value.args[1])
         if value.op == "call" and value.attr == "opaque":
             return value.args[0]
-        if value.op == "call" and value.attr not in _NATIVE[value.type]:
+        if value.op == "call" and value.attr not in _NATIVE.get(value.type, ()):
             return expand(value.attr, None, *value.args)
         return None
 

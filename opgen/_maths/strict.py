@@ -16,7 +16,7 @@ def hidden_zero(target: Target | None, bits: Value) -> Value:
 def product(target: Target | None, a: Value, b: Value) -> Value:
     """Never fused with a sum, which would make `a * a - a * a` differ from 0."""
     if target is None:
-        return a * b
+        return call("opaque", a * b)
     if target.kind == "cuda":
         return ptx(f"mul.rn.{a.type} $0, $1, $2;", "=f,f,f" if a.type == "f32" else "=d,d,d", a.type, a, b)
     bits = f"u{a.bits}"

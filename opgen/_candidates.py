@@ -7,7 +7,7 @@ from opgen_runtime._engine import Choice
 from opgen_runtime._planning.geometry import Geometry
 from opgen_runtime._planning.kernel import Kernel, Mode, Schedule, kernel_for, max_row_threads, misfit, row_slots
 from opgen_runtime._planning.problem import Formula
-from opgen_runtime._planning.rules import MAX_TURNS, default_schedule, default_spread
+from opgen_runtime._planning.rules import MAX_TURNS, STAGED_UNROLLS, default_schedule, default_spread
 from opgen_runtime._targets import Target
 
 # A GPU thread that holds more elements than this spills, or leaves the device nearly empty.
@@ -23,7 +23,7 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     threads = {min(count, target.max_threads) for count in (128, 256, 512, 1024)}
     if not formula.revisits or default.mode == "staged":
         threads = {count for count in threads if count <= 256}
-    unrolls = {default.unroll, *((4, 8, 12) if default.mode == "staged" else (1, 2, 4, 8))}
+    unrolls = {default.unroll, *(STAGED_UNROLLS if default.mode == "staged" else (1, 2, 4, 8))}
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
         if not target.is_gpu or unroll * default.width <= MAX_HELD or mode == "staged":

@@ -13,7 +13,7 @@ from opgen_runtime._targets import Target
 from .._maths import expand
 from .elements import converted_without_f16c
 from .statements import Effect, Loop, Statement, When
-from .values import Value, bit_width, broadcast, postorder
+from .values import Value, bit_width, broadcast, call, postorder
 
 # For floats, signed and unsigned integers.
 _ARITHMETIC = {
@@ -157,6 +157,12 @@ class Listing:
             first, second = value.args
             beats = first < second if value.op == "min" else first > second
             return Value("select", (beats, first, second), value.type, lanes=value.lanes)
+        may_be_vulkan = self._target is None or self._target.kind == "vulkan"
+        if value.op in ("lt", "le") and value.args[0].is_float and may_be_vulkan and value.attr is None:
+            # NVIDIA's driver turns `a < b ? a : b` into a minimum, which loses a NaN.
+            args, hidden = list(value.args), int(value.args[0].op == "constant")
+            args[hidden] = call("opaque", args[hidden])
+            return Value(value.op, tuple(args), "bool", "hidden", value.lanes)
         return None if value.args else self._resolve(value)
 
     def _emit(self, value: Value) -> Name:

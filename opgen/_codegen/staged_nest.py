@@ -8,7 +8,10 @@ from .elements import bits_type, narrow, widen
 from .gpu_memory import Shared, read_global, write_global
 from .gpu_nest import GpuNest
 from .nest import Buffer, Item, Place
-from .values import Value, minimum
+from .values import Value, maximum, minimum
+
+# The coordinate that is no loop's.
+_IN_TILE = 0
 
 
 class StagedNest(GpuNest):
@@ -65,17 +68,21 @@ class StagedNest(GpuNest):
             place = self._block(operand, position, "vector" if lanes > 1 else "same")
             self.builder.when(inside, functools.partial(write_global, self.builder, place, lanes, bits, self.target))
 
-    def body_item(self, slot: Value, valid: Value) -> Item:
-        return Item({**self.row_item.at, -1: slot}, 1, valid)
-
-    def _in_tile(self, item: Item) -> list[Value]:
-        return [self.tile_row * self.extent(-1) + item.at[-1]]
+    def resident_items(self) -> list[Item]:
+        """A thread takes neighbours, at constant offsets. In a tile it may read past its row."""
+        length, unroll = self.extent(-1), self.schedule.unroll
+        first = self.member * unroll
+        start, left = self.tile_row * length + first, maximum(length, first) - first
+        return [
+            Item({**self.row_item.at, -1: minimum(first + place, length - 1), _IN_TILE: start + place}, 1, left > place)
+            for place in range(unroll)
+        ]
 
     def load(self, operand: int, item: Item) -> Value:
         if operand not in self._tiles:
             return super().load(operand, item)
         return widen(
-            self._tiles[operand].read(self._in_tile(item), self._filled), self.kernel.formula.slots[operand].dtype
+            self._tiles[operand].read([item.at[_IN_TILE]], self._filled), self.kernel.formula.slots[operand].dtype
         )
 
     def store(self, operand: int, item: Item, value: Value) -> None:
@@ -83,4 +90,4 @@ class StagedNest(GpuNest):
             super().store(operand, item, value)
             return
         bits = narrow(value, self.kernel.formula.slots[operand].dtype, self.target)
-        self.builder.when(item.valid, lambda: self._tiles[operand].write(self._in_tile(item), bits))
+        self.builder.when(item.valid, lambda: self._tiles[operand].write([item.at[_IN_TILE]], bits))

@@ -23,6 +23,8 @@ from .problem import Formula
 
 ACCESS_BYTES = 16
 STAGING_BYTES = 32 * 1024
+# Odd, so that the threads of a row read different banks of workgroup memory.
+STAGED_UNROLLS = (5, 11, 15)
 CACHED_ROW_BYTES = 128 * 1024
 # A large GPU holds about this many threads at once.
 GPU_THREADS = 2**18
@@ -95,8 +97,8 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
     streams = _streams(formula, geometry)
     if not all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in streams):
         return None
-    team = _power_of_two(geometry.length / 12)
-    unroll = next(count for count in (4, 8, 12) if team * count >= geometry.length)
+    team = _power_of_two(geometry.length / STAGED_UNROLLS[-1])
+    unroll = next(count for count in STAGED_UNROLLS if team * count >= geometry.length)
     schedule = Schedule("staged", False, min(128, target.max_threads), width, unroll)
     staged_bytes = schedule.threads * round_up(unroll, width) * sum(itemsize(formula, n) for n in streams)
     return schedule if team <= max_row_threads(schedule, target) and staged_bytes <= STAGING_BYTES else None
@@ -108,10 +110,8 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
     inputs = sum(formula.slots[n].role == "input" for n in _streams(formula, geometry))
     if schedule.width == 1:
         sizes = [(256, 4)]
-    elif schedule.ragged:
-        sizes = [(256, 3), (256, 4), (256, 8)]
     else:
-        sizes = [(256, 2), (256, 3), (256, 4), (256, 8)]
+        sizes = [(256, 2), (256, 3), (256, 4), (256, 8) if schedule.width <= 4 else (512, 4)][schedule.ragged :]
     for threads, unroll in sizes:
         threads = min(threads, target.max_threads)
         team = min(threads, max(2, _power_of_two(slots / 4)))
@@ -132,17 +132,19 @@ def _gpu_row_schedule(formula: Formula, geometry: Geometry, width: int, target: 
             return staged
         schedule = schedule._replace(ragged=True) if line >= 6 * width else schedule._replace(width=1)
     if not formula.reduces:
-        short_lines = schedule.ragged and len(geometry.swept) > 1 and line < 64 * width
-        return schedule._replace(unroll=8 if schedule.width == 1 else 1 if short_lines else 2)
+        return schedule._replace(unroll=8 if schedule.width == 1 else 1)
     if not formula.revisits:
-        return _looping(formula, geometry, schedule._replace(unroll=2) if schedule.ragged else schedule, target)
+        far_apart = abs(geometry.swept[-1].strides[streams[0]]) * itemsize(formula, streams[0]) >= 128
+        return _looping(
+            formula, geometry, schedule._replace(unroll=1 if far_apart else 2 if schedule.ragged else 4), target
+        )
     if resident := _resident_row(formula, geometry, schedule, target):
         return resident
     if schedule.width > 1:
         # One or two workgroups to a multiprocessor, so that caches still hold the row for the second sweep.
-        inputs = [n for n in streams if formula.slots[n].role == "input"]
+        inputs = sum(formula.slots[n].role == "input" for n in streams)
         threads = 512 if geometry.length * itemsize(formula, streams[-1]) <= CACHED_ROW_BYTES else 1024
-        unroll = min(8, max(2, 32 // (width * max(1, len(inputs)))))
+        unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
         schedule = schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
     return _looping(formula, geometry, schedule, target)
 
@@ -177,9 +179,7 @@ def _gpu_column_schedule(formula: Formula, geometry: Geometry, width: int, targe
         alone = schedule._replace(threads=threads, unroll=unroll, solo=True)
         if _looping(formula, geometry, alone, target) == alone:
             return alone
-    return _looping(
-        formula, geometry, schedule._replace(unroll=min(8, (32 if formula.revisits else 64) // schedule.width)), target
-    )
+    return _looping(formula, geometry, schedule._replace(unroll=min(8, 32 // schedule.width)), target)
 
 
 def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
@@ -234,7 +234,7 @@ def _gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         return Spread(team)
     wanted = ceil_div((2 if formula.revisits else 8) * GPU_THREADS, kept_items(geometry, schedule) * team)
     # Whoever combines the partial results reads all of a row's.
-    most = team * (4 if formula.revisits else 8)
+    most = team * (4 if formula.revisits else 16 if schedule.column else 8)
     return Spread(team, max(1, min(wanted, most, turns), ceil_div(turns, MAX_TURNS)))
 
 

@@ -134,7 +134,7 @@ def interrupts(device):
 
 def growth(call, count):
     """How many bytes the process grows by over `count` calls, once its caches are full."""
-    sizes, warm_up = [], MAX_REMEMBERED_CALLS + 100
+    sizes, warm_up = [], 5 * MAX_REMEMBERED_CALLS
     for numbers in (range(warm_up), range(warm_up, warm_up + count)):
         for number in numbers:
             call(number)

@@ -1,6 +1,7 @@
 """The one call path: plan a call, ask a source for its kernels, launch them."""
 
 import abc
+import contextlib
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -26,7 +27,7 @@ from ._views import View
 # An operator's rules: from its options, its inputs' views and those of any given outputs, to a plan.
 Rule = Callable[[Any, tuple[View, ...], tuple[View | None, ...]], Plan]
 
-MAX_REMEMBERED_CALLS = 4096
+MAX_REMEMBERED_CALLS = 1024  # About 7 KB each.
 # Below this many elements, waking the CPU's thread pool costs more than it saves.
 PARALLEL_ELEMENTS = 2**18
 
@@ -247,8 +248,9 @@ class Engine(Caller):
             call = _Call(plan, self._steps(plan, home), home, (*inputs, *outs))
             if Foreign in map(type, (*inputs, *outs)):
                 call = ForeignCall(call.run, plan.outputs, home)
-            if len(self._calls) >= MAX_REMEMBERED_CALLS:
-                self._forget()
+            with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # Another thread is making room.
+                while len(self._calls) >= MAX_REMEMBERED_CALLS:
+                    del self._calls[next(iter(self._calls))]
             self._calls[key] = call
         elif outs[0] is not None or (len(outs) > 1 and any(out is not None for out in outs)):
             check_overlap(inputs, outs)

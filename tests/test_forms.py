@@ -92,8 +92,8 @@ def test_every_operator_has_every_form(op):
     for example in OPERATORS[op].definition.examples:
         entry = {key: it for key, it in example.items() if key not in ("layout", "out_layout", "strides")}
         for form, mark in zip(FORMS, ["hal.executable.source", "linalg.generic", "func.func public @main"]):
-            (text,) = modules(Case.from_entry({"op": op, **entry}), form, CPU)
-            assert mark in text
+            texts = modules(Case.from_entry({"op": op, **entry}), form, CPU)
+            assert {mark in text for text in texts} == {True}
 
 
 def test_stablehlo_refuses_what_it_cannot_express():

@@ -34,6 +34,8 @@ softmax_backward = _operators.softmax_backward
 log_softmax_backward = _operators.log_softmax_backward
 prelu = _operators.prelu
 prelu_backward = _operators.prelu_backward
+rms_norm = _operators.rms_norm
+rms_norm_backward = _operators.rms_norm_backward
 soft_margin_loss = _operators.soft_margin_loss
 soft_margin_loss_backward = _operators.soft_margin_loss_backward
 min = _operators.min
@@ -70,6 +72,8 @@ __all__ = [
     "prepare",
     "record",
     "reorder",
+    "rms_norm",
+    "rms_norm_backward",
     "soft_margin_loss",
     "soft_margin_loss_backward",
     "softmax",

@@ -22,7 +22,7 @@ _RESULT_NAMES = {
     **dict.fromkeys(("min", "max"), ("values", "indices")),
     **dict.fromkeys(("argmin", "argmax"), ("indices",)),
     **dict.fromkeys(("softmax_backward", "log_softmax_backward", "soft_margin_loss_backward"), ("dx",)),
-    "prelu_backward": ("dx", "dw"),
+    **dict.fromkeys(("prelu_backward", "rms_norm_backward"), ("dx", "dw")),
     "soft_margin_loss": ("loss",),
 }
 

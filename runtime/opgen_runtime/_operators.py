@@ -7,6 +7,7 @@ from ._engine import Engine
 from ._errors import check_choice
 from ._ops import extreme, memory
 from ._ops import prelu as _prelu
+from ._ops import rms_norm as _rms_norm
 from ._ops import soft_margin as _soft_margin
 from ._ops import softmax as _softmax
 from ._ops import transform as _transform
@@ -28,6 +29,8 @@ class Operators(Engine):
     log_softmax_backward = _softmax.log_softmax_backward
     prelu = _prelu.prelu
     prelu_backward = _prelu.prelu_backward
+    rms_norm = _rms_norm.rms_norm
+    rms_norm_backward = _rms_norm.rms_norm_backward
     soft_margin_loss = _soft_margin.soft_margin_loss
     soft_margin_loss_backward = _soft_margin.soft_margin_loss_backward
     min = extreme.min

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import opgen
+from opgen._forms import operators_for
 from opgen_runtime._cases import Case
 from opgen_runtime._dtypes import DTYPES, FLOATS, INTEGERS, is_float
 from opgen_runtime._transform import reference
@@ -97,10 +98,18 @@ def test_exact_functions_equal_numpy(device, function, arrays):
     assert_as_numpy(opgen, function, arrays, device)
 
 
+@settings(max_examples=4)
+@given(functions([name for name in EXACT if name not in ("multiply", "square")], 3), inputs())
+def test_exact_functions_equal_numpy_in_the_linalg_form(function, arrays):
+    """That form leaves the compiler free to fuse a product with a sum."""
+    assert_as_numpy(operators_for("linalg"), function, arrays, "cpu")
+
+
+@pytest.mark.parametrize("form", ["scheduled", "linalg"])
 @settings(max_examples=3)
 @given(functions(EXACT + ROUNDED * 3, 2), inputs())
-def test_rounded_functions_pass_the_verifier(device, function, arrays):
-    outcome = check_case(opgen._operators, Case.from_call("transform", (function, *arrays), {}), device)
+def test_rounded_functions_pass_the_verifier(form, device, function, arrays):
+    outcome = check_case(operators_for(form), Case.from_call("transform", (function, *arrays), {}), device)
     if outcome.status == "unsupported" and "hangs on a rounding" in outcome.message:
         reject()
     assert outcome.status == "passed", outcome.message

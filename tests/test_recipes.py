@@ -137,9 +137,9 @@ def test_each_kernel_of_the_standard_recipe_has_small_witnesses_that_fit(standar
 def test_large_problems_get_the_compilers_own_kernel(standard, shared):
     listed = json.loads((shared / "cases" / "benchmark.json").read_text())
     for case in listed["cases"] if isinstance(listed, dict) else listed:
-        if "strides" in case or "out_dtype" in case:
+        if "out_dtype" in case:
             continue
-        entry = {key: case[key] for key in ("axis", "layout", "reduction", "function") if key in case}
+        entry = {key: case[key] for key in ("axis", "layout", "strides", "reduction", "function") if key in case}
         entry |= {"weights": {"shape": case["weights"]}} if "weights" in case else {}
         op = case["op"].replace("log_", "").replace("min", "max")
         (call,) = calls_of(entry | {"op": op, "shape": case["dims"], "dtype": "f16"})

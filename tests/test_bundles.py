@@ -99,6 +99,7 @@ def test_an_empty_reduction_is_served():
         (lambda ops: ops.softmax(X.astype(np.float16)), "takes x as f32, not f16"),
         (lambda ops: ops.softmax(np.tile(X, 300)), "the rows are too long"),
         (lambda ops: ops.transform(lambda v: v * v + 2, X), "is another operation"),
+        (lambda ops: ops.prepare("log_softmax", X)(X), "is another operation"),
         (lambda ops: ops.asarray(X, layout="ba").numpy(), "is another operation"),
     ],
 )

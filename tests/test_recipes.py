@@ -15,12 +15,15 @@ import opgen_runtime
 from opgen._bundling.build import select
 from opgen._bundling.recipe import read_recipe
 from opgen._bundling.selection import calls_of
+from opgen_runtime._bundle.calls import entry_of_call
 from opgen_runtime._bundle.describe import entry_text
 from opgen_runtime._bundle.fitting import objection
+from opgen_runtime._cases import _Planner
 from opgen_runtime._operators import OPERATORS
 from opgen_runtime._planning.rules import default_kernel
 
 STANDARD = Path(__file__).parents[1] / "artifacts" / "standard.toml"
+X = np.ones((4, 8), np.float32)
 ENTRY = '[[kernel]]\nop = "softmax"\nshape = "?x8"\n'
 
 
@@ -145,6 +148,25 @@ def test_large_problems_get_the_compilers_own_kernel(standard, shared):
         (call,) = calls_of(entry | {"op": op, "shape": case["dims"], "dtype": "f16"})
         for target in (it for it in standard if it.kind != "vulkan"):
             assert default_kernel(call.problem.formula, call.geometry, target) in standard[target], (target, case)
+
+
+@pytest.mark.parametrize(
+    "op, positional, keywords",
+    [
+        ("softmax", [X.astype(">f4")], {"src_scale": np.array([2.0]), "dtype": "u8"}),
+        ("softmax", [np.broadcast_to(X[0], (3, 8))], {"post_ops": [("clip", -np.inf, 1), ("add", X[:1])]}),
+        ("softmax", [np.ndarray((2, 3), np.float32, bytes(99), 1, (17, 5))], {}),
+        ("prelu_backward", [X, [0.5] * 8, X], {"out": (None, np.empty(8, np.float32))}),
+        ("transform", [lambda it: it["a"] * it["b"], np.zeros(5, [("a", "f4"), ("b", "i2")])], {}),
+        ("transform", [lambda a: (a, a * 2), X], {"dtype": (None, "f16")}),
+        ("transform", [lambda a: (a + 1, a * 2, a * 3), X], {"out": (opgen.discard, None, X.copy())}),
+        ("transform", [np.add, [1, 2, 3], np.float64(3)], {}),
+    ],
+)
+def test_a_calls_entry_states_the_same_problem(op, positional, keywords):
+    OPERATORS[op](planner := _Planner(), *positional, **keywords)
+    (request,) = read_recipe(tomllib.loads(entry_text(entry_of_call(op, positional, keywords)))).requests
+    assert [call.problem[:4] for call in calls_of(request.entry)] == [it[:4] for it in planner.plan.problems]
 
 
 def program(ops, device):

@@ -1,8 +1,10 @@
 """`opgen.record`."""
 
 import contextlib
-import json
+import copy
 import os
+import tomllib
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from opgen_runtime._bundle.describe import entry_text, toml_value
 from opgen_runtime._bundle.records import Entry, formula_key, problem_key
 from opgen_runtime._cases import Case, map_leaves
 from opgen_runtime._devices import get_device
+from opgen_runtime._errors import OpgenError
 from opgen_runtime._files import replacing
 from opgen_runtime._libraries import library_of
 from opgen_runtime._ops.definition import observers
@@ -33,16 +36,20 @@ class Recording:
         arrays = [as_array("an argument", it) if library_of(type(it)) else it for it in arguments]  # type: ignore[arg-type]
         homes = [it.device for it in arrays if isinstance(it, Tensor)]
         self._devices.add(keywords.get("device") or (homes[0] if homes else "cpu"))
-        entry = entry_of_call(op, positional, keywords)
+        try:
+            entry = tomllib.loads(entry_text(entry_of_call(op, positional, keywords)))["kernel"][0]
+            problems = Case.from_entry(entry).planned()[0].problems
+        except OpgenError as error:  # The call itself has succeeded, so the program goes on.
+            warnings.warn(f"a call of {op} is left out of the recording: {error}", stacklevel=3)
+            return
         # Calls that differ only in run-time numbers, such as a scale, share an entry.
-        problems = Case.from_entry(entry).planned()[0].problems
         self._entries.setdefault(tuple((formula_key(it.formula), problem_key(it)) for it in problems), entry)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[Entry]:
-        return iter(json.loads(json.dumps(list(self._entries.values()))))
+        return iter(copy.deepcopy(list(self._entries.values())))
 
     def save(self, path: str | os.PathLike, targets: Sequence[str] | None = None) -> None:
         """Write the recipe. Its targets are by default those of the devices that the calls ran on."""

@@ -10,7 +10,7 @@ import numpy as np
 from ._cases import Case, map_leaves
 from ._devices import get_device
 from ._engine import Engine, workspace_bytes
-from ._errors import InvalidArgument, Unimplemented, check_choice
+from ._errors import InvalidArgument, KernelNotFound, Unimplemented, check_choice
 from ._foreign_call import answer
 from ._host import strided_array
 from ._layouts import Descriptor
@@ -117,7 +117,14 @@ class Prepared:
             _check_prelu(read, plan.outputs[0], arguments.get("out"), attributes)
         device = get_device(engine._device if asked is None else asked)
         self.device = device.name
-        self.workspace_bytes = workspace_bytes(plan, engine._steps(plan, device))
+        try:
+            self.workspace_bytes = workspace_bytes(plan, engine._steps(plan, device))
+        except KernelNotFound as miss:
+            call: Any = self._case.bound(
+                engine, self._case.with_arrays(lambda key, view: Tensor(view, None, "nowhere"))
+            )
+            engine._missed(miss, op, call.args[1:], call.keywords)
+            raise
 
     def descriptor(self, argument: str | int) -> Descriptor:
         """An argument's resolved descriptor, or the zero descriptor if this direction has no such argument.

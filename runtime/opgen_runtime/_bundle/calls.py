@@ -8,6 +8,7 @@ import numpy as np
 
 from .._cases import Case, _Planner
 from .._operators import find_operator
+from .._ops.arguments import real_number
 from .._ops.post_ops import BINARY
 from .._tensor import view_of_array
 from .._views import View
@@ -26,11 +27,14 @@ def entry_of_call(op: str, positional: Sequence[Any], keywords: Mapping[str, Any
         case.arguments.update(zip(names, views))
     if case.arguments.get("post_ops"):
         case.arguments["post_ops"] = [_with_typed_operands(spec) for spec in case.arguments["post_ops"]]
-    outputs = planner.plan.outputs if hasattr(planner, "plan") else ()
-    for name, defaults in {"out": list[Any](outputs), "dtype": [view.dtype for view in outputs]}.items():
-        given: Any = case.arguments.get(name)
-        if type(given) in (list, tuple) and len(given) == len(defaults):  # TOML has no None.
-            case.arguments[name] = [default if it is None else it for it, default in zip(given, defaults)]
+    for name in {"src_scale", "dst_scale"} & {key for key, it in keywords.items() if it is not None}:
+        case.arguments[name] = real_number(name, keywords[name])
+    # In a recipe a list of types would multiply, and TOML has no None: the outputs' views say both.
+    several = any(type(case.arguments.get(name)) in (list, tuple) for name in ("out", "dtype"))
+    if several and hasattr(planner, "plan"):
+        outputs = planner.plan.outputs
+        case.arguments.pop("dtype", None)
+        case.arguments["out"] = outputs if len(outputs) > 1 else outputs[0]
     return case.entry()
 
 

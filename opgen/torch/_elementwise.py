@@ -12,7 +12,7 @@ import opgen
 from ._ops import TAGS, refuse_forward_mode
 
 # A graph cannot hold a function, so it holds a place here. Each entry is a function and then its gradients.
-_functions: list[tuple[Callable | None, ...]] = []
+_functions: list[tuple[Any, ...]] = []
 
 
 def _allocate(inputs: Sequence[Tensor], key: int, part: int, dtype: torch.dtype) -> Tensor:

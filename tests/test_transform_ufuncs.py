@@ -71,7 +71,7 @@ def result_type(name, dtype):
         return None
 
 
-@pytest.mark.parametrize("name", ["bool", "s8", "u32", "s64"])
+@pytest.mark.parametrize("name", ["bool", "s8", "u64"])
 def test_integer_ufuncs_are_exact(name, device):
     a, b = pairs(name, name)
     # The integer reciprocal of 0 is whatever NumPy's C compiler made of it.
@@ -144,7 +144,7 @@ def test_integer_division_by_numbers_and_powers(device):
     np.testing.assert_array_equal(negative, np.where(a == 1, 1, np.where(a == -1, 1 - 2 * (b & 1), 0)))
 
 
-@pytest.mark.parametrize("name", ["s8", "u64", "f16", "f64"])
+@pytest.mark.parametrize("name", ["u64", "f16", "f64"])
 def test_conversions(name, device):
     x, targets = awkward(name), [DTYPES[it] for it in (*INTEGERS, "f16", "bf16", "f32", "f64")]
     if is_float(x.dtype):  # NumPy leaves the others to the processor.

@@ -24,7 +24,6 @@ from ._plain.step import PlainStep
 
 FORMS = ("scheduled", "linalg", "stablehlo")
 
-_PLAIN_FORMS = {"linalg": linalg_form, "stablehlo": stablehlo_form}
 _PLAIN_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-opt-const-eval=false")
 # NumPy's memory is not aligned as IREE's own is.
 _HOST_FLAGS = ("--iree-stream-resource-min-offset-alignment=1",)
@@ -34,6 +33,12 @@ def _statements(plan: Plan) -> list[Statement]:
     return [Statement(problem, plan.inputs + plan.outputs + plan.temporaries) for problem in plan.problems]
 
 
+def _plain_form(statement: Statement, form: str, target: Target, launcher: str | None) -> str:
+    if form == "stablehlo":
+        return stablehlo_form(statement, launcher)
+    return linalg_form(statement, launcher, unrolled=target.kind == "vulkan")
+
+
 def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statement, Source]]:
     if form == "stablehlo" and target.kind == "vulkan":
         raise Unimplemented("the StableHLO form is not accurate on Vulkan, whose own exp and log it would use")
@@ -41,7 +46,7 @@ def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statemen
         check_reach(problem.formula, geometry_of(problem), target)
     flags = target_flags(target) + _PLAIN_FLAGS + _HOST_FLAGS * (not target.is_gpu)
     launcher = "gpu" if target.is_gpu else "cpu"
-    return [(it, Source(_PLAIN_FORMS[form](it, launcher), flags)) for it in _statements(plan)]
+    return [(it, Source(_plain_form(it, form, target, launcher), flags)) for it in _statements(plan)]
 
 
 class _PlainOperators(Operators):
@@ -78,4 +83,4 @@ def modules(case: Case, form: str, target: Target) -> list[str]:
     form = check_choice("form", form, FORMS)
     if form == "scheduled":
         return [source.ir for source in sources(case, form, target)]
-    return [_PLAIN_FORMS[form](statement, None) for statement in _statements(case.planned()[0])]
+    return [_plain_form(statement, form, target, None) for statement in _statements(case.planned()[0])]

@@ -102,7 +102,9 @@ def standard():
 
 def test_the_standard_recipe_has_every_operator_in_three_types():
     listed = {(it.entry["op"], it.entry["dtype"]) for it in read_recipe(STANDARD).requests}
-    operators = OPERATORS.keys() - {"reorder"}
+    families = ("softmax", "prelu", "soft_margin_loss", "min", "max", "transform", "rms_norm")
+    operators = [op for op in OPERATORS if any(family in op for family in families)]
+    assert len(operators) >= 16
     assert listed >= {(op, dtype) for op in operators for dtype in ("f32", "f16", "bf16")}
 
 

@@ -18,14 +18,6 @@ from opgen_runtime._views import shape_text
 from .._array_files import Place, read_array, write_arrays
 from . import options
 
-_RESULT_NAMES = {
-    **dict.fromkeys(("min", "max"), ("values", "indices")),
-    **dict.fromkeys(("argmin", "argmax"), ("indices",)),
-    **dict.fromkeys(("softmax_backward", "log_softmax_backward", "soft_margin_loss_backward"), ("dx",)),
-    **dict.fromkeys(("prelu_backward", "rms_norm_backward"), ("dx", "dw")),
-    "soft_margin_loss": ("loss",),
-}
-
 Parameters = Mapping[str, inspect.Parameter]
 
 
@@ -61,7 +53,7 @@ def _check_settings(op: str, parameters: Parameters, given: Mapping[str, Any]) -
 
 
 def _destinations(op: str, places: Sequence[Place], count: int) -> list[Place]:
-    names = _RESULT_NAMES.get(op) or (("y",) if count == 1 else tuple(f"y{n}" for n in range(count)))
+    names = find_operator(op).definition.results or (("y",) if count == 1 else tuple(f"y{n}" for n in range(count)))
     if len(places) == 1 and places[0].is_archive and not places[0].name:
         places = [places[0]] * count
     if len(places) != count:

@@ -95,7 +95,12 @@ class CpuNest(Nest):
 
             return self.builder.loop(begin // length, (end + length - 1) // length, 1, one_line, carried)
 
-        return [flat if self.schedule.column or self.kernel.swept_rank == 1 else by_lines]
+        def looking_ahead(turn: Turn, carried: Values) -> Values:
+            return flat(lambda items, running: turn([it._replace(last_use=True) for it in items], running), carried)
+
+        if not self.schedule.column and self.kernel.swept_rank > 1:
+            return [by_lines]
+        return [looking_ahead if again else flat]
 
     def sweep_of_partials(self) -> Sweep:
         splits = self.parameter("splits")
@@ -115,12 +120,14 @@ class CpuNest(Nest):
         return ("whole", start) if item.active is None else ("partial", (*start, mask, active >= item.width))
 
     def _prefetch(self, place: Place, item: Item, purpose: str) -> None:
-        """Across columns each row is a stream of its own: more than the hardware follows."""
-        if self.schedule.column and place.lanes == "vector":
+        """Across columns each row is a stream of its own: more than the hardware follows. Along a row, the
+        second sweep leaves memory idle, and fetches the next row.
+        """
+        if place.lanes == "vector" and (self.schedule.column or (item.last_use and purpose == "read")):
             size = DTYPES[place.dtype].itemsize
+            ahead = place.address(0) + (PREFETCH_BYTES // size if self.schedule.column else self.extent(-1))
             for byte in range(0, item.width * size, CACHE_LINE):
-                ahead = place.address(0) + (PREFETCH_BYTES + byte) // size
-                self.builder.effect("prefetch", _memref(place), _index(ahead), attr=purpose)
+                self.builder.effect("prefetch", _memref(place), _index(ahead + byte // size), attr=purpose)
 
     def read(self, place: Place, item: Item) -> Value:
         type = bits_type(place.dtype)

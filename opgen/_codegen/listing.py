@@ -163,6 +163,15 @@ class Listing:
             args, hidden = list(value.args), int(value.args[0].op == "constant")
             args[hidden] = call("opaque", args[hidden])
             return Value(value.op, tuple(args), "bool", "hidden", value.lanes)
+        if (
+            value.op == "sub"
+            and value.args[0].op == "constant"
+            and value.is_signed
+            and may_be_vulkan
+            and not value.attr
+        ):
+            # It also takes the negation of the lowest integer for positive when it converts that.
+            return call("opaque", Value("sub", value.args, value.type, "hidden", value.lanes))
         return None if value.args else self._resolve(value)
 
     def _emit(self, value: Value) -> Name:

@@ -32,6 +32,8 @@ _EXP = {
     "f32": (0.5, 0.166665763, 0.0416665561, 0.00836319476, 0.00139262038),
     "f64": tuple(1 / math.factorial(k) for k in range(2, 14)),
 }
+# exp(r) itself, a minimax fit that is good to one epsilon of f32.
+_QUICK_EXP = (1.0, 0.999999702, 0.499991477, 0.166676372, 0.0418981202, 0.00829028897)
 # (2 atanh(u / 2) - u) / u^3 in powers of u^2, for |u| <= 2/3.
 _LOG = {
     "f32": (0.0833332986, 0.012502363, 0.00220598583, 0.000524443341),
@@ -82,6 +84,11 @@ def exp_nonpositive(target: Target | None, x: Value) -> Value:
     """Rounding `x * log2(e)` adds under `|x| / 2` epsilons, which the numeric rules allow."""
     if (fast := hardware(target, x * LOG2_E, "ex2", "exp2")) is not None:
         return fast
+    if target and not target.is_gpu and target.arch != "x86-64-v2" and x.type == "f32":
+        # With a true FMA, one part of ln 2 adds only |x| / 40 epsilons.
+        x = select(x < -88, -88, x)
+        k, whole = nearest_whole(x, LOG2_E)
+        return polynomial(call("fma", whole, -math.log(2), x), _QUICK_EXP) * power_of_two(k, x.type)
     power, excess = exp_parts(x)
     return call("fma", excess, power, power)
 

@@ -30,10 +30,10 @@ class Line(NamedTuple):
 
 
 class Body(NamedTuple):
-    """The region of a generic. `maps` list the loops that index each argument, and then each result."""
+    """The region of a generic. `maps` list the loops, or constants as text, that index each argument, and then each result."""
 
     loops: int
-    maps: Sequence[Sequence[int]]
+    maps: Sequence[Sequence[int | str]]
     variables: Sequence[Name]
     operations: Sequence[Operation]
     yields: Sequence[Name]
@@ -55,8 +55,8 @@ def _narrowed(value: Value, dtype: str) -> Value:
 
 
 class _Function:
-    def __init__(self, statement: Statement) -> None:
-        self.statement = statement
+    def __init__(self, statement: Statement, unrolled: bool) -> None:
+        self.statement, self._unrolled = statement, unrolled
         self.lines: list[Line] = []
         self._count = 0
         # The tensor behind each port and reduction, and the axes that index it.
@@ -147,23 +147,32 @@ class _Function:
         statement, (kind, term) = self.statement, reduction
         rows, length = statement.extents(statement.kept), math.prod(statement.extents(statement.swept))
         (tensor,) = self._map(statement.axes, [term], [term.type], statement.kept + statement.swept)
-        extents = tree(length, SUM_FAN_IN if reduction.rounds else _FAN_IN)
+        extents = tree(length, SUM_FAN_IN if reduction.rounds or self._unrolled else _FAN_IN)
         start = literal(identity(kind, term.type))
         if math.prod(extents) > length:
             tensor = self._add("pad", (*rows, math.prod(extents)), self._reshape(tensor, (*rows, length)), attr=start)
         tensor = self._reshape(tensor, rows + extents)
-        listing, pair = Listing(None, lambda leaf: None), [Value("variable", (), term.type) for _ in range(2)]
-        names, yields = listing.define(pair, "a"), listing.names([combine(kind, pair)])
-        for _ in extents:
-            loops = range(len(tensor.shape))
-            body = Body(len(loops), [loops, loops[:-1]], names, listing.operations, yields)
-            tensor = self._add("reduce", tensor.shape[:-1], tensor, attr=(body, start))
+        for extent in reversed(extents):
+            loops, shape = range(len(tensor.shape)), tensor.shape[:-1]
+            listing = Listing(None, lambda leaf: None)
+            terms = [Value("variable", (), term.type) for _ in range(extent if self._unrolled else 2)]
+            names, yields = listing.define(terms, "a"), listing.names([combine(kind, terms)])
+            if self._unrolled:
+                maps = [[*loops[:-1], str(place)] for place in range(extent)]
+                body = Body(len(shape), [*maps, loops[:-1]], names, listing.operations, yields)
+                tensor = self._add("barrier", shape, self._add("map", shape, *[tensor] * extent, attr=body))
+            else:
+                body = Body(len(loops), [loops, loops[:-1]], names, listing.operations, yields)
+                tensor = self._add("reduce", shape, tensor, attr=(body, start))
         # Fused with the map that follows, a row goes to one thread: slow to compile, and wrong on Vulkan.
         return self._add("barrier", rows, tensor)
 
 
-def linalg_form(statement: Statement, launcher: str | None) -> str:
-    function = _Function(statement)
+def linalg_form(statement: Statement, launcher: str | None, unrolled: bool) -> str:
+    """`unrolled` states each level of a reduction's tree as a map. IREE's Vulkan reductions keep their
+    running value in the output buffer, and NVIDIA's driver gets that wrong.
+    """
+    function = _Function(statement, unrolled)
     return render(
         "linalg/module.mlir.j2",
         name=statement.name,

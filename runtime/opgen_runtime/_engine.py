@@ -13,7 +13,7 @@ from ._devices import get_device
 from ._devices.base import Device, Memory, Runner
 from ._errors import InvalidArgument
 from ._foreign_call import ForeignCall
-from ._host import host_bytes, never_free, strided_array
+from ._host import LARGE_BYTES, fresh_bytes, host_bytes, never_free, strided_array
 from ._overlap import check_distinct_elements, check_overlap
 from ._planning.geometry import Geometry, geometry_of
 from ._planning.kernel import Kernel
@@ -111,7 +111,7 @@ class _Call:
 
     def __init__(self, plan: Plan, steps: list[Step], device: Device, arrays: Sequence[Array | None]) -> None:
         self.steps, self.device = steps, device
-        self.outputs = [(view, view.nbytes, view.is_row_major()) for view in plan.outputs]
+        self.outputs = [(view, view.nbytes, view.is_row_major() and view.nbytes < LARGE_BYTES) for view in plan.outputs]
         self.temporaries = [view.nbytes for view in plan.temporaries]
         blocked = any(view.blocks for view in plan.outputs)  # NumPy has no such layout.
         self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in arrays)
@@ -120,9 +120,9 @@ class _Call:
 
     def _run_on_host(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
         results = []
-        for out, (view, nbytes, row_major) in zip(outs, self.outputs):
+        for out, (view, nbytes, plain) in zip(outs, self.outputs):
             if out is None:
-                out = np.empty(view.shape, view.dtype) if row_major else strided_array(view, np.empty(nbytes, np.uint8))
+                out = np.empty(view.shape, view.dtype) if plain else strided_array(view, fresh_bytes(nbytes))
             results.append(out)
         self._launch([*inputs, *results], scalars)
         return results

@@ -7,6 +7,8 @@ import numpy as np
 
 from ._views import View
 
+LARGE_BYTES = 1 << 20
+
 
 class _Span:
     """Shows memory to NumPy and keeps its owner alive."""
@@ -22,6 +24,14 @@ def never_free(thing: object) -> None:
 
 def bytes_at(address: int, nbytes: int, owner: Any) -> np.ndarray:
     return np.asarray(_Span(address, nbytes, owner))
+
+
+def fresh_bytes(nbytes: int) -> np.ndarray:
+    """Large ones start on a cache line, which NumPy's own do not."""
+    if nbytes < LARGE_BYTES:
+        return np.empty(nbytes, np.uint8)
+    spare = np.empty(nbytes + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:nbytes]
 
 
 def host_bytes(array: np.ndarray) -> np.ndarray:

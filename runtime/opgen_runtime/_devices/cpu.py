@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from .._errors import InvalidArgument
-from .._host import bytes_at, host_bytes
+from .._host import fresh_bytes, bytes_at, host_bytes
 from .._targets import host_targets
 from . import hal
 from .base import Device, Memory, Runner
@@ -47,7 +47,7 @@ class Cpu(Device):
         return queue.load(module).on_arrays
 
     def allocate(self, nbytes: int) -> Memory:
-        return np.empty(nbytes, np.uint8)
+        return fresh_bytes(nbytes)
 
     def upload(self, data: np.ndarray) -> Memory:
         return data

@@ -50,12 +50,14 @@ class Definition(NamedTuple):
     `reference` takes the operator's own arguments, with NumPy arrays, and `dtypes`: those of the outputs.
     `data` takes an argument's name, its view, all arguments with views for arrays, and a generator.
     `examples` are recipe entries, less `op`, that `opgen verify` runs.
+    `results` name the outputs, where `y`, or `y0`, `y1`, ..., will not do.
     """
 
     arrays: Callable[[View, Mapping[str, Any]], dict[str, Any]]
     reference: Callable[..., Sequence[Expected]]
     data: Callable[[str, View, Mapping[str, Any], np.random.Generator], np.ndarray]
     examples: Sequence[Mapping[str, Any]]
+    results: Sequence[str] = ()
 
 
 def alike(*names: str) -> Callable[[View, Mapping[str, Any]], dict[str, Any]]:

@@ -91,11 +91,11 @@ def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random
     return stored_as(sprinkle(values, [np.nan, np.inf, -np.inf], 0.3 / (shape[axis] + 1), random), view.dtype)
 
 
-def _definition(largest: bool, *examples: Mapping[str, Any]) -> Definition:
-    return Definition(alike("x"), functools.partial(_reference, largest=largest), _data, examples)
+def _definition(largest: bool, results: Sequence[str], *examples: Mapping[str, Any]) -> Definition:
+    return Definition(alike("x"), functools.partial(_reference, largest=largest), _data, examples, results)
 
 
-@operator(_definition(True, {"shape": "57x323", "axis": 0}, {"shape": "40x1100", "dtype": "s8"}))
+@operator(_definition(True, ("values", "indices"), {"shape": "57x323", "axis": 0}, {"shape": "40x1100", "dtype": "s8"}))
 def max(
     caller: Caller,
     x: Any,
@@ -111,7 +111,7 @@ def max(
     return value, index
 
 
-@operator(_definition(False, {"shape": "300x13", "dtype": "bf16", "index_dtype": "s32"}))
+@operator(_definition(False, ("values", "indices"), {"shape": "300x13", "dtype": "bf16", "index_dtype": "s32"}))
 def min(
     caller: Caller,
     x: Any,
@@ -127,7 +127,7 @@ def min(
     return value, index
 
 
-@operator(_definition(True, {"shape": "3x300007"}))
+@operator(_definition(True, ["indices"], {"shape": "3x300007"}))
 def argmax(
     caller: Caller,
     x: Any,
@@ -142,7 +142,7 @@ def argmax(
     return _run(caller, True, x, axis, keepdims, index_dtype, (as_output(out),), device)[0]
 
 
-@operator(_definition(False, {"shape": "2x21x33x31", "axis": 1, "dtype": "f16"}))
+@operator(_definition(False, ["indices"], {"shape": "2x21x33x31", "axis": 1, "dtype": "f16"}))
 def argmin(
     caller: Caller,
     x: Any,

@@ -135,7 +135,7 @@ def rms_norm(
     return caller._call(_plan_forward, None, (x, weights), (as_output(out),), device, (eps,))[0]
 
 
-@operator(Definition(_backward_arrays, _backward_reference, _data, _EXAMPLES))
+@operator(Definition(_backward_arrays, _backward_reference, _data, _EXAMPLES, ("dx", "dw")))
 def rms_norm_backward(
     caller: Caller, x: Any, weights: Any, dy: Any, eps: float = EPS, *, out: Any = None, device: str | None = None
 ) -> tuple[Any, Any]:

@@ -104,6 +104,7 @@ def _incoming(dy: Any, x: Array) -> Array:
     Definition(
         arrays=alike("x", "target"),
         reference=_forward_reference,
+        results=["loss"],
         data=_data,
         examples=[
             {"shape": "200x50", "strides": [505, 1], "reduction": "none", "dtype": "f16"},
@@ -125,6 +126,7 @@ def soft_margin_loss(
     Definition(
         arrays=alike("x", "target", "dy"),
         reference=_backward_reference,
+        results=["dx"],
         data=_data,
         examples=[{"shape": "131x37", "reduction": "sum"}, {"shape": "10001", "dtype": "bf16", "dy": 1.5}],
     )

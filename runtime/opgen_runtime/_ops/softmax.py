@@ -155,6 +155,7 @@ def _definition(log: bool, backward: bool, examples: Sequence[Mapping[str, Any]]
         reference=functools.partial(reference.backward if backward else reference.forward, log=log),
         data=functools.partial(reference.data, log=log),
         examples=examples,
+        results=("dx",) * backward,
     )
 
 

@@ -69,14 +69,18 @@ def _cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sched
     if not formula.reduces:
         return Schedule("stream", False, 1, width, 2)
     if geometry.column:
-        width *= 2 if geometry.kept[-1].extent > width else 1
+        columns, is_long = geometry.kept[-1].extent, length > CPU_GROUP_ELEMENTS and not formula.revisits
+        width *= 4 if is_long and columns >= 4 * width else 2 if columns > width else 1
         schedule = Schedule("stream", True, 1, width, 4 if formula.revisits else 2)
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * CPU_GROUP_ELEMENTS
         return schedule._replace(mode="split") if few else schedule
     if formula.revisits and len(geometry.swept) == 1 and length <= 4 * width:
         return Schedule("resident", False, 1, width, 1 if length <= width else 4)
     few = geometry.rows < 16 and length > CPU_LONG_ROW
-    return Schedule("split" if few else "stream", False, 1, width, 4)
+    # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
+    interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * CPU_GROUP_ELEMENTS
+    unroll = 8 if formula.revisits and length >= 64 * width else 4
+    return Schedule("split" if few or interleaved else "stream", False, 1, width, unroll)
 
 
 def _looping(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
@@ -241,14 +245,18 @@ def _gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
 def _cpu_spread(kernel: Kernel, geometry: Geometry) -> Spread:
     schedule = kernel.schedule
     row = geometry.length * (schedule.width if schedule.column else 1)
-    if schedule.column and kernel.chunked:
+    # Threads that write a fresh output side by side would wait for each other's huge pages.
+    share = min(max(geometry.rows * geometry.length // 32, CPU_GROUP_ELEMENTS), 2**20)
+    if not kernel.chunked:
+        return Spread(max(1, share // row))
+    if schedule.column:
         # Neighbouring columns share cache lines, so one workgroup takes them all for a short stretch.
         team = min(16, kept_items(geometry, schedule))
-        return Spread(team, min(4096, ceil_div(row * team, CPU_GROUP_ELEMENTS)))
-    splits = ceil_div(row, CPU_GROUP_ELEMENTS) if kernel.chunked else 1
-    if kernel.formula.reduces:
-        splits = min(splits, 256)
-    return Spread(max(1, CPU_GROUP_ELEMENTS // row), splits)
+        return Spread(team, min(4096, ceil_div(row * team, CPU_GROUP_ELEMENTS if team > 1 else share)))
+    if kernel.formula.reduces and len(geometry.swept) > 1 and geometry.rows > 1:
+        return Spread(geometry.rows, max(1, min(geometry.length // 1024, 128)))
+    splits = ceil_div(row, min(share, CPU_LONG_ROW // 2) if kernel.formula.revisits else share)
+    return Spread(max(1, share // row), min(splits, 256) if kernel.formula.reduces else splits)
 
 
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:

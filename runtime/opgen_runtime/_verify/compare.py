@@ -54,7 +54,7 @@ def _last_place(value: np.ndarray, dtype: np.dtype) -> np.ndarray | float:
     info = ml_dtypes.finfo(dtype)
     return (
         0.0
-        if dtype.itemsize >= 4
+        if dtype.itemsize >= (8 if value.dtype == np.longdouble else 4)
         else np.ldexp(float(info.eps), np.frexp(np.fmax(abs(value), float(info.tiny)))[1] - 1)
     )
 

@@ -30,7 +30,7 @@ class Line(NamedTuple):
 
 
 class Body(NamedTuple):
-    """The region of a generic. `maps` list the loops, or constants as text, that index each argument, and then each result."""
+    """The region of a generic. `maps` list what indexes each argument and then each result: loops, or constants."""
 
     loops: int
     maps: Sequence[Sequence[int | str]]
@@ -160,7 +160,7 @@ class _Function:
             if self._unrolled:
                 maps = [[*loops[:-1], str(place)] for place in range(extent)]
                 body = Body(len(shape), [*maps, loops[:-1]], names, listing.operations, yields)
-                tensor = self._add("barrier", shape, self._add("map", shape, *[tensor] * extent, attr=body))
+                tensor = self._add("map", shape, *[self._add("barrier", tensor.shape, tensor)] * extent, attr=body)
             else:
                 body = Body(len(loops), [loops, loops[:-1]], names, listing.operations, yields)
                 tensor = self._add("reduce", shape, tensor, attr=(body, start))

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from .._errors import InvalidArgument
-from .._host import fresh_bytes, bytes_at, host_bytes
+from .._host import bytes_at, fresh_bytes, host_bytes
 from .._targets import host_targets
 from . import hal
 from .base import Device, Memory, Runner

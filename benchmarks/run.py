@@ -28,6 +28,7 @@ from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices.cpu import thread_count
 from opgen_runtime._verify.check import check_case
+from opgen_runtime._verify.host_memory import recycling
 
 PEERS = {"cpu": ["torch", "torch.compile", "numpy"], "cuda": ["torch", "torch.compile"]}
 COPY_BYTES = 1 << 29
@@ -56,7 +57,8 @@ def _engines(options: argparse.Namespace) -> dict[str, Any]:
 def _check(entry: dict[str, Any], options: argparse.Namespace) -> list[str]:
     """Verify opgen against its reference, and each peer against opgen. Leaves everyone's caches warm."""
     case, engines = Case.from_entry(entry), _engines(options)
-    outcomes = {name: check_case(engine, case, options.device) for name, engine in engines.items()}
+    with recycling():
+        outcomes = {name: check_case(engine, case, options.device) for name, engine in engines.items()}
     faults = [f"{name}: {it.status}: {it.message}" for name, it in outcomes.items() if it.status != "passed"]
     ours, *others = contenders(case, options.device, engines, options.peers, options.onednn and OneDnn(options.onednn))
     expected = ours.call()

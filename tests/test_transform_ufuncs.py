@@ -197,10 +197,12 @@ def test_composite_functions(device):
 @pytest.mark.parametrize("dtype, large", [(np.float16, 2048), (ml_dtypes.bfloat16, 256)])
 def test_narrow_intermediates_stay_in_f32_until_astype(dtype, large, device):
     functions = [lambda x: (x + 1) - x, lambda x: (x + 1).astype(dtype) - x, lambda x: x / large / 10 == 0.1]
-    functions.append(lambda x: (x / large / 10).astype(dtype) == 0.1)  # The number takes the array's type.
+    functions.append(lambda x: (x / large / 10).astype(dtype) == 0.1)
     results = transformed(functions, np.full(40, large, dtype), device=device)
     assert [it.dtype for it in results[:2]] == [dtype, dtype]
-    assert [set(it.tolist()) for it in results] == [{1}, {0}, {False}, {True}]
+    # The number takes the array's type, except beside bf16 in older releases of ml_dtypes, where it is f32.
+    takes_the_type = bool(np.array(0.1, dtype)[None] == 0.1)
+    assert [set(it.tolist()) for it in results] == [{1}, {0}, {not takes_the_type}, {takes_the_type}]
 
 
 def test_arithmetic_rounds_step_by_step(device):

@@ -137,11 +137,12 @@ class _Call:
         if out is None:
             return result if self.gives_tensors else result.numpy()
         if isinstance(out, np.ndarray) and self.device.is_gpu:
-            # Records may have gaps between their fields.
             if (out.flags.c_contiguous or out.flags.f_contiguous) and not out.dtype.names:
                 self.device.download(result._memory, 0, host_bytes(out))
             else:
-                out[...] = result.numpy()
+                values = result.numpy()
+                for part in out.dtype.names or [...]:  # Assigning whole records would write their gaps.
+                    out[part] = values[part]
         return out
 
     def _run_on_device(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:

@@ -1,0 +1,50 @@
+"""How time and extra memory grow from a tenth of a large case to all of it."""
+
+import argparse
+import tracemalloc
+
+import opgen
+from opgen_runtime._bench import seconds_per_call, timing_arguments
+from opgen_runtime._cases import Case
+from opgen_runtime._devices import get_device
+from opgen_runtime._engine import workspace_bytes
+
+CASES = [
+    ({"op": "softmax", "dtype": "bf16"}, 2048, (131072,)),
+    ({"op": "soft_margin_loss", "reduction": "sum"}, 182403, (4, 91)),
+    ({"op": "prelu_backward", "dtype": "bf16", "layout": "nhwc"}, 128, (64, 112, 112)),
+]
+
+
+def _measure(case: Case, device_name: str) -> tuple[float, int, int]:
+    """Seconds a call, the workspace that it reports, and what it allocates beside its arguments."""
+    device, plan = get_device(device_name), case.planned()[0]
+    outs = tuple(opgen.Tensor(view, device.allocate(view.nbytes), device.name) for view in plan.outputs)
+    call = case.bound(opgen._operators, timing_arguments(case, device) | {"out": outs if outs[1:] else outs[0]})
+    seconds, requests, allocate = seconds_per_call(call, device), [], device.allocate
+    device.allocate = lambda nbytes: requests.append(nbytes) or allocate(nbytes)
+    tracemalloc.start()
+    call()
+    on_host = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    del device.allocate
+    extra = sum(requests) if device.is_gpu else on_host
+    return seconds, workspace_bytes(plan, opgen._operators._steps(plan, device)), extra
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
+    for entry, full, rest in CASES:
+        for share in (0.1, 0.2, 0.5, 1):
+            case = Case.from_entry(entry | {"shape": [round(full * share), *rest]})
+            seconds, workspace, extra = _measure(case, device)
+            print(
+                f"{case.op:17} {share:4.0%} {seconds * 1e6:9.1f} us {seconds / case.first.size * 1e12:7.2f} ps an "
+                f"element, workspace {workspace:,} bytes, allocated {extra:,}"
+            )
+
+
+if __name__ == "__main__":
+    main()

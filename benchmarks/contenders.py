@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch._dynamo
 from onednn import OneDnn
 from peers import numpy_peer, torch_dtype, torch_peer
 
@@ -79,8 +80,8 @@ def contenders(
         if "torch" in peers:
             add("torch", torch_peer(case), for_torch)
         if "torch.compile" in peers:
-            torch.compiler.reset()
-            add("torch.compile", torch.compile(torch_peer(case), dynamic=False), for_torch)
+            torch._dynamo.config.recompile_limit = 256  # Cases share functions; past the limit torch runs eagerly.
+            add("torch.compile", torch.compile(torch_peer(case), dynamic=False, fullgraph=True), for_torch)
     if not device.is_gpu:
         for_numpy = [[it.numpy() for it in tensors] for tensors in tensor_sets]
         if "numpy" in peers:
@@ -98,5 +99,7 @@ def disagreement(ours: Any, theirs: Any) -> float:
     worst = 0.0
     for mine, other in zip(*(it if isinstance(it, tuple) else (it,) for it in (ours, theirs)), strict=True):
         a, b = (as_torch(it).reshape(-1)[:: max(1, as_torch(mine).numel() // 999_983)].double() for it in (mine, other))
-        worst = max(worst, float(((a - b).abs().max() / a.abs().max().clamp_min(1e-30)).nan_to_num(nan=1)))
+        worst = max(
+            worst, float((torch.where(a == b, 0, a - b).abs().max() / a.abs().max().clamp_min(1e-30)).nan_to_num(nan=1))
+        )
     return worst

@@ -35,12 +35,8 @@ def torch_peer(case: Case) -> Callable[..., Any]:
     axis, reduction = given.get("axis", -1), given.get("reduction", "mean")
     if case.op == "transform":
         widened = torch_dtype(parse_dtype(given.get("dtype", case.first.dtype)))
-        # A one-element tensor widens within the one kernel; a Python number would not widen at all.
-        fives = {
-            it: torch.full((1,), 5, dtype=widened, device=it) for it in ["cpu"] + ["cuda"] * torch.cuda.is_available()
-        }
         return {
-            "add_5": (lambda x: x + fives[x.device.type]) if "dtype" in given else lambda x: x + 5,
+            "add_5": (lambda x: x.to(widened).add_(5)) if "dtype" in given else lambda x: x + 5,
             "add": lambda a, b: a + b,
             "silu_mul": lambda a, b: functional.silu(a) * b,
         }[_function_name(case)]
@@ -51,7 +47,7 @@ def torch_peer(case: Case) -> Callable[..., Any]:
         "log_softmax": lambda x: torch.log_softmax(x, axis),
         "softmax_backward": lambda y, dy: aten._softmax_backward_data(dy, y, axis, y.dtype),
         "log_softmax_backward": lambda y, dy: aten._log_softmax_backward_data(dy, y, axis, y.dtype),
-        "prelu": functional.prelu,
+        "prelu": lambda x, weights: functional.prelu(x, weights),
         "prelu_backward": _torch_prelu_backward,
         "soft_margin_loss": lambda x, t: functional.soft_margin_loss(x, t, reduction=reduction),
         "argmax": lambda x: torch.argmax(x, axis),

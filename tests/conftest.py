@@ -1,8 +1,11 @@
+import functools
 import os
 import shlex
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -18,9 +21,20 @@ settings.register_profile(
 settings.load_profile("opgen")
 
 
+@functools.cache
+def demote_spinning_threads():
+    """While lavapipe is open two of IREE's threads spin, and would take half the processor from the compiler."""
+    before = {thread.id: thread.user_time for thread in psutil.Process().threads()}
+    time.sleep(0.5)
+    for thread in psutil.Process().threads():
+        if thread.user_time > before.get(thread.id, 0) + 0.03:
+            os.setpriority(os.PRIO_PROCESS, thread.id, 12)
+
+
 def usable(name):
     try:
-        get_device(name)
+        if get_device(name).targets[0].arch == "llvmpipe":
+            demote_spinning_threads()
     except opgen.DeviceError as error:
         if name in os.environ.get("OPGEN_TEST_REQUIRE", "").split(","):
             raise

@@ -80,6 +80,11 @@ def exp_parts(x: Value) -> tuple[Value, Value]:
     return power_of_two(k, x.type), excess
 
 
+def _exp_from_parts(x: Value) -> Value:
+    power, excess = exp_parts(x)
+    return call("opaque", 1 + excess) * power  # Near the smallest normal, `excess * power` would be flushed.
+
+
 def exp_nonpositive(target: Target | None, x: Value) -> Value:
     """Rounding `x * log2(e)` adds under `|x| / 2` epsilons, which the numeric rules allow."""
     if (fast := hardware(target, x * LOG2_E, "ex2", "exp2")) is not None:
@@ -89,8 +94,7 @@ def exp_nonpositive(target: Target | None, x: Value) -> Value:
         x = select(x < -88, -88, x)
         k, whole = nearest_whole(x, LOG2_E)
         return polynomial(call("fma", whole, -math.log(2), x), _QUICK_EXP) * power_of_two(k, x.type)
-    power, excess = exp_parts(x)
-    return call("fma", excess, power, power)
+    return _exp_from_parts(x)
 
 
 def exp(target: Target | None, x: Value) -> Value:
@@ -166,5 +170,4 @@ def softplus(target: Target | None, x: Value) -> Value:
 
 def logaddexp(target: Target | None, a: Value, b: Value) -> Value:
     # Equal infinities have no difference. The hardware's exp would add to the error of rounding it.
-    power, excess = exp_parts(select(a.eq(b), 0, -abs(a - b)))
-    return select(a > b, a, b) + call("log1p_near_zero", call("fma", excess, power, power))
+    return select(a > b, a, b) + call("log1p_near_zero", _exp_from_parts(select(a.eq(b), 0, -abs(a - b))))

@@ -69,6 +69,8 @@ OTHER_SHAPES = [
     _case("prelu", "192x96x55x55", "f16"),
     _case("prelu", "1024x512x7x7", "f32"),
     _case("prelu", "256x3x224x224", "bf16", layout="nhwc"),
+    _case("prelu", "127x63x111x111", "bf16", layout="nhwc"),
+    _case("prelu_backward", "127x63x111x111", "bf16", layout="nhwc"),
     _case("prelu_backward", "192x96x55x55", "bf16"),
     _case("prelu_backward", "512x512x7x7", "f32"),
     _case("prelu_backward", "64x100x57x57", "f32", layout="nhwc"),

@@ -64,6 +64,17 @@ def test_the_general_kernel_takes_any_length_axis_and_strides(device, op):
             check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), device)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_vectors_run_on_from_line_to_line_in_a_packed_map(gpu, dtype):
+    for shape, layout in [("5x3x7x7", "nchw"), ("9x3x11x13", "nhwc"), ("700x2x1x3", "nchw"), ("3x63x9x2", "nhwc")]:
+        for offset in (0, 3):
+            entry = {"op": "prelu", "shape": shape, "dtype": dtype, "layout": layout, "offset": offset, "out": "x"}
+            case, formula, geometry = planned(entry)
+            choice = candidates(formula, geometry, get_device(gpu).targets[0])[0]
+            assert choice.kernel.schedule.flat
+            check(case, geometry, choice, gpu)
+
+
 def test_f64_is_stored_whole_at_any_byte_offset(device):
     entry = {"op": "prelu", "shape": "10x17", "dtype": "f64", "out": {"byte_strides": "160x9"}}
     assert check_case(opgen._operators, Case.from_entry(entry), device).status == "passed"

@@ -53,6 +53,10 @@ class GpuNest(Nest):
         self.row_item = Item(self.row_coordinates(self.row), self.row_width)
         self.compute_row()
 
+    @property
+    def line_length(self) -> Value:
+        return self.extent(-1)
+
     def _head(self, line: dict[int, Value]) -> Value:
         """How many elements of a ragged line come before its first aligned vector."""
         slots = self.kernel.formula.slots
@@ -71,16 +75,16 @@ class GpuNest(Nest):
         width = self.schedule.width
         if self.schedule.column:
             return Item({**self.row_item.at, **self.coordinates(slot, self.swept_loops)}, width, valid)
-        line, number = self._line(slot, self.extent(-1) // width)
+        line, number = self._line(slot, self.line_length // width)
         if not self.schedule.ragged:
             return Item(line | {-1: number * width}, width, valid)
         start = self._head(line) + number * width
-        inside = start + width <= self.extent(-1)
+        inside = start + width <= self.line_length
         return Item(line | {-1: select(inside, start, start - width)}, width, valid & inside)
 
     def edge_item(self, slot: Value, valid: Value) -> Item:
         """Each ragged line has `width` slots for the elements before its vectors, and as many for those after."""
-        width, length = self.schedule.width, self.extent(-1)
+        width, length = self.schedule.width, self.line_length
         line, number = self._line(slot, self.index(2 * width))
         head = self._head(line)
         position = select(number < width, number, length - ((length - head) & (width - 1)) + (number - width))
@@ -127,7 +131,7 @@ class GpuNest(Nest):
         slots, width = self.parameter("slots"), self.schedule.width
         sweeps = [self._sweep(*self._chunk(slots, "chunk"), self.schedule.unroll, self.body_item, again)]
         if self.schedule.ragged:
-            lines = slots // (self.extent(-1) // width) if self.kernel.swept_rank > 1 else self.index(1)
+            lines = slots // (self.line_length // width) if len(self.swept_loops) > 1 else self.index(1)
             sweeps.append(self._sweep(*self._chunk(lines * (2 * width), "edge_chunk"), 1, self.edge_item))
         return sweeps
 

@@ -35,6 +35,7 @@ _ARITHMETIC = {
     "floor": ("math.floor",),
     "rint": ("math.roundeven",),
     "fma": ("math.fma",),
+    "spirv_exp2": ("spirv.GL.Exp2",),
 }
 _COMPARISONS = {
     "lt": ("arith.cmpf olt", "arith.cmpi slt", "arith.cmpi ult"),

@@ -9,6 +9,7 @@ from opgen_runtime._targets import Target
 from .._render import render
 from .cpu_nest import CpuNest
 from .elements import bits_type, widen
+from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
 from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
@@ -55,6 +56,11 @@ class _Parameters:
         return widen(bits | high[0] << 32 if high else bits, type).to(leaf.type)
 
 
+def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nest:
+    on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
+    return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
+
+
 def scheduled_form(kernel: Kernel, target: Target) -> str:
     formula, schedule = kernel.formula, kernel.schedule
     program = Program.of(formula, "u64" if kernel.wide else "u32")
@@ -70,8 +76,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
     stages: list[Stage] = ["partial", "finish"] if schedule.mode == "split" else ["whole"]
     dispatches = []
     for stage in stages:
-        nest_type = CpuNest if not target.is_gpu else StagedNest if schedule.mode == "staged" else GpuNest
-        nest: Nest = nest_type(kernel, target, program, stage)
+        nest = _nest(kernel, target, program, stage)
         nest.build()
         listing = Listing(target, parameters.resolve)
         listing.add(nest.builder.statements)

@@ -25,7 +25,11 @@ class Format(NamedTuple):
 
 def hardware(target: Target | None, value: Value, instruction: str, intrinsic: str) -> Value | None:
     """A special-function instruction, where there is one that is good to about an ulp. It flushes subnormals."""
-    if target is None or value.type != "f32" or target.kind not in ("cuda", "rocm"):
+    if target is None or value.type != "f32":
+        return None
+    if target.arch == "nvidia" and intrinsic == "exp2":  # Vulkan promises less, but this driver uses CUDA's.
+        return call("opaque", elementwise("spirv_exp2", (value,), "f32"))
+    if target.kind not in ("cuda", "rocm"):
         return None
     if target.kind == "cuda":
         return ptx(f"{instruction}.approx.ftz.f32 $0, $1;", "=f,f", "f32", value)

@@ -87,7 +87,7 @@ def _exp_from_parts(x: Value) -> Value:
 
 def exp_nonpositive(target: Target | None, x: Value) -> Value:
     """Rounding `x * log2(e)` adds under `|x| / 2` epsilons, which the numeric rules allow."""
-    if (fast := hardware(target, x * LOG2_E, "ex2", "exp2")) is not None:
+    if (fast := hardware(target, call("opaque", x) * LOG2_E, "ex2", "exp2")) is not None:
         return fast
     if target and not target.is_gpu and target.arch != "x86-64-v2" and x.type == "f32":
         # With a true FMA, one part of ln 2 adds only |x| / 40 epsilons.
@@ -98,7 +98,7 @@ def exp_nonpositive(target: Target | None, x: Value) -> Value:
 
 
 def exp(target: Target | None, x: Value) -> Value:
-    if (fast := hardware(target, x * LOG2_E, "ex2", "exp2")) is not None:
+    if (fast := hardware(target, call("opaque", x) * LOG2_E, "ex2", "exp2")) is not None:
         return fast
     k, excess = reduce_exp(clamp(x, -EXP_LIMIT[x.type], EXP_LIMIT[x.type]))
     return scale(call("opaque", 1 + excess), k)

@@ -25,6 +25,7 @@ def schedule_text(kernel: Kernel) -> str:
         "columns": schedule.column,
         "ragged": schedule.ragged,
         "solo": schedule.solo,
+        "flat": schedule.flat,
         "any strides": all(access.lanes == "strided" for access in kernel.accesses),
         "blocked": any(access.blocks for access in kernel.accesses),
         "64-bit": kernel.wide,

@@ -31,7 +31,7 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
     loops = max(0, kernel.kept_rank - wanted.kept_rank) + max(0, kernel.swept_rank - wanted.swept_rank)
     score = 0.9 * _ratio(have.width, want.width) ** 0.3 * _ratio(have.unroll, want.unroll) ** 0.1
     score *= _ratio(have.threads, want.threads) ** 0.1 * 0.7**gathers * 0.9**rereads * 0.95**loops
-    score *= 0.9 ** ((have.ragged > want.ragged) + (kernel.wide > wanted.wide))
+    score *= 0.9 ** ((have.ragged > want.ragged) + (have.flat != want.flat) + (kernel.wide > wanted.wide))
     if have.solo != want.solo:
         score *= 0.2 if have.solo else 0.9
     if have.mode != want.mode:

@@ -1,5 +1,6 @@
 """What is fixed when a kernel is compiled, and which geometries it then serves."""
 
+import itertools
 from typing import Literal, NamedTuple
 
 from .._dtypes import DTYPES
@@ -22,7 +23,8 @@ class Schedule(NamedTuple):
 
     Each of `threads` handles `unroll` vectors of `width` elements at a time. Vectors lie across rows if
     `column` is set, and else within one. A `ragged` GPU kernel takes rows of any length and alignment
-    and handles their ends element by element. In a `solo` one, each row has a single thread.
+    and handles their ends element by element. In a `solo` one, each row has a single thread. A `flat`
+    one is a ragged map whose vectors run on from line to line, with other operands read lane by lane.
     """
 
     mode: Mode
@@ -32,6 +34,7 @@ class Schedule(NamedTuple):
     unroll: int
     ragged: bool = False
     solo: bool = False
+    flat: bool = False
 
 
 class Access(NamedTuple):
@@ -92,6 +95,14 @@ def is_adjacent(geometry: Geometry, operand: int, column: bool) -> bool:
     return plain and (inner.strides[operand] == 1 or inner.extent == 1)
 
 
+def is_flat(geometry: Geometry, operand: int) -> bool:
+    """Whether the lines of a row follow each other without a gap."""
+    return is_adjacent(geometry, operand, False) and all(
+        outer.strides[operand] == inner.strides[operand] * inner.extent and not outer.jumps[operand]
+        for outer, inner in itertools.pairwise(geometry.swept)
+    )
+
+
 def is_dense(geometry: Geometry, operand: int) -> bool:
     """Whether rows follow each other without a gap."""
     (rows, *more), (row, *others) = geometry.kept, geometry.swept
@@ -102,18 +113,23 @@ def is_dense(geometry: Geometry, operand: int) -> bool:
 def phase(geometry: Geometry, operand: int, schedule: Schedule) -> tuple[int, ...]:
     """How the start of each line of an operand lies against vector boundaries; all zero if on them."""
     inner = 1 if schedule.column else -1
-    outer = [loop for number, loop in numbered_loops(geometry).items() if number != inner]
+    outer = [loop for number, loop in numbered_loops(geometry).items() if number != inner and not schedule.flat]
     steps = [geometry.offsets[operand], *(loop.strides[operand] for loop in outer)]
     if any(jump % schedule.width for loop in outer for _, jump in loop.jumps[operand]):
         return (-1 - operand,)
     return tuple(step % schedule.width for step in steps)
 
 
+def line_length(geometry: Geometry, schedule: Schedule) -> int:
+    """How far vectors may run without a break."""
+    return geometry.length if schedule.flat else geometry.inner(schedule.column).extent
+
+
 def row_slots(geometry: Geometry, schedule: Schedule) -> int:
     """How many pieces a GPU kernel cuts a row into, not counting ragged ends."""
     if schedule.column or schedule.mode == "staged":
         return geometry.length
-    line = geometry.swept[-1].extent
+    line = line_length(geometry, schedule)
     return geometry.length // line * (line // schedule.width)
 
 
@@ -130,6 +146,8 @@ def _misfit_of_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str 
         return "is not broadcast along the fastest axis"
     if access.lanes == "vector" and not is_adjacent(geometry, operand, column):
         return "is not contiguous along the fastest axis"
+    if access.lanes == "vector" and kernel.schedule.flat and not is_flat(geometry, operand):
+        return "is not contiguous"
     return None
 
 
@@ -144,7 +162,7 @@ def _misfit_of_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
     if schedule.mode == "staged":
         packed = all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in vectors)
         return None if packed else "the rows are not packed and aligned"
-    extent, phases = geometry.inner(schedule.column).extent, {phase(geometry, n, schedule) for n in vectors}
+    extent, phases = line_length(geometry, schedule), {phase(geometry, n, schedule) for n in vectors}
     if schedule.ragged:
         return None if extent >= 2 * width and len(phases) == 1 else "the rows are too short or unequally aligned"
     return f"the rows are not aligned to {width} elements" if extent % width or any(map(any, phases)) else None
@@ -184,7 +202,7 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
     roles = [slot.role for slot in formula.slots]
     vectors = [n for n in operands if is_adjacent(geometry, n, schedule.column)]
     if not schedule.column:
-        vectors = [n for n in vectors if roles[n] != "result"]
+        vectors = [n for n in vectors if roles[n] != "result" and (not schedule.flat or is_flat(geometry, n))]
     stored = sorted((n for n in vectors if roles[n] != "position"), key=lambda n: roles[n] != "output")
     if schedule.mode == "staged":
         unfit = [n for n in stored if not is_dense(geometry, n) or geometry.offsets[n] % schedule.width]
@@ -197,6 +215,8 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
         uniform = roles[n] == "result" or (geometry.length > 1 and is_uniform(geometry, n))
         if n in vectors and n not in unfit:
             lanes: Literal["vector", "same", "strided"] = "vector"
+        elif schedule.flat:
+            lanes = "same" if uniform else "strided"
         else:
             lanes = "strided" if inner.strides[n] or inner.jumps[n] else "same"
         if target.is_gpu and schedule.width == 1 and schedule.mode != "staged":

@@ -10,7 +10,7 @@ from .._dtypes import DTYPES
 from .._targets import Target
 from .._views import ceil_div, round_up
 from .geometry import Geometry
-from .kernel import Kernel, numbered_loops, row_slots
+from .kernel import Kernel, line_length, numbered_loops, row_slots
 from .problem import Problem
 from .rules import Spread, kept_items
 
@@ -33,7 +33,7 @@ def parameter_names(kernel: Kernel) -> list[str]:
     """The index parameters in order. The formula's scalars follow them."""
     names = ["zero", "team", "rows", "slots"]
     if kernel.chunked:
-        names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged
+        names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
     if kernel.schedule.mode == "split":
         names += ["partials", "groups"]
     loops, inner = kernel.loop_numbers(), 1 if kernel.schedule.column else -1
@@ -107,7 +107,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     chunk = round_up(ceil_div(slots, spread.splits), turn)
     splits = ceil_div(slots, chunk)
     groups = tiles * splits
-    lines = geometry.length // geometry.swept[-1].extent
+    lines = geometry.length // line_length(geometry, schedule)
     partials = round_up(rows * splits * (schedule.width if schedule.column else 1), 16)
     values = _geometry_parameters(kernel, geometry) | {
         "zero": 0,
@@ -117,6 +117,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "splits": splits,
         "chunk": chunk,
         "edge_chunk": ceil_div(lines, splits) * 2 * schedule.width,
+        "length": geometry.length,
         "partials": partials,
         "groups": groups,
     }

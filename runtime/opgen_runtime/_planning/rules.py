@@ -13,6 +13,7 @@ from .kernel import (
     Schedule,
     is_adjacent,
     is_dense,
+    is_flat,
     itemsize,
     kernel_for,
     max_row_threads,
@@ -25,6 +26,8 @@ ACCESS_BYTES = 16
 STAGING_BYTES = 32 * 1024
 # Odd, so that the threads of a row read different banks of workgroup memory.
 STAGED_UNROLLS = (5, 11, 15)
+# The ends of longer lines cost less than finding each lane's coordinates.
+FLAT_LINE = 4096
 CACHED_ROW_BYTES = 128 * 1024
 # A large GPU holds about this many threads at once.
 GPU_THREADS = 2**18
@@ -124,6 +127,14 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
     return None
 
 
+def _flat(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
+    streams, flat = _streams(formula, geometry), schedule._replace(ragged=True, flat=True)
+    if len(geometry.swept) == 1 or geometry.length < 6 * schedule.width or geometry.swept[-1].extent > FLAT_LINE:
+        return None
+    alike = len({phase(geometry, n, flat) for n in streams}) == 1
+    return flat if alike and all(is_flat(geometry, n) for n in streams) else None
+
+
 def _gpu_row_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     streams, line = _streams(formula, geometry), geometry.swept[-1].extent
     schedule = Schedule("stream", False, min(256, target.max_threads), width, 4)
@@ -134,6 +145,8 @@ def _gpu_row_schedule(formula: Formula, geometry: Geometry, width: int, target: 
     elif line % width or any(phase(geometry, streams[0], schedule)):
         if formula.reduces and (staged := _staged(formula, geometry, width, target)):
             return staged
+        if not formula.reduces and (flat := _flat(formula, geometry, schedule)):
+            return flat._replace(unroll=1)
         schedule = schedule._replace(ragged=True) if line >= 6 * width else schedule._replace(width=1)
     if not formula.reduces:
         return schedule._replace(unroll=8 if schedule.width == 1 else 1)

@@ -11,8 +11,8 @@ from opgen_runtime._devices import get_device
 from opgen_runtime._engine import Choice
 from opgen_runtime._operators import Operators
 from opgen_runtime._planning.geometry import geometry_of
-from opgen_runtime._planning.kernel import general_kernel, misfit
-from opgen_runtime._planning.rules import default_spread
+from opgen_runtime._planning.kernel import general_kernel, kernel_for, misfit
+from opgen_runtime._planning.rules import default_schedule, default_spread
 from opgen_runtime._targets import parse_target
 from opgen_runtime._verify.check import check_case
 
@@ -73,6 +73,18 @@ def test_vectors_run_on_from_line_to_line_in_a_packed_map(gpu, dtype):
             choice = candidates(formula, geometry, get_device(gpu).targets[0])[0]
             assert choice.kernel.schedule.flat
             check(case, geometry, choice, gpu)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [{"op": "softmax", "shape": "3x7x333", "axis": 1}, {"op": "prelu_backward", "shape": "9x67x7x9", "layout": "nhwc"}],
+    ids=lambda entry: entry["op"],
+)
+def test_stores_in_lockstep(gpu, entry):
+    (case, formula, geometry), target = planned(entry), get_device(gpu).targets[0]
+    assert default_schedule(formula, geometry, parse_target("cuda:sm_90")).lockstep
+    kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target)._replace(lockstep=True), target)
+    check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), gpu)
 
 
 def test_f64_is_stored_whole_at_any_byte_offset(device):

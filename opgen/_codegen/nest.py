@@ -237,7 +237,9 @@ class Nest(abc.ABC):
         """All loads come before the first store, so that they are in flight together."""
         computed = [self.evaluate(list(stores.values()), item, state) for item in items]
         self.builder.compute([value for values in computed for value in values])
-        for item, values in zip(items, computed):
+        for place, (item, values) in enumerate(zip(items, computed)):
+            if place and values and self.schedule.lockstep:
+                self.builder.barrier()
             for operand, value in zip(stores, values):
                 self.store(operand, item, value)
 

@@ -27,6 +27,10 @@ class Target(NamedTuple):
         return self.kind != "cpu"
 
     @property
+    def is_nvidia(self) -> bool:
+        return self.kind == "cuda" or self.arch == "nvidia"
+
+    @property
     def max_threads(self) -> int:
         """The largest workgroup: one subgroup must be able to combine the results of all."""
         return min(1024, self.lanes**2) if self.is_gpu else 1

@@ -26,6 +26,7 @@ def schedule_text(kernel: Kernel) -> str:
         "ragged": schedule.ragged,
         "solo": schedule.solo,
         "flat": schedule.flat,
+        "lockstep": schedule.lockstep,
         "any strides": all(access.lanes == "strided" for access in kernel.accesses),
         "blocked": any(access.blocks for access in kernel.accesses),
         "64-bit": kernel.wide,

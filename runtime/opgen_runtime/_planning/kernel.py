@@ -25,6 +25,8 @@ class Schedule(NamedTuple):
     `column` is set, and else within one. A `ragged` GPU kernel takes rows of any length and alignment
     and handles their ends element by element. In a `solo` one, each row has a single thread. A `flat`
     one is a ragged map whose vectors run on from line to line, with other operands read lane by lane.
+    In a `lockstep` one a workgroup makes each store together, so that the cache joins the partly written
+    sectors of neighbouring subgroups before it fetches the rest of them.
     """
 
     mode: Mode
@@ -35,6 +37,7 @@ class Schedule(NamedTuple):
     ragged: bool = False
     solo: bool = False
     flat: bool = False
+    lockstep: bool = False
 
 
 class Access(NamedTuple):

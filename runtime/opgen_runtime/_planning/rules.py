@@ -179,13 +179,12 @@ def _gpu_column_schedule(formula: Formula, geometry: Geometry, width: int, targe
     narrow = widened(max(1, width // 4)) or scalar
     schedule = widened(width) or narrow
     threads = min(128, target.max_threads)
+    lockstep = target.is_nvidia and schedule.width < width and any(it.role == "output" for it in formula.slots)
     if formula.revisits:
         if length <= 4 and schedule.width > narrow.width:
             return schedule._replace(mode="resident", threads=threads, unroll=4, solo=True)
         if length <= 24 and narrow.width <= 2:
-            resident = narrow._replace(mode="resident", unroll=8 if length <= 8 else 24)
-            # Narrow types are short of instructions; wider ones run faster with fewer threads in flight.
-            return resident._replace(threads=threads, solo=True) if width > 4 else resident
+            return narrow._replace(mode="resident", unroll=8 if length <= 8 else 24, solo=True, lockstep=lockstep)
         if (
             length <= 24 * (scalar.threads // min(target.lanes, _power_of_two(columns / narrow.width)))
             and narrow.width <= 2
@@ -196,7 +195,8 @@ def _gpu_column_schedule(formula: Formula, geometry: Geometry, width: int, targe
         alone = schedule._replace(threads=threads, unroll=unroll, solo=True)
         if _looping(formula, geometry, alone, target) == alone:
             return alone
-    return _looping(formula, geometry, schedule._replace(unroll=min(8, 32 // schedule.width)), target)
+    schedule = schedule._replace(unroll=min(8, 32 // schedule.width), lockstep=lockstep)
+    return _looping(formula, geometry, schedule, target)
 
 
 def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
@@ -251,7 +251,7 @@ def _gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         return Spread(team)
     wanted = ceil_div((2 if formula.revisits else 8) * GPU_THREADS, kept_items(geometry, schedule) * team)
     # Whoever combines the partial results reads all of a row's.
-    most = team * (4 if formula.revisits else 16 if schedule.column else 8)
+    most = team * (4 if formula.revisits else 8 if not schedule.column else 16 if team > 16 else 64)
     return Spread(team, max(1, min(wanted, most, turns), ceil_div(turns, MAX_TURNS)))
 
 

@@ -11,11 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
+from opgen_runtime._fork import guard_forks
 
-from ._compile import Source, compile_module, compiler_version, no_fork
+from ._compile import Source, compile_module, compiler_version
 
 DEFAULT_LIMIT_MB = 1000
 _CHECKSUM_BYTES = 32
@@ -24,6 +26,8 @@ _DRAFT_SECONDS = 3600
 
 # What this process has stored since it last measured the cache.
 _unmeasured_bytes = math.inf
+
+guard_forks()  # Ahead of filelock's handler, which shuts other threads out of filelock while the fork waits.
 
 
 def cache_directory() -> Path:
@@ -112,11 +116,8 @@ def cached_module(source: Source, compile: Callable[[Source], bytes] = compile_m
     """The module, compiled at most once however many ask at the same time."""
     if (module := lookup(source)) is not None:
         return module
-    with no_fork:
-        import filelock  # Slow to import, and a warm cache never needs it.
-
     # Few lock files, never deleted: deleting one would let two holders in.
-    lock = filelock.FileLock(cache_directory() / "locks" / cache_key(source)[:3])
+    lock = FileLock(cache_directory() / "locks" / cache_key(source)[:3])
     with contextlib.suppress(OSError):  # The cache is read-only, which `store` reports.
         lock.acquire()
     try:

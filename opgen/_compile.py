@@ -16,6 +16,7 @@ from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 from opgen_runtime._errors import CompileError, InvalidArgument
+from opgen_runtime._fork import no_fork
 from opgen_runtime._targets import Target
 
 DEFAULT_TIME_LIMIT = 120.0
@@ -27,9 +28,6 @@ SCHEDULED_FLAGS = ("--compile-from=stream",)
 
 _running: dict[subprocess.Popen, threading.Thread] = {}
 _stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-# Held where a fork would hang somebody: a child would keep a starting compiler's pipes open, or wait for
-# ever for an import that another thread had begun.
-no_fork = threading.RLock()
 
 
 class Source(NamedTuple):
@@ -59,7 +57,8 @@ def target_flags(target: Target) -> tuple[str, ...]:
 
 @functools.cache
 def compiler_version() -> str:
-    return importlib.metadata.version("iree-base-compiler")
+    with no_fork:
+        return importlib.metadata.version("iree-base-compiler")
 
 
 @functools.cache
@@ -88,14 +87,13 @@ def _failure(source: Source, command: Sequence[str], reason: str) -> CompileErro
 
 def _start(command: Sequence[str], ir: str) -> subprocess.Popen:
     # From a file: a pipe would not end while a process forked meanwhile held it open.
-    with tempfile.TemporaryFile() as text:
+    with no_fork, tempfile.TemporaryFile() as text:
+        if threading.current_thread() in _stopped:
+            raise CancelledError
         text.write(ir.encode())
         text.seek(0)
-        with no_fork:
-            if threading.current_thread() in _stopped:
-                raise CancelledError
-            process = subprocess.Popen(command, stdin=text, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-            _running[process] = threading.current_thread()
+        process = subprocess.Popen(command, stdin=text, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        _running[process] = threading.current_thread()
     return process
 
 
@@ -139,10 +137,5 @@ def stop_other_threads_compilers() -> None:
     stop_compilers(set(threading.enumerate()) - {threading.current_thread()})
 
 
-def _after_fork() -> None:
-    _running.clear()
-    no_fork.release()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_running.clear)

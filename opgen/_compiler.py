@@ -9,6 +9,7 @@ from typing import TypeVar
 from opgen_runtime._devices import get_device
 from opgen_runtime._engine import Choice, KernelSource
 from opgen_runtime._errors import DeviceError, InvalidArgument
+from opgen_runtime._fork import no_fork
 from opgen_runtime._planning.geometry import Geometry
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._planning.problem import Problem
@@ -38,7 +39,8 @@ def resolve_target(name: str) -> Target:
 
 
 def kernel_source(kernel: Kernel, target: Target) -> Source:
-    return Source(scheduled_form(kernel, target), target_flags(target) + SCHEDULED_FLAGS)
+    with no_fork:  # Programs, and parts of Jinja, are imported on first use.
+        return Source(scheduled_form(kernel, target), target_flags(target) + SCHEDULED_FLAGS)
 
 
 class Compiler(KernelSource):

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from opgen_runtime._engine import Choice
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
@@ -61,12 +63,10 @@ def tuned_choice(
 
 
 def save_choice(geometry: Geometry, choice: Choice, notes: dict[str, Any]) -> None:
-    import filelock  # Slow to import, and only tuning needs it.
-
     path = tuning_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     entry = {"target": str(choice.target), **notes, "schedule": _described(choice)}
-    with filelock.FileLock(f"{path}.lock"):
+    with FileLock(f"{path}.lock"):
         entries = read_entries() | {problem_key(choice.kernel.formula, geometry, choice.target): entry}
         with replacing(path) as file:
             file.write(json.dumps({"format": TUNING_FORMAT, "entries": entries}, indent=1).encode() + b"\n")

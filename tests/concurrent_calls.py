@@ -13,6 +13,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import numpy.random  # NumPy would import these two on first use, which a fork must not interrupt.
+import numpy.testing
 import psutil
 
 import opgen
@@ -86,8 +88,6 @@ def forks_after_a_gpu(device):
 def forks_beside_threads(device):
     """With an empty cache, the forks fall among imports, compilations, file locks and running kernels."""
     done = threading.Event()
-    # If filelock is being imported as a fork begins, it misses the start of that fork and grumbles at its end.
-    sys.unraisablehook = lambda it: it.object.__module__.startswith("filelock") or sys.__unraisablehook__(it)
 
     def work():
         while not done.is_set():

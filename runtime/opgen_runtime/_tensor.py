@@ -181,13 +181,17 @@ def phantom(view: View, base: int = 4096) -> np.ndarray:
     return strided_array(view.unblocked(), bytes_at(base, view.bounds()[1], None))
 
 
+def _is_masked(value: object) -> bool:
+    return hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)  # Naming np.ma imports it.
+
+
 def as_array(name: str, value: Any) -> Array:
     """What a user may pass for an array: a tensor, another library's array, or what NumPy makes numbers of."""
     if (type(value) is np.ndarray and value.dtype.isnative) or isinstance(value, Tensor):
         return value
     if library := library_of(type(value)):  # type: ignore[arg-type]
         return Foreign(name, value, library)
-    if isinstance(value, np.ma.MaskedArray):
+    if _is_masked(value):
         raise InvalidArgument(f"{name} is a masked array; fill the masked entries first")
     try:
         array = np.asarray(value)
@@ -226,7 +230,7 @@ def as_output(out: Any) -> Array | None:
         if not out._writable:
             raise InvalidArgument("out is read-only")
         return out
-    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+    if not isinstance(out, np.ndarray) or _is_masked(out):
         raise InvalidArgument(f"out must be an array or a tensor, not {type(out).__name__}")
     if not out.flags.writeable:
         raise InvalidArgument("out is read-only")

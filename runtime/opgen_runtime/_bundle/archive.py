@@ -13,6 +13,7 @@ from typing import Any
 
 from .._devices.hal import runtime_version
 from .._errors import BundleError, InvalidArgument
+from .._fork import no_fork
 from .._planning.problem import Formula
 from .._targets import Target, parse_target
 from .._version import __version__
@@ -69,7 +70,7 @@ class Archive:
         return BundleError(f"{self.path} is damaged or is not an opgen bundle: {reason}")
 
     def _member(self, name: str, limit: int, digest: str | None = None) -> bytes:
-        with self._reading():
+        with no_fork, self._reading():
             if name not in self._zip.NameToInfo:
                 raise KeyError(name)
             info = self._zip.getinfo(name)

@@ -12,6 +12,7 @@ from iree import runtime as iree
 
 from .._dlpack import BareCapsules, read_capsule
 from .._errors import DeviceError
+from .._fork import no_fork
 from .._host import host_bytes
 
 _MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
@@ -133,7 +134,7 @@ class Queue:
         self._capsules, self._capsule_lock = BareCapsules(), threading.Lock()
 
     def load(self, module: bytes) -> Function:
-        with _reporting("the module does not load"):
+        with no_fork, _reporting("the module does not load"):
             loaded = iree.VmModule.copy_buffer(_instance(), module)
             context = iree.VmContext(_instance(), [self._hal_module, loaded])
             return Function(context, loaded.lookup_function("main"), self._allocator)

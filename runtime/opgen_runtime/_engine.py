@@ -73,6 +73,7 @@ class Step:
         self._encode = scalar_encoder([scalar.dtype for scalar in problem.scalars])
         self._table = uses_table(kernel, target)
         self._arrays = [binding.array for binding in problem.bindings]
+        self._in_order = len(self._arrays) if self._arrays == list(range(len(self._arrays))) else None
         self._latest: tuple[Sequence[Any] | None, tuple[int, ...]] = None, ()
         self._plain = not self.workspace_bytes and not self._table
 
@@ -86,7 +87,9 @@ class Step:
             numbers = self.launch.counts + self.words(scalars)
             self._latest = scalars, numbers
         if self._plain:
-            self.runner(map(memories.__getitem__, self._arrays), numbers)  # type: ignore[arg-type]
+            self.runner(
+                memories if self._in_order == len(memories) else map(memories.__getitem__, self._arrays), numbers
+            )
             return
         bound = []
         for binding in self.problem.bindings:
@@ -117,6 +120,14 @@ class _Call:
         self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in arrays)
         on_host = not device.is_gpu and not self.gives_tensors
         self.run = self._run_on_host if on_host else self._run_on_device
+        if on_host and len(steps) == len(self.outputs) == 1 and self.outputs[0][2] and not self.temporaries:
+            self.run, self._result = self._run_small, (plan.outputs[0].shape, plan.outputs[0].dtype)
+
+    def _run_small(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
+        """`_run_on_host` for one small result of one kernel, where each Python step counts."""
+        result = np.empty(*self._result) if outs[0] is None else outs[0]
+        self.steps[0].run(self.device, [*inputs, result], scalars)
+        return [result]
 
     def _run_on_host(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
         results = []

@@ -1,8 +1,12 @@
 """The host processor. Calls block, and work on NumPy's memory in place."""
 
+import contextlib
 import os
 import platform
 import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +29,28 @@ def thread_count() -> int:
     return int(setting)
 
 
+def _threads() -> set[Path]:
+    return set(Path("/proc/self/task").glob("*"))
+
+
+@contextlib.contextmanager
+def _pinning_workers(count: int) -> Iterator[None]:
+    """Linux wakes a pool's threads on one core, and takes milliseconds to spread them. So each gets its own."""
+    earlier = _threads()
+    yield
+    # A smaller pool shares the machine with others, and which cores are free is for the system to see.
+    if not earlier or len(cores := sorted(os.sched_getaffinity(0))) != count:
+        return
+    with contextlib.suppress(OSError):
+        for _ in range(50):  # A thread takes its name once it runs.
+            workers = [it for it in _threads() - earlier if (it / "comm").read_bytes().startswith(b"iree-worker")]
+            if len(workers) == count:
+                for worker, core in zip(workers, cores):
+                    os.sched_setaffinity(int(worker.name), {core})
+                return
+            time.sleep(0.001)
+
+
 class Cpu(Device):
     def __init__(self) -> None:
         self.threads = thread_count()
@@ -39,7 +65,8 @@ class Cpu(Device):
         with self._lock:
             if self._pool is None:
                 hal.set_cpu_threads(self.threads)
-                self._pool = hal.Driver("local-task").open(0)
+                with _pinning_workers(self.threads):
+                    self._pool = hal.Driver("local-task").open(0)
             return self._pool
 
     def load(self, module: bytes, parallel: bool) -> Runner:

@@ -103,10 +103,18 @@ class Function:
 
     def on_arrays(self, arrays: Iterable[np.ndarray], numbers: Sequence[int]) -> None:
         """Call on the memory of NumPy arrays, which only the buffer objects keep alive."""
-        buffers = []
+        # Not by way of __call__: this is most of what a small call costs.
+        arguments, buffers = iree.VmVariantList(len(numbers) + 8), []
+        import_array, push_ref, push_int = self._import, arguments.push_ref, arguments.push_int
         for array in arrays:
-            buffers.append(self._import(array if array.flags.carray else host_bytes(array), _HOST_MEMORY, _HOST_USAGE))
-        self.__call__(buffers, numbers)
+            buffers.append(import_array(array if array.flags.carray else host_bytes(array), _HOST_MEMORY, _HOST_USAGE))
+            push_ref(buffers[-1])
+        for number in numbers:
+            push_int(number)
+        try:
+            self._invoke(self._function, arguments, self._no_results)
+        except _IREE_ERRORS as error:
+            raise _failure("a kernel failed", error) from None
 
 
 class Timeline:

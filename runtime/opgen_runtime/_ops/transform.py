@@ -40,11 +40,14 @@ def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Node | tuple[Node
     arguments = []
     if not 0 < len(inputs) <= MAX_INPUTS:
         raise InvalidArgument(f"the function needs from 1 to {MAX_INPUTS} inputs, not {len(inputs)}")
-    for place, value in enumerate(inputs):
-        if type(value) is Counting:
+    for value in inputs:
+        if type(value) is np.ndarray and value.dtype.isnative:
+            sources.append(len(arrays))
+            arrays.append(value)
+        elif type(value) is Counting:
             sources.append(_Counted(value.shape, len(scalars)))
             scalars.append(value.start)
-        elif type(value) is not np.ndarray and is_number(value) and not all(map(is_number, inputs)):
+        elif is_number(value) and not all(map(is_number, inputs)):
             sources.append(None)
             arguments.append(value)
             continue
@@ -52,7 +55,7 @@ def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Node | tuple[Node
             value = as_array("an input", value)
             sources.append(len(arrays))
             arrays.append(value)
-        arguments.append(Traced(input_node(place, value.dtype), scalars))
+        arguments.append(Traced(input_node(len(arguments), value.dtype), scalars))
     return call_traced(function, arguments, scalars), tuple(sources), arrays, scalars
 
 
@@ -161,7 +164,7 @@ def transform(
     limit = None if size_limit is None else _size_limit(size_limit)
     if type(returned) is Node and dtype is None and (out is None or type(out) is np.ndarray):
         options = (returned,), (None,), sources, limit
-        return caller._call(_plan, options, arrays, (as_output(out),), device, scalars)[0]
+        return caller._call(_plan, options, arrays, (out if out is None else as_output(out),), device, scalars)[0]
     results, dtypes, outs, several = grouped(returned, dtype, out)
     kept = [place for place, it in enumerate(outs) if it is not discard]
     delivered: dict[int, Array] = {}

@@ -53,8 +53,13 @@ class CpuNest(Nest):
         return Item(at, width, None if active is None else self._mask(width, active), active)
 
     def resident_items(self) -> list[Item]:
-        starts = [self.index(place * self.schedule.width) for place in range(self.schedule.unroll)]
-        return [self._line_item({**self.row_item.at, -1: it}, self.parameter("slots") - it) for it in starts]
+        """Masked stores are slow, so vectors past the end move back onto it, and count only their new lanes."""
+        width, length, items = self.schedule.width, self.parameter("slots"), []
+        for wanted in range(0, self.schedule.unroll * width, width):
+            start = minimum(maximum(length - width, 0), wanted)
+            valid = self._mask(width, length) & ~self._mask(width, wanted - start)
+            items.append(Item({**self.row_item.at, -1: start}, width, valid, length))
+        return items
 
     def _run(
         self, begin: Value, end: Value, at: Callable[[Value], Mapping[int, Value]], turn: Turn, carried: Values
@@ -119,6 +124,16 @@ class CpuNest(Nest):
         start = (_memref(place), _index(place.address(0)))
         return ("whole", start) if item.active is None else ("partial", (*start, mask, active >= item.width))
 
+    def _lane_addresses(self, place: Place, item: Item) -> list[Value] | None:
+        """Without a gather instruction LLVM would branch on each lane. Here idle lanes repeat the last active one."""
+        has_gather = self.target.lanes >= 16 and DTYPES[place.dtype].itemsize >= 4
+        if place.lanes == "vector" or has_gather:
+            return None
+        lanes = [
+            lane if item.active is None or not lane else minimum(item.active - 1, lane) for lane in range(item.width)
+        ]
+        return [_index(place.address(lane)) for lane in lanes]
+
     def _prefetch(self, place: Place, item: Item, purpose: str) -> None:
         """Across columns each row is a stream of its own: more than the hardware follows. Along a row, the
         second sweep leaves memory idle, and fetches the next row.
@@ -133,6 +148,9 @@ class CpuNest(Nest):
         type = bits_type(place.dtype)
         if place.lanes == "same":
             return Value("load", (_memref(place), _index(place.address(0))), type)
+        if addresses := self._lane_addresses(place, item):
+            loads = tuple(Value("load", (_memref(place), address), type) for address in addresses)
+            return Value("vector", loads, type, lanes=item.width)
         self._prefetch(place, item, "read")
         kind, args = self._vector_access(place, item)
         return Value(f"load_{kind}", args, type, lanes=item.width)
@@ -141,6 +159,9 @@ class CpuNest(Nest):
         bits = broadcast(narrow(value, place.dtype, self.target), item.width)
         if item.width == 1:
             self.builder.effect("store", bits, _memref(place), _index(place.address(0)))
+        elif addresses := self._lane_addresses(place, item):
+            for lane, address in reversed(list(enumerate(addresses))):  # The last active lane overwrites idle ones.
+                self.builder.effect("store", Value("slice", (bits,), bits.type, (lane, 1)), _memref(place), address)
         else:
             self._prefetch(place, item, "write")
             kind, args = self._vector_access(place, item)

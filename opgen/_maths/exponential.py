@@ -92,8 +92,10 @@ def exp_nonpositive(target: Target | None, x: Value) -> Value:
     if target and not target.is_gpu and target.arch != "x86-64-v2" and x.type == "f32":
         # With a true FMA, one part of ln 2 adds only |x| / 40 epsilons.
         x = select(x < -88, -88, x)
-        k, whole = nearest_whole(x, LOG2_E)
-        return polynomial(call("fma", whole, -math.log(2), x), _QUICK_EXP) * power_of_two(k, x.type)
+        shifter = 1.5 * 2**23 + 127  # With the bias in it, the lowest bits are the exponent field of 2^k.
+        shifted = call("fma", x, LOG2_E, shifter)
+        rest = call("fma", shifted - shifter, -math.log(2), x)
+        return polynomial(rest, _QUICK_EXP) * (shifted.reinterpret("s32") << 23).reinterpret("f32")
     return _exp_from_parts(x)
 
 

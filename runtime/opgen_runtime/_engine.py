@@ -72,7 +72,7 @@ class Step:
         self.runner: Runner
         self._encode = scalar_encoder([scalar.dtype for scalar in problem.scalars])
         self._table = uses_table(kernel, target)
-        self._arrays = [binding.array for binding in problem.bindings]
+        self._arrays: list[Any] = [binding.array for binding in problem.bindings]
         self._in_order = len(self._arrays) if self._arrays == list(range(len(self._arrays))) else None
         self._latest: tuple[Sequence[Any] | None, tuple[int, ...]] = None, ()
         self._plain = not self.workspace_bytes and not self._table

@@ -1,19 +1,15 @@
 """The host processor. Calls block, and work on NumPy's memory in place."""
 
-import contextlib
 import os
 import platform
 import threading
-import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from .._errors import InvalidArgument
 from .._host import bytes_at, fresh_bytes, host_bytes
 from .._targets import host_targets
-from . import hal
+from . import hal, workers
 from .base import Device, Memory, Runner
 
 MAX_THREADS = 64  # IREE's limit
@@ -27,28 +23,6 @@ def thread_count() -> int:
     if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
         raise InvalidArgument(f"OPGEN_NUM_THREADS is {setting!r}, but must be from 1 to {MAX_THREADS}")
     return int(setting)
-
-
-def _threads() -> set[Path]:
-    return set(Path("/proc/self/task").glob("*"))
-
-
-@contextlib.contextmanager
-def _pinning_workers(count: int) -> Iterator[None]:
-    """Linux wakes a pool's threads on one core, and takes milliseconds to spread them. So each gets its own."""
-    earlier = _threads()
-    yield
-    # A smaller pool shares the machine with others, and which cores are free is for the system to see.
-    if not earlier or len(cores := sorted(os.sched_getaffinity(0))) != count:
-        return
-    with contextlib.suppress(OSError):
-        for _ in range(50):  # A thread takes its name once it runs.
-            workers = [it for it in _threads() - earlier if (it / "comm").read_bytes().startswith(b"iree-worker")]
-            if len(workers) == count:
-                for worker, core in zip(workers, cores):
-                    os.sched_setaffinity(int(worker.name), {core})
-                return
-            time.sleep(0.001)
 
 
 class Cpu(Device):
@@ -65,13 +39,14 @@ class Cpu(Device):
         with self._lock:
             if self._pool is None:
                 hal.set_cpu_threads(self.threads)
-                with _pinning_workers(self.threads):
+                with workers.pinning(self.threads):
                     self._pool = hal.Driver("local-task").open(0)
             return self._pool
 
     def load(self, module: bytes, parallel: bool) -> Runner:
-        queue = self._thread_pool() if parallel and self.threads > 1 else self._inline
-        return queue.load(module).on_arrays
+        if parallel and self.threads > 1:
+            return workers.waking_gently()(self._thread_pool().load(module).on_arrays)
+        return self._inline.load(module).on_arrays
 
     def allocate(self, nbytes: int) -> Memory:
         return fresh_bytes(nbytes)

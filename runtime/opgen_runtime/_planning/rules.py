@@ -36,6 +36,7 @@ MAX_TURNS = 4096
 # What one CPU workgroup gets: enough to hide its start, and little enough to stay in cache.
 CPU_GROUP_ELEMENTS = 2**15
 CPU_LONG_ROW = 2**18
+CPU_RESIDENT_UNROLLS = (1, 2, 4, 8, 12)
 
 
 class Spread(NamedTuple):
@@ -59,6 +60,10 @@ def _streams(formula: Formula, geometry: Geometry) -> list[int]:
     return [n for n in stored if all(loop.strides[n] for loop in loops)] or stored
 
 
+def _inputs(formula: Formula, geometry: Geometry) -> int:
+    return sum(formula.slots[n].role == "input" for n in _streams(formula, geometry))
+
+
 def kept_items(geometry: Geometry, schedule: Schedule) -> int:
     """How many rows there are, where a vector across columns counts as one."""
     if not schedule.column:
@@ -70,19 +75,27 @@ def kept_items(geometry: Geometry, schedule: Schedule) -> int:
 def _cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
     width, length = max(8, target.lanes), geometry.length
     if not formula.reduces:
-        return Schedule("stream", False, 1, width, 2)
+        # Narrow types are short of instructions, and several registers a step share the packing.
+        streams, line, wide = _streams(formula, geometry), geometry.swept[-1].extent, min(32, 4 * target.lanes)
+        narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)
+        return Schedule("stream", False, 1, wide if narrow and (line >= 1024 or line % wide == 0) else width, 2)
     if geometry.column:
         columns, is_long = geometry.kept[-1].extent, length > CPU_GROUP_ELEMENTS and not formula.revisits
         width *= 4 if is_long and columns >= 4 * width else 2 if columns > width else 1
         schedule = Schedule("stream", True, 1, width, 4 if formula.revisits else 2)
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * CPU_GROUP_ELEMENTS
         return schedule._replace(mode="split") if few else schedule
-    if formula.revisits and len(geometry.swept) == 1 and length <= 4 * width:
-        return Schedule("resident", False, 1, width, 1 if length <= width else 4)
+    one_line, one_input = len(geometry.swept) == 1, _inputs(formula, geometry) == 1
+    # Combining a vector's lanes takes longer than gathering a tiny row, unless masks are cheap, as in AVX-512.
+    tiny = length <= (0 if width >= 16 else 12) if formula.revisits else length <= 24
+    if one_line and one_input and tiny and geometry.kept[-1].extent >= 4 * width:
+        return Schedule("stream", True, 1, width, 2)
+    if formula.revisits and one_line and length <= CPU_RESIDENT_UNROLLS[-1] * width:
+        return Schedule("resident", False, 1, width, next(it for it in CPU_RESIDENT_UNROLLS if length <= it * width))
     few = geometry.rows < 16 and length > CPU_LONG_ROW
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
     interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * CPU_GROUP_ELEMENTS
-    unroll = 8 if formula.revisits and length >= 64 * width else 4
+    unroll = 4 if not formula.revisits or length < 64 * width else 16 if one_input and length >= 256 * width else 8
     return Schedule("split" if few or interleaved else "stream", False, 1, width, unroll)
 
 
@@ -113,8 +126,7 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
 
 def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """The smallest that holds the row."""
-    slots = row_slots(geometry, schedule)
-    inputs = sum(formula.slots[n].role == "input" for n in _streams(formula, geometry))
+    slots, inputs = row_slots(geometry, schedule), _inputs(formula, geometry)
     if schedule.width == 1:
         sizes = [(256, 4)]
     else:
@@ -159,7 +171,7 @@ def _gpu_row_schedule(formula: Formula, geometry: Geometry, width: int, target: 
         return resident
     if schedule.width > 1:
         # One or two workgroups to a multiprocessor, so that caches still hold the row for the second sweep.
-        inputs = sum(formula.slots[n].role == "input" for n in streams)
+        inputs = _inputs(formula, geometry)
         threads = 512 if geometry.length * itemsize(formula, streams[-1]) <= CACHED_ROW_BYTES else 1024
         unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
         schedule = schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)

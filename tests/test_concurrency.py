@@ -8,8 +8,11 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+
+import opgen
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and process groups")
 
@@ -35,6 +38,13 @@ def run(scenario, device="cpu", **environment):
 
 def test_eight_threads(device):
     run("threads", device)
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux")
+def test_a_parallel_call_leaves_the_callers_scheduling_as_it_was():
+    before = os.sched_getscheduler(0), os.sched_getaffinity(0)
+    assert opgen.softmax(np.zeros((512, 1024), np.float32))[-1, -1] == 1 / 1024
+    assert (os.sched_getscheduler(0), os.sched_getaffinity(0)) == before
 
 
 def test_forked_workers():

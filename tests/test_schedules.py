@@ -87,6 +87,15 @@ def test_stores_in_lockstep(gpu, entry):
     check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), gpu)
 
 
+@pytest.mark.parametrize("op", ["softmax", "log_softmax_backward", "max"])
+def test_short_rows_end_anywhere_in_a_vector(op):
+    in_place = {"out": "x"} if op == "softmax" else {}
+    for length in [*range(1, 35), 63, 65, 95, 96, 97]:
+        for entry in ({"shape": [37, length]}, {"shape": [5, length], "strides": [2 * length + 1, 2]}):
+            outcome = check_case(opgen._operators, Case.from_entry({"op": op, **entry, **in_place}), "cpu")
+            assert outcome.status == "passed", (entry, outcome.message)
+
+
 def test_f64_is_stored_whole_at_any_byte_offset(device):
     entry = {"op": "prelu", "shape": "10x17", "dtype": "f64", "out": {"byte_strides": "160x9"}}
     assert check_case(opgen._operators, Case.from_entry(entry), device).status == "passed"

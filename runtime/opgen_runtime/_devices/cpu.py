@@ -45,7 +45,7 @@ class Cpu(Device):
 
     def load(self, module: bytes, parallel: bool) -> Runner:
         if parallel and self.threads > 1:
-            return workers.waking_gently()(self._thread_pool().load(module).on_arrays)
+            return workers.waking_gently(self._thread_pool().load(module).on_arrays)
         return self._inline.load(module).on_arrays
 
     def allocate(self, nbytes: int) -> Memory:

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from .base import Memory, Runner
 
 
 def _threads() -> set[Path]:
@@ -29,19 +31,25 @@ def pinning(count: int) -> Iterator[None]:
             time.sleep(0.001)
 
 
-def _set_policy(policy: int) -> None:
-    with contextlib.suppress(OSError):  # A sandbox may refuse.
-        os.sched_setscheduler(0, policy, os.sched_param(0))
+def waking_gently(run: Runner) -> Runner:
+    """Once woken, IREE spins until the worker that woke it runs on. So the caller must not take that one's core."""
+    if not hasattr(os, "SCHED_BATCH"):
+        return run
+    priority = os.sched_param(0)
 
+    def set_policy(policy: int) -> None:
+        try:  # noqa: SIM105
+            os.sched_setscheduler(0, policy, priority)
+        except OSError:  # A sandbox may refuse.
+            pass
 
-@contextlib.contextmanager
-def waking_gently() -> Iterator[None]:
-    """Once woken, IREE spins until the worker that woke it runs on. So this thread must not take that one's core."""
-    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    try:
-        _set_policy(os.SCHED_BATCH)
-        yield
-    finally:
-        _set_policy(os.SCHED_OTHER)
+    def gently(memories: Iterable[Memory], numbers: Sequence[int]) -> None:
+        if os.sched_getscheduler(0) != os.SCHED_OTHER:
+            return run(memories, numbers)
+        try:
+            set_policy(os.SCHED_BATCH)
+            return run(memories, numbers)
+        finally:
+            set_policy(os.SCHED_OTHER)
+
+    return gently

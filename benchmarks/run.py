@@ -15,6 +15,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 os.environ.setdefault("KMP_BLOCKTIME", "5")
 
 import cases
+import numpy as np
 import report
 import torch
 from contenders import Contender, contenders, disagreement
@@ -23,7 +24,7 @@ from timers import kernel_seconds, wall_seconds
 
 import opgen
 import opgen_runtime
-from opgen_runtime._bench import floor_bytes, repeated
+from opgen_runtime._bench import floor_bytes
 from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices.cpu import thread_count
@@ -69,13 +70,14 @@ def _check(entry: dict[str, Any], options: argparse.Namespace) -> list[str]:
 
 
 def _copier(device_name: str) -> Contender:
-    """The memory limit: the device's own copy, and on the CPU one that uses every thread."""
+    """The memory limit: torch's copy on the same hardware, and where torch has none, a copying kernel."""
     device = get_device(device_name)
-    if device.targets[0].kind in PEERS:
-        source, target = (torch.randn(COPY_BYTES // 4, device=device.name) for _ in range(2))
+    same_gpu = [f"cuda:{n}" for n in range(torch.cuda.device_count()) if torch.cuda.get_device_name(n) == device.model]
+    if names := [device.name] if device.targets[0].kind in PEERS else same_gpu:
+        source, target = (torch.randn(COPY_BYTES // 4, device=names[0]) for _ in range(2))
         return Contender("copy", lambda: target.copy_(source), torch.cuda.synchronize if device.is_gpu else int)
-    ours, theirs = (repeated(bytes(range(251)), COPY_BYTES, device) for _ in range(2))
-    return Contender("copy", lambda: device.copy(ours, 0, theirs, 0, COPY_BYTES), device.synchronize)
+    ours, theirs = (opgen.asarray(np.ones(COPY_BYTES // 4, np.float32), device=device.name) for _ in range(2))
+    return Contender("copy", lambda: opgen.reorder(ours, out=theirs), device.synchronize)
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
 """Timing a case by the wall clock, beside a copy of as many bytes on the same device."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -11,9 +12,11 @@ from ._cases import Case
 from ._devices import get_device
 from ._devices.base import Device, Memory
 from ._engine import Caller
+from ._errors import KernelNotFound
+from ._ops.memory import reorder
 from ._planning.problem import Plan
 from ._tensor import Tensor
-from ._views import View
+from ._views import View, dense
 
 SECTOR_BYTES = 32
 # Timing data repeats with this period, a prime, so that it is quick to make.
@@ -89,6 +92,16 @@ def seconds_per_call(call: Callable[[], object], device: Device, budget: float =
     return float(np.median([batch(count) for _ in range(5)]))
 
 
+def _copy_seconds(caller: Caller, nbytes: int, device: Device) -> float:
+    source, target = device.upload(np.ones(nbytes, np.uint8)), device.allocate(nbytes)
+    seconds = seconds_per_call(lambda: device.copy(source, 0, target, 0, nbytes), device)
+    if device.targets[0].kind == "vulkan":  # There IREE's own copy can be several times slower than a kernel.
+        x, out = (Tensor(dense((nbytes // 4,), np.dtype(np.uint32)), it, device.name) for it in (source, target))
+        with contextlib.suppress(KernelNotFound):
+            seconds = min(seconds, seconds_per_call(lambda: reorder(caller, x, out=out), device))
+    return seconds
+
+
 def time_case(caller: Caller, case: Case, device_name: str) -> Timing:
     device, plan = get_device(device_name), case.planned()[0]
     arguments = timing_arguments(case, device) | {"device": device.name}
@@ -96,6 +109,5 @@ def time_case(caller: Caller, case: Case, device_name: str) -> Timing:
         outs = tuple(Tensor(view, device.allocate(view.nbytes), device.name) for view in plan.outputs)
         arguments["out"] = outs if len(outs) > 1 else outs[0]
     call, nbytes = case.bound(caller, arguments), floor_bytes(case, plan)
-    source, target = (device.upload(np.ones(max(1, nbytes // 2), np.uint8)), device.allocate(max(1, nbytes // 2)))
-    copy = seconds_per_call(lambda: device.copy(source, 0, target, 0, max(1, nbytes // 2)), device)
+    copy = _copy_seconds(caller, max(4, nbytes // 2), device)
     return Timing(seconds_per_call(call, device), copy, nbytes)

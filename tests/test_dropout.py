@@ -58,3 +58,14 @@ def test_dropout_follows_the_row_major_index_in_any_layout(device, entry):
 def test_bad_dropout_is_refused(keywords, message):
     with pytest.raises(opgen.InvalidArgument, match=message):
         opgen.softmax(np.zeros((2, 8), np.float32), **keywords)
+
+
+@pytest.mark.parametrize("length", [29, 9001])
+def test_the_mask_may_take_the_place_of_the_input(device, length):
+    x = np.random.default_rng(0).integers(0, 9, (4, length)).astype(np.uint8)
+    keywords = {"dtype": "f32", "dropout": 0.3, "dropout_mask": True}
+    tensor = opgen.asarray(x.copy(), device=device)
+    y, mask = opgen.softmax(tensor, out=(None, tensor), **keywords)
+    expected_y, expected_mask = opgen.softmax(x, device=device, **keywords)
+    np.testing.assert_array_equal(y.numpy(), expected_y)
+    np.testing.assert_array_equal(mask.numpy(), expected_mask)

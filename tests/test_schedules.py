@@ -89,7 +89,7 @@ def test_stores_in_lockstep(gpu, entry):
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_backward", "max"])
 def test_short_rows_end_anywhere_in_a_vector(op):
-    in_place = {"out": "x"} if op == "softmax" else {}
+    in_place = {"softmax": {"out": "x"}, "log_softmax_backward": {"out": "y"}, "max": {}}[op]
     for length in [*range(1, 35), 63, 65, 95, 96, 97]:
         for entry in ({"shape": [37, length]}, {"shape": [5, length], "strides": [2 * length + 1, 2]}):
             outcome = check_case(opgen._operators, Case.from_entry({"op": op, **entry, **in_place}), "cpu")

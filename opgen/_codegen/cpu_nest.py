@@ -1,16 +1,17 @@
 """On a CPU one thread walks its rows with machine vectors, and masks the last vector of a line."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from opgen_runtime._dtypes import DTYPES
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._targets import Target
 
+from .._maths.strict import after
 from .elements import bits_type, narrow
 from .listing import mlir_type
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
-from .program import Program
-from .reducers import Kind, combine
+from .program import Program, leaves
+from .reducers import Kind, State, combine
 from .statements import Values
 from .values import Operand, Value, broadcast, maximum, minimum
 
@@ -60,6 +61,16 @@ class CpuNest(Nest):
             valid = self._mask(width, length) & ~self._mask(width, wanted - start)
             items.append(Item({**self.row_item.at, -1: start}, width, valid, length))
         return items
+
+    def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
+        """Resident vectors overlap, so in place no store may precede a load that the reduction has not forced."""
+        if self.schedule.mode == "resident" and len(items) > 1:
+            reduced, stored = (
+                {leaf.attr for leaf in leaves(it) if leaf.op == "element"}
+                for it in (self.program.terms, list(stores.values()))
+            )
+            state = after([self.load(operand, item) for operand in sorted(stored - reduced) for item in items], state)
+        super().store_all(stores, items, state)
 
     def _run(
         self, begin: Value, end: Value, at: Callable[[Value], Mapping[int, Value]], turn: Turn, carried: Values

@@ -1,11 +1,27 @@
 """Arithmetic that rounds step by step as NumPy's does, where compilers and drivers would take short cuts."""
 
+import functools
+import operator
+from collections.abc import Sequence
+
 from opgen_runtime._targets import Target
 
 from .._codegen.elements import ptx
 from .._codegen.values import Value, call, constant, parameter, select
 
 __all__ = ["hidden_zero", "product", "quick_quotient", "quotient"]
+
+
+def _bits(value: Value) -> Value:
+    return value.reinterpret(f"u{value.bits}") if value.is_float else value
+
+
+def after(loads: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    """The values, made to wait for the loads. Buffers count as distinct, so a load could sink past a store to it."""
+    if not loads:
+        return list(values)
+    zero = call("hidden_zero", functools.reduce(operator.xor, (_bits(it).to("u32") for it in loads)))
+    return [(_bits(value) ^ zero.to(_bits(value).type)).reinterpret(value.type) for value in values]
 
 
 def hidden_zero(target: Target | None, bits: Value) -> Value:

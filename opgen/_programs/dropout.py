@@ -37,8 +37,7 @@ def _draw(program: Program) -> Value:
     return select(place < 2, select(place.eq(0), words[0], words[1]), select(place.eq(2), words[2], words[3]))
 
 
-def apply_dropout(program: Program, v: Value) -> Value:
+def apply_dropout(program: Program, v: Value) -> tuple[Value, Value]:
+    """The result, and where it was kept."""
     keep = _draw(program) > program.scalar("threshold")
-    if "mask" in program:
-        program.store("mask", keep)
-    return select(keep, v * program.scalar("gain"), 0)
+    return select(keep, v * program.scalar("gain"), 0), keep

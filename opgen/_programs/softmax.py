@@ -3,6 +3,7 @@
 from .._codegen.program import Program
 from .._codegen.reducers import ExpSum, Plain, exp_origin
 from .._codegen.values import Value, call, select
+from .._maths.strict import after
 from .dropout import apply_dropout
 from .post_ops import apply_post_ops
 
@@ -11,8 +12,10 @@ def _store_forward(program: Program, y: Value) -> None:
     if "src_scale" in program:
         y *= program.scalar("src_scale")
     if "threshold" in program:
-        y = apply_dropout(program, y)
+        y, keep = apply_dropout(program, y)
     y = apply_post_ops(program, program.options[1], y)
+    if "mask" in program:  # It may be written over an input, so it waits for all that y reads.
+        program.store("mask", *after([y], [keep.to("u32")]))
     program.store("y", y / program.scalar("dst_scale") if "dst_scale" in program else y)
 
 

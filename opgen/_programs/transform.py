@@ -1,14 +1,12 @@
 """transform and transform_reduce: the steps of a traced function, one after the other."""
 
-import functools
-import operator
-
 from opgen_runtime._transform.promotion import APPROXIMATE
 
 from .._codegen.elements import value_type
 from .._codegen.program import Program, leaves
 from .._codegen.reducers import Kind, Plain
 from .._codegen.values import Value, call, constant, is_nan, select
+from .._maths.strict import after
 from . import ufuncs
 
 
@@ -56,21 +54,11 @@ def _results(program: Program) -> list[Value]:
     return [stored(place, number) for place, number in enumerate(results)]
 
 
-def _bits(value: Value) -> Value:
-    return value.reinterpret(f"u{value.bits}") if value.is_float else value
-
-
-def _after_all_loads(values: list[Value]) -> list[Value]:
-    """Buffers count as distinct, so where an output is an input a load could sink past another output's store."""
-    loads = [_bits(leaf).to("u32") for leaf in leaves(values) if leaf.op == "element"]
-    if len(values) == 1 or not loads:
-        return values
-    zero = call("hidden_zero", functools.reduce(operator.xor, loads))
-    return [(_bits(value) ^ zero.to(_bits(value).type)).reinterpret(value.type) for value in values]
-
-
 def each(program: Program) -> None:
-    for place, value in enumerate(_after_all_loads(_results(program))):
+    results = _results(program)
+    if len(results) > 1:  # One output may be an input of another.
+        results = after([leaf for leaf in leaves(results) if leaf.op == "element"], results)
+    for place, value in enumerate(results):
         program.store(f"y{place}", value)
 
 

@@ -104,6 +104,7 @@ def random_shapes(rank, count):
     [
         ("softmax", "f32", 2),
         ("softmax", "bf16", 4),
+        ("softmax_backward", "bf16", 2),
         ("log_softmax_backward", "f16", 3),
         ("prelu", "f32", 4),
         ("prelu_backward", "bf16", 4),

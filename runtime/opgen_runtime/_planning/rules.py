@@ -175,7 +175,9 @@ def _gpu_row_schedule(formula: Formula, geometry: Geometry, width: int, target: 
         threads = 512 if geometry.length * itemsize(formula, streams[-1]) <= CACHED_ROW_BYTES else 1024
         unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
         schedule = schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
-    return _looping(formula, geometry, schedule, target)
+    schedule = _looping(formula, geometry, schedule, target)
+    # A split's workgroups are smaller, so their threads have the registers for more.
+    return schedule._replace(unroll=max(4, schedule.unroll)) if schedule.mode == "split" else schedule
 
 
 def _gpu_column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
@@ -191,12 +193,12 @@ def _gpu_column_schedule(formula: Formula, geometry: Geometry, width: int, targe
     narrow = widened(max(1, width // 4)) or scalar
     schedule = widened(width) or narrow
     threads = min(128, target.max_threads)
-    lockstep = target.is_nvidia and schedule.width < width and any(it.role == "output" for it in formula.slots)
     if formula.revisits:
         if length <= 4 and schedule.width > narrow.width:
             return schedule._replace(mode="resident", threads=threads, unroll=4, solo=True)
         if length <= 24 and narrow.width <= 2:
-            return narrow._replace(mode="resident", unroll=8 if length <= 8 else 24, solo=True, lockstep=lockstep)
+            unroll = 8 if length <= 8 else 24
+            return narrow._replace(mode="resident", unroll=unroll, solo=True, lockstep=target.is_nvidia)
         if (
             length <= 24 * (scalar.threads // min(target.lanes, _power_of_two(columns / narrow.width)))
             and narrow.width <= 2
@@ -207,6 +209,7 @@ def _gpu_column_schedule(formula: Formula, geometry: Geometry, width: int, targe
         alone = schedule._replace(threads=threads, unroll=unroll, solo=True)
         if _looping(formula, geometry, alone, target) == alone:
             return alone
+    lockstep = target.is_nvidia and schedule.width < width and any(it.role == "output" for it in formula.slots)
     schedule = schedule._replace(unroll=min(8, 32 // schedule.width), lockstep=lockstep)
     return _looping(formula, geometry, schedule, target)
 

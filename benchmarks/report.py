@@ -1,5 +1,6 @@
 """A benchmark run as a summary, a table and a chart."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import geometric_mean
@@ -37,7 +38,6 @@ def _best_peer(row: Row) -> float | None:
 
 
 def summary(run: Row) -> list[str]:
-    """Every mean is geometric."""
     rows, lines = run["rows"], []
     large = [row for row in rows if row["bytes"] >= LARGE_BYTES]
     for name in _names(run):
@@ -64,16 +64,27 @@ def summary(run: Row) -> list[str]:
     return [*lines, f"{sum(not row['faults'] for row in rows)} of {len(rows)} cases passed verification."]
 
 
-def table(run: Row) -> str:
+def write(run: Row, stem: Path) -> None:
+    stem.with_suffix(".json").write_text(json.dumps(run, indent=1) + "\n")
+    stem.with_suffix(".md").write_text(_page(run, stem.with_suffix(".svg").name))
+    _chart(run, stem.with_suffix(".svg"))
+
+
+def _page(run: Row, chart_name: str) -> str:
     names, on_kernels = _names(run), "kernel" in run["rows"][0]
     heads = ["case", "MB", "floor", *names, "share of copy speed"] + [f"{name} wall" for name in names if on_kernels]
     peers = "".join(f", {name} {run[name]}" for name in ("torch", "onednn") if name in names)
     lines = [
-        f"{run['device']}, {run['driver']}, {run['target']}{peers}. "
-        f"Microseconds of {'kernel' if on_kernels else 'wall'} time.",
+        f"# Benchmark: {run['target']}",
+        "",
+        f"`{run['command']}`",
+        "",
+        f"{run['device']}, {run['driver']}{peers}. Microseconds of {'kernel' if on_kernels else 'wall'} time. "
+        "Ratios are geometric means.",
         "",
     ]
     lines += [f"- {line}" for line in summary(run)]
+    lines += ["", f"![The share of copy speed in each case]({chart_name})"]
     lines += ["", "| " + " | ".join(heads) + " |", "|---|" + "--:|" * (len(heads) - 1)]
     for row in run["rows"]:
         times, floor = _times(row), _floor(run, row)
@@ -92,7 +103,7 @@ def _micro(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
 
 
-def chart(run: Row, path: Path) -> None:
+def _chart(run: Row, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

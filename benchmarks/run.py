@@ -1,7 +1,6 @@
 """Runs the benchmark set, and writes JSON, a table and a chart. See docs/performance.md."""
 
 import argparse
-import json
 import os
 import shlex
 import sys
@@ -116,10 +115,9 @@ def main() -> int:
         "torch": torch.__version__,
     }
     about |= {"onednn": onednn.version} if onednn else {}
-    run = {"command": shlex.join(["python", *sys.argv]), **about, "copy_bytes": 2 * COPY_BYTES, "rows": rows}
-    options.out.with_suffix(".json").write_text(json.dumps(run, indent=1) + "\n")
-    options.out.with_suffix(".md").write_text(report.table(run))
-    report.chart(run, options.out.with_suffix(".svg"))
+    words = [Path(word).name if Path(word).is_absolute() else word for word in sys.argv]
+    run = {"command": shlex.join(["python", *words]), **about, "copy_bytes": 2 * COPY_BYTES, "rows": rows}
+    report.write(run, options.out)
     print(*report.summary(run), sep="\n")
     return int(any(faults))
 

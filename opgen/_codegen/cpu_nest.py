@@ -37,14 +37,31 @@ class CpuNest(Nest):
 
     def build(self) -> None:
         tile, self.split = self.tile_and_split()
-        first, count = tile * self.parameter("team"), self.parameter("team")
+        first = tile * self.parameter("team")
+        end = minimum(first + self.parameter("team"), self.parameter("rows"))
+        if self.schedule.column and self.stage == "whole" and not self.kernel.formula.revisits:
+            self._columns_by_lines(first, end)
+        else:
+            self.builder.loop(first, end, 1, lambda row, _: self._one_row(row, self.row_coordinates(row)))
 
-        def one_row(row: Value, carried: Values) -> None:
-            at, width = self.row_coordinates(row), self.row_width
-            self.row, self.row_item = (row, Item(at, width, active=self.extent(1) - at[1] if width > 1 else None))
-            self.compute_row()
+    def _one_row(self, row: Value, at: Mapping[int, Value], whole: bool = False) -> None:
+        active = None if whole or self.row_width == 1 else self.extent(1) - at[1]
+        self.row, self.row_item = row, Item(at, self.row_width, active=active)
+        self.compute_row()
 
-        self.builder.loop(first, minimum(first + count, self.parameter("rows")), 1, one_row)
+    def _columns_by_lines(self, first: Value, end: Value) -> None:
+        """Where a column is little work, dividing and masking for each would take as long."""
+        width, outer = self.row_width, self.kernel.loop_numbers()[: self.kernel.kept_rank - 1]
+        per_line = (self.extent(1) + (width - 1)) // width
+
+        def one_line(line: Value, carried: Values) -> None:
+            at, start = self.coordinates(line, outer), line * per_line
+            low, high = maximum(first - start, 0), minimum(end - start, per_line)
+            middle = minimum(high, self.extent(1) // width)
+            self.builder.loop(low, middle, 1, lambda n, _: self._one_row(start + n, at | {1: n * width}, whole=True))
+            self.builder.loop(middle, high, 1, lambda n, _: self._one_row(start + n, at | {1: n * width}))
+
+        self.builder.loop(first // per_line, (end + per_line - 1) // per_line, 1, one_line)
 
     def _mask(self, width: int, active: Value) -> Value:
         return _lane_numbers(width) < minimum(active, width).to("s32")

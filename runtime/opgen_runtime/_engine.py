@@ -112,16 +112,30 @@ def workspace_bytes(plan: Plan, steps: Sequence[Step]) -> int:
 class _Call:
     """What is remembered of a call, so that the next one like it only allocates and launches."""
 
-    def __init__(self, plan: Plan, steps: list[Step], device: Device, arrays: Sequence[Array | None]) -> None:
+    def __init__(
+        self, plan: Plan, steps: list[Step], device: Device, inputs: Sequence[Array], outs: Sequence[Array | None]
+    ) -> None:
         self.steps, self.device = steps, device
         self.outputs = [(view, view.nbytes, view.is_row_major() and view.nbytes < LARGE_BYTES) for view in plan.outputs]
         self.temporaries = [view.nbytes for view in plan.temporaries]
         blocked = any(view.blocks for view in plan.outputs)  # NumPy has no such layout.
-        self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in arrays)
+        self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in (*inputs, *outs))
         on_host = not device.is_gpu and not self.gives_tensors
         self.run = self._run_on_host if on_host else self._run_on_device
         if on_host and len(steps) == len(self.outputs) == 1 and self.outputs[0][2] and not self.temporaries:
             self.run, self._result = self._run_small, (plan.outputs[0].shape, plan.outputs[0].dtype)
+        at_home = all(type(it) is Tensor and it._device == device.name for it in inputs)
+        if self.gives_tensors and at_home and all(out is None for out in outs):
+            self.run = self._run_at_home
+
+    def _run_at_home(self, inputs: Sequence[Any], outs: Sequence[Array | None], scalars: Sequence) -> list:
+        """`_run_on_device` for fresh results of tensors that are there already."""
+        device, results, memories = self.device, [], [array._memory for array in inputs]
+        for view, nbytes, _ in self.outputs:
+            memories.append(device.allocate(nbytes))
+            results.append(Tensor(view, memories[-1], device.name))
+        self._launch(memories, scalars)
+        return results
 
     def _run_small(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
         """`_run_on_host` for one small result of one kernel, where each Python step counts."""
@@ -257,7 +271,7 @@ class Engine(Caller):
             home = _home(inputs, outs, device, self._device)
             plan = make_plan(rule, options, tuple(view_on(it, home) for it in inputs), views)
             check_overlap(inputs, outs)
-            call = _Call(plan, self._steps(plan, home), home, (*inputs, *outs))
+            call = _Call(plan, self._steps(plan, home), home, inputs, outs)
             if Foreign in map(type, (*inputs, *outs)):
                 call = ForeignCall(call.run, plan.outputs, home)
             with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # Another thread is making room.

@@ -31,7 +31,8 @@ def fresh_bytes(nbytes: int) -> np.ndarray:
     if nbytes < LARGE_BYTES:
         return np.empty(nbytes, np.uint8)
     spare = np.empty(nbytes + 64, np.uint8)
-    return spare[-spare.ctypes.data % 64 :][:nbytes]
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % 64  # type: ignore[arg-type]
+    return spare[start : start + nbytes]
 
 
 def host_bytes(array: np.ndarray) -> np.ndarray:

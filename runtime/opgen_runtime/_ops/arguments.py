@@ -32,6 +32,8 @@ def real_number(name: str, value: Any) -> float:
 
 def flag(name: str, value: Any) -> bool:
     """Not `bool(value)`, for which the text "False" is true."""
+    if type(value) is bool:
+        return value
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise InvalidArgument(f"{name} must be true or false, not {value!r}")
     return bool(value)

@@ -25,6 +25,9 @@ class Options(NamedTuple):
     index_dtype: np.dtype | None
 
 
+_options = functools.lru_cache(256)(Options)
+
+
 def _plan(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     (x,) = inputs
     axis = check_axis(options.axis, x.shape)
@@ -64,7 +67,7 @@ def _run(
     caller: Caller, largest: bool, x: Any, axis: Any, keepdims: Any, index_dtype: Any, outs: Sequence, device: Any
 ) -> list:
     dtype = None if index_dtype is None else parse_dtype(index_dtype)
-    options = Options(largest, whole_number("axis", axis), flag("keepdims", keepdims), dtype)
+    options = _options(largest, whole_number("axis", axis), flag("keepdims", keepdims), dtype)
     return caller._call(_plan, options, (as_array("x", x),), outs, device)
 
 

@@ -30,7 +30,8 @@ def section(report: dict) -> str:
     statuses = [status for status in HEADINGS if report["counts"][status]]
     rows = [["operator", *map(HEADINGS.get, statuses)], ["---"] * (len(statuses) + 1)]
     rows += [[f"`{op}`", *(" ".join(row[status]) for status in statuses)] for op, row in cells.items()]
-    where = f"Run on {report['model']} ({report['driver']})" if report["device"] else "Compiled, not run,"
+    driver = "" if report["device"] == "cpu" else f" ({report['driver']})"
+    where = f"Run on {report['model']}{driver}" if report["device"] else "Compiled, not run,"
     lines = [f"## {report['target']}", "", f"{where} with opgen {report['opgen']} and IREE {report['iree']}.", ""]
     lines += [f"| {' | '.join(row)} |" for row in rows]
     reasons = dict.fromkeys(it["message"] for it in report["results"] if it["status"] == "unsupported")

@@ -83,9 +83,10 @@ class Step:
 
     def run(self, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> None:
         latest, numbers = self._latest
-        if scalars != latest or not all(scalars):  # 0.0 equals -0.0.
+        if scalars != latest:
             numbers = self.launch.counts + self.words(scalars)
-            self._latest = scalars, numbers
+            if all(scalars):  # 0.0 equals -0.0.
+                self._latest = scalars, numbers
         if self._plain:
             self.runner(
                 memories if self._in_order == len(memories) else map(memories.__getitem__, self._arrays), numbers

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from opgen_runtime._engine import Choice
 from opgen_runtime._planning.geometry import Geometry
+from opgen_runtime._planning.gpu_rules import MAX_TURNS, STAGED_UNROLLS
 from opgen_runtime._planning.kernel import Kernel, Mode, Schedule, kernel_for, max_row_threads, misfit, row_slots
 from opgen_runtime._planning.problem import Formula
-from opgen_runtime._planning.rules import MAX_TURNS, STAGED_UNROLLS, default_schedule, default_spread
+from opgen_runtime._planning.rules import default_schedule, default_spread
 from opgen_runtime._targets import Target
 
 # A GPU thread that holds more elements than this spills, or leaves the device nearly empty.

@@ -15,7 +15,8 @@ from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._planning.geometry import Geometry, geometry_of
 from opgen_runtime._planning.kernel import Kernel, general_kernel
 from opgen_runtime._planning.problem import Problem
-from opgen_runtime._planning.rules import Spread, check_reach
+from opgen_runtime._planning.rules import check_reach
+from opgen_runtime._planning.traffic import Spread
 from opgen_runtime._targets import KINDS, Target
 
 from . import ladder, patterns

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen_runtime._dtypes import DTYPES
-from opgen_runtime._planning.rules import ACCESS_BYTES
+from opgen_runtime._planning.gpu_rules import ACCESS_BYTES
 from opgen_runtime._targets import Target
 
 from .elements import bits_type, narrow, narrow_word

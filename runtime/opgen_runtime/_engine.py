@@ -19,7 +19,8 @@ from ._planning.geometry import Geometry, geometry_of
 from ._planning.kernel import Kernel
 from ._planning.parameters import launch_for, scalar_encoder, uses_table
 from ._planning.problem import Plan, Problem, fill
-from ._planning.rules import Spread, check_reach
+from ._planning.rules import check_reach
+from ._planning.traffic import Spread
 from ._targets import Target
 from ._tensor import Array, Foreign, Tensor, to_device, view_of_array, view_on
 from ._views import View

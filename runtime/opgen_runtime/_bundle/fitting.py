@@ -1,8 +1,9 @@
 """Which of a bundle's kernels can stand in for the one that the compiler would make, and how well."""
 
 from .._planning.geometry import Geometry
+from .._planning.gpu_rules import MAX_TURNS
 from .._planning.kernel import Kernel, misfit, row_slots
-from .._planning.rules import MAX_TURNS, default_spread
+from .._planning.rules import default_spread
 from .._targets import Target
 
 

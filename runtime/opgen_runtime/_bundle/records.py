@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._planning.kernel import Access, Kernel, Schedule
 from .._planning.problem import Formula, Problem, Slot
-from .._planning.rules import Spread
+from .._planning.traffic import Spread
 
 FORMAT = 1
 MAX_KERNELS = 50_000

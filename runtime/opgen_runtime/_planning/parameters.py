@@ -12,7 +12,7 @@ from .._views import ceil_div, round_up
 from .geometry import Geometry
 from .kernel import Kernel, line_length, numbered_loops, row_slots
 from .problem import Problem
-from .rules import Spread, kept_items
+from .traffic import Spread, kept_items
 
 # A partial result has at most four fields of eight bytes, each in a region of its own.
 STATE_FIELDS = 4

@@ -1,6 +1,7 @@
 import functools
 import os
 import shlex
+import signal
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,9 @@ from opgen._cli import main
 from opgen_runtime._devices import get_device
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "opgen", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

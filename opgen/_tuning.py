@@ -12,7 +12,7 @@ from opgen_runtime._engine import Choice
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
 from opgen_runtime._planning.geometry import Geometry
-from opgen_runtime._planning.kernel import NARROW_REACH
+from opgen_runtime._planning.kernel import NARROW_REACH, Schedule
 from opgen_runtime._planning.problem import ALIGNMENT, Formula
 from opgen_runtime._targets import Target
 
@@ -59,7 +59,8 @@ def tuned_choice(
     entry = entries.get(problem_key(formula, geometry, target)) if entries else None
     if entry is None:
         return None
-    return next((it for it in candidates(formula, geometry, target) if _described(it) == entry["schedule"]), None)
+    stored = Schedule._field_defaults | entry["schedule"]  # The file may be older than a field.
+    return next((it for it in candidates(formula, geometry, target) if _described(it) == stored), None)
 
 
 def save_choice(geometry: Geometry, choice: Choice, notes: dict[str, Any]) -> None:

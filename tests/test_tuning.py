@@ -79,13 +79,13 @@ def test_an_edited_schedule_is_not_believed(tuning_file):
 
 def test_a_file_of_format_1_still_applies(tuning_file):
     schedule = {"mode": "stream", "column": False, "threads": 128, "width": 4, "unroll": 4}
-    schedule |= {"ragged": False, "solo": False, "flat": False, "lockstep": False, "team": 128, "splits": 6}
+    schedule |= {"ragged": False, "solo": False, "team": 128, "splits": 6}
     entries = {"0482588ef0542a9f4fdcbf2633923174": {"target": "cuda:sm_90", "schedule": schedule}}
     tuning_file.write_bytes(
         b"\xef\xbb\xbf" + json.dumps({"format": 1, "entries": entries}, indent=1).replace("\n", "\r\n").encode()
     )
     choice = chosen(target=parse_target("cuda:sm_90"))
-    assert choice.kernel.schedule._asdict() | choice.spread._asdict() == schedule
+    assert choice.kernel.schedule._asdict() | choice.spread._asdict() == schedule | {"flat": False, "lockstep": False}
 
 
 @pytest.mark.parametrize(("text", "message"), [("{", "not a tuning file"), ('{"format": 2, "entries": 1}', "format 2")])

@@ -29,11 +29,11 @@ def hardware(target: Target | None, value: Value, instruction: str, intrinsic: s
         return None
     if target.arch == "nvidia" and intrinsic == "exp2":  # Vulkan promises less, but this driver uses CUDA's.
         return call("opaque", elementwise("spirv_exp2", (value,), "f32"))
-    if target.kind not in ("cuda", "rocm"):
-        return None
     if target.kind == "cuda":
         return ptx(f"{instruction}.approx.ftz.f32 $0, $1;", "=f,f", "f32", value)
-    return elementwise("intrinsic", (value,), "f32", f"llvm.amdgcn.{intrinsic}.f32")
+    if target.kind == "rocm":
+        return elementwise("intrinsic", (value,), "f32", f"llvm.amdgcn.{intrinsic}.f32")
+    return None
 
 
 def fma(target: Target | None, a: Value, b: Value, c: Value) -> Value:

@@ -9,7 +9,7 @@ import opgen
 from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
 from opgen_runtime._engine import Step
-from opgen_runtime.functions import add_5
+from opgen_runtime.functions import add, add_5
 
 ROUNDS, CALLS = 25, 2000
 X, WEIGHT = np.linspace(-1, 1, 1024, dtype=np.float32), np.float32([0.25])
@@ -19,12 +19,13 @@ ARGUMENTS = {
     "soft_margin_loss": (X, X),
     "argmax": (X,),
     "transform": (add_5, X),
+    "transform, two inputs": (add, X, X),
 }
 
 
-def _bare_invoke(op: str):
+def _bare_invoke(op: str, given: tuple):
     """Imports the arrays and calls the module, with no checks, planning or allocation."""
-    plan, scalars = Case.from_call(op, ARGUMENTS[op], {}).planned()
+    plan, scalars = Case.from_call(op, given, {}).planned()
     source = opgen._operators._source
     step = Step(plan.problems[0], source, get_device("cpu").targets)
     config = iree.Config("local-sync")
@@ -33,9 +34,7 @@ def _bare_invoke(op: str):
         iree.VmContext(config.vm_instance, [*config.default_vm_modules, module]),
         module.lookup_function("main"),
     )
-    arrays = [it for it in ARGUMENTS[op] if isinstance(it, np.ndarray)] + [
-        np.empty(it.shape, it.dtype) for it in plan.outputs
-    ]
+    arrays = [it for it in given if isinstance(it, np.ndarray)] + [np.empty(it.shape, it.dtype) for it in plan.outputs]
     numbers, allocator = step.launch.counts + step.words(scalars), config.device.allocator
     memory = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
     usage = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
@@ -53,11 +52,12 @@ def _bare_invoke(op: str):
 
 
 def main() -> None:
-    for op, arguments in ARGUMENTS.items():
-        names = {"function": getattr(opgen, op), "arguments": arguments, "bare": _bare_invoke(op)}
+    for name, arguments in ARGUMENTS.items():
+        op = name.partition(",")[0]
+        names = {"function": getattr(opgen, op), "arguments": arguments, "bare": _bare_invoke(op, arguments)}
         timers = [timeit.Timer(statement, globals=names) for statement in ("function(*arguments)", "bare()")]
         ours, bare = np.min([[timer.timeit(CALLS) for timer in timers] for _ in range(ROUNDS)], axis=0) / CALLS
-        print(f"{op:17} {ours * 1e6:5.1f} us, bare {bare * 1e6:5.1f} us: {ours / bare:.2f} times")
+        print(f"{name:21} {ours * 1e6:5.1f} us, bare {bare * 1e6:5.1f} us: {ours / bare:.2f} times")
 
 
 if __name__ == "__main__":

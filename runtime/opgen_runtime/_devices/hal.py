@@ -107,8 +107,9 @@ class Function:
         arguments, buffers = iree.VmVariantList(len(numbers) + 8), []
         import_array, push_ref, push_int = self._import, arguments.push_ref, arguments.push_int
         for array in arrays:
-            buffers.append(import_array(array if array.flags.carray else host_bytes(array), _HOST_MEMORY, _HOST_USAGE))
-            push_ref(buffers[-1])
+            buffer = import_array(array if array.flags.carray else host_bytes(array), _HOST_MEMORY, _HOST_USAGE)
+            buffers.append(buffer)
+            push_ref(buffer)
         for number in numbers:
             push_int(number)
         try:

@@ -78,18 +78,18 @@ def operator(definition: Definition) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
-        def observed(caller: Any, *arguments: Any, **keywords: Any) -> Any:
+        def observed(*arguments: Any, **keywords: Any) -> Any:
             try:
-                result = function(caller, *arguments, **keywords)
+                result = function(*arguments, **keywords)  # The caller stays in the tuple, which saves building two.
             except TypeError:
                 _refuse_attributes(function, keywords)
                 raise
             except KernelNotFound as miss:
-                caller._missed(miss, function.__name__, arguments, keywords)
+                arguments[0]._missed(miss, function.__name__, arguments[1:], keywords)
                 raise
-            if observers and caller._observed:
+            if observers and arguments[0]._observed:
                 for observer in tuple(observers):
-                    observer(function.__name__, arguments, keywords)
+                    observer(function.__name__, arguments[1:], keywords)
             return result
 
         observed.definition = definition  # type: ignore[attr-defined]

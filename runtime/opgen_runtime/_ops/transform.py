@@ -32,11 +32,9 @@ class _Counted(NamedTuple):
 Sources = tuple[int | _Counted | None, ...]
 
 
-def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Node | tuple[Node, ...], Sources, Sequence[Array], list]:
+def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Node | tuple[Node, ...], Sources, list[Array], list]:
     """The results, where each input comes from, the arrays and the scalars."""
     scalars: list = []
-    if len(inputs) == 1 and type(x := inputs[0]) is np.ndarray and x.dtype.isnative:  # Every call is traced.
-        return call_traced(function, [Traced(input_node(0, x.dtype), scalars)], scalars), (0,), inputs, scalars
     arrays: list[Array] = []
     sources: list[int | _Counted | None] = []
     arguments = []

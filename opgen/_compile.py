@@ -110,6 +110,7 @@ def compile_module(source: Source) -> bytes:
             raise _failure(source, command, reason) from None
         finally:
             process.kill()
+            process.wait()
             _running.pop(process, None)
     if threading.current_thread() in _stopped:
         raise CancelledError

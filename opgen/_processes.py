@@ -6,9 +6,11 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from multiprocessing.connection import Connection
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from multiprocessing.connection import Connection, wait
 from multiprocessing.context import SpawnContext, SpawnProcess
+
+from opgen_runtime._errors import CompileError
 
 from ._compile import stop_other_threads_compilers
 
@@ -31,8 +33,12 @@ class _Context(SpawnContext):
 
 
 def _end_with(lifeline: Connection) -> None:
+    # A pool that has lost one worker terminates the rest, which must still end their compilers.
+    terminated, alive = multiprocessing.Pipe(duplex=False)
+    signal.signal(signal.SIGTERM, lambda *_: alive.close())
+
     def watch() -> None:
-        lifeline.poll(None)
+        wait([lifeline, terminated])
         stop_other_threads_compilers()
         os._exit(1)
 
@@ -46,6 +52,8 @@ def worker_processes(count: int) -> Iterator[Executor]:
     with theirs, ours, ProcessPoolExecutor(count, _Context(), _end_with, (theirs,)) as pool:
         try:
             yield pool
-        except BaseException:
+        except BaseException as error:
             ours.close()
+            if isinstance(error, BrokenExecutor):
+                raise CompileError("a worker process was killed; if memory ran out, lower --jobs") from None
             raise

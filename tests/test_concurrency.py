@@ -91,11 +91,18 @@ def wait_for_a_compiler(process):
     pytest.fail(f"no compiler was started: {process.stdout.read()}")
 
 
+def compilers_of(process):
+    return [it for it in psutil.process_iter(["name"]) if it.info["name"] == "iree-compile" and in_group(it, process)]
+
+
+RECIPE = 'targets = ["cpu"]\n[[kernel]]\nop = "softmax"\nshape = "?x?"\ndtype = ["f32", "f16", "bf16"]\n'
+
+
 @pytest.mark.parametrize("send", ["kill", "killpg"], ids=["to the process", "from a terminal"])
 @pytest.mark.parametrize("command", ["verify", "build", "build -j 2"])
 def test_ctrl_c_leaves_no_compiler(tmp_path, command, send):
     recipe, bundle = tmp_path / "ops.toml", tmp_path / "ops.opgen"
-    recipe.write_text('targets = ["cpu"]\n[[kernel]]\nop = "softmax"\nshape = "?x?"\ndtype = ["f32", "f16", "bf16"]\n')
+    recipe.write_text(RECIPE)
     arguments = [recipe, "-o", bundle] if "build" in command else []
     folders = {"OPGEN_CACHE_DIR": str(tmp_path / "cache"), "TMPDIR": str(tmp_path)}
     with started("-m", "opgen", *command.split(), *arguments, **folders) as process:
@@ -104,7 +111,19 @@ def test_ctrl_c_leaves_no_compiler(tmp_path, command, send):
         output = process.communicate(timeout=60)[0]
         assert process.returncode == 130 and "Traceback" not in output, output
         assert "Warning" not in output, output
-        assert not [
-            it for it in psutil.process_iter(["name"]) if it.info["name"] == "iree-compile" and in_group(it, process)
-        ]
+        assert not compilers_of(process)
     assert {path.name for path in tmp_path.iterdir()} <= {"cache", recipe.name}
+
+
+def test_a_terminated_worker_leaves_no_compiler(tmp_path):
+    """A process pool terminates its other workers as soon as one has gone, which is what Ctrl-C leads to."""
+    recipe, bundle = tmp_path / "ops.toml", tmp_path / "ops.opgen"
+    recipe.write_text(RECIPE)
+    with started("-m", "opgen", "build", "-j", 2, recipe, "-o", bundle, OPGEN_CACHE_DIR=str(tmp_path / "cache")) as it:
+        compiler = wait_for_a_compiler(it)
+        compiler.suspend()
+        compiler.parent().terminate()
+        output = it.communicate(timeout=60)[0]
+        assert not compilers_of(it)
+        assert it.returncode == 1 and "worker process was killed" in output and "Traceback" not in output, output
+    assert not bundle.exists()

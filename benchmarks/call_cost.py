@@ -9,7 +9,7 @@ import opgen
 from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
 from opgen_runtime._engine import Step
-from opgen_runtime.functions import add, add_5
+from opgen_runtime.functions import add, add_5, silu_mul
 
 ROUNDS, CALLS = 25, 2000
 X, WEIGHT = np.linspace(-1, 1, 1024, dtype=np.float32), np.float32([0.25])
@@ -18,8 +18,9 @@ ARGUMENTS = {
     "prelu": (X, WEIGHT),
     "soft_margin_loss": (X, X),
     "argmax": (X,),
-    "transform": (add_5, X),
-    "transform, two inputs": (add, X, X),
+    "transform, add_5": (add_5, X),
+    "transform, add": (add, X, X),
+    "transform, silu_mul": (silu_mul, X, X),
 }
 
 

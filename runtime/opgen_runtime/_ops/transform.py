@@ -12,10 +12,11 @@ from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._planning.problem import POSITION, Operand, Plan, Scalar, fill, position, problem
 from .._tensor import Array, as_array, as_output
 from .._transform import entries, reference
+from .._transform.memo import remembered_trace
 from .._transform.nodes import Expression, Node, check_element_type, fields, flatten, held_as
 from .._transform.results import REDUCTIONS, grouped, reduced_type, stored_nodes
-from .._transform.trace import MAX_INPUTS, Counting, call_traced, discard, is_number
-from .._transform.tracer import Traced, input_node
+from .._transform.trace import MAX_INPUTS, Counting, Results, discard, is_number
+from .._transform.tracer import input_node
 from .._views import Shape, View, dense, shape_text
 from .arguments import output_view, whole_number
 from .definition import Definition, operator
@@ -32,12 +33,12 @@ class _Counted(NamedTuple):
 Sources = tuple[int | _Counted | None, ...]
 
 
-def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Node | tuple[Node, ...], Sources, list[Array], list]:
+def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Results, Sources, list[Array], tuple]:
     """The results, where each input comes from, the arrays and the scalars."""
-    scalars: list = []
+    starts: tuple = ()
     arrays: list[Array] = []
     sources: list[int | _Counted | None] = []
-    arguments = []
+    terms = []
     if not 0 < len(inputs) <= MAX_INPUTS:
         raise InvalidArgument(f"the function needs from 1 to {MAX_INPUTS} inputs, not {len(inputs)}")
     for value in inputs:
@@ -45,18 +46,19 @@ def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Node | tuple[Node
             sources.append(len(arrays))
             arrays.append(value)
         elif type(value) is Counting:
-            sources.append(_Counted(value.shape, len(scalars)))
-            scalars.append(value.start)
+            sources.append(_Counted(value.shape, len(starts)))
+            starts += (value.start,)
         elif is_number(value) and not all(map(is_number, inputs)):
             sources.append(None)
-            arguments.append(value)
+            terms.append(value)
             continue
         else:
             value = as_array("an input", value)
             sources.append(len(arrays))
             arrays.append(value)
-        arguments.append(Traced(input_node(len(arguments), value.dtype), scalars))
-    return call_traced(function, arguments, scalars), tuple(sources), arrays, scalars
+        terms.append(input_node(len(terms), value.dtype))
+    results, scalars = remembered_trace(function, terms, len(starts))
+    return results, tuple(sources), arrays, starts + scalars
 
 
 def _shape(sources: Sources, inputs: Sequence[View | Array]) -> Shape:

@@ -11,11 +11,13 @@ from .._errors import InvalidArgument
 from .._layouts import make_view
 from .._views import Shape
 from .nodes import Node
-from .promotion import number_as
+from .promotion import Term, number_as
 from .tracer import Traced, input_node
 
 MAX_INPUTS = 64
 MAX_COUNT = 2**48
+
+Results = Node | tuple[Node, ...]
 
 
 class Counting(NamedTuple):
@@ -60,7 +62,7 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float, bool)
 
 
-def call_traced(function: Callable, arguments: list, scalars: list) -> Node | tuple[Node, ...]:
+def _call(function: Callable, arguments: list, scalars: list) -> Results:
     """The function's result, or results. `scalars` is the list that the traced arguments share."""
     try:
         if not callable(function):
@@ -94,8 +96,13 @@ def call_traced(function: Callable, arguments: list, scalars: list) -> Node | tu
     return tuple(map(result, returned))
 
 
-def trace(function: Callable, inputs: Sequence[Any]) -> tuple[Node | tuple[Node, ...], list]:
+def trace_terms(function: Callable, terms: Sequence[Term], first: int) -> tuple[Results, tuple]:
+    """The results for these input nodes and numbers, and the run-time scalars that follow the `first` ones."""
+    scalars: list = [None] * first
+    results = _call(function, [Traced(it, scalars) if type(it) is Node else it for it in terms], scalars)
+    return results, tuple(scalars[first:])
+
+
+def trace(function: Callable, inputs: Sequence[Any]) -> tuple[Results, tuple]:
     """The results and the run-time scalars, for inputs that are numbers or have a `dtype`."""
-    scalars: list = []
-    arguments = [it if is_number(it) else Traced(input_node(n, it.dtype), scalars) for n, it in enumerate(inputs)]
-    return call_traced(function, arguments, scalars), scalars
+    return trace_terms(function, [it if is_number(it) else input_node(n, it.dtype) for n, it in enumerate(inputs)], 0)

@@ -274,7 +274,7 @@ def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any], Traced]:
     def method(self: Traced, other: Any) -> Traced:
-        # Every call is traced, so the commonest operands take a short cut.
+        # Some functions are traced at every call, so the commonest operands take a short cut.
         kind, scalars, own = type(other), self.scalars, self.node
         if own.op != "record" and (kind is int or (kind is float and other)):
             left, right = (other, own) if reflected else (own, other)
@@ -284,9 +284,7 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any],
             return self.apply(ufunc, other, self) if reflected else self.apply(ufunc, self, other)
         result, added = remembered_operation(ufunc, len(scalars), left, right)
         scalars += added
-        traced = object.__new__(Traced)  # Calling the class takes twice as long.
-        traced.node, traced.scalars = result, scalars
-        return traced
+        return Traced(result, scalars)
 
     return method
 

@@ -18,11 +18,12 @@ import numpy.testing
 import psutil
 
 import opgen
-from opgen_runtime._engine import MAX_REMEMBERED_CALLS, PARALLEL_ELEMENTS
+from opgen_runtime._engine import MAX_REMEMBERED_CALLS
+from opgen_runtime._planning.cpu_rules import POOL_ELEMENTS
 
 COLUMNS = 515
 # The last sends a CPU's calls to its thread pool.
-ROWS = (2, 9, PARALLEL_ELEMENTS // COLUMNS + 1)
+ROWS = (2, 9, POOL_ELEMENTS // COLUMNS + 1)
 
 
 def check(seed, device="cpu"):

@@ -10,6 +10,7 @@ from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
 from opgen_runtime._engine import Choice
 from opgen_runtime._operators import Operators
+from opgen_runtime._planning.cpu_rules import is_worth_the_pool
 from opgen_runtime._planning.geometry import geometry_of
 from opgen_runtime._planning.kernel import general_kernel, kernel_for, misfit
 from opgen_runtime._planning.rules import default_schedule, default_spread
@@ -120,3 +121,16 @@ def test_queued_calls_see_each_others_results(gpu):
     for _ in range(150):
         x = opgen.transform(lambda v: v + 5, x[::-1])
     assert (x.numpy() == 750).all()
+
+
+def test_light_work_needs_more_elements_to_wake_a_small_pool():
+    def takes_the_pool(op, *given, threads):
+        return is_worth_the_pool(Case.from_call(op, given, {}).planned()[0].problems[0], threads)
+
+    small, middle, large = (np.empty(size, np.float32) for size in (200_000, 400_000, 600_000))
+    for op, *function in (("argmax",), ("transform", lambda x: x + 1)):
+        assert [takes_the_pool(op, *function, x, threads=2) for x in (small, middle, large)] == [False, False, True]
+        assert takes_the_pool(op, *function, middle, threads=16)
+    for op, *function in (("softmax",), ("transform", np.sin)):
+        assert [takes_the_pool(op, *function, x, threads=2) for x in (small, middle, large)] == [False, True, True]
+        assert not takes_the_pool(op, *function, large, threads=1)

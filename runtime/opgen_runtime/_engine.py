@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from ._errors import InvalidArgument
 from ._foreign_call import ForeignCall
 from ._host import LARGE_BYTES, fresh_bytes, host_bytes, never_free, strided_array
 from ._overlap import check_distinct_elements, check_overlap
+from ._planning.cpu_rules import is_worth_the_pool
 from ._planning.geometry import Geometry, geometry_of
 from ._planning.kernel import Kernel
 from ._planning.parameters import launch_for, scalar_encoder, uses_table
@@ -29,8 +29,6 @@ from ._views import View
 Rule = Callable[[Any, tuple[View, ...], tuple[View | None, ...]], Plan]
 
 MAX_REMEMBERED_CALLS = 1024  # About 7 KB each.
-# Below this many elements, waking the CPU's thread pool costs more than it saves.
-PARALLEL_ELEMENTS = 2**18
 
 
 class Choice(NamedTuple):
@@ -69,7 +67,6 @@ class Step:
         kernel, spread, target = self.choice
         self.launch = launch_for(problem, geometry, kernel, spread, target)
         self.workspace_bytes = self.launch.workspace_bytes + sum(it.packed_bytes for it in problem.bindings)
-        self.parallel = math.prod(problem.shape) >= PARALLEL_ELEMENTS
         self.runner: Runner
         self._encode = scalar_encoder([scalar.dtype for scalar in problem.scalars])
         self._table = uses_table(kernel, target)
@@ -243,9 +240,10 @@ class Engine(Caller):
         steps = [Step(problem, self._source, device.targets) for problem in plan.problems]
         for step in steps:
             kernel, _, target = step.choice
-            key = (kernel, target, device, step.parallel and not device.is_gpu)
+            parallel = is_worth_the_pool(step.problem, device.threads)
+            key = (kernel, target, device, parallel)
             if key not in self._runners:
-                self._runners[key] = device.load(self._source.module(kernel, target), step.parallel)
+                self._runners[key] = device.load(self._source.module(kernel, target), parallel)
             step.runner = self._runners[key]
         return steps
 

@@ -18,6 +18,8 @@ class Device(abc.ABC):
 
     # What kernels assume of the address at which memory starts.
     alignment = 1
+    # How many of the host's threads may share a call.
+    threads = 1
 
     def __init__(self, name: str, model: str, driver: str, targets: tuple[Target, ...]) -> None:
         self.name, self.model, self.driver, self.targets = name, model, driver, targets

@@ -44,7 +44,7 @@ class Cpu(Device):
             return self._pool
 
     def load(self, module: bytes, parallel: bool) -> Runner:
-        if parallel and self.threads > 1:
+        if parallel:
             return workers.waking_gently(self._thread_pool().load(module).on_arrays)
         return self._inline.load(module).on_arrays
 

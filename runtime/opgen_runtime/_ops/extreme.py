@@ -55,7 +55,8 @@ def _plan(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, .
         views.append(output_view(out, default))
         operands.append(Operand(name, "result", views[-1] if options.keepdims else views[-1].with_axis(axis), array))
     return Plan(
-        tuple(views), (problem("extreme.extreme", x.shape, operands, options=(options.largest,), reduced=(axis,)),)
+        tuple(views),
+        (problem("extreme.extreme", x.shape, operands, options=(options.largest,), reduced=(axis,), light=True),),
     )
 
 

@@ -25,7 +25,7 @@ def _plan(layout: str | None, inputs: tuple[View, ...], outs: tuple[View | None,
     y, bits = output_view(out, x.like(), layout), bits_dtype(x.dtype)
     source = Operand("source", "input", x._replace(dtype=bits), 0)
     target = Operand("target", "output", y._replace(dtype=bits), 1)
-    return Plan((y,), (problem("memory.copy", x.shape, [source, target]),))
+    return Plan((y,), (problem("memory.copy", x.shape, [source, target], light=True),))
 
 
 @operator(

@@ -64,7 +64,7 @@ def _plan_forward(options: None, inputs: tuple[View, ...], outs: tuple[View | No
         Operand("w", "input", _aligned(weights, x), 1),
         Operand("y", "output", y, 2),
     ]
-    return Plan((y,), (problem("prelu.forward", x.shape, operands),))
+    return Plan((y,), (problem("prelu.forward", x.shape, operands, light=True),))
 
 
 def _plan_backward(options: None, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:

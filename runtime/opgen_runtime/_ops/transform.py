@@ -14,12 +14,15 @@ from .._tensor import Array, as_array, as_output
 from .._transform import entries, reference
 from .._transform.memo import remembered_trace
 from .._transform.nodes import Expression, Node, check_element_type, fields, flatten, held_as
+from .._transform.promotion import APPROXIMATE
 from .._transform.results import REDUCTIONS, grouped, reduced_type, stored_nodes
 from .._transform.trace import MAX_INPUTS, Counting, Results, discard, is_number
 from .._transform.tracer import input_node
 from .._views import Shape, View, dense, shape_text
 from .arguments import output_view, whole_number
 from .definition import Definition, operator
+
+_LIGHT_STEPS = 6  # Inputs and numbers count too.
 
 
 class _Counted(NamedTuple):
@@ -91,6 +94,11 @@ def _leaves(expression: Expression, sources: Sources, inputs: tuple[View, ...]) 
     return operands, scalars
 
 
+def _is_light(expression: Expression) -> bool:
+    operations = [step[0] for step in expression.steps]
+    return len(operations) <= _LIGHT_STEPS and not set(operations) & set(APPROXIMATE)
+
+
 def _size_limit(size_limit: Any) -> int:
     if whole_number("size_limit", size_limit) < 1:
         raise InvalidArgument(f"size_limit must be at least 1, not {size_limit}")
@@ -110,7 +118,15 @@ def _plan(options: tuple, inputs: tuple[View, ...], outs: tuple[View | None, ...
     expression = flatten(stored)
     operands, scalars = _leaves(expression, sources, inputs)
     operands += [Operand(f"y{place}", "output", view, array) for place, (view, array) in enumerate(written)]
-    each = problem("transform.each", shape, operands, options=expression[:2], scalars=scalars, size_limit=size_limit)
+    each = problem(
+        "transform.each",
+        shape,
+        operands,
+        options=expression[:2],
+        scalars=scalars,
+        size_limit=size_limit,
+        light=_is_light(expression),
+    )
     return Plan(tuple(views), (each,))
 
 
@@ -134,6 +150,7 @@ def _plan_reduction(options: tuple, inputs: tuple[View, ...], outs: tuple[View |
         scalars=scalars,
         reduced=tuple(range(len(shape))),
         size_limit=size_limit,
+        light=_is_light(expression),
     )
     return Plan((total,), (whole,))
 

@@ -1,16 +1,26 @@
 """The default schedule and spread on a CPU."""
 
+import math
+
 from .._targets import Target
 from .._views import ceil_div
 from .geometry import Geometry
 from .kernel import Kernel, Schedule, is_adjacent, itemsize
-from .problem import Formula
+from .problem import Formula, Problem
 from .traffic import Spread, input_streams, kept_items, streams_of
 
 # What one workgroup gets: enough to hide its start, and little enough to stay in cache.
 GROUP_ELEMENTS = 2**15
 LONG_ROW = 2**18
 RESIDENT_UNROLLS = (1, 2, 4, 8, 12)
+# Waking the thread pool takes as long as this many elements of light work.
+POOL_ELEMENTS = 2**18
+
+
+def is_worth_the_pool(problem: Problem, threads: int) -> bool:
+    """Whether the other threads save more than waking them costs. Heavier work pays at that size with any number."""
+    elements = math.prod(problem.shape)
+    return threads > 1 and (elements - elements // threads if problem.light else elements) >= POOL_ELEMENTS
 
 
 def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:

@@ -81,6 +81,7 @@ class Problem(NamedTuple):
     bindings: tuple[Binding, ...]
     scalars: tuple[Scalar, ...]
     size_limit: int | None
+    light: bool  # A few instructions an element.
 
 
 class Plan(NamedTuple):
@@ -126,6 +127,7 @@ def problem(
     reduced: Shape | None = None,
     revisits: bool = False,
     size_limit: int | None = None,
+    light: bool = False,
 ) -> Problem:
     """State the program `name` ("family.function") over `shape`: a map, or a reduction over `reduced`.
 
@@ -143,6 +145,7 @@ def problem(
         tuple(bindings),
         tuple(scalars),
         size_limit,
+        light,
     )
 
 

@@ -248,3 +248,9 @@ def test_a_call_copies_no_array(call, view):
     finally:
         tracemalloc.stop()
     assert peak - sum(it.nbytes for it in results) < x.nbytes / 64
+
+
+@pytest.mark.parametrize(("size", "unit"), [(2**20 + 3, 64), (2**25 + 3, 2**21)])
+def test_large_results_start_on_a_cache_line_or_a_huge_page(size, unit):
+    result = opgen.transform(lambda x: x + 5, np.zeros(size, np.int8))
+    assert result.ctypes.data % unit == 0 and result.shape == (size,) and (result == 5).all()

@@ -24,15 +24,16 @@ def is_worth_the_pool(problem: Problem, threads: int) -> bool:
 
 
 def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
-    width, length = max(8, target.lanes), geometry.length
+    width, wide, length = max(8, target.lanes), min(32, 4 * target.lanes), geometry.length
     if not formula.reduces:
         # Narrow types are short of instructions, and several registers a step share the packing.
-        streams, line, wide = streams_of(formula, geometry), geometry.swept[-1].extent, min(32, 4 * target.lanes)
+        streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
         narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)
         return Schedule("stream", False, 1, wide if narrow and (line >= 1024 or line % wide == 0) else width, 2)
     if geometry.column:
         columns, is_long = geometry.kept[-1].extent, length > GROUP_ELEMENTS and not formula.revisits
         width *= 4 if is_long and columns >= 4 * width else 2 if columns > width else 1
+        width = wide if formula.revisits and columns >= 4 * wide else width
         schedule = Schedule("stream", True, 1, width, 4 if formula.revisits else 2)
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
         return schedule._replace(mode="split") if few else schedule

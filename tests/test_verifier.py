@@ -1,5 +1,7 @@
 """The verifier fails wrong kernels. Each one here is a real compiled module."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -201,3 +203,25 @@ def test_a_recycled_buffer_is_never_one_in_use():
         assert not np.shares_memory(first, second)
         del first
         assert host_memory.host_buffer(size).ctypes.data == address
+
+
+@pytest.mark.parametrize(
+    "checked",
+    [
+        case("soft_margin_loss_backward", "64x3x80x80", strides="40000x13000x160x2"),
+        case("softmax", "37x40"),
+        case("transform", "1000", function="x0 + x1"),
+    ],
+    ids=lambda it: it.op,
+)
+def test_a_check_frees_its_arrays_without_the_cycle_collector(checked):
+    """The collector counts objects, not bytes, so a long suite would run out of memory first."""
+    check_case(opgen._operators, checked, "cpu")
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(it) is opgen.Tensor for it in gc.get_objects())
+        assert check_case(opgen._operators, checked, "cpu").status == "passed"
+        assert sum(type(it) is opgen.Tensor for it in gc.get_objects()) <= before
+    finally:
+        gc.enable()

@@ -247,11 +247,13 @@ class Case(NamedTuple):
         """The arguments with `make(name, view)` in place of each view."""
 
         def made(name: str, value: Any) -> Any:
-            if name == "inputs":
-                return tuple(made(*pair) for pair in _numbered(value).items())
             return map_leaves(lambda it: make(name, it) if isinstance(it, View) else it, value)
 
-        return {name: made(name, value) for name, value in self.arguments.items()}
+        # If `made` called itself it would be a cycle, and keep the arrays that `make` holds.
+        return {
+            name: tuple(map(made, _numbered(value), value)) if name == "inputs" else made(name, value)
+            for name, value in self.arguments.items()
+        }
 
     def planned(self) -> tuple[Plan, Sequence[Any]]:
         """Validate the case as the call would be. Gives its plan and its run-time scalars."""

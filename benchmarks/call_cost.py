@@ -21,6 +21,7 @@ ARGUMENTS = {
     "transform, add_5": (add_5, X),
     "transform, add": (add, X, X),
     "transform, silu_mul": (silu_mul, X, X),
+    "transform, retraced": (lambda a, b: silu_mul(a, b), X, X),  # Calling another function has it traced each time.
 }
 
 

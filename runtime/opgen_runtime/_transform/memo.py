@@ -41,7 +41,8 @@ class _Basis(NamedTuple):
     defaults: tuple | None = None
 
 
-_traces: dict[tuple, tuple[_Basis, tuple[Results, tuple]]] = {}
+# None stands for a function that is not worth examining again.
+_traces: dict[tuple, tuple[_Basis, tuple[Results, tuple]] | None] = {}
 
 
 @functools.lru_cache(maxsize=2**10)
@@ -116,9 +117,11 @@ def remembered_trace(function: Callable, terms: Sequence[Term], first: int) -> t
     kept = _traces.get(key)
     if kept and _holds(kept[0], function, terms):
         return kept[1]
+    if kept is None and key in _traces:
+        return trace_terms(function, terms, first)
     basis, traced = _basis(function, terms), trace_terms(function, terms, first)
-    if basis and _holds(basis, function, terms):  # Another thread may have assigned to a name meanwhile.
-        if len(_traces) >= _MAX_TRACES:
-            _traces.clear()
-        _traces[key] = basis, traced
+    if len(_traces) >= _MAX_TRACES:
+        _traces.clear()
+    # Another thread may have assigned to a name meanwhile.
+    _traces[key] = (basis, traced) if basis and _holds(basis, function, terms) else None
     return traced

@@ -284,7 +284,9 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any],
             return self.apply(ufunc, other, self) if reflected else self.apply(ufunc, self, other)
         result, added = remembered_operation(ufunc, len(scalars), left, right)
         scalars += added
-        return Traced(result, scalars)
+        traced = object.__new__(Traced)  # Calling the class takes twice as long.
+        traced.node, traced.scalars = result, scalars
+        return traced
 
     return method
 

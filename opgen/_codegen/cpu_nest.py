@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from opgen_runtime._dtypes import DTYPES
+from opgen_runtime._host import CACHE_LINE
 from opgen_runtime._planning.kernel import Kernel
 from opgen_runtime._targets import Target
 
@@ -15,7 +16,6 @@ from .reducers import Kind, State, combine
 from .statements import Values
 from .values import Operand, Value, broadcast, maximum, minimum
 
-CACHE_LINE = 64
 PREFETCH_BYTES = 256
 
 

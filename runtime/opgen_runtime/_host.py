@@ -11,7 +11,7 @@ LARGE_BYTES = 1 << 20
 # From this size on, glibc's malloc gives new pages every time.
 _UNTOUCHED_BYTES = 32 << 20
 _HUGE_PAGE = 2 << 20
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class _Span:
@@ -34,7 +34,7 @@ def fresh_bytes(nbytes: int) -> np.ndarray:
     """Large ones start on a cache line, unlike NumPy's. New pages are all huge: small ones at the ends fault slowly."""
     if nbytes < LARGE_BYTES:
         return np.empty(nbytes, np.uint8)
-    unit = _HUGE_PAGE if nbytes >= _UNTOUCHED_BYTES else _CACHE_LINE
+    unit = _HUGE_PAGE if nbytes >= _UNTOUCHED_BYTES else CACHE_LINE
     spare = np.empty(round_up(nbytes, unit) + unit, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % unit  # type: ignore[arg-type]
     return spare[start : start + nbytes]

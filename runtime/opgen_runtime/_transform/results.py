@@ -8,7 +8,7 @@ from .._dtypes import DTYPES, check_dtype, dtype_name, parse_dtype
 from .._errors import InvalidArgument
 from .._tensor import as_output
 from .nodes import Node, node
-from .trace import discard
+from .trace import Results, discard
 
 REDUCTIONS = ("sum", "min", "max", "any", "all")
 
@@ -24,7 +24,7 @@ def _one_each(name: str, values: Any, count: int) -> list:
     return list(values)
 
 
-def grouped(returned: Node | tuple[Node, ...], dtype: Any, out: Any) -> tuple[list[Node], list, list, bool]:
+def grouped(returned: Results, dtype: Any, out: Any) -> tuple[list[Node], list, list, bool]:
     """For each output its node, its type or None, and its array, None or `discard`; and whether they are a tuple.
 
     A tuple of results fills the fields of one record, if that is the type asked for.

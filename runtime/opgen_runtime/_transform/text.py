@@ -17,9 +17,9 @@ import numpy as np
 from .._dtypes import DTYPES, is_float
 from .._errors import InvalidArgument, OpgenError, suggestion
 from .composites import COMPOSITES
-from .nodes import Node, flatten
+from .nodes import flatten
 from .promotion import COMMUTATIVE, OPERATIONS, SYNONYMS, is_fixed, number_as
-from .trace import MAX_INPUTS
+from .trace import MAX_INPUTS, Results
 from .tracer import Traced
 
 MAX_CHARACTERS = 100_000
@@ -161,7 +161,7 @@ class _Scope:
         raise ValueError(f"{ast.unparse(tree)[:60] if tree else '**'} is not a name, number, operator or call it knows")
 
 
-def write(returned: Node | tuple[Node, ...], scalars: Sequence[Any], inputs: Sequence[Any]) -> str:
+def write(returned: Results, scalars: Sequence[Any], inputs: Sequence[Any]) -> str:
     """Text that traces to the same expression and scalars, on inputs of the same types."""
     results = returned if isinstance(returned, tuple) else (returned,)
     steps, numbers, leaves = flatten([part for it in results for part in (it.args if it.op == "record" else [it])])

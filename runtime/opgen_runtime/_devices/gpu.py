@@ -20,6 +20,8 @@ SMALL_BYTES = 4096
 IDLE_BYTES = 1 << 30
 # The host runs at most two windows of launches ahead, which bounds the memory that the queue holds.
 WINDOW = 64
+# A step that was never queued is never reached, so the wait for an interrupted one has a limit.
+INTERRUPTED_SECONDS = 1
 VULKAN_MAX_BYTES = 2**32 - 512
 
 
@@ -94,6 +96,9 @@ class Gpu(Device):
         kernel holds back the next, so only copies need fences.
         """
         with self._lock:
+            if self._submitted < self._step:
+                # Ctrl-C cut that step short, perhaps after it was queued. If so, nothing may overtake it.
+                self._timeline.wait_at_most(self._step, INTERRUPTED_SECONDS)
             fenced = self._kind == "rocm" or (self._kind == "vulkan" and not is_kernel)
             if not fenced and self._finished < self._last_fenced:
                 self._wait(self._last_fenced)

@@ -133,6 +133,10 @@ class Timeline:
             while not self._semaphore.wait(step, timeout=200_000_000):
                 pass
 
+    def wait_at_most(self, step: int, seconds: float) -> None:
+        with _reporting("the device failed"):
+            self._semaphore.wait(step, timeout=int(seconds * 1e9))
+
 
 class Queue:
     """An open device."""

@@ -6,9 +6,9 @@ import numpy as np
 from iree import runtime as iree
 
 import opgen
-from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
-from opgen_runtime._engine import Step
+from opgen_runtime._launch.engine import Step
+from opgen_runtime._ops.cases import Case
 from opgen_runtime.functions import add, add_5, silu_mul
 
 ROUNDS, CALLS = 25, 2000

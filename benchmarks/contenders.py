@@ -11,11 +11,11 @@ from onednn import OneDnn
 from peers import numpy_peer, torch_dtype, torch_peer
 
 import opgen
-from opgen_runtime._bench import floor_bytes, timing_arguments
-from opgen_runtime._cases import Case, map_leaves
+from opgen_runtime._arrays.views import ceil_div
 from opgen_runtime._devices import get_device
-from opgen_runtime._operators import Operators
-from opgen_runtime._views import ceil_div
+from opgen_runtime._ops.cases import Case, map_leaves
+from opgen_runtime._ops.operators import Operators
+from opgen_runtime._verify.timing import floor_bytes, timing_arguments
 
 # Inputs take turns until this much lies between two uses of one: several times any cache.
 ROTATION_BYTES = 256 << 20

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opgen_runtime._cases import Case
-from opgen_runtime._dtypes import dtype_name
+from opgen_runtime._arrays.dtypes import dtype_name
+from opgen_runtime._ops.cases import Case
 
 _TYPES = {"f16": 1, "bf16": 2, "f32": 3}
 _CPU, _IN_ORDER, _TRAINING = 1, 1, 64

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from opgen_runtime._cases import Case
-from opgen_runtime._dtypes import parse_dtype
+from opgen_runtime._arrays.dtypes import parse_dtype
+from opgen_runtime._ops.cases import Case
 
 aten = torch.ops.aten
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}

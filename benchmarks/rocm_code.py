@@ -9,11 +9,11 @@ from pathlib import Path
 import cases
 import report
 
-from opgen._compile import compile_module
-from opgen._compiler import Compiler, in_parallel, kernel_source
-from opgen_runtime._cases import Case
-from opgen_runtime._engine import Step
-from opgen_runtime._targets import Target, parse_target
+from opgen._jit.compiler import Compiler, in_parallel, kernel_source
+from opgen.compile import compile_module
+from opgen_runtime._devices.targets import Target, parse_target
+from opgen_runtime._launch.engine import Step
+from opgen_runtime._ops.cases import Case
 
 
 def _describe(entry: dict, target: Target) -> str:

@@ -23,12 +23,12 @@ from timers import kernel_seconds, wall_seconds
 
 import opgen
 import opgen_runtime
-from opgen_runtime._bench import floor_bytes
-from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices.cpu import thread_count
+from opgen_runtime._ops.cases import Case
 from opgen_runtime._verify.check import check_case
-from opgen_runtime._verify.host_memory import recycling
+from opgen_runtime._verify.host_buffers import recycling
+from opgen_runtime._verify.timing import floor_bytes
 
 PEERS = {"cpu": ["torch", "torch.compile", "numpy"], "cuda": ["torch", "torch.compile"]}
 COPY_BYTES = 1 << 29

@@ -4,10 +4,10 @@ import argparse
 import tracemalloc
 
 import opgen
-from opgen_runtime._bench import seconds_per_call, timing_arguments
-from opgen_runtime._cases import Case
 from opgen_runtime._devices import get_device
-from opgen_runtime._engine import workspace_bytes
+from opgen_runtime._launch.engine import workspace_bytes
+from opgen_runtime._ops.cases import Case
+from opgen_runtime._verify.timing import seconds_per_call, timing_arguments
 
 CASES = [
     ({"op": "softmax", "dtype": "bf16"}, 2048, (131072,)),

@@ -16,13 +16,9 @@ from opgen_runtime import (
     counting,
     discard,
 )
-from opgen_runtime._operators import Operators as _Operators
 
-from ._bundling.build import build
-from ._bundling.record import record
-from ._compiler import Compiler as _Compiler
-
-_operators = _Operators(_Compiler())
+from ._build import build, record
+from ._jit import operators as _operators
 
 asarray = _operators.asarray
 empty = _operators.empty

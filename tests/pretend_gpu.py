@@ -8,12 +8,12 @@ import ctypes
 
 import numpy as np
 
-from opgen_runtime import _dlpack
+from opgen_runtime._arrays import dlpack as _dlpack
+from opgen_runtime._arrays.views import view_of
 from opgen_runtime._devices import hal
 from opgen_runtime._devices.gpu import Gpu
 from opgen_runtime._devices.streams import Streams
-from opgen_runtime._targets import host_targets
-from opgen_runtime._views import view_of
+from opgen_runtime._devices.targets import host_targets
 
 NAME = "cuda:77"
 

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from opgen_runtime import __version__
-from opgen_runtime._exit import run_and_exit
+from opgen_runtime._commands import run_and_exit
 
-from .._compile import stop_other_threads_compilers
+from ..compile import stop_other_threads_compilers
 from . import bench, benchdnn, build, cache, devices, emit, inspect, miopen, run, tune, verify
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

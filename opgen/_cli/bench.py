@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-import opgen
-from opgen_runtime._bench import time_case
-from opgen_runtime._bundle import commands
+from opgen_runtime._commands import bench_bundle, is_bundle
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
+from opgen_runtime._verify import time_case
 
+from .._jit import operators
 from . import options
 
 
@@ -31,13 +31,13 @@ def bench(
 
     Example: opgen bench softmax --shape 16384x4096 --dtype bf16 --device cuda
     """
-    if commands.is_bundle(op):
+    if is_bundle(op):
         if settings or any(it is not None for it in (shape, dtype, layout, axis)):
             raise InvalidArgument("a bundle is timed on its recipe's entries; choose among them with --only")
-        raise typer.Exit(commands.bench(op, device, only, json_file))
+        raise typer.Exit(bench_bundle(op, device, only, json_file))
     device = device or "cpu"
     case = options.case_of(op, shape, dtype, layout, axis, settings)
-    timing = time_case(opgen._operators, case, device)
+    timing = time_case(operators, case, device)
     print(f"{timing.line()}  {case.flags()}")
     if json_file:
         with replacing(json_file) as file:

@@ -5,12 +5,9 @@ from typing import Annotated
 
 import typer
 
-from opgen_runtime._verify.runner import parse_shard
+from opgen_runtime._verify import parse_shard
 
-from .._drivers.batch import Batch
-from .._drivers.benchdnn import FAILURES, run_batch
-from .._drivers.selection import Selection
-from .._drivers.words import Splicer, Word
+from .._upstream import FAILURES, Batch, Selection, Splicer, Word, run_batch
 
 
 def benchdnn(

@@ -10,14 +10,11 @@ from typing import Annotated
 
 import typer
 
-from opgen_runtime._bundle.archive import Archive
-from opgen_runtime._bundle.inspection import summary
+from opgen_runtime._bundle import Archive, summary
 from opgen_runtime._errors import InvalidArgument
 
-from .._bundling.build import build_recipe, check_output, select
-from .._bundling.recipe import Recipe, read_recipe, read_targets
-from .._drivers.sources import Found
-from .._processes import worker_processes
+from .._build import Recipe, build_recipe, check_output, read_recipe, read_targets, select, worker_processes
+from .._upstream import Found
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import typer
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
 
-from .. import _cache
+from .._jit import cache as _cache
 from . import options
 
 

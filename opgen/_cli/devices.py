@@ -1,6 +1,6 @@
 """`opgen devices`."""
 
-from opgen_runtime._devices.listing import show_devices
+from opgen_runtime._commands import show_devices
 
 from . import options
 

@@ -8,8 +8,7 @@ import typer
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
 
-from .._compiler import resolve_target
-from .._forms import FORMS, modules
+from .._jit import FORMS, modules, resolve_target
 from . import options
 
 # As `--split-input-file` expects it.

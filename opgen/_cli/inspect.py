@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opgen_runtime._bundle import commands
+from opgen_runtime._commands import inspect_bundle
 
 from . import options
 
@@ -23,4 +23,4 @@ def inspect(
 
     Example: opgen inspect ops.opgen --extract cpu:x86-64-v3/0 -o kernel
     """
-    commands.inspect(bundle, extract, folder, json_file)
+    inspect_bundle(bundle, extract, folder, json_file)

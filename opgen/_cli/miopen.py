@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-import opgen
 from opgen_runtime._devices import get_device
 
-from .._drivers.miopen import run_command
-from .._drivers.miopen_flags import parse_command, usage
+from .._jit import operators
+from .._upstream import parse_command, run_command, usage
 from . import options
 
 
@@ -31,4 +30,4 @@ def miopen(
     print(shlex.join(["MIOpenDriver", base, *words]))
     if not command.cases:
         print("reduceextreme has no backward pass, so nothing was run", file=sys.stderr)
-    raise typer.Exit(int(not run_command(opgen._operators, command, get_device(device))))
+    raise typer.Exit(int(not run_command(operators, command, get_device(device))))

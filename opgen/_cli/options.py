@@ -7,10 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from opgen_runtime._cases import Case
+from opgen_runtime._devices import KINDS
 from opgen_runtime._errors import InvalidArgument
-from opgen_runtime._operators import OPERATORS
-from opgen_runtime._targets import KINDS
+from opgen_runtime._ops import OPERATORS, Case
 
 Op = Annotated[
     str, typer.Argument(help="An operator, such as softmax.", show_default=False, autocompletion=lambda: [*OPERATORS])

@@ -7,16 +7,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-import opgen
-from opgen_runtime._cases import map_leaves
-from opgen_runtime._dtypes import dtype_name
+from opgen_runtime._arrays import dtype_name, shape_text
 from opgen_runtime._errors import InvalidArgument, OpgenError, suggestion
-from opgen_runtime._operators import find_operator
-from opgen_runtime._transform.entries import read_function
-from opgen_runtime._views import shape_text
+from opgen_runtime._ops import find_operator, map_leaves, read_function
 
-from .._array_files import Place, read_array, write_arrays
+from .._jit import operators
 from . import options
+from .array_files import Place, read_array, write_arrays
 
 Parameters = Mapping[str, inspect.Parameter]
 
@@ -101,7 +98,7 @@ def run(
       opgen run softmax x.npy --dtype u8 --set src_scale=255 -o q.npy
     """
     op, places = find_operator(op).__name__, [Place.parse(text) for text in output]
-    operator = getattr(opgen._operators, op)
+    operator = getattr(operators, op)
     parameters = inspect.signature(operator).parameters
     named = {"axis": axis, "dtype": dtype, "reduction": reduction, "function": function}
     given = {key: value for key, value in named.items() if value is not None} | options.parse_settings(settings)

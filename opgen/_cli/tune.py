@@ -1,8 +1,7 @@
 """`opgen tune`."""
 
-from .._compiler import Compiler
-from .._tuner import tune as tune_case
-from .._tuning import tuning_path
+from .._jit import Compiler, tuning_path
+from .._tune import tune as tune_case
 from . import options
 
 

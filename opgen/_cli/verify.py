@@ -7,20 +7,26 @@ from typing import Annotated
 
 import typer
 
-from opgen_runtime._bundle import commands
-from opgen_runtime._devices import get_device
+from opgen_runtime._commands import is_bundle, verify_bundle
+from opgen_runtime._devices import Target, get_device
 from opgen_runtime._errors import InvalidArgument
-from opgen_runtime._operators import OPERATORS
-from opgen_runtime._targets import Target
-from opgen_runtime._verify.report import Report, Result
-from opgen_runtime._verify.runner import Check, case_check, named, run_checks, select
-from opgen_runtime._verify.suites import SUITES, suite_checks
-from opgen_runtime._verify.suites.quick import examples
+from opgen_runtime._ops import OPERATORS
+from opgen_runtime._verify import (
+    SUITES,
+    Check,
+    Report,
+    Result,
+    case_check,
+    examples,
+    named,
+    run_checks,
+    select,
+    suite_checks,
+)
 
-from .._ahead import compile_checks
-from .._compiler import resolve_target
-from .._forms import FORMS, operators_for
+from .._jit import FORMS, operators_for, resolve_target
 from . import options
+from .ahead import compile_checks
 
 Subject = Annotated[
     str | None,
@@ -76,10 +82,10 @@ def verify(
     opgen verify --suite prelu --junit prelu.xml
     """
     describes_call = any(it is not None for it in (shape, dtype, layout, axis)) or bool(settings)
-    if op is not None and commands.is_bundle(op):
+    if op is not None and is_bundle(op):
         if describes_call or suites or target is not None or form != "scheduled":
             raise InvalidArgument("a bundle is verified on its own cases; choose among its kernels with --only")
-        raise typer.Exit(commands.verify(op, "opgen", device, only, sample, shard, seed, json_file, junit_file, quiet))
+        raise typer.Exit(verify_bundle(op, "opgen", device, only, sample, shard, seed, json_file, junit_file, quiet))
     if op is None and describes_call:
         raise InvalidArgument("name the operator too, as in: opgen verify softmax --shape 64x1000")
     if op is not None and suites:

@@ -1,1 +1,9 @@
 """From a kernel's description to MLIR. Python decides what to emit; the templates say how it is spelled."""
+
+from .plain.linalg import linalg_form
+from .plain.ports import Port
+from .plain.stablehlo import stablehlo_form
+from .plain.statement import Statement
+from .scheduled import scheduled_form
+
+__all__ = ["Port", "Statement", "linalg_form", "scheduled_form", "stablehlo_form"]

@@ -2,19 +2,28 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from opgen_runtime._dtypes import DTYPES
-from opgen_runtime._host import CACHE_LINE
-from opgen_runtime._planning.kernel import Kernel
-from opgen_runtime._targets import Target
+from opgen_runtime._arrays import CACHE_LINE, DTYPES
+from opgen_runtime._devices import Target
+from opgen_runtime._plan import Kernel
 
-from .._maths.strict import after
-from .elements import bits_type, narrow
+from .._lower import (
+    Kind,
+    Operand,
+    Program,
+    State,
+    Value,
+    after,
+    bits_type,
+    broadcast,
+    combine,
+    leaves,
+    maximum,
+    minimum,
+    narrow,
+)
 from .listing import mlir_type
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
-from .program import Program, leaves
-from .reducers import Kind, State, combine
 from .statements import Values
-from .values import Operand, Value, broadcast, maximum, minimum
 
 PREFETCH_BYTES = 256
 

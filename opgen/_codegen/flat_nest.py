@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from .._lower import Operand, Value, select
 from .gpu_nest import GpuNest
-from .values import Operand, Value, select
 
 
 class FlatNest(GpuNest):

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen_runtime._dtypes import DTYPES
-from opgen_runtime._planning.gpu_rules import ACCESS_BYTES
-from opgen_runtime._targets import Target
+from opgen_runtime._arrays import DTYPES
+from opgen_runtime._devices import Target
+from opgen_runtime._plan import ACCESS_BYTES
 
-from .elements import bits_type, narrow, narrow_word
+from .._lower import Value, bit_width, bits_type, narrow, narrow_word, pack, unpack
 from .listing import mlir_type
 from .nest import Buffer, Place
 from .statements import Builder
-from .values import Value, bit_width, pack, unpack
 
 
 class _Cut(NamedTuple):

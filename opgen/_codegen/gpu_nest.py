@@ -3,15 +3,27 @@
 import functools
 from collections.abc import Callable
 
-from opgen_runtime._planning.kernel import Kernel
-from opgen_runtime._targets import Target
+from opgen_runtime._devices import Target
+from opgen_runtime._plan import Kernel
 
+from .._lower import (
+    Kind,
+    Operand,
+    Program,
+    Value,
+    combine,
+    constant,
+    elementwise,
+    identity,
+    maximum,
+    minimum,
+    pack,
+    select,
+    unpack,
+)
 from .gpu_memory import Shared, read_global, write_global
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn, both
-from .program import Program
-from .reducers import Kind, combine, identity
 from .statements import Values
-from .values import Operand, Value, constant, elementwise, maximum, minimum, pack, select, unpack
 
 # From a slot's number and whether it exists, to its item.
 Locate = Callable[[Value, Value], Item]

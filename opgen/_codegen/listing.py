@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen_runtime._dtypes import DTYPES
-from opgen_runtime._targets import Target
+from opgen_runtime._arrays import DTYPES
+from opgen_runtime._devices import Target
 
-from .._maths import expand
-from .elements import converted_without_f16c
+from .._lower import Value, bit_width, broadcast, call, converted_without_f16c, expand, postorder
 from .statements import Effect, Loop, Statement, When
-from .values import Value, bit_width, broadcast, call, postorder
 
 # For floats, signed and unsigned integers.
 _ARITHMETIC = {

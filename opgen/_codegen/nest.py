@@ -4,16 +4,29 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from opgen_runtime._dtypes import DTYPES
-from opgen_runtime._planning.kernel import Kernel
-from opgen_runtime._planning.parameters import FIELD_BYTES, loop_name, strided_loops
-from opgen_runtime._targets import Target
+from opgen_runtime._arrays import DTYPES
+from opgen_runtime._devices import Target
+from opgen_runtime._plan import FIELD_BYTES, Kernel, loop_name, strided_loops
 
-from .elements import bits_type, narrow, widen
-from .program import Program
-from .reducers import Kind, Over, Reducer, State, combine, identity
+from .._lower import (
+    Kind,
+    Operand,
+    Over,
+    Program,
+    Reducer,
+    State,
+    Value,
+    bits_type,
+    combine,
+    constant,
+    identity,
+    narrow,
+    parameter,
+    select,
+    substitute,
+    widen,
+)
 from .statements import Builder, Values
-from .values import Operand, Value, constant, parameter, select, substitute
 
 # whole: all of a row. partial: one chunk, into the workspace. finish: from the workspace to the outputs.
 Stage = Literal["whole", "partial", "finish"]

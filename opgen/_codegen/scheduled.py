@@ -2,20 +2,17 @@
 
 from typing import NamedTuple
 
-from opgen_runtime._planning.kernel import Kernel
-from opgen_runtime._planning.parameters import parameter_names, scalar_words, uses_table, word_count
-from opgen_runtime._targets import Target
+from opgen_runtime._devices import Target
+from opgen_runtime._plan import Kernel, parameter_names, scalar_words, uses_table, word_count
 
-from .._render import render
+from .._lower import Program, Value, bits_type, constant, widen
 from .cpu_nest import CpuNest
-from .elements import bits_type, widen
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
 from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
-from .program import Program
+from .render import render
 from .staged_nest import StagedNest
-from .values import Value, constant
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 

@@ -2,13 +2,12 @@
 
 import functools
 
-from opgen_runtime._views import ceil_div
+from opgen_runtime._arrays import ceil_div
 
-from .elements import bits_type, narrow, widen
+from .._lower import Value, bits_type, maximum, minimum, narrow, widen
 from .gpu_memory import Shared, read_global, write_global
 from .gpu_nest import GpuNest
 from .nest import Buffer, Item, Place
-from .values import Value, maximum, minimum
 
 # The coordinate that is no loop's.
 _IN_TILE = 0

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .values import Operand, Value, broadcast, pack, typed, unpack
+from .._lower import Operand, Value, broadcast, pack, typed, unpack
 
 Values = Sequence[Value]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opgen_runtime._ops.prelu import MAX_RANK
+from opgen_runtime._ops import MAX_RANK
 
 from . import _gradients  # noqa: F401
 from . import _ops as ops

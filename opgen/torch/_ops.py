@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import opgen
-from opgen_runtime._ops.arguments import check_axis
+from opgen_runtime._ops import check_axis
 
 # A call blocks on the stream, which the capture of a CUDA graph does not allow.
 TAGS = (torch.Tag.cudagraph_unsafe,)

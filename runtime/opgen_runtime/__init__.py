@@ -1,10 +1,10 @@
 """Loads and runs opgen bundles. Needs no compiler. Only the names in `__all__` are public."""
 
-from ._bundle.operators import Bundle, load
+from ._arrays import Descriptor
+from ._bundle import Bundle, load
 from ._errors import BundleError, CompileError, DeviceError, InvalidArgument, KernelNotFound, OpgenError, Unimplemented
-from ._layouts import Descriptor
-from ._tensor import Tensor
-from ._transform.trace import counting, discard
+from ._graph import counting, discard
+from ._tensors import Tensor
 from ._version import __version__
 
 __all__ = [

@@ -6,9 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ._bundle import commands
-from ._devices.listing import show_devices
-from ._exit import reporting_errors, run_and_exit
+from ._commands import (
+    bench_bundle,
+    inspect_bundle,
+    reporting_errors,
+    run_and_exit,
+    show_devices,
+    verify_bundle,
+)
 from ._version import __version__
 
 PROGRAM = "python -m opgen_runtime"
@@ -35,9 +40,9 @@ def _parser() -> argparse.ArgumentParser:
         it.add_argument("--json", dest="json_file", type=Path, metavar="FILE", help="write the report as JSON too")
         return it
 
-    verify = command("verify", functools.partial(commands.verify, program=PROGRAM), "Check every kernel against NumPy.")
-    inspect = command("inspect", commands.inspect, "List a bundle's targets and kernels, or extract one.")
-    bench = command("bench", commands.bench, "Time each entry of the bundle's recipe beside a plain copy.")
+    verify = command("verify", functools.partial(verify_bundle, program=PROGRAM), "Check every kernel against NumPy.")
+    inspect = command("inspect", inspect_bundle, "List a bundle's targets and kernels, or extract one.")
+    bench = command("bench", bench_bundle, "Time each entry of the bundle's recipe beside a plain copy.")
     command("devices", show_devices, "List the devices that run here, and say why the rest do not.")
     for it in (verify, inspect, bench):
         it.add_argument("path", metavar="BUNDLE")

@@ -11,11 +11,10 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._devices.hal import runtime_version
+from .._devices import Target, parse_target, runtime_version
 from .._errors import BundleError, InvalidArgument
 from .._fork import no_fork
-from .._planning.problem import Formula
-from .._targets import Target, parse_target
+from .._plan import Formula
 from .._version import __version__
 from . import records
 from .records import Entry, Stored

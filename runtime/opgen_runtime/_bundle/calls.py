@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .._cases import Case, _Planner
-from .._operators import find_operator
-from .._ops.arguments import real_number
-from .._ops.post_ops import BINARY
-from .._tensor import view_of_array
-from .._views import View
+from .._arrays import View
+from .._ops import BINARY, Case, Planner, find_operator, real_number
+from .._tensors import view_of_array
 from .records import Entry
 
 
 def entry_of_call(op: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Entry:
-    function, planner = find_operator(op), _Planner()
+    function, planner = find_operator(op), Planner()
     function(planner, *positional, **keywords)
     case = Case.from_call(op, positional, keywords)
     if "inputs" not in case.arguments:

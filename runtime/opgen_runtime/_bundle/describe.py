@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import InvalidArgument
-from .._planning.kernel import Kernel
-from .._planning.problem import Formula
+from .._plan import Formula, Kernel
 
 _OPTIONS_SHOWN = 60
 

@@ -1,10 +1,7 @@
 """Which of a bundle's kernels can stand in for the one that the compiler would make, and how well."""
 
-from .._planning.geometry import Geometry
-from .._planning.gpu_rules import MAX_TURNS
-from .._planning.kernel import Kernel, misfit, row_slots
-from .._planning.rules import default_spread
-from .._targets import Target
+from .._devices import Target
+from .._plan import MAX_TURNS, Geometry, Kernel, default_spread, misfit, row_slots
 
 
 def objection(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:

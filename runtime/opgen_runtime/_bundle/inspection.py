@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from .._targets import Target
+from .._devices import Target
 from .archive import Archive
 from .describe import formula_text, schedule_text
 from .records import Stored, module_member

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._devices import get_device
 from .._errors import DeviceError, OpgenError
-from .._operators import Operators
+from .._ops import Operators
 from .archive import Archive
 from .describe import entry_text
 from .source import BundleSource, usable_targets

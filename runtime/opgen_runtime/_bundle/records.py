@@ -4,9 +4,7 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-from .._planning.kernel import Access, Kernel, Schedule
-from .._planning.problem import Formula, Problem, Slot
-from .._planning.traffic import Spread
+from .._plan import Access, Formula, Kernel, Problem, Schedule, Slot, Spread
 
 FORMAT = 1
 MAX_KERNELS = 50_000

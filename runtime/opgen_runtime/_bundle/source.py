@@ -3,13 +3,10 @@
 import difflib
 from collections.abc import Sequence
 
-from .._engine import Choice, KernelSource
+from .._devices import Target, missing_cpu_features
 from .._errors import DeviceError, KernelNotFound
-from .._planning.geometry import Geometry
-from .._planning.kernel import Kernel, misfit
-from .._planning.problem import Formula, Problem
-from .._planning.rules import default_kernel, default_spread
-from .._targets import Target, missing_cpu_features
+from .._launch import Choice, KernelSource
+from .._plan import Formula, Geometry, Kernel, Problem, default_kernel, default_spread, misfit
 from .archive import Archive
 from .describe import formula_text, schedule_text
 from .fitting import likeness, objection

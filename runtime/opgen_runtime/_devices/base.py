@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._targets import Target
+from .targets import Target
 
 # Host memory is a NumPy array; a GPU's is an `Allocation`.
 Memory = Any

@@ -6,11 +6,11 @@ import threading
 
 import numpy as np
 
+from .._arrays import bytes_at, fresh_bytes, host_bytes
 from .._errors import InvalidArgument
-from .._host import bytes_at, fresh_bytes, host_bytes
-from .._targets import host_targets
 from . import hal, workers
 from .base import Device, Memory, Runner
+from .targets import host_targets
 
 MAX_THREADS = 64  # IREE's limit
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from .._arrays import round_up
 from .._errors import DeviceError, Unimplemented
-from .._targets import Target
-from .._views import round_up
 from . import hal
 from .base import Device, Memory, Runner
 from .streams import Streams
+from .targets import Target
 
 STAGING_BYTES = 16 << 20
 SMALL_BYTES = 4096

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from iree import runtime as iree
 
-from .._dlpack import BareCapsules, read_capsule
+from .._arrays import BareCapsules, host_bytes, read_capsule
 from .._errors import DeviceError
 from .._fork import no_fork
-from .._host import host_bytes
 
 _MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
 _DEFAULT_USAGE = int(_USAGE.DEFAULT)

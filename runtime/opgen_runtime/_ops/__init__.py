@@ -1,1 +1,45 @@
 """What each operator means: its arguments and rules, its NumPy reference, and data that tests it hard."""
+
+from . import softmax_reference
+from .arguments import check_axis, real_number
+from .cases import Case, Planner, SameAs, map_leaves, parse_shape
+from .catalogue import OPERATORS, find_operator
+from .definition import observers
+from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
+from .function_entries import read_function
+from .memory import reorder
+from .operators import Operators
+from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES
+from .prelu import MAX_RANK
+from .prepared import ARGUMENT_IDS
+from .soft_margin import REDUCTIONS
+from .softmax import FORWARD_TYPES
+
+__all__ = [
+    "ARGUMENT_IDS",
+    "BINARY",
+    "CONDITION_TYPES",
+    "ELTWISE",
+    "FORWARD_TYPES",
+    "KEY_STEPS",
+    "MAX_POST_OPS",
+    "MAX_RANK",
+    "MULTIPLIERS",
+    "OPERAND_TYPES",
+    "OPERATORS",
+    "REDUCTIONS",
+    "ROUNDS",
+    "Case",
+    "Operators",
+    "Planner",
+    "SameAs",
+    "check_axis",
+    "find_operator",
+    "map_leaves",
+    "observers",
+    "parse_shape",
+    "read_function",
+    "real_number",
+    "reorder",
+    "softmax_reference",
+]

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import dtype_name, is_float, parse_dtype
+from .._arrays import Shape, View, dtype_name, is_float, make_view, parse_dtype, shape_text
 from .._errors import InvalidArgument
-from .._layouts import make_view
-from .._tensor import Array, Tensor, as_array, as_output
-from .._views import Shape, View, shape_text
+from .._tensors import Array, Tensor, as_array, as_output
 
 
 def whole_number(name: str, value: Any) -> int:

@@ -7,41 +7,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._dtypes import DTYPES
+from .._arrays import View
 from .._errors import KernelNotFound, Unimplemented
-from .._views import View
+from .._graph import Expected
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Each is told (operator name, positional arguments, keywords) after a call has succeeded.
 observers: list[Callable[[str, tuple, dict[str, Any]], None]] = []
-
-
-class Expected(NamedTuple):
-    """An output in high precision, and how far from it a result may be before its final rounding.
-
-    Without `error`, the result must equal `value` exactly. Where `value` is masked, anything is right.
-    """
-
-    value: np.ndarray
-    error: np.ndarray | None = None
-
-
-class Precision(NamedTuple):
-    """The type that a reference works in, and the epsilon and smallest normal of the kernel's type."""
-
-    dtype: np.dtype
-    eps: float
-    tiny: float
-
-    @classmethod
-    def above(cls, *dtypes: Any) -> "Precision":
-        double = any(dtype is not None and dtype == DTYPES["f64"] for dtype in dtypes)
-        info = np.finfo(np.float64 if double else np.float32)
-        return cls(np.dtype(np.longdouble if double else np.float64), float(info.eps), float(info.tiny))
-
-    def widen(self, array: Any) -> np.ndarray:
-        return np.asarray(array).astype(np.float64, copy=False).astype(self.dtype, copy=False)
 
 
 class Definition(NamedTuple):

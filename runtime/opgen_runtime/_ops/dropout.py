@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import Shape
 from .._errors import InvalidArgument
-from .._views import Shape
 from .arguments import real_number, whole_number
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)

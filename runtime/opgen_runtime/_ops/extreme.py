@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from .._dtypes import FLOATS, INTEGERS, check_dtype, dtype_name, is_float, parse_dtype
-from .._engine import Caller
+from .._arrays import FLOATS, INTEGERS, View, check_dtype, dense, dtype_name, is_float, parse_dtype, shape_text
 from .._errors import InvalidArgument
-from .._planning.problem import Operand, Plan, position, problem
-from .._tensor import as_array, as_output
-from .._views import View, dense, shape_text
+from .._graph import Expected
+from .._launch import Caller
+from .._plan import Operand, Plan, position, problem
+from .._tensors import as_array, as_output
 from .arguments import check_axis, flag, one_per_row, output_view, outputs, whole_number
-from .definition import Definition, Expected, alike, operator
+from .definition import Definition, alike, operator
 from .samples import per_row, sprinkle, stored_as
 
 

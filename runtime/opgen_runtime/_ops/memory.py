@@ -5,17 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import DTYPES, View, bits_dtype, check_dtype, host_bytes, make_view, view_of
 from .._devices import get_device
-from .._dtypes import DTYPES, bits_dtype, check_dtype
-from .._engine import Caller, Engine
 from .._errors import InvalidArgument
-from .._host import host_bytes
-from .._layouts import make_view
-from .._planning.problem import Operand, Plan, problem
-from .._tensor import Foreign, Tensor, as_array, as_output, to_device
-from .._views import View, view_of
+from .._graph import Expected
+from .._launch import Caller, Engine
+from .._plan import Operand, Plan, problem
+from .._tensors import Foreign, Tensor, as_array, as_output, to_device
 from .arguments import optional_text, output_view
-from .definition import Definition, Expected, alike, operator
+from .definition import Definition, alike, operator
 from .samples import any_bits
 
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import FLOAT8S, FLOATS, check_dtype
+from .._arrays import FLOAT8S, FLOATS, Shape, View, check_dtype, shape_text
 from .._errors import InvalidArgument, Unimplemented, check_choice
-from .._planning.problem import Operand
-from .._tensor import Array
-from .._views import Shape, View, shape_text
+from .._graph import Expected, Precision
+from .._plan import Operand
+from .._tensors import Array
 from .arguments import real_number, weak_array
-from .definition import Expected, Precision
 
 MAX_POST_OPS = 32
 OPERAND_TYPES = (*FLOATS, *FLOAT8S, "s32", "s8", "u8")

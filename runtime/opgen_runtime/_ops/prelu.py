@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import FLOATS, check_dtype, computing_dtype
-from .._engine import Caller
+from .._arrays import FLOATS, Shape, View, check_dtype, computing_dtype, dense, shape_text
 from .._errors import InvalidArgument, Unimplemented
-from .._planning.problem import Operand, Plan, fill, problem
-from .._tensor import as_array, as_output
-from .._views import Shape, View, dense, shape_text
+from .._graph import Expected, Precision
+from .._launch import Caller
+from .._plan import Operand, Plan, fill, problem
+from .._tensors import as_array, as_output
 from .arguments import check_same_dtype, check_shape, outputs, weak_array
-from .definition import Definition, Expected, Precision, operator
+from .definition import Definition, operator
 from .samples import sprinkle, stored_as
 
 TYPES = (*FLOATS, "s32", "s8", "u8")

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import FLOATS, bits_dtype, check_dtype, computing_dtype, dtype_name
-from .._engine import Caller
+from .._arrays import FLOATS, View, bits_dtype, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument
-from .._planning.problem import Operand, Plan, Scalar, fill, problem
-from .._tensor import Array, as_array, as_output
-from .._views import View, dense
+from .._graph import Expected, Precision
+from .._launch import Caller
+from .._plan import Operand, Plan, Scalar, fill, problem
+from .._tensors import Array, as_array, as_output
 from .arguments import check_same_dtype, check_shape, one_per_row, output_view, outputs, real_number, weak_array
-from .definition import Definition, Expected, Precision, operator
+from .definition import Definition, operator
 from .samples import per_row, sprinkle, stored_as
 
 EPS = 1e-6

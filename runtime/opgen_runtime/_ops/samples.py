@@ -3,8 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from .._dtypes import is_float
-from .._views import Shape, View
+from .._arrays import Shape, View, is_float
 
 
 def stored_as(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

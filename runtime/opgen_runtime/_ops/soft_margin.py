@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import FLOATS, INTEGERS, check_dtype, computing_dtype, dtype_name
-from .._engine import Caller
+from .._arrays import FLOATS, INTEGERS, View, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import check_choice
-from .._planning.problem import Operand, Plan, Scalar, fill, problem
-from .._tensor import Array, as_array, as_output
-from .._views import View, dense
+from .._graph import Expected, Precision
+from .._launch import Caller
+from .._plan import Operand, Plan, Scalar, fill, problem
+from .._tensors import Array, as_array, as_output
 from .arguments import check_same_dtype, check_shape, output_view, weak_array
-from .definition import Definition, Expected, Precision, alike, operator
+from .definition import Definition, alike, operator
 from .samples import sprinkle, stored_as
 
 REDUCTIONS = ("none", "sum", "mean")

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import DTYPES, FLOAT8S, FLOATS, check_dtype, computing_dtype, dtype_name
-from .._engine import Caller
+from .._arrays import DTYPES, FLOAT8S, FLOATS, LETTERS, View, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument, Unimplemented, check_choice
-from .._layouts import LETTERS
-from .._planning.problem import Operand, Plan, Scalar, position, problem
-from .._tensor import as_array, as_output
-from .._views import View, dense
+from .._launch import Caller
+from .._plan import Operand, Plan, Scalar, position, problem
+from .._tensors import as_array, as_output
 from . import softmax_reference as reference
 from .arguments import (
     check_axis,

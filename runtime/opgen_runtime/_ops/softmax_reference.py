@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import computing_dtype
-from .._views import View
-from .definition import Expected, Precision
+from .._arrays import View, computing_dtype
+from .._graph import Expected, Precision
 from .dropout import kept, parse_dropout
 from .post_ops import PostOp, apply_reference, parse_post_ops
 from .samples import per_row, sprinkle, stored_as

@@ -5,20 +5,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import Shape, View, dense, dtype_name, parse_dtype, shape_text
 from .._devices import get_device
-from .._dtypes import dtype_name, parse_dtype
-from .._engine import Caller
 from .._errors import InvalidArgument, Unimplemented, check_choice
-from .._planning.problem import POSITION, Operand, Plan, Scalar, fill, position, problem
-from .._tensor import Array, as_array, as_output
-from .._transform import entries, reference
-from .._transform.memo import remembered_trace
-from .._transform.nodes import Expression, Node, check_element_type, fields, flatten, held_as
-from .._transform.promotion import APPROXIMATE
-from .._transform.results import REDUCTIONS, grouped, reduced_type, stored_nodes
-from .._transform.trace import MAX_INPUTS, Counting, Results, discard, is_number
-from .._transform.tracer import input_node
-from .._views import Shape, View, dense, shape_text
+from .._graph import (
+    APPROXIMATE,
+    MAX_INPUTS,
+    REDUCTIONS,
+    Counting,
+    Expression,
+    Node,
+    Results,
+    check_element_type,
+    discard,
+    fields,
+    flatten,
+    grouped,
+    held_as,
+    input_node,
+    is_number,
+    reduced_type,
+    remembered_trace,
+    stored_nodes,
+)
+from .._launch import Caller
+from .._plan import POSITION, Operand, Plan, Scalar, fill, position, problem
+from .._tensors import Array, as_array, as_output
+from . import function_entries as entries
+from . import transform_reference as reference
 from .arguments import output_view, whole_number
 from .definition import Definition, operator
 

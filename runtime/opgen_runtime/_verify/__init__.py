@@ -1,1 +1,43 @@
 """Checking kernels against their NumPy references."""
+
+from .bundled import Forced, bundle_checks, witness_cases
+from .check import Data, Outcome, check_case, reporting_outcome
+from .compare import rounded
+from .host_buffers import host_memory
+from .periodic import period_of
+from .pieces import boxes, for_each
+from .report import Report, Result
+from .runner import Check, case_check, named, parse_shard, run_checks, select
+from .suites import SUITES, suite_checks
+from .suites.quick import examples
+from .timing import floor_bytes, seconds_per_call, time_case, timing_arguments
+
+__all__ = [
+    "SUITES",
+    "Check",
+    "Data",
+    "Forced",
+    "Outcome",
+    "Report",
+    "Result",
+    "boxes",
+    "bundle_checks",
+    "case_check",
+    "check_case",
+    "examples",
+    "floor_bytes",
+    "for_each",
+    "host_memory",
+    "named",
+    "parse_shard",
+    "period_of",
+    "reporting_outcome",
+    "rounded",
+    "run_checks",
+    "seconds_per_call",
+    "select",
+    "suite_checks",
+    "time_case",
+    "timing_arguments",
+    "witness_cases",
+]

@@ -6,13 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._cases import Case, SameAs
+from .._arrays import View, is_float
 from .._devices import get_device
-from .._dtypes import is_float
-from .._engine import Caller
 from .._errors import CompileError, DeviceError, KernelNotFound, Unimplemented
-from .._ops.definition import Expected
-from .._views import View
+from .._graph import Expected
+from .._launch import Caller
+from .._ops import Case, SameAs
 from .compare import Verdict, compare, field, part, reshaped, rounded
 from .guarded import Guarded
 from .periodic import Period, is_summed, period_case, period_of, period_reference

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from .._dtypes import FLOAT8S, dtype_name, is_float
-from .._ops.definition import Expected
-from .._views import Shape
+from .._arrays import FLOAT8S, Shape, dtype_name, is_float
+from .._graph import Expected
 from .pieces import Box, boxes, for_each
 
 PIECE_ELEMENTS = 2**15

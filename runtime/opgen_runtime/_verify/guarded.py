@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._devices.base import Device
-from .._host import logical_array, strided_array
-from .._tensor import Tensor
-from .._views import View
-from .host_memory import host_buffer
+from .._arrays import View, logical_array, strided_array
+from .._devices import Device
+from .._tensors import Tensor
+from .host_buffers import host_buffer
 from .pieces import for_each, raw, spans
 
 GUARD_BYTES = 256

@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._cases import Case
+from .._arrays import Shape, View, ceil_div, dense, strided_array
 from .._errors import InvalidArgument
-from .._host import strided_array
-from .._ops.definition import Expected
-from .._overlap import check_distinct_elements
-from .._planning.problem import Plan, Problem
-from .._transform.trace import Counting
-from .._views import Shape, View, ceil_div, dense
+from .._graph import Counting, Expected
+from .._ops import Case
+from .._plan import Plan, Problem
+from .._tensors import check_distinct_elements
 from .compare import reshaped
 from .pieces import Box, boxes, for_each, raw
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._devices.cpu import thread_count
-from .._views import Shape
+from .._arrays import Shape
+from .._devices import thread_count
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from .._devices.base import Device
-from .._devices.hal import runtime_version
+from .._devices import Device, runtime_version
 from .._files import replacing
 from .._version import __version__
 from .check import Outcome

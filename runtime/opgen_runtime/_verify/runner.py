@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
-from .._cases import Case
-from .._devices.cpu import thread_count
-from .._dtypes import dtype_name
+from .._arrays import dtype_name
+from .._devices import thread_count
 from .._errors import InvalidArgument
-from .._operators import Operators
+from .._ops import Case, Operators
 from .check import Outcome, check_case, reporting_outcome
-from .host_memory import host_memory, recycling, release_idle
+from .host_buffers import host_memory, recycling, release_idle
 from .report import Report, Result
 
 # The share of the host's memory that running checks may hold together.

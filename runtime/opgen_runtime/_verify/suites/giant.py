@@ -8,19 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._cases import Case, parse_shape
-from ..._devices import get_device
-from ..._devices.base import Device
+from ..._arrays import View, dense, host_bytes
+from ..._devices import Device, get_device
 from ..._errors import DeviceError, Unimplemented
-from ..._host import host_bytes
-from ..._operators import Operators
-from ..._planning.geometry import geometry_of
-from ..._planning.rules import check_reach
-from ..._tensor import Tensor
-from ..._views import View, dense
+from ..._ops import Case, Operators, parse_shape
+from ..._plan import check_reach, geometry_of
+from ..._tensors import Tensor
 from ..check import Outcome, poison
 from ..compare import Verdict, compare, reshaped
-from ..host_memory import host_memory
+from ..host_buffers import host_memory
 from ..periodic import Period, is_summed, period_case, period_reference
 from ..runner import Check
 

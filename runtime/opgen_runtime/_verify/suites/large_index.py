@@ -8,10 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._cases import Case
 from ..._devices import get_device
-from ..._operators import Operators
-from ..._transform.trace import counting
+from ..._graph import counting
+from ..._ops import Case, Operators
 from ..check import Outcome
 from ..runner import Check
 

@@ -10,15 +10,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..._cases import Case, parse_shape
-from ..._dtypes import is_float
+from ..._arrays import Descriptor, View, is_float, logical_array
 from ..._errors import InvalidArgument, OpgenError, Unimplemented
-from ..._host import logical_array
-from ..._layouts import Descriptor
-from ..._operators import Operators
-from ..._ops.definition import Expected
-from ..._prepared import ARGUMENT_IDS
-from ..._views import View
+from ..._graph import Expected
+from ..._ops import ARGUMENT_IDS, Case, Operators, parse_shape
 from ..check import Outcome, check_case
 from ..compare import rounded
 from ..runner import Check

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..._cases import Case
-from ..._operators import OPERATORS, find_operator
+from ..._ops import OPERATORS, Case, find_operator
 from ..runner import Check, case_check
 
 

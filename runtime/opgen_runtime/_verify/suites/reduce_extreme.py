@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._cases import Case
-from ..._views import View
+from ..._arrays import View
+from ..._ops import Case
 from ..runner import Check, all_of, case_check
 
 _WITH_VALUES = dict.fromkeys(["2x242991", "4x2004", "34x3234", "57x3234"], 0)

@@ -8,9 +8,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..._cases import Case, parse_shape
-from ..._ops.definition import Expected
-from ..._views import View
+from ..._arrays import View
+from ..._graph import Expected
+from ..._ops import Case, parse_shape
 from ..compare import rounded
 from ..runner import Check, all_of, case_check
 

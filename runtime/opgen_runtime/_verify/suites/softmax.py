@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ..._cases import Case
-from ..._dtypes import FLOAT8S, FLOATS
-from ..._ops import softmax_reference
-from ..._ops.post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES
-from ..._ops.softmax import FORWARD_TYPES
-from ..._views import View
+from ..._arrays import FLOAT8S, FLOATS, View
+from ..._ops import (
+    BINARY,
+    CONDITION_TYPES,
+    ELTWISE,
+    FORWARD_TYPES,
+    MAX_POST_OPS,
+    OPERAND_TYPES,
+    Case,
+    softmax_reference,
+)
 from ..runner import Check, case_check
 
 Entries = Iterator[dict[str, Any]]

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._cases import Case
-from ..._dtypes import dtype_name, is_float
-from ..._operators import Operators
-from ..._ops.definition import Expected
-from ..._views import View
+from ..._arrays import View, dtype_name, is_float
+from ..._graph import Expected
+from ..._ops import Case, Operators
 from ..check import Outcome, check_case
 from ..runner import Check
 

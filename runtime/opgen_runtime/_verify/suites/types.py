@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
-from ..._cases import Case
-from ..._dtypes import DTYPES
+from ..._arrays import DTYPES
 from ..._errors import InvalidArgument, Unimplemented
-from ..._operators import OPERATORS, find_operator
+from ..._ops import OPERATORS, Case, find_operator
 from ..runner import Check, case_check
 
 

@@ -1,0 +1,20 @@
+"""Building bundles: recipe -> sample calls -> kernels for each target -> modules -> zip."""
+
+from .building import build, build_recipe, check_output, select
+from .processes import worker_processes
+from .recipe import Recipe, Request, blaming, read_recipe, read_targets
+from .recording import record
+
+__all__ = [
+    "Recipe",
+    "Request",
+    "blaming",
+    "build",
+    "build_recipe",
+    "check_output",
+    "read_recipe",
+    "read_targets",
+    "record",
+    "select",
+    "worker_processes",
+]

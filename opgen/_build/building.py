@@ -1,0 +1,96 @@
+"""`opgen.build`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
+from pathlib import Path
+from typing import Any
+
+from opgen_runtime._bundle import formula_text
+from opgen_runtime._devices import Target
+from opgen_runtime._errors import BundleError, InvalidArgument
+from opgen_runtime._files import replacing
+from opgen_runtime._plan import Kernel
+
+from .._jit import cached_module, in_parallel, kernel_source, operators, read_entries
+from .._progress import shown
+from .recipe import Recipe, blaming, read_recipe
+from .selection import Selection
+from .writer import bundle_bytes
+
+Job = tuple[Kernel, Target]
+
+
+def select(recipe: Recipe, progress: bool = False) -> Selection:
+    selection = Selection(recipe.targets, operators._source)
+    for request in shown(recipe.requests, len(recipe.requests), "planning ", progress):
+        selection.add(request)
+    for tuned in read_entries().values():
+        if isinstance(tuned.get("entry"), dict):
+            selection.add_tuned(tuned.get("target"), tuned["entry"])
+    return selection
+
+
+def compile_job(job: Job) -> bytes:
+    """Renders too, since that holds the GIL."""
+    kernel, target = job
+    with blaming(f"{formula_text(kernel.formula)} for {target}"):
+        return cached_module(kernel_source(kernel, target))
+
+
+def _on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[Job, bytes]]:
+    futures = {executor.submit(compile_job, job): job for job in jobs}
+    try:
+        for future in as_completed(futures):
+            yield futures.pop(future), future.result()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def check_output(output: str | os.PathLike, recipe: object = None) -> Path:
+    """Fail before the work, not after it."""
+    path = Path(output)
+    if isinstance(recipe, str | os.PathLike) and Path(recipe).resolve() == path.resolve():
+        raise InvalidArgument(f"the bundle would overwrite its recipe, {recipe}")
+    if path.exists() and not path.is_file():
+        raise InvalidArgument(f"cannot write {path}: it is not an ordinary file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InvalidArgument(f"cannot write {path}: its folder is missing or read-only")
+    return path
+
+
+def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, progress: bool = False) -> Path:
+    path = check_output(output)
+    selection = select(recipe, progress)
+    kernels = selection.kernels()
+    jobs = [(kernel, target) for target, chosen in kernels.items() for kernel in chosen]
+    done = in_parallel(compile_job, jobs) if executor is None else _on_executor(executor, jobs)
+    with contextlib.closing(done):  # type: ignore[type-var]
+        modules = dict(shown(done, len(jobs), "compiling", progress))
+    data = bundle_bytes(kernels, modules, selection.benchmarks)
+    try:
+        with replacing(path) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise BundleError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def build(
+    recipe: str | os.PathLike | Mapping[str, Any],
+    output: str | os.PathLike,
+    targets: Sequence[str] | None = None,
+    *,
+    executor: Executor | None = None,
+    progress: bool = False,
+) -> Path:
+    """Compile a recipe, given as a TOML file or as a dict, into the bundle `output`, and return its path.
+
+    `targets` replaces the recipe's own. `executor` runs the compilations, which otherwise take this machine's cores.
+    An earlier file at `output` is replaced only by a complete bundle.
+    """
+    return build_recipe(read_recipe(recipe, targets), check_output(output, recipe), executor, progress)

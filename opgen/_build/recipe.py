@@ -1,0 +1,144 @@
+"""Reading a recipe, and multiplying out its lists."""
+
+import contextlib
+import inspect
+import itertools
+import math
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opgen_runtime._bundle import Entry
+from opgen_runtime._devices import KINDS, Target
+from opgen_runtime._errors import InvalidArgument, Unimplemented, check_choice, suggestion
+from opgen_runtime._ops import find_operator
+
+from .._jit import resolve_target
+
+FORMAT = 1
+MAX_RECIPE_BYTES = 4 << 20
+MAX_COMBINATIONS = 10_000
+KEYS = ("format", "targets", "variants", "kernel")
+_NUMBER_LISTS = ("strides", "byte_strides")
+_SHAPES = ("shape", "weights", "target", "dy")
+
+
+class Request(NamedTuple):
+    """An entry without lists. `variants` limits, by kind of device, the kernels made for its `?` extents."""
+
+    where: str
+    entry: Entry
+    variants: Mapping[str, int] = {}
+
+
+class Recipe(NamedTuple):
+    targets: list[Target]
+    requests: list[Request]
+
+
+@contextlib.contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Say which part of the recipe an error is about."""
+    try:
+        yield
+    except (InvalidArgument, Unimplemented) as error:
+        raise type(error)(f"{where}: {error}") from None
+    except RecursionError:
+        raise InvalidArgument(f"{where}: it is nested too deeply") from None
+
+
+def _choices(key: str, value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return _combinations(value, ())
+    if not isinstance(value, list | tuple):
+        return [value]
+    if any(type(it) is int for it in value) and key in _SHAPES + _NUMBER_LISTS:
+        return ["x".join(map(str, value))]
+    if not value:
+        raise InvalidArgument(f"{key} is an empty list")
+    return [choice for it in value for choice in _choices(key, it)]
+
+
+def _combinations(table: Mapping[str, Any], whole: Sequence[str]) -> list[Entry]:
+    """Every list multiplies, but for the keys in `whole`, whose one value is a list."""
+    choices = [[value] if key in whole else _choices(key, value) for key, value in table.items()]
+    if (count := math.prod(map(len, choices))) > MAX_COMBINATIONS:
+        raise InvalidArgument(f"its lists multiply to {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}")
+    return [dict(zip(table, values)) for values in itertools.product(*choices)]
+
+
+def _list_keys(op: object) -> list[str]:
+    parameters = inspect.signature(find_operator(op)).parameters.values()
+    lists = [it.name for it in parameters if it.kind is it.VAR_POSITIONAL or "Sequence" in str(it.annotation)]
+    return ["out", *lists]
+
+
+def _variants(value: Any) -> dict[str, int]:
+    limits = dict(value) if isinstance(value, Mapping) else dict.fromkeys(KINDS, value)
+    for kind, limit in limits.items():
+        check_choice("kind of device in variants", kind, KINDS)
+        if type(limit) is not int or limit < 0:
+            raise InvalidArgument(f"variants is a whole number, or a table such as {{ rocm = 4 }}, not {value!r}")
+    return limits
+
+
+def _requests(where: str, table: Any, variants: Mapping[str, int]) -> Iterator[Request]:
+    with blaming(where):
+        if not isinstance(table, Mapping):
+            raise InvalidArgument("it is not a table; write [[kernel]] above its keys")
+        if "op" not in table:
+            raise InvalidArgument(f"op is missing; the keys are {', '.join(map(str, table)) or 'none'}")
+        if "targets" in table:
+            raise InvalidArgument("targets belongs at the top of the recipe, before the first [[kernel]]")
+        variants = {**variants, **_variants(table.get("variants", {}))}
+        rest = {key: value for key, value in table.items() if key not in ("op", "variants")}
+        for op in _choices("op", table["op"]):
+            for entry in _combinations(rest, _list_keys(op)):
+                yield Request(f"{where} ({op})", {"op": op, **entry}, variants)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+        if len(data) > MAX_RECIPE_BYTES:
+            raise InvalidArgument(f"a recipe has at most {MAX_RECIPE_BYTES:,} bytes")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InvalidArgument(f"cannot read it: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"a recipe is UTF-8 text, but byte {error.start} is not") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgument(f"it is not valid TOML: {error}") from None
+
+
+def read_targets(names: Any) -> list[Target]:
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list | tuple) or not names:
+        raise InvalidArgument(f'targets is a list such as ["cpu", "cuda:sm_90"], not {names!r}')
+    return sorted(set(map(resolve_target, names)))
+
+
+def read_recipe(source: str | os.PathLike | Mapping[str, Any], targets: Sequence[str] | None = None) -> Recipe:
+    """`targets` replaces the recipe's own. Without either, the target is this machine's CPU."""
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise InvalidArgument(f"a recipe is a path or a dict, not {type(source).__name__}")
+    name = "the recipe" if isinstance(source, Mapping) else str(source)
+    with blaming(name):
+        recipe = source if isinstance(source, Mapping) else _read_toml(Path(source))
+        if recipe.get("format", FORMAT) != FORMAT:
+            raise InvalidArgument(f"it has format {recipe['format']!r}, but this opgen reads format {FORMAT}")
+        for key in recipe.keys() - set(KEYS):
+            raise InvalidArgument(f"unknown key {key!r}; {suggestion(key, KEYS)}")
+        if not isinstance(tables := recipe.get("kernel"), list | tuple) or not tables:
+            raise InvalidArgument("it has no [[kernel]] entries; mind the double brackets")
+        variants = _variants(recipe.get("variants", {}))
+    with blaming("the targets" if targets else f"{name}, targets"):
+        chosen = read_targets(targets or recipe.get("targets", "cpu"))
+    everything = (it for n, table in enumerate(tables, 1) for it in _requests(f"{name}, entry {n}", table, variants))
+    requests = list(itertools.islice(everything, MAX_COMBINATIONS + 1))
+    if len(requests) > MAX_COMBINATIONS:
+        raise InvalidArgument(f"{name}: its lists multiply to more than the limit of {MAX_COMBINATIONS:,} combinations")
+    return Recipe(chosen, requests)

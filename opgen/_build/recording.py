@@ -1,0 +1,66 @@
+"""`opgen.record`."""
+
+import contextlib
+import copy
+import os
+import tomllib
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from opgen_runtime._bundle import Entry, entry_of_call, entry_text, formula_key, problem_key, toml_value
+from opgen_runtime._devices import get_device
+from opgen_runtime._errors import OpgenError
+from opgen_runtime._files import replacing
+from opgen_runtime._ops import Case, map_leaves, observers
+from opgen_runtime._tensors import Tensor, as_array, library_of
+
+from .recipe import FORMAT, read_targets
+
+
+class Recording:
+    """The distinct calls made so far, as recipe entries. Iterate over it to see them."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple, Entry] = {}
+        self._devices: set[str] = set()
+
+    def _hear(self, op: str, positional: tuple, keywords: dict[str, Any]) -> None:
+        arguments: list[Any] = []
+        map_leaves(arguments.append, [*positional, *keywords.values()])
+        arrays = [as_array("an argument", it) if library_of(type(it)) else it for it in arguments]  # type: ignore[arg-type]
+        homes = [it.device for it in arrays if isinstance(it, Tensor)]
+        self._devices.add(keywords.get("device") or (homes[0] if homes else "cpu"))
+        try:
+            entry = tomllib.loads(entry_text(entry_of_call(op, positional, keywords)))["kernel"][0]
+            problems = Case.from_entry(entry).planned()[0].problems
+        except OpgenError as error:  # The call itself has succeeded, so the program goes on.
+            warnings.warn(f"a call of {op} is left out of the recording: {error}", stacklevel=3)
+            return
+        # Calls that differ only in run-time numbers, such as a scale, share an entry.
+        self._entries.setdefault(tuple((formula_key(it.formula), problem_key(it)) for it in problems), entry)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(copy.deepcopy(list(self._entries.values())))
+
+    def save(self, path: str | os.PathLike, targets: Sequence[str] | None = None) -> None:
+        """Write the recipe. Its targets are by default those of the devices that the calls ran on."""
+        used = [str(get_device(name).targets[0]) for name in self._devices or ["cpu"]]
+        header = f"format = {FORMAT}\ntargets = {toml_value([*map(str, read_targets(targets or used))])}\n"
+        with replacing(Path(path)) as file:
+            file.write("\n".join([header, *map(entry_text, self)]).encode())
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Recording]:
+    """Note every operator call that any thread makes within the block; `save` writes their recipe."""
+    recording = Recording()
+    observers.append(recording._hear)
+    try:
+        yield recording
+    finally:
+        observers.remove(recording._hear)

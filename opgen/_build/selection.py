@@ -1,0 +1,223 @@
+"""Choosing the kernels of a bundle, with the calls that will verify them. Compiles nothing."""
+
+import collections
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from opgen_runtime._bundle import MAX_KERNELS, Entry, likeness, objection, problem_key
+from opgen_runtime._devices import KINDS, Target
+from opgen_runtime._errors import InvalidArgument, Unimplemented
+from opgen_runtime._launch import KernelSource
+from opgen_runtime._ops import Case
+from opgen_runtime._plan import Geometry, Kernel, Problem, Spread, check_reach, general_kernel, geometry_of
+
+from . import ladder, patterns
+from .recipe import Request, blaming
+
+WITNESSES = 3
+WITNESS_ELEMENTS = 2**17
+# A fixed shape up to this size is verified as it is.
+EXACT_WITNESS_ELEMENTS = 2**22
+
+
+class Call(NamedTuple):
+    """One problem of a sample entry."""
+
+    entry: Entry
+    weight: float
+    problem: Problem
+    geometry: Geometry
+
+    @property
+    def size(self) -> int:
+        return max(self.geometry.reach, math.prod(self.problem.shape))
+
+
+class Wanted(NamedTuple):
+    witnesses: list[Entry]
+    pins: dict[str, Spread]
+
+
+def calls_of(entry: Entry, weight: float = 1.0) -> list[Call]:
+    """The problems of an entry. Filling and the like, which come beside its own, get no weight."""
+    case = Case.from_entry(entry)
+    problems = case.planned()[0].problems
+    return [Call(entry, weight * (it.formula.op != "fill"), it, geometry_of(it)) for it in problems]
+
+
+def _sample_calls(entry: Entry) -> list[Call]:
+    flat, calls, errors, valid = False, [], [], False
+    with contextlib.suppress(InvalidArgument, Unimplemented):
+        geometries = [call.geometry for call in calls_of(ladder.typical(entry))]
+        flat = entry.get("axis") != patterns.ANY and all(it.rows == 1 == len(it.swept) for it in geometries)
+    for sample in ladder.samples(entry, flat):
+        try:
+            calls += calls_of(*sample)
+            valid = True
+        except (InvalidArgument, Unimplemented) as error:
+            errors.append(error)
+    if not valid:
+        raise errors[-1]
+    return calls
+
+
+def _spread_out(items: Sequence[Call], count: int) -> list[Call]:
+    """The last item, and others evenly spaced before it."""
+    return [items[at] for at in sorted({len(items) * (n + 1) // count - 1 for n in range(count)} - {-1})]
+
+
+def _witnesses(kernel: Kernel, target: Target, own: Sequence[Call], small: Sequence[Call]) -> list[Entry]:
+    """Small calls that fit the kernel, at best those that the rules give to it."""
+    chosen = _spread_out(sorted((it for it in own if 1 < it.size <= WITNESS_ELEMENTS), key=_size), WITNESSES)
+    for call in small:
+        if len(chosen) == WITNESSES:
+            break
+        alike = call.problem.formula == kernel.formula and call.geometry.column == kernel.schedule.column
+        if alike and call not in chosen and not objection(kernel, call.geometry, target):
+            chosen.append(call)
+    return [call.entry for call in chosen or [min(own, key=_size)]]
+
+
+def _size(call: Call) -> int:
+    return call.size
+
+
+def _most_useful(own: Mapping[Kernel, Sequence[Call]], limit: int, target: Target) -> list[Kernel]:
+    """Greedily, the kernels that bring the calls closest to the speed of their own."""
+    probes = [
+        (wanted, call.geometry, sum(it.weight for it in calls) / len(some))
+        for wanted, calls in own.items()
+        for some in [_spread_out(calls, 6)]
+        for call in some
+    ]
+
+    def worth(kernel: Kernel, wanted: Kernel, geometry: Geometry) -> float:
+        fits = kernel.formula == wanted.formula and not objection(kernel, geometry, target)
+        return math.log(max(1, 50 * likeness(kernel, wanted))) if fits else 0
+
+    worths = {it: [weight * worth(it, wanted, geometry) for wanted, geometry, weight in probes] for it in own}
+    chosen, best = [], [0.0] * len(probes)
+    for _ in range(limit):
+        chosen.append(max(worths, key=lambda kernel: math.fsum(map(max, best, worths[kernel]))))
+        best = list(map(max, best, worths.pop(chosen[-1])))
+    return chosen
+
+
+def _general(call: Call, target: Target) -> Kernel:
+    """With a loop for each axis, since strides decide which of them merge."""
+    problem = call.problem
+    kernel, swept = general_kernel(problem.formula, call.geometry, target, 1), len(problem.reduced)
+    return kernel._replace(
+        kept_rank=max(kernel.kept_rank, len(problem.shape) - swept), swept_rank=max(kernel.swept_rank, swept)
+    )
+
+
+def _conversions(request: Request) -> Iterable[Request]:
+    """What `asarray(x, layout=...)` needs to give an input the layout that the entry names."""
+    entry = request.entry
+    tables = [it for value in entry.values() for it in (value if isinstance(value, list) else [value])]
+    for table in (entry, *(it for it in tables if isinstance(it, Mapping))):
+        if table.get("layout", "any") != "any" and (shape := table.get("shape", entry.get("shape"))):
+            dtype = table.get("dtype", entry.get("dtype", "f32"))
+            conversion = {"op": "reorder", "shape": shape, "dtype": dtype, "out_layout": table["layout"]}
+            yield Request(request.where, conversion, dict.fromkeys(KINDS, 2))
+
+
+class Selection:
+    """The kernels of each target. `source` is asked for each, so that tuned choices count."""
+
+    def __init__(self, targets: Sequence[Target], source: KernelSource) -> None:
+        self._source, self._seen = source, set[str]()
+        self._kernels: dict[Target, dict[Kernel, Wanted]] = {target: {} for target in targets}
+        # The general kernel of the highest ranks so far, by what else it fixes.
+        self._general: dict[tuple[Target, Kernel], tuple[Kernel, list[Entry]]] = {}
+        self.benchmarks: list[Entry] = []
+
+    def add(self, request: Request) -> None:
+        with blaming(request.where):
+            if self._add(request):
+                entry = request.entry
+                self.benchmarks += [ladder.typical(entry)] if patterns.is_open(entry) else patterns.fixed_entries(entry)
+            for conversion in _conversions(request):
+                self._add(conversion)
+        if sum(map(len, self._kernels.values())) > MAX_KERNELS:
+            raise InvalidArgument(f"{request.where}: the bundle would pass the limit of {MAX_KERNELS:,} kernels")
+
+    def _add(self, request: Request) -> bool:
+        """Whether the request is new."""
+        key = json.dumps(request.entry, sort_keys=True, default=repr)
+        if key in self._seen:
+            return False
+        self._seen.add(key)
+        if patterns.is_open(request.entry):
+            self._add_open(_sample_calls(request.entry), request.variants)
+        else:
+            for entry in patterns.fixed_entries(request.entry):
+                for call in calls_of(entry):
+                    self._pin(call, self._kernels)
+        return True
+
+    def add_tuned(self, target_name: object, entry: Entry) -> None:
+        """Pin a tuned problem if the recipe has its formula with run-time extents."""
+        formulas = {kind.formula for _, kind in self._general}
+        with contextlib.suppress(InvalidArgument, Unimplemented):  # The tuning file may be older than the operator.
+            for call in calls_of(entry):
+                if call.weight and call.problem.formula in formulas:
+                    self._pin(call, [target for target in self._kernels if str(target) == target_name])
+
+    def _wanted(self, target: Target, kernel: Kernel, witnesses: Iterable[Entry]) -> Wanted:
+        wanted = self._kernels[target].setdefault(kernel, Wanted([], {}))
+        wanted.witnesses.extend(it for it in witnesses if len(wanted.witnesses) < WITNESSES)
+        return wanted
+
+    def _pin(self, call: Call, targets: Iterable[Target]) -> None:
+        smaller = [call]
+        for entry in patterns.shrinking(call.entry):
+            if smaller[-1].size <= EXACT_WITNESS_ELEMENTS:
+                break
+            with contextlib.suppress(InvalidArgument, Unimplemented):
+                smaller += [it for it in calls_of(entry) if it.problem.formula == call.problem.formula]
+        for target in targets:
+            check_reach(call.problem.formula, call.geometry, target)
+            kernel, spread, _ = self._source.choose(call.problem, call.geometry, [target])
+            witness = next((it for it in reversed(smaller) if not objection(kernel, it.geometry, target)), call)
+            self._wanted(target, kernel, [witness.entry]).pins[problem_key(call.problem)] = spread
+
+    def _add_open(self, calls: Sequence[Call], variants: Mapping[str, int]) -> None:
+        small = sorted((it for it in calls if it.size <= WITNESS_ELEMENTS), key=lambda it: -it.geometry.length)
+        for target in self._kernels:
+            own: dict[Kernel, list[Call]] = collections.defaultdict(list)
+            for call in calls:
+                with contextlib.suppress(Unimplemented):
+                    if call.weight:
+                        check_reach(call.problem.formula, call.geometry, target)
+                        own[self._source.choose(call.problem, call.geometry, [target]).kernel].append(call)
+            limit = variants.get(target.kind, len(own))
+            for kernel in own if len(own) <= limit else _most_useful(own, limit, target):
+                self._wanted(target, kernel, _witnesses(kernel, target, own[kernel], small))
+            self._add_general(target, [it for it in calls if not it.weight] + small[:1])
+
+    def _add_general(self, target: Target, calls: Sequence[Call]) -> None:
+        groups = collections.defaultdict(list)
+        for call in calls:
+            kernel = _general(call, target)
+            groups[kernel._replace(kept_rank=0, swept_rank=0)].append((kernel, call))
+        for kind, members in groups.items():
+            before, witnesses = self._general.get((target, kind), (kind, []))
+            kernels = [before, *(kernel for kernel, _ in members)]
+            widest = kind._replace(
+                kept_rank=max(it.kept_rank for it in kernels), swept_rank=max(it.swept_rank for it in kernels)
+            )
+            by_size = sorted((call for _, call in members), key=_size)
+            small = [it for it in by_size if it.size <= WITNESS_ELEMENTS] or by_size[:1]
+            deepest = max(small, key=lambda it: len(it.geometry.kept) + len(it.geometry.swept))
+            fresh = [it.entry for it in (deepest, *_spread_out(small, WITNESSES))]
+            self._general[target, kind] = widest, fresh if widest != before else witnesses
+
+    def kernels(self) -> dict[Target, dict[Kernel, Wanted]]:
+        for (target, _), (kernel, witnesses) in self._general.items():
+            self._wanted(target, kernel, ()).witnesses[:] = witnesses
+        return self._kernels

@@ -1,1 +1,0 @@
-"""Building bundles: recipe -> sample calls -> kernels for each target -> modules -> zip."""

@@ -1,1 +1,0 @@
-"""Front ends for oneDNN's and MIOpen's own test commands. Each turns upstream's text into cases."""

@@ -1,0 +1,79 @@
+"""The three ways in which a call is stated to the compiler."""
+
+import functools
+from typing import Any
+
+from opgen_runtime._devices import Device, Target
+from opgen_runtime._errors import Unimplemented, check_choice
+from opgen_runtime._launch import Step
+from opgen_runtime._ops import Case, Operators
+from opgen_runtime._plan import Plan, check_reach, geometry_of
+
+from .._codegen import Statement, linalg_form, stablehlo_form
+from ..compile import Source, target_flags
+from .cache import cached_module
+from .compiler import Compiler, kernel_source, operators
+from .plain_step import PlainStep
+
+FORMS = ("scheduled", "linalg", "stablehlo")
+
+_PLAIN_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-opt-const-eval=false")
+# NumPy's memory is not aligned as IREE's own is.
+_HOST_FLAGS = ("--iree-stream-resource-min-offset-alignment=1",)
+
+
+def _statements(plan: Plan) -> list[Statement]:
+    return [Statement(problem, plan.inputs + plan.outputs + plan.temporaries) for problem in plan.problems]
+
+
+def _plain_form(statement: Statement, form: str, target: Target, launcher: str | None) -> str:
+    if form == "stablehlo":
+        return stablehlo_form(statement, launcher)
+    return linalg_form(statement, launcher, unrolled=target.kind == "vulkan")
+
+
+def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statement, Source]]:
+    if form == "stablehlo" and target.kind == "vulkan":
+        raise Unimplemented("the StableHLO form is not accurate on Vulkan, whose own exp and log it would use")
+    for problem in plan.problems:
+        check_reach(problem.formula, geometry_of(problem), target)
+    flags = target_flags(target) + _PLAIN_FLAGS + _HOST_FLAGS * (not target.is_gpu)
+    launcher = "gpu" if target.is_gpu else "cpu"
+    return [(it, Source(_plain_form(it, form, target, launcher), flags)) for it in _statements(plan)]
+
+
+class _PlainOperators(Operators):
+    def __init__(self, form: str) -> None:
+        super().__init__(Compiler())
+        self._form = form
+
+    def _steps(self, plan: Plan, device: Device) -> list[Any]:
+        super()._steps(plan._replace(problems=()), device)  # Forgets what was loaded before a fork.
+        return [
+            PlainStep(statement.ports, device.load(cached_module(source), False))
+            for statement, source in _plain_sources(plan, self._form, device.targets[0])
+        ]
+
+
+@functools.cache
+def operators_for(form: str) -> Operators:
+    """An engine whose calls run through the form. What the form cannot express raises `Unimplemented`."""
+    form = check_choice("form", form, FORMS)
+    return operators if form == "scheduled" else _PlainOperators(form)
+
+
+def sources(case: Case, form: str, target: Target) -> list[Source]:
+    """What is compiled when the case runs through the form: one source for each launch."""
+    form, (plan, _) = check_choice("form", form, FORMS), case.planned()
+    if form != "scheduled":
+        return [source for _, source in _plain_sources(plan, form, target)]
+    choices = (Step(problem, Compiler(), [target]).choice for problem in plan.problems)
+    return [kernel_source(choice.kernel, choice.target) for choice in choices]
+
+
+def modules(case: Case, form: str, target: Target) -> list[str]:
+    """The MLIR of each launch. A plain form is the same for all targets, and comes without opgen's launcher."""
+    form = check_choice("form", form, FORMS)
+    if form == "scheduled":
+        return [source.ir for source in sources(case, form, target)]
+    return [_plain_form(statement, form, target, None) for statement in _statements(case.planned()[0])]

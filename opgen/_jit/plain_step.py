@@ -1,0 +1,43 @@
+"""Running a plain form on the arrays of a call."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opgen_runtime._arrays import DTYPES
+from opgen_runtime._devices import Device, Gpu, Memory, Runner
+
+from .._codegen import Port
+
+
+def _buffer(port: Port, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> Memory:
+    if port.role == "scalar":
+        return device.constant(np.array([DTYPES[port.dtype].type(scalars[port.source])]).view(np.uint8))
+    if port.role == "output" and port.view is not None:
+        return memories[port.source]
+    buffer = device.allocate(port.nbytes)
+    if port.role == "input":
+        device.copy(memories[port.source], port.start, buffer, 0, port.nbytes)
+    return buffer
+
+
+class PlainStep:
+    """IREE takes tensors to be aligned and distinct, so their bytes go through buffers of their own."""
+
+    def __init__(self, ports: Sequence[Port], runner: Runner) -> None:
+        self._ports, self._runner = ports, runner
+        self.workspace_bytes = sum(port.nbytes for port in ports if port.role != "output" or port.view is None)
+        self._starts = [port.start for port in ports if port.role == "output" and port.view is not None]
+
+    def run(self, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> None:
+        buffers = [_buffer(port, device, memories, scalars) for port in self._ports]
+        # The module orders its own work and waits for it, but knows nothing of what was queued before.
+        device.synchronize()
+        # It also allocates, for which CUDA needs a current context.
+        with device._current() if isinstance(device, Gpu) else contextlib.nullcontext():
+            self._runner(buffers, self._starts)
+        for port, buffer in zip(self._ports, buffers):
+            if not port.is_argument:
+                device.copy(buffer, 0, memories[port.source], port.start, port.nbytes)

@@ -1,0 +1,71 @@
+"""The tuning file: for problems that `opgen tune` has timed, the schedule that won."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from opgen_runtime._devices import Target
+from opgen_runtime._errors import InvalidArgument
+from opgen_runtime._files import replacing
+from opgen_runtime._launch import Choice
+from opgen_runtime._plan import ALIGNMENT, NARROW_REACH, Formula, Geometry, Schedule
+
+from .alternatives import candidates
+from .cache import cache_directory
+
+TUNING_FORMAT = 1
+
+
+def tuning_path() -> Path:
+    return Path(os.environ.get("OPGEN_TUNING_FILE") or cache_directory() / "tuning.json").expanduser()
+
+
+def problem_key(formula: Formula, geometry: Geometry, target: Target) -> str:
+    """Of where the arrays start, only the alignment counts."""
+    placed = geometry._replace(
+        offsets=tuple(it % ALIGNMENT for it in geometry.offsets), reach=geometry.reach > NARROW_REACH
+    )
+    return hashlib.sha256(json.dumps([str(target), formula, placed]).encode()).hexdigest()[:32]
+
+
+def _described(choice: Choice) -> dict[str, Any]:
+    return choice.kernel.schedule._asdict() | choice.spread._asdict()
+
+
+def read_entries() -> dict[str, dict[str, Any]]:
+    path = tuning_path()
+    try:
+        stored = json.loads(path.read_bytes())
+        version, entries = stored["format"], stored["entries"]
+        if version == TUNING_FORMAT:
+            return {key: {**entry, "schedule": dict(entry["schedule"])} for key, entry in entries.items()}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InvalidArgument(f"{path} is not a tuning file ({error!r}); delete it or tune again") from None
+    raise InvalidArgument(f"{path} has format {version!r}, and this opgen reads format {TUNING_FORMAT}")
+
+
+def tuned_choice(
+    entries: dict[str, dict[str, Any]], formula: Formula, geometry: Geometry, target: Target
+) -> Choice | None:
+    """Only a schedule that the tuner could have picked is believed, so that no edit can make a result wrong."""
+    entry = entries.get(problem_key(formula, geometry, target)) if entries else None
+    if entry is None:
+        return None
+    stored = Schedule._field_defaults | entry["schedule"]  # The file may be older than a field.
+    return next((it for it in candidates(formula, geometry, target) if _described(it) == stored), None)
+
+
+def save_choice(geometry: Geometry, choice: Choice, notes: dict[str, Any]) -> None:
+    path = tuning_path()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    entry = {"target": str(choice.target), **notes, "schedule": _described(choice)}
+    with FileLock(f"{path}.lock"):
+        entries = read_entries() | {problem_key(choice.kernel.formula, geometry, choice.target): entry}
+        with replacing(path) as file:
+            file.write(json.dumps({"format": TUNING_FORMAT, "entries": entries}, indent=1).encode() + b"\n")

@@ -1,0 +1,60 @@
+"""From a formula to its arithmetic for one element."""
+
+from .elements import bits_type, converted_without_f16c, narrow, narrow_word, value_type, widen
+from .maths import expand
+from .maths.strict import after
+from .program import Program, leaves
+from .reducers import Kind, Over, Reducer, State, combine, identity
+from .values import (
+    Operand,
+    Value,
+    bit_width,
+    broadcast,
+    call,
+    constant,
+    elementwise,
+    maximum,
+    minimum,
+    pack,
+    parameter,
+    postorder,
+    select,
+    substitute,
+    typed,
+    unpack,
+)
+
+__all__ = [
+    "Kind",
+    "Operand",
+    "Over",
+    "Program",
+    "Reducer",
+    "State",
+    "Value",
+    "after",
+    "bit_width",
+    "bits_type",
+    "broadcast",
+    "call",
+    "combine",
+    "constant",
+    "converted_without_f16c",
+    "elementwise",
+    "expand",
+    "identity",
+    "leaves",
+    "maximum",
+    "minimum",
+    "narrow",
+    "narrow_word",
+    "pack",
+    "parameter",
+    "postorder",
+    "select",
+    "substitute",
+    "typed",
+    "unpack",
+    "value_type",
+    "widen",
+]

@@ -1,0 +1,105 @@
+"""What the other functions are built from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opgen_runtime._devices import Target
+
+from ..elements import ptx
+from ..values import Value, call, constant, elementwise, parameter, select
+
+__all__ = ["copysign", "fma", "opaque", "reciprocal"]
+
+
+class Format(NamedTuple):
+    """A float type's fields, and the signed integer of its width."""
+
+    mantissa: int
+    bias: int
+    integer: str
+
+    @classmethod
+    def of(cls, value: Value) -> "Format":
+        return cls(23, 127, "s32") if value.type == "f32" else cls(52, 1023, "s64")
+
+
+def hardware(target: Target | None, value: Value, instruction: str, intrinsic: str) -> Value | None:
+    """A special-function instruction, where there is one that is good to about an ulp. It flushes subnormals."""
+    if target is None or value.type != "f32":
+        return None
+    if target.arch == "nvidia" and intrinsic == "exp2":  # Vulkan promises less, but this driver uses CUDA's.
+        return call("opaque", elementwise("spirv_exp2", (value,), "f32"))
+    if target.kind == "cuda":
+        return ptx(f"{instruction}.approx.ftz.f32 $0, $1;", "=f,f", "f32", value)
+    if target.kind == "rocm":
+        return elementwise("intrinsic", (value,), "f32", f"llvm.amdgcn.{intrinsic}.f32")
+    return None
+
+
+def fma(target: Target | None, a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c`, fused if that is fast. Nothing may depend on which."""
+    if target is None or target.arch == "x86-64-v2":
+        return a * b + c
+    return elementwise("fma", (a, b, c), a.type)
+
+
+def opaque(target: Target | None, value: Value) -> Value:
+    """The value, hidden from Vulkan's drivers, which would otherwise simplify `(a + b) - a` to `b`."""
+    if target is not None and target.kind != "vulkan":
+        return value
+    bits = f"u{value.bits}"
+    return (value.reinterpret(bits) ^ parameter("zero", bits)).reinterpret(value.type)
+
+
+def reciprocal(target: Target | None, value: Value) -> Value:
+    """Of a value whose magnitude is far from both ends of the range, or is 0."""
+    fast = hardware(target, value, "rcp", "rcp")
+    return 1 / value if fast is None else fast
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The coefficients start with the constant one."""
+    total = constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = call("fma", total, x, coefficient)
+    return total
+
+
+def copysign(target: Target | None, magnitude: Value, sign: Value) -> Value:
+    bits, top = f"u{sign.bits}", 2 ** (sign.bits - 1)
+    return (magnitude.reinterpret(bits) & top - 1 | sign.reinterpret(bits) & top).reinterpret(sign.type)
+
+
+def has_sign(value: Value) -> Value:
+    """True for -0.0 too."""
+    return value.reinterpret(Format.of(value).integer) < 0
+
+
+def magnitude_bits(value: Value) -> Value:
+    """An integer in the order of |value|, with NaN last. Unlike the float, it is never flushed to zero."""
+    return value.reinterpret(Format.of(value).integer) & 2 ** (value.bits - 1) - 1
+
+
+def clamp(value: Value, lowest: float, highest: float) -> Value:
+    """Keeps a NaN."""
+    return select(value < lowest, lowest, select(value > highest, highest, value))
+
+
+def power_of_two(exponent: Value, type: str) -> Value:
+    """For a normal exponent; the one below those gives 0."""
+    format = Format.of(constant(0, type))
+    return ((exponent + format.bias) << format.mantissa).reinterpret(type)
+
+
+def scale(value: Value, exponent: Value) -> Value:
+    """value * 2^exponent, for up to twice a normal exponent."""
+    half = exponent >> 1
+    return call("opaque", value * power_of_two(half, value.type)) * power_of_two(exponent - half, value.type)
+
+
+def normalized_bits(value: Value) -> Value:
+    """`magnitude_bits` as if the exponent field went on below 1, in place of the subnormals."""
+    format, bits = Format.of(value), magnitude_bits(value)
+    fraction = (bits | format.bias << format.mantissa).reinterpret(value.type) - 1
+    small = fraction.reinterpret(format.integer) - (format.bias - 1 << format.mantissa)
+    return select(bits < 1 << format.mantissa, small, bits)

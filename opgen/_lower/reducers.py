@@ -1,0 +1,222 @@
+"""The ways in which a row becomes one state. Every schedule runs every reducer."""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from opgen_runtime._devices import Target
+
+from .maths.exponential import exp_parts
+from .values import Value, bit_width, call, constant, is_nan, maximum, minimum, select, unpack
+
+State = Sequence[Value]
+Kind = Literal["add", "min", "max"]
+# Combines one value for each of some states. How far that reaches (a thread, a team) is the schedule's affair.
+Over = Callable[[Kind, Sequence[Value]], Value]
+# Which of those states count; None means yes.
+Masks = Sequence[Value | None]
+
+
+def identity(kind: Kind, type: str) -> Value:
+    if kind == "add":
+        return constant(0, type)
+    if type[0] == "f":
+        return constant(math.inf if kind == "min" else -math.inf, type)
+    lowest = -(2 ** (bit_width(type) - 1)) if type[0] == "s" else 0
+    return constant(lowest - (kind == "min"), type)  # One below the lowest wraps to the highest.
+
+
+def combine(kind: Kind, values: Sequence[Value]) -> Value:
+    """As a balanced tree, which keeps a sum's error small."""
+    if len(values) == 1:
+        return values[0]
+    left, right = combine(kind, values[: len(values) // 2]), combine(kind, values[len(values) // 2 :])
+    return left + right if kind == "add" else minimum(left, right) if kind == "min" else maximum(left, right)
+
+
+class Reducer(abc.ABC):
+    """An element lifts to a state of at most four fields, and states fold into one in any grouping.
+
+    A loop keeps running values instead: `start`, a `step` for each turn's states, then `finish`.
+    """
+
+    # Whether stepping through a few states is cheaper than folding them.
+    prefers_steps = False
+
+    @abc.abstractmethod
+    def lift(self, terms: Sequence[Value]) -> State: ...
+
+    @abc.abstractmethod
+    def fold(self, states: Sequence[State], over: Over) -> State: ...
+
+    @abc.abstractmethod
+    def start(self, model: State, target: Target) -> State:
+        """`model` is a state, for its types."""
+
+    @abc.abstractmethod
+    def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
+        """`over` applies the masks itself."""
+
+    @abc.abstractmethod
+    def finish(self, running: State) -> State: ...
+
+
+def _add_compensated(total: Value, lost: Value, addend: Value) -> list[Value]:
+    """Add, and keep what the rounding loses, so that the error does not grow with the number of turns."""
+    new_total = call("opaque", total + addend)
+    taken = call("opaque", new_total - total)
+    missing = call("opaque", total - call("opaque", new_total - taken)) + call("opaque", addend - taken)
+    return [new_total, lost + missing]
+
+
+def _settle(total: Value, lost: Value) -> Value:
+    # Once a total is infinite, what it lost is NaN.
+    return select(is_nan(lost), total, total + lost)
+
+
+class Plain(Reducer):
+    """Each term under one of add, min and max. Terms are 32 or 64 bits wide; a NaN may get lost in min or max."""
+
+    def __init__(self, kind: Kind = "add") -> None:
+        self.kind = kind
+
+    def _compensates(self, state: State) -> bool:
+        return self.kind == "add" and state[0].is_float
+
+    def lift(self, terms: Sequence[Value]) -> State:
+        return terms
+
+    def fold(self, states: Sequence[State], over: Over) -> State:
+        return [over(self.kind, column) for column in zip(*states)]
+
+    def start(self, model: State, target: Target) -> State:
+        return [identity(self.kind, it.type) for it in model for _ in range(1 + self._compensates(model))]
+
+    def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
+        partials = self.fold(states, over)
+        if not self._compensates(running):
+            return [combine(self.kind, pair) for pair in zip(running, partials)]
+        return [it for trio in zip(running[::2], running[1::2], partials) for it in _add_compensated(*trio)]
+
+    def finish(self, running: State) -> State:
+        return [*map(_settle, running[::2], running[1::2])] if self._compensates(running) else running
+
+
+def exp_origin(top: Value) -> Value:
+    """What to subtract before exp. Subtracting a maximum of -inf would turn masked entries into NaN."""
+    return select(top.eq(-math.inf), 0, top)
+
+
+class ExpSum(Reducer):
+    """The state is the maximum and the sum of `exp(x - exp_origin(maximum))`.
+
+    With `below`, a third field leaves the maxima out of that sum: log1p of it is accurate where the
+    logarithm of a sum near 1 is not.
+    """
+
+    def __init__(self, below: bool = False) -> None:
+        self.below = below
+
+    def lift(self, terms: Sequence[Value]) -> State:
+        (x,) = terms
+        return [x, constant(1, x.type), constant(0, x.type)][: 2 + self.below]
+
+    def _sums(self, top: Value, states: Sequence[State], over: Over) -> list[Value]:
+        shifts = [state[0] - exp_origin(top) for state in states]
+        totals = [state[1] * call("exp_nonpositive", shift) for state, shift in zip(states, shifts)]
+        if not self.below:
+            return [over("add", totals)]
+        belows = [select(shift < 0, total, state[2]) for state, shift, total in zip(states, shifts, totals)]
+        return [over("add", totals), over("add", belows)]
+
+    def fold(self, states: Sequence[State], over: Over) -> State:
+        top = over("max", [state[0] for state in states])
+        return [top, *self._sums(top, states, over)]
+
+    def start(self, model: State, target: Target) -> State:
+        return [identity("max", model[0].type), *[constant(0, model[0].type)] * (2 + 2 * self.below)]
+
+    def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
+        old_top, total, lost, *below = running
+        top = maximum(over("max", [state[0] for state in states]), old_top)
+        shift = old_top - exp_origin(top)
+        # On slowly rising data, multiplying by a rounded exp(shift) would repeat one error every turn.
+        power, excess = exp_parts(shift)
+        olds = [(total, lost)]
+        if self.below:
+            olds.append((select(shift < 0, total, below[0]), select(shift < 0, lost, below[1])))
+        following = [top]
+        for (old, old_lost), partial in zip(olds, self._sums(top, states, over)):
+            scaled, scaled_lost = old * power, old_lost * power
+            addend = call("fma", scaled, excess, partial)
+            following += _add_compensated(scaled, call("fma", scaled_lost, excess, scaled_lost), addend)
+        return following
+
+    def finish(self, running: State) -> State:
+        return [running[0], *(total + lost for total, lost in zip(running[1::2], running[2::2]))]
+
+
+class Extreme(Reducer):
+    """The state is the largest or smallest value and its position. The first of a tie or a NaN wins.
+
+    Floats are compared as integers where the hardware would flush their subnormals; `subnormals` says
+    that the values may have any.
+    """
+
+    prefers_steps = True
+
+    def __init__(self, largest: bool, subnormals: bool = True) -> None:
+        self.kind: Kind = "max" if largest else "min"
+        self.subnormals = subnormals
+
+    def _beats(self, challenger: Value, holder: Value) -> Value:
+        return challenger > holder if self.kind == "max" else challenger < holder
+
+    def _key(self, value: Value) -> Value:
+        """An integer in the value's order, equal for both zeros, and unbeatable for NaN."""
+        if not value.is_float:
+            return value
+        bits, highest = value.reinterpret(f"s{value.bits}"), 2 ** (value.bits - 1) - 1
+        magnitude = bits & highest
+        key = select(bits < 0, -magnitude, magnitude)
+        return select(is_nan(value), highest if self.kind == "max" else -highest, key)
+
+    def lift(self, terms: Sequence[Value]) -> State:
+        value, position = terms
+        return [value.to("s32") if value.bits < 32 else value, position]
+
+    def fold(self, states: Sequence[State], over: Over) -> State:
+        keys, model = [self._key(value) for value, _ in states], states[0][0]
+        best = over(self.kind, keys)
+        # The sign rides in the position's lowest bit, since the key has lost that of a zero.
+        signs = [(value.reinterpret(best.type) < 0).to(position.type) for value, position in states]
+        tags = [select(key.eq(best), state[1] * 2 + sign, -1) for key, state, sign in zip(keys, states, signs)]
+        tag = over("min", tags)
+        if not model.is_float:
+            return [best, tag >> 1]
+        return [(abs(best) | tag.to(best.type) << model.bits - 1).reinterpret(model.type), tag >> 1]
+
+    def start(self, model: State, target: Target) -> State:
+        # If nothing beats the starting value then the whole row equals it, and position 0 is right.
+        worst = identity(self.kind, model[0].type)
+        keyed = worst.is_float and self.subnormals and target.kind not in ("cuda", "rocm")
+        return [worst, constant(0, model[1].type), *[self._key(worst)] * keyed]
+
+    def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
+        for state, mask in zip(states, masks):
+            lanes = zip(*map(unpack, state)) if running[0].lanes == 1 else [tuple(state)]
+            for value, position in lanes:
+                challenger = [value, position, self._key(value)][: len(running)]
+                if len(running) == 3:
+                    wins = self._beats(challenger[2], running[2])
+                elif value.is_float:
+                    wins = (self._beats(value, running[0]) | is_nan(value) | is_nan(running[0])) & ~is_nan(running[0])
+                else:
+                    wins = self._beats(value, running[0])
+                wins = wins if mask is None else wins & mask
+                running = [select(wins, new, old) for new, old in zip(challenger, running)]
+        return running
+
+    def finish(self, running: State) -> State:
+        return running[:2]

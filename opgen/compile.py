@@ -1,0 +1,142 @@
+"""MLIR text and flags in, module bytes out. The one module that touches IREE's compiler."""
+
+import atexit
+import contextlib
+import functools
+import importlib.metadata
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError
+from typing import NamedTuple
+
+from opgen_runtime._devices import Target
+from opgen_runtime._errors import CompileError, InvalidArgument
+from opgen_runtime._fork import no_fork
+
+DEFAULT_TIME_LIMIT = 120.0
+MAX_TIME_LIMIT = 86400
+
+_VULKAN_CHIPS = {"llvmpipe": "llvmpipe", "nvidia": "ampere", "amd": "rdna2"}
+# The scheduled form starts where IREE's tensor passes end; skipping them saves two thirds of the time.
+SCHEDULED_FLAGS = ("--compile-from=stream",)
+
+_running: dict[subprocess.Popen, threading.Thread] = {}
+_stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class Source(NamedTuple):
+    """All that decides a module, apart from the compiler's version."""
+
+    ir: str
+    flags: tuple[str, ...]
+
+
+def target_flags(target: Target) -> tuple[str, ...]:
+    if target.kind == "cpu":
+        machine, cpu = ("aarch64", "generic") if target.arch == "aarch64" else ("x86_64", target.arch)
+        return (
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-triple={machine}-unknown-unknown-eabi-elf",
+            f"--iree-llvmcpu-target-cpu={cpu}",
+            "--iree-llvmcpu-debug-symbols=false",
+        )
+    if target.kind == "cuda":
+        # IREE rejects sm_90 and sm_100. The kernels use nothing newer, and the driver translates PTX for its chip.
+        return ("--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80", "--iree-cuda-target-features=+ptx76")
+    if target.kind == "rocm":
+        return "--iree-hal-target-device=hip", f"--iree-rocm-target={target.arch}"
+    return "--iree-hal-target-device=vulkan", f"--iree-vulkan-target={_VULKAN_CHIPS[target.arch]}"
+
+
+@functools.cache
+def compiler_version() -> str:
+    with no_fork:
+        return importlib.metadata.version("iree-base-compiler")
+
+
+@functools.cache
+def _compiler() -> str:
+    """The native program. Killing IREE's Python launcher would leave it running."""
+    with no_fork:
+        from iree.compiler.tools.binaries import find_tool  # Slow to import, and a warm cache never needs it.
+
+    return find_tool("iree-compile")
+
+
+def _time_limit() -> float:
+    setting = os.environ.get("OPGEN_COMPILE_SECONDS", DEFAULT_TIME_LIMIT)
+    with contextlib.suppress(ValueError):
+        if 0 < float(setting) <= MAX_TIME_LIMIT:
+            return float(setting)
+    raise InvalidArgument(f"OPGEN_COMPILE_SECONDS is {setting!r}, but must be above 0 and at most {MAX_TIME_LIMIT}")
+
+
+def _failure(source: Source, command: Sequence[str], reason: str) -> CompileError:
+    with tempfile.NamedTemporaryFile("w", prefix="opgen-", suffix=".mlir", delete=False, encoding="utf-8") as kept:
+        kept.write(source.ir)
+    repeat = shlex.join([command[0], kept.name, *command[2:], "-o", os.devnull])
+    return CompileError(f"{reason}\nThe IR is in {kept.name}. To repeat:\n  {repeat}")
+
+
+def _start(command: Sequence[str], ir: str) -> subprocess.Popen:
+    # From a file: a pipe would not end while a process forked meanwhile held it open.
+    with no_fork, tempfile.TemporaryFile() as text:
+        if threading.current_thread() in _stopped:
+            raise CancelledError
+        text.write(ir.encode())
+        text.seek(0)
+        process = subprocess.Popen(command, stdin=text, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        _running[process] = threading.current_thread()
+    return process
+
+
+def compile_module(source: Source) -> bytes:
+    """Compile in a subprocess, since IREE can crash or run for ever."""
+    # With the source on standard input no path enters the module, so equal sources give equal bytes.
+    command = [_compiler(), "-", *source.flags, "--mlir-disable-threading"]
+    seconds = _time_limit()
+    with _start(command, source.ir) as process:
+        try:
+            module, messages = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            reason = f"IREE did not finish in {seconds:g} s; OPGEN_COMPILE_SECONDS sets the limit."
+            raise _failure(source, command, reason) from None
+        finally:
+            process.kill()
+            process.wait()
+            _running.pop(process, None)
+    if threading.current_thread() in _stopped:
+        raise CancelledError
+    if process.returncode == -signal.SIGINT:  # A terminal's Ctrl-C reaches the compiler too.
+        raise CompileError("IREE was interrupted")
+    if process.returncode:
+        first_lines = (line[:300] for line in messages.decode(errors="replace").splitlines()[:6])
+        raise _failure(source, command, "\n".join([f"IREE ended with status {process.returncode}:", *first_lines]))
+    return module
+
+
+def stop_compilers(threads: Iterable[threading.Thread]) -> None:
+    """End these threads' compilations, and let them start no more."""
+    with no_fork:
+        _stopped.update(threads)
+        processes = [process for process, thread in _running.copy().items() if thread in _stopped]
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()
+
+
+@atexit.register
+def stop_other_threads_compilers() -> None:
+    stop_compilers(set(threading.enumerate()) - {threading.current_thread()})
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)

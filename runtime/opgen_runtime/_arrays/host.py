@@ -1,0 +1,63 @@
+"""NumPy arrays as raw memory, and back."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from .views import View, round_up
+
+LARGE_BYTES = 1 << 20
+# From this size on, glibc's malloc gives new pages every time.
+_UNTOUCHED_BYTES = 32 << 20
+_HUGE_PAGE = 2 << 20
+CACHE_LINE = 64
+
+
+class _Span:
+    """Shows memory to NumPy and keeps its owner alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: Any) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+
+
+def never_free(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def bytes_at(address: int, nbytes: int, owner: Any) -> np.ndarray:
+    return np.asarray(_Span(address, nbytes, owner))
+
+
+def fresh_bytes(nbytes: int) -> np.ndarray:
+    """Large ones start on a cache line, unlike NumPy's. New pages are all huge: small ones at the ends fault slowly."""
+    if nbytes < LARGE_BYTES:
+        return np.empty(nbytes, np.uint8)
+    unit = _HUGE_PAGE if nbytes >= _UNTOUCHED_BYTES else CACHE_LINE
+    spare = np.empty(round_up(nbytes, unit) + unit, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % unit  # type: ignore[arg-type]
+    return spare[start : start + nbytes]
+
+
+def host_bytes(array: np.ndarray) -> np.ndarray:
+    """All the bytes that an array spans. Marked writable whatever the array is, since IREE insists."""
+    if array.size == 0:
+        return np.empty(0, np.uint8)
+    low, high = np.lib.array_utils.byte_bounds(array)
+    return bytes_at(low, high - low, array)
+
+
+def strided_array(view: View, memory: np.ndarray) -> np.ndarray:
+    """The array that a view without blocks picks from bytes."""
+    if view.size == 0:
+        return np.empty(view.shape, view.dtype)
+    return np.ndarray(view.shape, view.dtype, memory, view.offset, view.strides)
+
+
+def logical_array(view: View, memory: np.ndarray) -> np.ndarray:
+    """The elements in index order; a copy if the view has blocks."""
+    if not view.blocks:
+        return strided_array(view, memory)
+    padded = [view.digits(axis)[0][0] * view.block(axis) for axis in range(len(view.shape))]
+    return strided_array(view.unblocked(), memory).reshape(padded)[tuple(map(slice, view.shape))]

@@ -1,0 +1,79 @@
+"""Taking one module out of a bundle, with the files and the stock IREE command that run it."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from .._arrays import round_up, strided_array
+from .._bundle import Archive, Stored, formula_text, numbered_kernels
+from .._devices import Target
+from .._errors import InvalidArgument
+from .._files import replacing
+from .._launch import Step
+from .._plan import Problem, uses_table
+from .._verify import Forced, witness_cases
+
+_DRIVERS = {"cpu": "local-sync", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
+# GPU kernels may read the whole of a last, partly used vector.
+_BUFFER_STEP = 512
+
+
+def _find(archive: Archive, name: str) -> tuple[Target, Stored]:
+    """A bare number counts within the first target."""
+    full = f"{archive.targets[0]}/{name}" if name.isdecimal() else name
+    for target in archive.targets:
+        if stored := dict(numbered_kernels(archive, target)).get(full):
+            return target, stored
+    raise InvalidArgument(f"{archive.path} has no kernel {name!r}; inspect without --extract lists their names")
+
+
+def _buffers(problem: Problem) -> list[np.ndarray]:
+    """The bytes of each binding: small whole numbers for inputs, which every type holds, and zeros elsewhere."""
+    operands = [(slot, view) for slot, view in zip(problem.formula.slots, problem.views) if slot.binding is not None]
+    sizes = [max(view.bounds()[1] for it, view in operands if it.binding == n) for n in range(len(problem.bindings))]
+    buffers = [np.zeros(round_up(size, _BUFFER_STEP), np.uint8) for size in sizes]
+    random = np.random.default_rng(0)
+    for slot, view in operands:
+        if slot.role == "input":
+            plain = view.unblocked()
+            strided_array(plain, buffers[slot.binding or 0])[...] = random.integers(-4, 5, plain.shape).astype(
+                view.dtype
+            )
+    return buffers
+
+
+def extract(archive: Archive, name: str, folder: Path) -> str:
+    """Write the module and its smallest witness's buffers, and return the command, as a shell script."""
+    target, stored = _find(archive, name)
+    source = Forced(archive, stored, target)
+    case = min(witness_cases(archive, stored), key=lambda it: it.first.size or np.inf)
+    plan, scalars = case.planned()
+    steps = (Step(problem, source, [target]) for problem in plan.problems)
+    step = next(it for it in steps if it.choice.kernel is stored.kernel)
+    buffers, words = _buffers(step.problem), step.words(scalars)
+    if step.launch.workspace_bytes:
+        buffers.append(np.zeros(step.launch.workspace_bytes, np.uint8))
+    if uses_table(stored.kernel, target):
+        buffers, words = [*buffers, np.array(words, np.int32).view(np.uint8)], ()
+
+    files = {"module.vmfb": archive.module(stored.module)}
+    files |= {f"buffer{number}.bin": buffer.tobytes() for number, buffer in enumerate(buffers)}
+    folder.mkdir(parents=True, exist_ok=True)
+    for file_name, data in files.items():
+        with replacing(folder / file_name) as file:
+            file.write(data)
+    command = ["iree-run-module", f"--device={_DRIVERS[target.kind]}", f"--module={folder / 'module.vmfb'}"]
+    command += ["--function=run"]
+    command += [f"--input=&{it.size}xi8=@{folder / f'buffer{n}.bin'}" for n, it in enumerate(buffers)]
+    command += [f"--input={number}" for number in (*step.launch.counts, *words)]
+    written = sorted({it.binding or 0 for it in step.problem.formula.slots if it.role in ("output", "result")})
+    command += [f"--output=@{folder / f'result{n}.bin'}" for n in written]
+    command += ["--output="] * bool(step.launch.workspace_bytes)
+    notes = [f"{formula_text(stored.kernel.formula)} for {case.flags()}"] + [
+        f"{slot.name}: {'result' if slot.binding in written else 'buffer'}{slot.binding}.bin, {slot.dtype}, "
+        f"byte strides {view.strides} from byte {view.offset}"
+        for slot, view in zip(step.problem.formula.slots, step.problem.views)
+        if slot.binding is not None
+    ]
+    return "".join(f"# {' '.join(note.split())}\n" for note in notes) + shlex.join(command)

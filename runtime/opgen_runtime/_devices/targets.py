@@ -1,0 +1,133 @@
+"""The chips that modules are built for, and what a schedule needs to know of them."""
+
+import functools
+import platform
+import re
+from typing import NamedTuple
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from .._errors import DeviceError, InvalidArgument, check_choice, suggestion
+
+KINDS = ("cpu", "cuda", "rocm", "vulkan")
+
+
+class Target(NamedTuple):
+    """Chips that run the same modules. `lanes` is a GPU's subgroup size, or a CPU's f32 vector length."""
+
+    kind: str
+    arch: str
+    lanes: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.arch}"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.kind == "cuda" or self.arch == "nvidia"
+
+    @property
+    def max_threads(self) -> int:
+        """The largest workgroup: one subgroup must be able to combine the results of all."""
+        return min(1024, self.lanes**2) if self.is_gpu else 1
+
+
+_X86_V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
+_X86_V3 = (*_X86_V2, "AVX", "AVX2", "FMA3", "F16C")
+_X86_V4 = (*_X86_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+
+# Best first: the lanes, the features as NumPy names them, and the chips that map to the level.
+_CPU_LEVELS = {
+    "x86-64-v4": (
+        16,
+        _X86_V4,
+        "skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
+        "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    ),
+    "x86-64-v3": (
+        8,
+        _X86_V3,
+        "haswell broadwell skylake alderlake raptorlake meteorlake arrowlake lunarlake sierraforest "
+        "znver1 znver2 znver3",
+    ),
+    "x86-64-v2": (4, _X86_V2, "nehalem westmere sandybridge ivybridge goldmont tremont"),
+    "aarch64": (
+        4,
+        ("ASIMD",),
+        "arm64 armv8-a neon cortex-a72 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 "
+        "grace apple-m1 apple-m2 apple-m3 apple-m4",
+    ),
+}
+_CUDA_CHIPS = {"a100": 80, "a10": 86, "l4": 89, "l40": 89, "h100": 90, "h200": 90, "b200": 100}
+_OLDEST_CUDA = 80
+_ROCM_CHIPS = {"mi210": "gfx90a", "mi250": "gfx90a", "mi300x": "gfx942", "mi325x": "gfx942", "mi355x": "gfx950"}
+_ROCM_LANES = {
+    **dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), 64),
+    **dict.fromkeys(("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1151", "gfx1200", "gfx1201"), 32),
+}
+_VULKAN_LANES = {"llvmpipe": 8, "nvidia": 32, "amd": 32}
+_VULKAN_CHIPS = {
+    "lavapipe": "llvmpipe",
+    **dict.fromkeys(("turing", "ampere", "ada", "hopper", "blackwell", *_CUDA_CHIPS), "nvidia"),
+    **dict.fromkeys(("rdna2", "rdna3", "rdna4"), "amd"),
+}
+
+
+def missing_cpu_features(target: Target) -> list[str]:
+    """What this processor lacks to run a CPU target's code."""
+    return [feature for feature in _CPU_LEVELS[target.arch][1] if not __cpu_features__.get(feature)]
+
+
+@functools.cache
+def host_targets() -> tuple[Target, ...]:
+    """The CPU targets that run here, best first."""
+    levels = (Target("cpu", arch, lanes) for arch, (lanes, _, _) in _CPU_LEVELS.items())
+    targets = tuple(target for target in levels if not missing_cpu_features(target))
+    if not targets:
+        raise DeviceError(f"this {platform.machine()} processor is neither x86-64-v2 or later nor aarch64")
+    return targets
+
+
+def cuda_targets(capability: int) -> tuple[Target, ...]:
+    """The targets that a GPU of this compute capability runs, best first: its driver translates older PTX."""
+    return tuple(Target("cuda", f"sm_{older}", 32) for older in range(capability, _OLDEST_CUDA - 1, -1))
+
+
+def _cpu(chip: str) -> Target:
+    if chip in ("", "host"):
+        return host_targets()[0]
+    levels = {name: arch for arch, (_, _, chips) in _CPU_LEVELS.items() for name in (arch, *chips.split())}
+    arch = levels[check_choice("CPU", chip, levels)]
+    return Target("cpu", arch, _CPU_LEVELS[arch][0])
+
+
+def _cuda(chip: str) -> Target:
+    match = re.fullmatch(r"sm_([0-9]{2,3})[af]?", chip)
+    if not match and chip not in _CUDA_CHIPS:
+        raise InvalidArgument(f"unknown CUDA chip {chip!r}; give its compute capability, as in cuda:sm_90")
+    targets = cuda_targets(int(match[1]) if match else _CUDA_CHIPS[chip])
+    if not targets:
+        raise InvalidArgument(f"cuda:{chip} is too old: opgen needs sm_{_OLDEST_CUDA} or later")
+    return targets[0]
+
+
+def _rocm(chip: str) -> Target:
+    arch = check_choice("AMD chip", _ROCM_CHIPS.get(chip, chip), _ROCM_LANES)
+    return Target("rocm", arch, _ROCM_LANES[arch])
+
+
+def _vulkan(chip: str) -> Target:
+    arch = check_choice("Vulkan chip", _VULKAN_CHIPS.get(chip, chip), _VULKAN_LANES)
+    return Target("vulkan", arch, _VULKAN_LANES[arch])
+
+
+def parse_target(name: str) -> Target:
+    """Read a name such as `cuda:sm_90`. Plain `cpu` is this host; a GPU needs its chip named."""
+    kind, _, chip = str(name).strip().lower().partition(":")
+    if kind not in KINDS:
+        raise InvalidArgument(f"unknown target {name!r}; {suggestion(kind, KINDS)}")
+    return {"cpu": _cpu, "cuda": _cuda, "rocm": _rocm, "vulkan": _vulkan}[kind](chip)

@@ -1,0 +1,162 @@
+"""From a ufunc and its operands to a node. NumPy itself is asked for the types."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from .._arrays import DTYPES, dtype_name, is_float
+from .._errors import InvalidArgument, Unimplemented
+from .nodes import Node, check_element_type, is_narrow_float, node
+
+BOOL = DTYPES["bool"]
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+# Those that no device rounds correctly. SciPy has erf and expit.
+APPROXIMATE = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logaddexp", "power", "cbrt", "hypot", "erf", "expit"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
+    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+)
+OPERATIONS = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "reciprocal", "square", "sqrt"),
+    *("negative", "positive", "absolute", "sign", "copysign", "signbit", "heaviside", "deg2rad", "rad2deg"),
+    *("floor", "ceil", "trunc", "rint", "minimum", "maximum", "fmin", "fmax", "isnan", "isinf", "isfinite"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift", "bitwise_count"),
+    *COMPARISONS,
+    *APPROXIMATE,
+)
+_LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
+_LOGICAL["logical_not"] = "invert"
+SYNONYMS = {
+    "fabs": "absolute",
+    "float_power": "power",
+    "radians": "deg2rad",
+    "degrees": "rad2deg",
+    "conjugate": "positive",
+    **_LOGICAL,
+}
+COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "equal", "not_equal", "bitwise_and", "bitwise_or")
+# Powers that a few products or a root give within the accuracy limit.
+_CHEAP_EXPONENTS = (*range(-4, 9), 0.5)
+
+# A node, a Python number, which has no type of its own, or a NumPy scalar.
+Term = Any
+
+
+def is_record(term: Term) -> bool:
+    return type(term) is Node and term.op == "record"
+
+
+def type_of(term: Term) -> Any:
+    return BOOL if type(term) is bool else type(term) if type(term) in (int, float) else term.dtype
+
+
+def _type_names(types: tuple) -> str:
+    return " and ".join(f"a Python {it.__name__}" if isinstance(it, type) else dtype_name(it) for it in types)
+
+
+def number_as(value: Any, dtype: np.dtype) -> Any:
+    """The NumPy scalar that a number becomes beside an array of that type."""
+    try:
+        with np.errstate(all="ignore"):
+            if isinstance(value, np.generic):
+                return value.astype(dtype)
+            return dtype.type(float(value) if is_float(dtype) else value)
+    except (OverflowError, ValueError):
+        shown = value if isinstance(value, float) or abs(value) < 2**200 else f"of {value.bit_length()} bits"
+        raise InvalidArgument(
+            f"the number {shown} does not fit {dtype_name(dtype)}; widen the other operand first, with astype"
+        ) from None
+
+
+def promoted(value: Node, dtype: np.dtype) -> Node:
+    return value if value.dtype == dtype else node("astype", dtype, value)
+
+
+def converted(value: Node, dtype: np.dtype) -> Node:
+    """As `astype`, which also rounds an f16 or bf16 intermediate to its own type."""
+    unrounded = is_narrow_float(dtype) and value.op not in ("input", "scalar", "astype")
+    return node("astype", dtype, value) if unrounded else promoted(value, dtype)
+
+
+def term_as(term: Term, dtype: np.dtype, first: int, added: list) -> Node:
+    """A number joins `added`, the run-time scalars that follow the `first` ones."""
+    if type(term) is Node:
+        return promoted(term, dtype)
+    added.append(number_as(term, dtype))
+    return node("scalar", dtype, detail=first + len(added) - 1)
+
+
+@functools.cache
+def _loop(ufunc: np.ufunc, types: tuple, dtype: np.dtype | None) -> tuple[np.dtype, ...]:
+    """The types in which NumPy takes the operands, then that of its result."""
+    if ufunc.__name__ in _LOGICAL:
+        return (BOOL,) * (ufunc.nin + 1)
+    try:
+        signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,)}
+        loop = ufunc.resolve_dtypes((*types, None), **signature)  # type: ignore[arg-type]
+    except TypeError as error:
+        raise InvalidArgument(f"NumPy has no {ufunc.__name__} of {_type_names(types)}: {error}") from None
+    return tuple(check_element_type(f"{ufunc.__name__} of {_type_names(types)}", it) for it in loop)
+
+
+def is_fixed(op: str, value: Any) -> bool:
+    """Whether knowing this second operand makes the kernel much faster."""
+    if is_float(value.dtype):
+        return op == "power" and float(value) in _CHEAP_EXPONENTS
+    return op in ("power", "floor_divide", "remainder", "fmod")
+
+
+def _fixed(op: str, number: Any, dtype: np.dtype) -> Node | None:
+    if not is_fixed(op, value := number_as(number, dtype)):
+        return None
+    if is_float(dtype):
+        return node("constant", dtype, detail=repr(float(value)))
+    if op == "power" and value < 0:
+        raise InvalidArgument("integers have no negative powers; convert the base first, with astype")
+    return node("constant", dtype, detail=str(value))
+
+
+def _beyond(term: Term, dtype: np.dtype) -> bool:
+    return type(term) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= term <= np.iinfo(dtype).max
+
+
+def operation(
+    ufunc: np.ufunc, first: int, *terms: Term, dtype: np.dtype | None = None, op: str | None = None
+) -> tuple[Node, tuple]:
+    """The result, and the run-time scalars that it adds. `op` borrows the ufunc's type rules."""
+    op = op or SYNONYMS.get(ufunc.__name__, ufunc.__name__)
+    if op not in OPERATIONS:
+        raise unsupported(f"np.{op}")
+    *loop, result = _loop(ufunc, tuple(map(type_of, terms)), dtype)
+    added: list = []
+    if op in COMPARISONS and any(map(_beyond, terms, loop)):
+        # Every element compares alike with a Python integer outside its type's range.
+        answer = ufunc(*(0 if type(it) is Node else 1 if it > 0 else -1 for it in terms))
+        return term_as(answer, BOOL, first, added), tuple(added)
+    if op in COMMUTATIVE and type(terms[0]) is not Node:
+        terms, loop = terms[::-1], loop[::-1]
+    args = [
+        (place == 1 and type(term) is not Node and _fixed(op, term, kind)) or term_as(term, kind, first, added)
+        for place, (term, kind) in enumerate(zip(terms, loop))
+    ]
+    return node(op, result, *args), tuple(added)
+
+
+# It takes -0.0 for 0.0, so that number must go to `operation` itself.
+remembered_operation = functools.lru_cache(maxsize=2**12, typed=True)(operation)
+
+
+@functools.cache
+def common_type(function: Any, *types: Any) -> np.dtype:
+    """The type that `np.where` or `np.clip` gives for operands of these types."""
+    samples = [it(0) if isinstance(it, type) else it if it is None else np.zeros(1, it) for it in types]
+    return check_element_type(f"the result of np.{function.__name__}", function(*samples).dtype)
+
+
+def unsupported(what: str) -> Unimplemented:
+    return Unimplemented(
+        f"{what} is not available in a transformed function, which sees one element at a time. Write it with "
+        "operators, astype, np.where, np.clip and ufuncs such as np.exp (docs/transform.md lists them); "
+        "reduce with transform_reduce, and slice or reshape the arrays before the call"
+    )

@@ -1,0 +1,49 @@
+"""The list of operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import check_choice
+from .._graph import counting, discard
+from .._launch import Engine
+from . import extreme, memory
+from . import prelu as _prelu
+from . import rms_norm as _rms_norm
+from . import soft_margin as _soft_margin
+from . import softmax as _softmax
+from . import transform as _transform
+
+
+class Catalogue(Engine):
+    """Each operator as a method."""
+
+    asarray = memory.asarray
+    empty = memory.empty
+    reorder = memory.reorder
+    softmax = _softmax.softmax
+    log_softmax = _softmax.log_softmax
+    softmax_backward = _softmax.softmax_backward
+    log_softmax_backward = _softmax.log_softmax_backward
+    prelu = _prelu.prelu
+    prelu_backward = _prelu.prelu_backward
+    rms_norm = _rms_norm.rms_norm
+    rms_norm_backward = _rms_norm.rms_norm_backward
+    soft_margin_loss = _soft_margin.soft_margin_loss
+    soft_margin_loss_backward = _soft_margin.soft_margin_loss_backward
+    min = extreme.min
+    max = extreme.max
+    argmin = extreme.argmin
+    argmax = extreme.argmax
+    transform = _transform.transform
+    transform_reduce = _transform.transform_reduce
+    counting = staticmethod(counting)
+    discard = discard
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    name: function for name, function in vars(Catalogue).items() if hasattr(function, "definition")
+}
+
+
+def find_operator(name: object) -> Any:
+    return OPERATORS[check_choice("operator", str(name).lower().replace("-", "_"), OPERATORS)]

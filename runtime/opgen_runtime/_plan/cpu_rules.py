@@ -1,0 +1,68 @@
+"""The default schedule and spread on a CPU."""
+
+import math
+
+from .._arrays import ceil_div
+from .._devices import Target
+from .geometry import Geometry
+from .kernel import Kernel, Schedule, is_adjacent, itemsize
+from .problems import Formula, Problem
+from .traffic import Spread, input_streams, kept_items, streams_of
+
+# What one workgroup gets: enough to hide its start, and little enough to stay in cache.
+GROUP_ELEMENTS = 2**15
+LONG_ROW = 2**18
+RESIDENT_UNROLLS = (1, 2, 4, 8, 12)
+# Waking the thread pool takes as long as this many elements of light work.
+POOL_ELEMENTS = 2**18
+
+
+def is_worth_the_pool(problem: Problem, threads: int) -> bool:
+    """Whether the other threads save more than waking them costs. Heavier work pays at that size with any number."""
+    elements = math.prod(problem.shape)
+    return threads > 1 and (elements - elements // threads if problem.light else elements) >= POOL_ELEMENTS
+
+
+def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    width, wide, length = max(8, target.lanes), min(32, 4 * target.lanes), geometry.length
+    if not formula.reduces:
+        # Narrow types are short of instructions, and several registers a step share the packing.
+        streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
+        narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)
+        return Schedule("stream", False, 1, wide if narrow and (line >= 1024 or line % wide == 0) else width, 2)
+    if geometry.column:
+        columns, is_long = geometry.kept[-1].extent, length > GROUP_ELEMENTS and not formula.revisits
+        width *= 4 if is_long and columns >= 4 * width else 2 if columns > width else 1
+        width = wide if formula.revisits and columns >= 4 * wide else width
+        schedule = Schedule("stream", True, 1, width, 4 if formula.revisits else 2)
+        few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
+        return schedule._replace(mode="split") if few else schedule
+    one_line, one_input = len(geometry.swept) == 1, input_streams(formula, geometry) == 1
+    # Combining a vector's lanes takes longer than gathering a tiny row, unless masks are cheap, as in AVX-512.
+    tiny = length <= (0 if width >= 16 else 12) if formula.revisits else length <= 24
+    if one_line and one_input and tiny and geometry.kept[-1].extent >= 4 * width:
+        return Schedule("stream", True, 1, width, 2)
+    if formula.revisits and one_line and length <= RESIDENT_UNROLLS[-1] * width:
+        return Schedule("resident", False, 1, width, next(it for it in RESIDENT_UNROLLS if length <= it * width))
+    few = geometry.rows < 16 and length > LONG_ROW
+    # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
+    interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * GROUP_ELEMENTS
+    unroll = 4 if not formula.revisits or length < 64 * width else 16 if one_input and length >= 256 * width else 8
+    return Schedule("split" if few or interleaved else "stream", False, 1, width, unroll)
+
+
+def cpu_spread(kernel: Kernel, geometry: Geometry) -> Spread:
+    schedule = kernel.schedule
+    row = geometry.length * (schedule.width if schedule.column else 1)
+    # Threads that write a fresh output side by side would wait for each other's huge pages.
+    share = min(max(geometry.rows * geometry.length // 32, GROUP_ELEMENTS), 2**20)
+    if not kernel.chunked:
+        return Spread(max(1, share // row))
+    if schedule.column:
+        # Neighbouring columns share cache lines, so one workgroup takes them all for a short stretch.
+        team = min(16, kept_items(geometry, schedule))
+        return Spread(team, min(4096, ceil_div(row * team, GROUP_ELEMENTS if team > 1 else share)))
+    if kernel.formula.reduces and len(geometry.swept) > 1 and geometry.rows > 1:
+        return Spread(geometry.rows, max(1, min(geometry.length // 1024, 128)))
+    splits = ceil_div(row, min(share, LONG_ROW // 2) if kernel.formula.revisits else share)
+    return Spread(max(1, share // row), min(splits, 256) if kernel.formula.reduces else splits)

@@ -1,0 +1,129 @@
+"""A problem's axes, ordered by memory and merged into as few loops as possible."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from .._arrays import View
+from .problems import Problem
+
+Jumps = tuple[tuple[int, int], ...]
+
+
+class Loop(NamedTuple):
+    """One merged axis. Operand `n` is at `i * strides[n] + sum(i // block * jump for jumps[n])`."""
+
+    extent: int
+    strides: tuple[int, ...]
+    jumps: tuple[Jumps, ...]
+
+
+class Geometry(NamedTuple):
+    """`kept` loops number the rows; `swept` loops run within one. A map is a single row.
+
+    Both go from the slowest to the fastest and are never empty. `column` says that the fastest loop of
+    all is a kept one. Strides and offsets count elements, but bytes for the `bytewise` operands, whose
+    elements are not a whole number of elements apart. `reach` is the largest address of any operand.
+    """
+
+    kept: tuple[Loop, ...]
+    swept: tuple[Loop, ...]
+    column: bool
+    offsets: tuple[int, ...]
+    bytewise: tuple[bool, ...]
+    reach: int
+
+    @property
+    def rows(self) -> int:
+        return math.prod(loop.extent for loop in self.kept)
+
+    @property
+    def length(self) -> int:
+        return math.prod(loop.extent for loop in self.swept)
+
+    def inner(self, column: bool) -> Loop:
+        """The loop along which a kernel of that orientation lays its vectors."""
+        return (self.kept if column else self.swept)[-1]
+
+    def unit_loop(self) -> Loop:
+        return _unit_loop(len(self.offsets))
+
+
+def _unit_loop(operands: int) -> Loop:
+    return Loop(1, (0,) * operands, ((),) * operands)
+
+
+def _axis_loop(problem: Problem, axis: int, units: list[int]) -> Loop:
+    strides, jumps = [], []
+    for view, unit in zip(problem.views, units):
+        digits = [(size, stride // unit) for size, stride in reversed(view.digits(axis))]
+        block, steps = 1, []
+        for (size, stride), (_, next_stride) in itertools.pairwise(digits):
+            block *= size
+            if block < problem.shape[axis] and next_stride != size * stride:
+                steps.append((block, next_stride - size * stride))
+        strides.append(digits[0][1])
+        jumps.append(tuple(steps))
+    return Loop(problem.shape[axis], tuple(strides), tuple(jumps))
+
+
+def _unblock(loop: Loop) -> list[Loop]:
+    """Replace a blocked loop by plain ones where its blocks divide it, so that it can be vectorised."""
+    cuts = sorted({1, loop.extent, *(block for jumps in loop.jumps for block, _ in jumps)})
+    if any(outer % inner for inner, outer in itertools.pairwise(cuts)):
+        return [loop]
+    loops = []
+    for step, end in itertools.pairwise(cuts):
+        strides = tuple(
+            step * stride + sum(step // block * jump for block, jump in jumps)
+            for stride, jumps in zip(loop.strides, loop.jumps)
+        )
+        loops.append(Loop(end // step, strides, ((),) * len(strides)))
+    return loops[::-1]
+
+
+def _merge(loops: list[Loop]) -> list[Loop]:
+    merged: list[Loop] = []
+    for loop in loops:
+        outer = merged[-1] if merged else None
+        if (
+            outer
+            and not any(outer.jumps + loop.jumps)
+            and all(big == small * loop.extent for big, small in zip(outer.strides, loop.strides))
+        ):
+            merged[-1] = loop._replace(extent=outer.extent * loop.extent)
+        else:
+            merged.append(loop)
+    return merged
+
+
+def _is_bytewise(view: View) -> bool:
+    steps = [stride for extent, stride in zip(view.shape, view.strides) if extent > 1]
+    return any(step % view.dtype.itemsize for step in (view.offset, *steps))
+
+
+def geometry_of(problem: Problem) -> Geometry:
+    slots, views = problem.formula.slots, problem.views
+    bytewise = tuple(map(_is_bytewise, views))
+    units = [1 if packed else view.dtype.itemsize for view, packed in zip(views, bytewise)]
+    loops = [
+        (axis in problem.reduced, loop)
+        for axis, extent in enumerate(problem.shape)
+        if extent > 1
+        for loop in _unblock(_axis_loop(problem, axis, units))
+    ]
+    # Scattered writes cost more than scattered reads, so an output decides the order.
+    candidates = [n for role in ("output", "input", "position") for n, it in enumerate(slots) if it.role == role]
+    leader = max(candidates, key=lambda n: sum(loop.strides[n] != 0 for _, loop in loops))
+    by_memory = sorted(loops, key=lambda it: -abs(it[1].strides[leader]) or -math.inf)
+    # A reduction that reports a position must meet the positions in order.
+    in_order = problem.formula.reduces and any(slot.role == "position" for slot in slots)
+    unit = [_unit_loop(len(views))]
+    return Geometry(
+        kept=tuple(_merge([loop for swept, loop in by_memory if not swept]) or unit),
+        swept=tuple(_merge([loop for swept, loop in (loops if in_order else by_memory) if swept]) or unit),
+        column=bool(by_memory) and not by_memory[-1][0],
+        offsets=tuple(view.offset // unit for view, unit in zip(views, units)),
+        bytewise=bytewise,
+        reach=max(math.prod(problem.shape), *(view.bounds()[1] // unit for view, unit in zip(views, units))),
+    )

@@ -1,0 +1,246 @@
+"""What is fixed when a kernel is compiled, and which geometries it then serves."""
+
+import itertools
+from typing import Literal, NamedTuple
+
+from .._arrays import DTYPES
+from .._devices import Target
+from .geometry import Geometry, Loop
+from .problems import Formula
+
+# Leaves room for a 32-bit index to overshoot by a workgroup's stride.
+NARROW_REACH = 2**31 - 2**20
+
+# resident: a row is loaded once and stays in registers.
+# staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
+# stream: a loop over the row, and a second one if outputs need the reduction.
+# split: as stream, but workgroups share a row and a second dispatch combines their partial results.
+Mode = Literal["resident", "staged", "stream", "split"]
+
+
+class Schedule(NamedTuple):
+    """The choices that change a kernel's speed and never what it means.
+
+    Each of `threads` handles `unroll` vectors of `width` elements at a time. Vectors lie across rows if
+    `column` is set, and else within one. A `ragged` GPU kernel takes rows of any length and alignment
+    and handles their ends element by element. In a `solo` one, each row has a single thread. A `flat`
+    one is a ragged map whose vectors run on from line to line, with other operands read lane by lane.
+    In a `lockstep` one a workgroup makes each store together, so that the cache joins the partly written
+    sectors of neighbouring subgroups before it fetches the rest of them.
+    """
+
+    mode: Mode
+    column: bool
+    threads: int
+    width: int
+    unroll: int
+    ragged: bool = False
+    solo: bool = False
+    flat: bool = False
+    lockstep: bool = False
+
+
+class Access(NamedTuple):
+    """How a kernel addresses one operand.
+
+    The elements of a vector are adjacent (`vector`), one and the same (`same`) or anywhere (`strided`).
+    A `uniform` operand does not change within a row. `blocks` lists (loop, block size), where swept
+    loops are numbered ..., -2, -1 and kept ones ..., 2, 1.
+    """
+
+    lanes: Literal["vector", "same", "strided"]
+    uniform: bool = False
+    bytewise: bool = False
+    blocks: tuple[tuple[int, int], ...] = ()
+
+
+class Kernel(NamedTuple):
+    """One module. Extents, strides and offsets stay run-time values; `wide` gives them 64 bits."""
+
+    formula: Formula
+    schedule: Schedule
+    kept_rank: int
+    swept_rank: int
+    accesses: tuple[Access, ...]
+    wide: bool
+
+    @property
+    def chunked(self) -> bool:
+        """Whether several workgroups may share a row."""
+        return self.schedule.mode == "split" or not self.formula.reduces
+
+    def loop_numbers(self) -> list[int]:
+        """The kept loops, then the swept ones, each from the slowest to the fastest."""
+        return [*range(self.kept_rank, 0, -1), *range(-self.swept_rank, 0)]
+
+
+def numbered_loops(geometry: Geometry) -> dict[int, Loop]:
+    kept = {len(geometry.kept) - place: loop for place, loop in enumerate(geometry.kept)}
+    return kept | {place - len(geometry.swept): loop for place, loop in enumerate(geometry.swept)}
+
+
+def itemsize(formula: Formula, operand: int) -> int:
+    return DTYPES[formula.slots[operand].dtype].itemsize
+
+
+def operand_blocks(geometry: Geometry, operand: int) -> tuple[tuple[int, int], ...]:
+    loops = numbered_loops(geometry)
+    return tuple((number, block) for number, loop in loops.items() for block, _ in loop.jumps[operand])
+
+
+def is_uniform(geometry: Geometry, operand: int) -> bool:
+    return not any(loop.strides[operand] or loop.jumps[operand] for loop in geometry.swept)
+
+
+def is_adjacent(geometry: Geometry, operand: int, column: bool) -> bool:
+    inner = geometry.inner(column)
+    plain = not inner.jumps[operand] and not geometry.bytewise[operand]
+    return plain and (inner.strides[operand] == 1 or inner.extent == 1)
+
+
+def is_flat(geometry: Geometry, operand: int) -> bool:
+    """Whether the lines of a row follow each other without a gap."""
+    return is_adjacent(geometry, operand, False) and all(
+        outer.strides[operand] == inner.strides[operand] * inner.extent and not outer.jumps[operand]
+        for outer, inner in itertools.pairwise(geometry.swept)
+    )
+
+
+def is_dense(geometry: Geometry, operand: int) -> bool:
+    """Whether rows follow each other without a gap."""
+    (rows, *more), (row, *others) = geometry.kept, geometry.swept
+    follows = rows.extent == 1 or (rows.strides[operand] == row.extent and not rows.jumps[operand])
+    return not more and not others and follows and is_adjacent(geometry, operand, False)
+
+
+def phase(geometry: Geometry, operand: int, schedule: Schedule) -> tuple[int, ...]:
+    """How the start of each line of an operand lies against vector boundaries; all zero if on them."""
+    inner = 1 if schedule.column else -1
+    outer = [loop for number, loop in numbered_loops(geometry).items() if number != inner and not schedule.flat]
+    steps = [geometry.offsets[operand], *(loop.strides[operand] for loop in outer)]
+    if any(jump % schedule.width for loop in outer for _, jump in loop.jumps[operand]):
+        return (-1 - operand,)
+    return tuple(step % schedule.width for step in steps)
+
+
+def line_length(geometry: Geometry, schedule: Schedule) -> int:
+    """How far vectors may run without a break."""
+    return geometry.length if schedule.flat else geometry.inner(schedule.column).extent
+
+
+def row_slots(geometry: Geometry, schedule: Schedule) -> int:
+    """How many pieces a GPU kernel cuts a row into, not counting ragged ends."""
+    if schedule.column or schedule.mode == "staged":
+        return geometry.length
+    line = line_length(geometry, schedule)
+    return geometry.length // line * (line // schedule.width)
+
+
+def _misfit_of_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str | None:
+    access, column = kernel.accesses[operand], kernel.schedule.column
+    inner = geometry.inner(column)
+    if access.blocks != operand_blocks(geometry, operand):
+        return "has other blocks"
+    if access.bytewise != geometry.bytewise[operand]:
+        return "has strides that are no multiple of its element size" if geometry.bytewise[operand] else "is plain"
+    if access.uniform and not is_uniform(geometry, operand):
+        return "changes within a row"
+    if access.lanes == "same" and (inner.strides[operand] or inner.jumps[operand]):
+        return "is not broadcast along the fastest axis"
+    if access.lanes == "vector" and not is_adjacent(geometry, operand, column):
+        return "is not contiguous along the fastest axis"
+    if access.lanes == "vector" and kernel.schedule.flat and not is_flat(geometry, operand):
+        return "is not contiguous"
+    return None
+
+
+def _misfit_of_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
+    """GPUs need wide accesses aligned."""
+    schedule, width = kernel.schedule, kernel.schedule.width
+    vectors = [
+        n
+        for n, (slot, access) in enumerate(zip(kernel.formula.slots, kernel.accesses))
+        if access.lanes == "vector" and slot.role != "position"
+    ]
+    if schedule.mode == "staged":
+        packed = all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in vectors)
+        return None if packed else "the rows are not packed and aligned"
+    extent, phases = line_length(geometry, schedule), {phase(geometry, n, schedule) for n in vectors}
+    if schedule.ragged:
+        return None if extent >= 2 * width and len(phases) == 1 else "the rows are too short or unequally aligned"
+    return f"the rows are not aligned to {width} elements" if extent % width or any(map(any, phases)) else None
+
+
+def max_row_threads(schedule: Schedule, target: Target) -> int:
+    """How many threads of a workgroup may share a row."""
+    if schedule.solo:
+        return 1
+    return min(target.lanes, schedule.threads // schedule.width) if schedule.mode == "staged" else schedule.threads
+
+
+def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
+    """Why the kernel would be wrong for this geometry, or None if it is right."""
+    schedule = kernel.schedule
+    if len(geometry.kept) > kernel.kept_rank or len(geometry.swept) > kernel.swept_rank:
+        return "the call has more axes that cannot be merged"
+    if geometry.reach > NARROW_REACH and not kernel.wide:
+        return "the call needs 64-bit indices"
+    for operand, slot in enumerate(kernel.formula.slots):
+        if reason := _misfit_of_operand(kernel, geometry, operand):
+            return f"{slot.name} {reason}"
+    if schedule.mode in ("resident", "staged"):
+        if target.is_gpu:
+            fits = row_slots(geometry, schedule) <= max_row_threads(schedule, target) * schedule.unroll
+        else:
+            fits = geometry.length <= schedule.unroll * (1 if schedule.column else schedule.width)
+        if not fits:
+            return "the rows are too long"
+    return _misfit_of_vectors(kernel, geometry) if target.is_gpu else None
+
+
+def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Kernel:
+    """The kernel that makes the most of this geometry under the schedule."""
+    operands = range(len(formula.slots))
+    inner = geometry.inner(schedule.column)
+    roles = [slot.role for slot in formula.slots]
+    vectors = [n for n in operands if is_adjacent(geometry, n, schedule.column)]
+    if not schedule.column:
+        vectors = [n for n in vectors if roles[n] != "result" and (not schedule.flat or is_flat(geometry, n))]
+    stored = sorted((n for n in vectors if roles[n] != "position"), key=lambda n: roles[n] != "output")
+    if schedule.mode == "staged":
+        unfit = [n for n in stored if not is_dense(geometry, n) or geometry.offsets[n] % schedule.width]
+    elif schedule.ragged:
+        unfit = [n for n in stored if phase(geometry, n, schedule) != phase(geometry, stored[0], schedule)]
+    else:
+        unfit = [n for n in stored if target.is_gpu and any(phase(geometry, n, schedule))]
+
+    def access(n: int) -> Access:
+        uniform = roles[n] == "result" or (geometry.length > 1 and is_uniform(geometry, n))
+        if n in vectors and n not in unfit:
+            lanes: Literal["vector", "same", "strided"] = "vector"
+        elif schedule.flat:
+            lanes = "same" if uniform else "strided"
+        else:
+            lanes = "strided" if inner.strides[n] or inner.jumps[n] else "same"
+        if target.is_gpu and schedule.width == 1 and schedule.mode != "staged":
+            lanes = "strided"  # Knowing the stride buys a scalar GPU kernel nothing.
+        return Access(lanes, uniform, geometry.bytewise[n], operand_blocks(geometry, n))
+
+    # One more loop is nearly free across columns, and spares a second set of kernels.
+    kept_rank = max(len(geometry.kept), 2 if schedule.column else 1)
+    wide = geometry.reach > NARROW_REACH
+    return Kernel(formula, schedule, kept_rank, len(geometry.swept), tuple(map(access, operands)), wide)
+
+
+def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
+    """A kernel for any extents, strides and offsets of up to `rank` axes, with the geometry's blocks."""
+    mode: Mode = "split" if formula.reduces else "stream"
+    threads, width = (min(256, target.max_threads), 1) if target.is_gpu else (1, target.lanes)
+    accesses = tuple(
+        Access("strided", slot.role == "result", geometry.bytewise[n], operand_blocks(geometry, n))
+        for n, slot in enumerate(formula.slots)
+    )
+    kept_rank = max(rank if formula.reduces else 1, len(geometry.kept))
+    swept_rank = max(1 if formula.revisits else rank, len(geometry.swept))
+    schedule = Schedule(mode, False, threads, width, 2 if target.is_gpu else 1)
+    return Kernel(formula, schedule, kept_rank, swept_rank, accesses, wide=target.kind != "vulkan")

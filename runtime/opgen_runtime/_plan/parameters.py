@@ -1,0 +1,133 @@
+"""The numbers that a module's `main` takes. Stored bundles depend on their order: see docs/formats.md."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import DTYPES, ceil_div, round_up
+from .._devices import Target
+from .geometry import Geometry
+from .kernel import Kernel, line_length, numbered_loops, row_slots
+from .problems import Problem
+from .traffic import Spread, kept_items
+
+# A partial result has at most four fields of eight bytes, each in a region of its own.
+STATE_FIELDS = 4
+FIELD_BYTES = 8
+# However small a size limit is, a call makes no more launches than this.
+MAX_LAUNCHES = 2**16
+
+
+class Launch(NamedTuple):
+    """`counts` are the workgroups of each dispatch and the most that one launch may take."""
+
+    counts: tuple[int, ...]
+    words: tuple[int, ...]
+    workspace_bytes: int
+
+
+def parameter_names(kernel: Kernel) -> list[str]:
+    """The index parameters in order. The formula's scalars follow them."""
+    names = ["zero", "team", "rows", "slots"]
+    if kernel.chunked:
+        names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
+    if kernel.schedule.mode == "split":
+        names += ["partials", "groups"]
+    loops, inner = kernel.loop_numbers(), 1 if kernel.schedule.column else -1
+    slowest = (kernel.kept_rank, -kernel.swept_rank)
+    names += [f"extent_{loop_name(loop)}" for loop in loops if loop == inner or loop not in slowest]
+    for operand, access in enumerate(kernel.accesses):
+        names.append(f"offset_{operand}")
+        names += [f"stride_{operand}_{loop_name(loop)}" for loop in strided_loops(kernel, operand)]
+        names += [f"jump_{operand}_{loop_name(loop)}_{block}" for loop, block in access.blocks]
+    return names
+
+
+def loop_name(loop: int) -> str:
+    return f"kept{loop}" if loop > 0 else f"swept{-loop}"
+
+
+def strided_loops(kernel: Kernel, operand: int) -> list[int]:
+    """The loops along which the operand's stride is a run-time value."""
+    access, inner = kernel.accesses[operand], 1 if kernel.schedule.column else -1
+    return [
+        loop
+        for loop in kernel.loop_numbers()
+        if (loop != inner or access.lanes == "strided") and (kernel.formula.reduces if loop > 0 else not access.uniform)
+    ]
+
+
+def scalar_words(dtype: str) -> int:
+    return 2 if DTYPES[dtype].itemsize == 8 else 1
+
+
+def word_count(kernel: Kernel) -> int:
+    indices = len(parameter_names(kernel)) * (2 if kernel.wide else 1)
+    return indices + sum(scalar_words(dtype) for _, dtype in kernel.formula.scalars)
+
+
+def uses_table(kernel: Kernel, target: Target) -> bool:
+    """Whether the words are too many for push constants and come in a buffer. One is the first group's."""
+    return word_count(kernel) >= (32 if target.kind == "vulkan" else 64)
+
+
+def scalar_encoder(dtypes: Sequence[str]) -> Callable[[Sequence[Any]], tuple[int, ...]]:
+    """A function from scalars to words: the bits of each, low word first."""
+    types = [(DTYPES[dtype].type, 4 * scalar_words(dtype)) for dtype in dtypes]
+    unpack = struct.Struct(f"<{sum(size for _, size in types) // 4}i").unpack
+
+    def encode(values: Sequence[Any]) -> tuple[int, ...]:
+        return unpack(b"".join([kind(it).tobytes().ljust(size, b"\0") for (kind, size), it in zip(types, values)]))
+
+    return encode
+
+
+def _geometry_parameters(kernel: Kernel, geometry: Geometry) -> dict[str, int]:
+    loops, values = numbered_loops(geometry), {}
+    for number in kernel.loop_numbers():
+        loop, name = loops.get(number) or geometry.unit_loop(), loop_name(number)
+        values[f"extent_{name}"] = loop.extent
+        for operand, (stride, jumps) in enumerate(zip(loop.strides, loop.jumps)):
+            values[f"stride_{operand}_{name}"] = stride
+            values |= {f"jump_{operand}_{name}_{block}": jump for block, jump in jumps}
+    return values | {f"offset_{operand}": offset for operand, offset in enumerate(geometry.offsets)}
+
+
+def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spread, target: Target) -> Launch:
+    schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
+    if target.is_gpu:
+        slots, turn = row_slots(geometry, schedule), spread.team * schedule.unroll
+        team, tiles = spread.team.bit_length() - 1, ceil_div(rows, schedule.threads // spread.team)
+    else:
+        slots, turn = geometry.length, schedule.unroll * (1 if schedule.column else schedule.width)
+        team, tiles = spread.team, ceil_div(rows, spread.team)
+    chunk = round_up(ceil_div(slots, spread.splits), turn)
+    splits = ceil_div(slots, chunk)
+    groups = tiles * splits
+    lines = geometry.length // line_length(geometry, schedule)
+    partials = round_up(rows * splits * (schedule.width if schedule.column else 1), 16)
+    values = _geometry_parameters(kernel, geometry) | {
+        "zero": 0,
+        "team": team,
+        "rows": rows,
+        "slots": slots,
+        "splits": splits,
+        "chunk": chunk,
+        "edge_chunk": ceil_div(lines, splits) * 2 * schedule.width,
+        "length": geometry.length,
+        "partials": partials,
+        "groups": groups,
+    }
+    indices = np.array([values[name] for name in parameter_names(kernel)], np.int64)
+    words = indices.view(np.int32) if kernel.wide else indices.astype(np.int32)
+
+    limit = 65535 if target.kind == "vulkan" else 2**22
+    if problem.size_limit is not None:
+        asked = problem.size_limit * groups // (geometry.rows * geometry.length)
+        limit = min(limit, max(asked, ceil_div(groups, MAX_LAUNCHES)))
+    if schedule.mode != "split":
+        return Launch((groups, limit), tuple(words.tolist()), 0)
+    counts = (groups, groups if kernel.formula.revisits else tiles, limit)
+    return Launch(counts, tuple(words.tolist()), partials * STATE_FIELDS * FIELD_BYTES)

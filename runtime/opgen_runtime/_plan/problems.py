@@ -1,0 +1,161 @@
+"""What an operator asks for: a formula applied over an index space."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name, round_up
+from .._errors import Unimplemented
+
+# input: read at each index. position: the index's own offset, with no memory behind it.
+# output: written at each index. result: written once for each reduction.
+Role = Literal["input", "position", "output", "result"]
+
+# CUDA and HIP bind 16 buffers; the workspace and the parameter table take one each.
+MAX_BINDINGS = 14
+ALIGNMENT = 16
+POSITION = DTYPES["u8"]  # One byte a step, so that a position's strides count elements.
+
+
+class Slot(NamedTuple):
+    name: str
+    role: Role
+    dtype: str
+    binding: int | None
+
+
+class Formula(NamedTuple):
+    """All that decides a result, and nothing that decides the speed. Bundles find kernels by it.
+
+    `family` names the module of `opgen._lower.programs` that states the arithmetic, and `op` its function.
+    `options` holds only strings, numbers and tuples. `revisits` says that outputs need the reduction.
+    """
+
+    family: str
+    op: str
+    options: tuple
+    slots: tuple[Slot, ...]
+    scalars: tuple[tuple[str, str], ...]
+    reduces: bool
+    revisits: bool
+
+
+class Operand(NamedTuple):
+    """`array` counts the call's inputs, then its outputs, then its temporaries."""
+
+    name: str
+    role: Role
+    view: View
+    array: int | None = None
+
+
+class Scalar(NamedTuple):
+    """A run-time number: `value`, or else the call's scalar number `argument`."""
+
+    name: str
+    dtype: str
+    value: Any = None
+    argument: int | None = None
+
+
+class Binding(NamedTuple):
+    """One buffer of a kernel: an array, or several copied side by side, each as (array, start, at, bytes)."""
+
+    array: int | None
+    packed: tuple[tuple[int, int, int, int], ...] = ()
+
+    @property
+    def packed_bytes(self) -> int:
+        return max((at + length for _, _, at, length in self.packed), default=0)
+
+
+class Problem(NamedTuple):
+    """One launch. `views` has one entry for each slot, broadcast to `shape`."""
+
+    formula: Formula
+    shape: Shape
+    reduced: Shape
+    views: tuple[View, ...]
+    bindings: tuple[Binding, ...]
+    scalars: tuple[Scalar, ...]
+    size_limit: int | None
+    light: bool  # A few instructions an element.
+
+
+class Plan(NamedTuple):
+    """How a call is carried out: the arrays it writes, and the problems in order."""
+
+    outputs: tuple[View, ...]
+    problems: tuple[Problem, ...]
+    temporaries: tuple[View, ...] = ()
+    inputs: tuple[View, ...] = ()  # Filled in by `make_plan`.
+
+
+def _bind(operands: Sequence[Operand]) -> tuple[list[Operand], list[Binding], dict[int | None, int]]:
+    """Give each array a binding. Inputs beyond the limit share one."""
+    arrays = list(dict.fromkeys(operand.array for operand in operands if operand.array is not None))
+    surplus = len(arrays) - MAX_BINDINGS + 1 if len(arrays) > MAX_BINDINGS else 0
+    written = {operand.array for operand in operands if operand.role != "input"}
+    shared = [array for array in reversed(arrays) if array not in written][:surplus]
+    if len(shared) < surplus:
+        raise Unimplemented(f"a call writes at most {MAX_BINDINGS - 1} arrays, not {len(written - {None})}")
+    bindings = [Binding(array) for array in arrays if array not in shared]
+    numbers = {binding.array: number for number, binding in enumerate(bindings)}
+    moved, packed, end = list(operands), [], 0
+    for array in shared:
+        lows, highs = zip(*(operand.view.bounds() for operand in operands if operand.array == array))
+        start = min(lows) // ALIGNMENT * ALIGNMENT
+        packed.append((array, start, end, max(highs) - start))
+        for place, operand in enumerate(operands):
+            if operand.array == array:
+                view = operand.view._replace(offset=operand.view.offset - start + end)
+                moved[place] = operand._replace(view=view)
+        numbers[array] = len(bindings)
+        end += round_up(max(highs) - start, ALIGNMENT)
+    return moved, bindings + [Binding(None, tuple(packed))] * bool(packed), numbers
+
+
+def problem(
+    name: str,
+    shape: Shape,
+    operands: Sequence[Operand],
+    *,
+    options: tuple = (),
+    scalars: Sequence[Scalar] = (),
+    reduced: Shape | None = None,
+    revisits: bool = False,
+    size_limit: int | None = None,
+    light: bool = False,
+) -> Problem:
+    """State the program `name` ("family.function") over `shape`: a map, or a reduction over `reduced`.
+
+    Operands broadcast as in NumPy; a result has extent 1 along the reduced axes.
+    """
+    operands, bindings, numbers = _bind(operands)
+    family, op = name.split(".")
+    slots = (Slot(it.name, it.role, dtype_name(it.view.dtype), numbers.get(it.array)) for it in operands)
+    types = tuple((scalar.name, scalar.dtype) for scalar in scalars)
+    return Problem(
+        Formula(family, op, options, tuple(slots), types, reduced is not None, revisits),
+        shape,
+        tuple(range(len(shape))) if reduced is None else reduced,
+        tuple(operand.view.broadcast_to(shape) for operand in operands),
+        tuple(bindings),
+        tuple(scalars),
+        size_limit,
+        light,
+    )
+
+
+def position(name: str, shape: Shape, strides: Shape) -> Operand:
+    """An operand whose value is the sum of each index times its stride."""
+    return Operand(name, "position", View(shape, POSITION, strides))
+
+
+def fill(view: View, array: int, value: float) -> Problem:
+    """Set every element to `value`."""
+    bits = bits_dtype(view.dtype)
+    pattern = Scalar("bits", dtype_name(bits), np.array(value, view.dtype).view(bits).item())
+    target = Operand("target", "output", view._replace(dtype=bits), array)
+    return problem("memory.fill", view.shape, [target], scalars=[pattern])

@@ -1,0 +1,32 @@
+"""The kernel and the launch that a problem gets by default."""
+
+from .._devices import Target
+from .._errors import Unimplemented
+from .cpu_rules import cpu_schedule, cpu_spread
+from .geometry import Geometry
+from .gpu_rules import gpu_schedule, gpu_spread
+from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for
+from .problems import Formula
+from .traffic import Spread
+
+
+def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
+    """Vulkan binds at most 4 GiB at once, and IREE indexes that with 32 bits."""
+    if (
+        target.kind == "vulkan"
+        and geometry.reach > NARROW_REACH
+        and any(it.binding is not None and it.role != "result" for it in formula.slots)
+    ):
+        raise Unimplemented(f"Vulkan reaches {NARROW_REACH:,} elements of an array, not {geometry.reach:,}")
+
+
+def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    return (gpu_schedule if target.is_gpu else cpu_schedule)(formula, geometry, target)
+
+
+def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+    return kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
+
+
+def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
+    return gpu_spread(kernel, geometry, target) if target.is_gpu else cpu_spread(kernel, geometry)

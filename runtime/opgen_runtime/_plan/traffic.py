@@ -1,0 +1,37 @@
+"""What the rules of CPUs and GPUs share: which operands carry the bytes, and how a launch spreads them."""
+
+from typing import NamedTuple
+
+from .._arrays import ceil_div
+from .geometry import Geometry
+from .kernel import Schedule
+from .problems import Formula
+
+
+class Spread(NamedTuple):
+    """The run-time half of a schedule. Each row is cut into `splits` chunks.
+
+    On a GPU `team` threads, a power of two, share a chunk; on a CPU one workgroup takes `team` rows.
+    """
+
+    team: int
+    splits: int = 1
+
+
+def streams_of(formula: Formula, geometry: Geometry) -> list[int]:
+    """The operands that carry the traffic: those that move with every loop. Outputs come first."""
+    loops = [loop for loop in geometry.kept + geometry.swept if loop.extent > 1]
+    stored = [n for role in ("output", "input") for n, it in enumerate(formula.slots) if it.role == role]
+    return [n for n in stored if all(loop.strides[n] for loop in loops)] or stored
+
+
+def input_streams(formula: Formula, geometry: Geometry) -> int:
+    return sum(formula.slots[n].role == "input" for n in streams_of(formula, geometry))
+
+
+def kept_items(geometry: Geometry, schedule: Schedule) -> int:
+    """How many rows there are, where a vector across columns counts as one."""
+    if not schedule.column:
+        return geometry.rows
+    extent = geometry.kept[-1].extent
+    return geometry.rows // extent * ceil_div(extent, schedule.width)

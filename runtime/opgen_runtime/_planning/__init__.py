@@ -1,1 +1,0 @@
-"""From a validated call to a launch: problem, geometry, kernel, parameters. Nothing here touches data."""

@@ -1,1 +1,0 @@
-"""A user's function as data: tracing it, writing it down, and evaluating it with NumPy."""

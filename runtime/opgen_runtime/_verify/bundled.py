@@ -1,0 +1,76 @@
+"""Verifying a bundle: each kernel is forced onto its witnesses, whatever a call would otherwise get."""
+
+import functools
+import shlex
+from collections.abc import Sequence
+
+from .._bundle import (
+    Archive,
+    BundleSource,
+    Stored,
+    formula_key,
+    formula_text,
+    numbered_kernels,
+    objection,
+    problem_key,
+    schedule_text,
+    usable_targets,
+)
+from .._devices import Target
+from .._launch import Choice
+from .._ops import Case, Operators
+from .._plan import Geometry, Problem, default_spread
+from .check import Outcome, check_case
+from .runner import Check, case_check
+
+
+class Forced(BundleSource):
+    """Gives one kernel every problem that it fits, and leaves the others to the bundle."""
+
+    def __init__(self, archive: Archive, stored: Stored, target: Target) -> None:
+        super().__init__(archive)
+        self.stored, self.target, self.uses = stored, target, 0
+
+    def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
+        kernel, target = self.stored.kernel, self.target
+        if formula_key(problem.formula) != formula_key(kernel.formula) or objection(kernel, geometry, target):
+            return super().choose(problem, geometry, [target])
+        self.uses += 1
+        spread = self.stored.pins.get(problem_key(problem)) or default_spread(kernel, geometry, target)
+        return Choice(kernel, spread, target)
+
+
+def witness_cases(archive: Archive, stored: Stored) -> tuple[Case, ...]:
+    return tuple(Case.from_entry(archive.cases["witnesses"][number]) for number in stored.witnesses)
+
+
+def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check:
+    cases = witness_cases(archive, stored)
+
+    def run(_: Operators, device: str, seed: int) -> Outcome:
+        source = Forced(archive, stored, target)
+        operators = Operators(source, device)
+
+        def one(case: Case) -> Outcome:
+            outcome = check_case(operators, case, device, seed)
+            return outcome._replace(message=f"{case.flags()}: {outcome.message}") if outcome.message else outcome
+
+        outcome = functools.reduce(Outcome.worse, map(one, cases), Outcome("passed"))
+        if outcome.status == "passed" and not source.uses:
+            return Outcome("failed", message="the kernel was not run, since none of its witnesses fits it")
+        return outcome
+
+    title = f"{name} {formula_text(stored.kernel.formula)}; {schedule_text(stored.kernel)}"
+    nbytes = max((case_check(case, name).nbytes for case in cases), default=0)
+    return Check(title, cases, run, nbytes, shlex.join([archive.path, "--only", name]))
+
+
+def bundle_checks(archive: Archive, targets: Sequence[Target]) -> list[Check]:
+    """One for each kernel that a device with these targets can run. Targets may share one."""
+    checks, seen = [], set()
+    for target in usable_targets(archive, targets):
+        for name, stored in numbered_kernels(archive, target):
+            if (key := (stored.module, stored.kernel)) not in seen:
+                seen.add(key)
+                checks.append(_check(archive, name, stored, target))
+    return checks

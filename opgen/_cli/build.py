@@ -1,7 +1,6 @@
 """`opgen build`."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -14,13 +13,14 @@ from opgen_runtime._bundle import Archive, summary
 from opgen_runtime._errors import InvalidArgument
 
 from .._build import Recipe, build_recipe, check_output, read_recipe, read_targets, select, worker_processes
+from .._jit import compiler_count
 from .._upstream import Found
 
 
 @contextlib.contextmanager
 def _workers(count: int | None) -> Iterator[Executor | None]:
     """Threads keep a few cores busy. Beyond that, rendering needs more than one GIL."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = compiler_count()
     if count is None and cores <= 4:
         yield None
         return

@@ -3,7 +3,7 @@
 from . import cache
 from .alternatives import candidates
 from .cache import cache_directory, cached_module, lookup, size_limit
-from .compiler import Compiler, in_parallel, kernel_source, operators, resolve_target
+from .compiler import Compiler, compiler_count, in_parallel, kernel_source, operators, resolve_target
 from .forms import FORMS, modules, operators_for, sources
 from .tuning_file import problem_key, read_entries, save_choice, tuning_path
 
@@ -14,6 +14,7 @@ __all__ = [
     "cache_directory",
     "cached_module",
     "candidates",
+    "compiler_count",
     "in_parallel",
     "kernel_source",
     "lookup",

@@ -1,6 +1,5 @@
 """The kernel source that compiles on first use."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -12,6 +11,7 @@ from opgen_runtime._fork import no_fork
 from opgen_runtime._launch import Choice, KernelSource
 from opgen_runtime._ops import Operators
 from opgen_runtime._plan import Geometry, Kernel, Problem, default_kernel, default_spread
+from opgen_runtime._resources import host_memory, usable_cores
 
 from .._codegen import scheduled_form
 from ..compile import SCHEDULED_FLAGS, Source, stop_compilers, target_flags
@@ -22,11 +22,15 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _EXAMPLE_CHIPS = {"cuda": "sm_90", "rocm": "gfx942", "vulkan": "nvidia"}
+# What one compiler needs, with a worker process to feed it.
+COMPILER_BYTES = 400 << 20
 
 
 def resolve_target(name: str) -> Target:
     """Read a target's name. A kind of GPU without a chip means this machine's first such device."""
     kind = str(name).strip().lower()
+    if kind == "gpu":
+        return get_device(kind).targets[0]
     if kind not in _EXAMPLE_CHIPS:
         return parse_target(name)
     try:
@@ -64,11 +68,17 @@ class Compiler(KernelSource):
 operators = Operators(Compiler())
 
 
+def compiler_count() -> int:
+    """How many compilers the cores keep busy, and the memory has room for."""
+    return max(1, min(usable_cores(), host_memory() // COMPILER_BYTES))
+
+
 def in_parallel(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
     """Run jobs that mostly wait for the compiler, and yield each as it ends. Ctrl-C or an error ends them all."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads: list[threading.Thread] = []
-    with ThreadPoolExecutor(cores + 1, initializer=lambda: threads.append(threading.current_thread())) as pool:
+    with ThreadPoolExecutor(
+        compiler_count() + 1, initializer=lambda: threads.append(threading.current_thread())
+    ) as pool:
         try:
             futures = {pool.submit(work, job): job for job in jobs}
             for future in as_completed(futures):

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import bytes_at, fresh_bytes, host_bytes
 from .._errors import InvalidArgument
+from .._resources import usable_cores
 from . import hal, workers
 from .base import Device, Memory, Runner
 from .targets import host_targets
@@ -18,8 +19,7 @@ MAX_THREADS = 64  # IREE's limit
 def thread_count() -> int:
     setting = os.environ.get("OPGEN_NUM_THREADS")
     if setting is None:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(usable or 1, MAX_THREADS)
+        return min(usable_cores(), MAX_THREADS)
     if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
         raise InvalidArgument(f"OPGEN_NUM_THREADS is {setting!r}, but must be from 1 to {MAX_THREADS}")
     return int(setting)

@@ -3,7 +3,6 @@
 from .bundled import Forced, bundle_checks, witness_cases
 from .check import Data, Outcome, check_case, reporting_outcome
 from .compare import rounded
-from .host_buffers import host_memory
 from .periodic import period_of
 from .pieces import boxes, for_each
 from .report import Report, Result
@@ -27,7 +26,6 @@ __all__ = [
     "examples",
     "floor_bytes",
     "for_each",
-    "host_memory",
     "named",
     "parse_shard",
     "period_of",

@@ -1,7 +1,6 @@
 """Large host buffers, recycled from one check to the next: fresh pages cost more than the check itself."""
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._arrays import bytes_at
+from .._resources import host_memory
 
 SMALLEST_KEPT = 8 << 20
 # The share of the host's memory that idle buffers may hold.
@@ -17,10 +17,6 @@ IDLE_SHARE = 0.2
 _lock = threading.RLock()
 _idle: list[np.ndarray] = []
 _users = 0
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
 
 
 def release_idle() -> None:

@@ -15,8 +15,9 @@ from .._arrays import dtype_name
 from .._devices import thread_count
 from .._errors import InvalidArgument
 from .._ops import Case, Operators
+from .._resources import host_memory
 from .check import Outcome, check_case, reporting_outcome
-from .host_buffers import host_memory, recycling, release_idle
+from .host_buffers import recycling, release_idle
 from .report import Report, Result
 
 # The share of the host's memory that running checks may hold together.

@@ -13,10 +13,10 @@ from ..._devices import Device, get_device
 from ..._errors import DeviceError, Unimplemented
 from ..._ops import Case, Operators, parse_shape
 from ..._plan import check_reach, geometry_of
+from ..._resources import host_memory
 from ..._tensors import Tensor
 from ..check import Outcome, poison
 from ..compare import Verdict, compare, reshaped
-from ..host_buffers import host_memory
 from ..periodic import Period, is_summed, period_case, period_reference
 from ..runner import Check
 

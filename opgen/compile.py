@@ -22,7 +22,16 @@ from opgen_runtime._fork import no_fork
 DEFAULT_TIME_LIMIT = 120.0
 MAX_TIME_LIMIT = 86400
 
-_VULKAN_CHIPS = {"llvmpipe": "llvmpipe", "nvidia": "ampere", "amd": "rdna2"}
+# IREE's chips with 16 lanes lack 64-bit types, which it would narrow. A scheduled kernel states its own subgroup size.
+_VULKAN_CHIPS = {
+    "llvmpipe": "llvmpipe",
+    "nvidia": "ampere",
+    "amd": "rdna2",
+    "subgroup8": "llvmpipe",
+    "subgroup16": "ampere",
+    "subgroup32": "ampere",
+    "subgroup64": "cdna1",
+}
 # The scheduled form starts where IREE's tensor passes end; skipping them saves two thirds of the time.
 SCHEDULED_FLAGS = ("--compile-from=stream",)
 

@@ -13,7 +13,7 @@ from .._upstream import FAILURES, Batch, Selection, Splicer, Word, run_batch
 def benchdnn(
     words: Annotated[list[str], typer.Argument(metavar="OPTION|PROBLEM", show_default=False)],
     device: Annotated[
-        str | None, typer.Option(help="cpu, cuda, rocm or vulkan, optionally with :N. It overrides --engine.")
+        str | None, typer.Option(help="cpu, cuda, rocm, vulkan or gpu, optionally with :N. It overrides --engine.")
     ] = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the I-th of N parts, counted from 1.")] = None,
     sample: Annotated[int | None, typer.Option(min=1, help="Run this many of the valid problems, at random.")] = None,

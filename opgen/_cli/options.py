@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from opgen_runtime._devices import KINDS
+from opgen_runtime._devices import DEVICE_NAMES
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._ops import OPERATORS, Case
 
@@ -23,7 +23,7 @@ Settings = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Any other key of a recipe entry; the value is JSON or text."),
 ]
 Device = Annotated[
-    str, typer.Option(help="cpu, cuda, rocm or vulkan, optionally with :N.", autocompletion=lambda: KINDS)
+    str, typer.Option(help="cpu, cuda, rocm, vulkan or gpu, optionally with :N.", autocompletion=lambda: DEVICE_NAMES)
 ]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON too.")]
 

@@ -42,7 +42,7 @@ Only = Annotated[str | None, typer.Option(metavar="NAME", help="The check of thi
 Sample = Annotated[int | None, typer.Option(metavar="N", help="Only N checks of each suite, drawn by the seed.")]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only every N-th check, from the I-th on.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the data and of the sample.")]
-Device = Annotated[str | None, typer.Option(help="cpu (the default), cuda, rocm or vulkan, optionally with :N.")]
+Device = Annotated[str | None, typer.Option(help="cpu (the default), cuda, rocm, vulkan or gpu, optionally with :N.")]
 Chip = Annotated[str | None, typer.Option("--target", help="Only compile, for a chip such as rocm:gfx942.")]
 Form = Annotated[str, typer.Option(help=f"What is compiled: {', '.join(FORMS)}.", autocompletion=lambda: FORMS)]
 JunitFile = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Write the report as JUnit XML too.")]

@@ -35,6 +35,8 @@ def _plain_form(statement: Statement, form: str, target: Target, launcher: str |
 def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statement, Source]]:
     if form == "stablehlo" and target.kind == "vulkan":
         raise Unimplemented("the StableHLO form is not accurate on Vulkan, whose own exp and log it would use")
+    if target.arch == "subgroup16":
+        raise Unimplemented("IREE's own scheduling, which the linalg form gets, has no full target with 16 lanes")
     for problem in plan.problems:
         check_reach(problem.formula, geometry_of(problem), target)
     flags = target_flags(target) + _PLAIN_FLAGS + _HOST_FLAGS * (not target.is_gpu)

@@ -6,8 +6,7 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from opgen_runtime._devices import Device, get_device
-from opgen_runtime._errors import DeviceError
+from opgen_runtime._devices import get_device
 
 from .batch import Problem
 from .creation import Creator
@@ -27,19 +26,6 @@ _COUNTED = {
     "failed": FAILURES,
     "listed": ("LISTED",),
 }
-
-
-def _device(engine: str) -> Device:
-    """`gpu` is the first of CUDA, ROCm and Vulkan that the machine has."""
-    if not engine.startswith("gpu"):
-        return get_device(engine)
-    reasons = []
-    for kind in ("cuda", "rocm", "vulkan"):
-        try:
-            return get_device(engine.replace("gpu", kind))
-        except DeviceError as error:
-            reasons.append(str(error))
-    raise DeviceError("\n".join([f"there is no engine {engine}", *reasons]))
 
 
 def _lines(trial: Trial, result: Result, seconds: float) -> Iterator[str]:
@@ -62,7 +48,7 @@ def run_batch(selection: Selection) -> collections.Counter[str]:
             return None
         engine = problem.settings["device"] or problem.settings["engine"]
         if engine not in creators:
-            creators[engine] = Creator(_device(engine))
+            creators[engine] = Creator(get_device(engine))
         return creators[engine]
 
     problems = iter(selection)

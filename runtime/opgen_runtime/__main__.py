@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     for it in (verify, inspect, bench):
         it.add_argument("path", metavar="BUNDLE")
     for it in (verify, bench):
-        it.add_argument("--device", help="cpu, cuda, rocm or vulkan, optionally with :N")
+        it.add_argument("--device", help="cpu, cuda, rocm, vulkan or gpu, optionally with :N")
         it.add_argument("--only", metavar="TEXT", help="only what has this text in its name")
     verify.add_argument("--junit", dest="junit_file", type=Path, metavar="FILE", help="write JUnit XML too")
     verify.add_argument("--shard", metavar="I/N", help="only every N-th kernel, from the I-th on")

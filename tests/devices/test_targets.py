@@ -5,7 +5,8 @@ import pytest
 
 import opgen
 from opgen._jit.compiler import Compiler, resolve_target
-from opgen.compile import target_flags
+from opgen._jit.forms import sources
+from opgen.compile import compile_module, target_flags
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices import targets as _targets
 from opgen_runtime._devices.targets import cuda_targets, host_targets, parse_target
@@ -26,6 +27,7 @@ X = np.zeros(4, np.float32)
         (" CUDA:H100 ", "cuda:sm_90", 32),
         ("rocm:mi300x", "rocm:gfx942", 64),
         ("rocm:gfx1100", "rocm:gfx1100", 32),
+        ("rocm:gfx1150", "rocm:gfx1150", 32),
         ("vulkan:lavapipe", "vulkan:llvmpipe", 8),
         ("vulkan:ampere", "vulkan:nvidia", 32),
     ],
@@ -44,6 +46,8 @@ def test_target_names(name, canonical, lanes):
         ("cuda:90", "as in cuda:sm_90"),
         ("cuda:sm_70", "too old"),
         ("rocm:gfx9999", "unknown AMD chip"),
+        ("rocm:gfx1030", "IREE compiles for gfx908, .* through Vulkan"),
+        ("rocm:gfx1102", "unknown AMD chip"),
         ("vulkan:llvmpipe --other-flag", "unknown Vulkan chip"),
     ],
 )
@@ -79,7 +83,7 @@ def test_a_missing_device_is_named(name):
         opgen.softmax(X, device=name)
 
 
-@pytest.mark.parametrize("name", ["gpu", "cuda:sm_90", "cuda:-1", "", 0])
+@pytest.mark.parametrize("name", ["tpu", "cuda:sm_90", "cuda:-1", "", 0])
 def test_bad_device_names(name):
     with pytest.raises(opgen.InvalidArgument, match="unknown device"):
         opgen.softmax(X, device=name)
@@ -124,3 +128,12 @@ def test_a_thousand_shapes_need_at_most_thirty_kernels(op, dtype, rank):
         for name in ("cpu:x86-64-v3", "cuda:sm_90", "rocm:gfx942", "vulkan:llvmpipe", "vulkan:nvidia")
     }
     assert max(counts.values()) <= 30, counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [*(f"rocm:{it}" for it in _targets._ROCM_LANES), *(f"vulkan:{it}" for it in _targets._VULKAN_LANES)]
+)
+def test_every_listed_chip_compiles(name):
+    case = Case.from_entry({"op": "softmax", "shape": [64, 4096], "dtype": "bf16"})
+    assert all(compile_module(it) for it in sources(case, "scheduled", parse_target(name)))

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._arrays import never_free
@@ -13,11 +14,11 @@ from . import hal, streams
 from .base import Device
 from .cpu import Cpu
 from .gpu import Gpu
-from .targets import KINDS, Target, cuda_targets, parse_target
+from .targets import KINDS, cuda_targets, parse_target
+from .vulkan import VulkanGpu
 
+DEVICE_NAMES = (*KINDS, "gpu")
 _DRIVERS = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
-_VULKAN_VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x10005": "llvmpipe"}
-_VULKAN_FEATURES = ("storageBuffer8BitAccess", "storageBuffer16BitAccess", "shaderInt8", "shaderFloat16")
 
 _lock = threading.RLock()
 _open: dict[str, Device] = {}
@@ -43,44 +44,41 @@ def _driver(kind: str) -> hal.Driver:
     return _drivers[kind]
 
 
-def _vulkan_target(facts: dict[str, str]) -> Target:
-    if facts["vendor_id"] not in _VULKAN_VENDORS:
-        raise DeviceError(f"there is no Vulkan target for the vendor {facts['vendor_id']}")
-    target = parse_target(f"vulkan:{_VULKAN_VENDORS[facts['vendor_id']]}")
-    if missing := [name for name in _VULKAN_FEATURES if f"{name}=yes" not in facts["features"]]:
-        raise DeviceError(f"the device lacks {', '.join(missing)}")
-    subgroup = dict(fact.split("=") for fact in facts["subgroup"].split())
-    smallest, largest = int(subgroup["minSubgroupSize"]), int(subgroup["maxSubgroupSize"])
-    if not smallest <= target.lanes <= largest:
-        raise DeviceError(f"{target} needs subgroups of {target.lanes}, and it has {smallest} to {largest}")
-    return target
-
-
 def _open_gpu(kind: str, number: int) -> Gpu:
     driver = _driver(kind)
     models = driver.device_names()
     if number >= len(models):
         raise DeviceError(f"this machine has {len(models)} {kind} device{'s' * (len(models) != 1)}")
-    name, facts = f"{kind}:{number}", driver.facts(number)
+    name = f"{kind}:{number}"
+    if kind == "vulkan":
+        return VulkanGpu(name, driver, number)
+    facts = driver.facts(number)
     if kind == "cuda":
         capability = facts["gpu-compute-capability"]
         if not (targets := cuda_targets(int(capability.replace(".", "")))):
             raise DeviceError(f"its compute capability is {capability}, and opgen needs 8.0")
-        version, cuda = f"CUDA {facts['driver-max-cuda-version']}", streams.Cuda(number)
+        version, cuda = f"CUDA {facts.get('driver-max-cuda-version', 'of unknown version')}", streams.Cuda(number)
         with cuda.current():
             return Gpu(name, models[number], version, targets, driver.open(number), cuda)
-    if kind == "rocm":
-        target = parse_target(f"rocm:{facts['gpu-arch-name'].partition(':')[0]}")
-        return Gpu(name, models[number], "HIP", (target,), driver.open(number), streams.Hip(number))
-    version = f"{facts['driver']} {facts['driver_info']}"
-    return Gpu(name, facts["name"], version, (_vulkan_target(facts),), driver.open(number))
+    target = parse_target(f"rocm:{facts['gpu-arch-name'].partition(':')[0]}")
+    return Gpu(name, models[number], "HIP", (target,), driver.open(number), streams.Hip(number))
+
+
+def _any_gpu(number: int) -> Device:
+    """One of the usable GPUs of the first kind that has any. A software device comes last."""
+    for kind in _DRIVERS:
+        if usable := [get_device(it.name) for it in _listings(kind) if not it.problem]:
+            if number >= len(usable):
+                raise DeviceError(f"this machine has {len(usable)} usable {kind} device{'s' * (len(usable) != 1)}")
+            return sorted(usable, key=lambda it: it.targets[0].arch == "llvmpipe")[number]
+    raise DeviceError("no CUDA, ROCm or Vulkan device is usable; `python -m opgen_runtime devices` says why")
 
 
 def canonical_name(name: object) -> str:
-    """`cpu`, or a kind of GPU with its number."""
+    """`cpu`, or a kind of GPU with its number. `gpu` stays, since only opening devices shows what it means."""
     match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4}))?", str(name).strip().lower())
-    if not match or match[1] not in KINDS:
-        hint = suggestion(name, KINDS) if match else "write a kind and maybe a number, as in cuda:1"
+    if not match or match[1] not in DEVICE_NAMES:
+        hint = suggestion(name, DEVICE_NAMES) if match else "write a kind and maybe a number, as in cuda:1"
         raise InvalidArgument(f"unknown device {name!r}; {hint}")
     kind, number = match[1], int(match[2] or 0)
     if kind == "cpu" and number:
@@ -98,26 +96,29 @@ def get_device(name: str) -> Device:
         else:
             kind, number = canonical.split(":")
             try:
-                device = _open.get(canonical) or _open_gpu(kind, int(number))
+                device = _open.get(canonical) or (
+                    _any_gpu(int(number)) if kind == "gpu" else _open_gpu(kind, int(number))
+                )
             except (DeviceError, InvalidArgument) as error:
                 raise DeviceError(f"{canonical} is not available: {error}") from None
         _open[canonical] = _open[str(name)] = device
         return device
 
 
+def _listings(kind: str) -> Iterator[Listing]:
+    count = 1
+    with _lock, contextlib.suppress(DeviceError):
+        count = 1 if kind == "cpu" else max(1, len(_driver(kind).device_names()))
+    for number in range(count):
+        try:
+            device = get_device(f"{kind}:{number}")
+            yield Listing(device.name, device.model, device.driver, str(device.targets[0]))
+        except OpgenError as error:
+            yield Listing(f"{kind}:{number}", problem=str(error).partition(": ")[2] or str(error))
+
+
 def list_devices() -> list[Listing]:
-    listings = []
-    for kind in KINDS:
-        count = 1
-        with _lock, contextlib.suppress(DeviceError):
-            count = 1 if kind == "cpu" else max(1, len(_driver(kind).device_names()))
-        for number in range(count):
-            try:
-                device = get_device(f"{kind}:{number}")
-                listings.append(Listing(device.name, device.model, device.driver, str(device.targets[0])))
-            except OpgenError as error:
-                listings.append(Listing(f"{kind}:{number}", problem=str(error).partition(": ")[2] or str(error)))
-    return listings
+    return [listing for kind in KINDS for listing in _listings(kind)]
 
 
 def _forget_devices() -> None:

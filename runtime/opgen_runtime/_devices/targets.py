@@ -67,9 +67,11 @@ _OLDEST_CUDA = 80
 _ROCM_CHIPS = {"mi210": "gfx90a", "mi250": "gfx90a", "mi300x": "gfx942", "mi325x": "gfx942", "mi355x": "gfx950"}
 _ROCM_LANES = {
     **dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), 64),
-    **dict.fromkeys(("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1151", "gfx1200", "gfx1201"), 32),
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201", "gfx1250"), 32),
 }
-_VULKAN_LANES = {"llvmpipe": 8, "nvidia": 32, "amd": 32}
+# For any vendor's device that has the subgroup size; best first.
+PORTABLE_VULKAN = {"subgroup32": 32, "subgroup64": 64, "subgroup16": 16, "subgroup8": 8}
+_VULKAN_LANES = {"llvmpipe": 8, "nvidia": 32, "amd": 32, **PORTABLE_VULKAN}
 _VULKAN_CHIPS = {
     "lavapipe": "llvmpipe",
     **dict.fromkeys(("turing", "ampere", "ada", "hopper", "blackwell", *_CUDA_CHIPS), "nvidia"),
@@ -116,7 +118,11 @@ def _cuda(chip: str) -> Target:
 
 
 def _rocm(chip: str) -> Target:
-    arch = check_choice("AMD chip", _ROCM_CHIPS.get(chip, chip), _ROCM_LANES)
+    # No likely spelling is offered: a chip does not run the code of its neighbour in name.
+    if (arch := _ROCM_CHIPS.get(chip, chip)) not in _ROCM_LANES:
+        raise InvalidArgument(
+            f"unknown AMD chip {chip!r}; IREE compiles for {', '.join(_ROCM_LANES)}, and others may run through Vulkan"
+        )
     return Target("rocm", arch, _ROCM_LANES[arch])
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import Shape, shape_text
 from opgen_runtime._bundle import Entry
-from opgen_runtime._ops import find_operator
+from opgen_runtime._ops import find_operator, read_axis
 
 from .patterns import ANY, Pattern, broadcasts, instance, other_shapes, parse_pattern
 
@@ -72,17 +72,22 @@ def _awkward(pattern: Pattern, count: int) -> Iterator[Shape]:
 
 
 def _axis(entry: Entry) -> object:
-    """What the operator works along: a number, `*`, or None."""
+    """What the operator works along: a number, several, `*`, or None."""
     parameter = inspect.signature(find_operator(entry["op"])).parameters.get("axis")
-    return entry.get("axis", parameter.default if parameter else None)
+    axis = entry.get("axis", parameter.default if parameter else None)
+    return axis if axis == ANY else read_axis(axis)
+
+
+def _numbers(entry: Entry) -> list[int]:
+    axis = _axis(entry)
+    return [it for it in (axis if isinstance(axis, tuple) else [axis]) if isinstance(it, int)]
 
 
 def _patterns(entry: Entry) -> tuple[Pattern, Sequence[Pattern]]:
     """The pattern that the ladder climbs, and all that the entry covers."""
     if entry["shape"].strip() != ANY:
         return parse_pattern(entry["shape"]), [parse_pattern(entry["shape"])]
-    axis = _axis(entry)
-    rank = min(ANY_RANK, max(3, axis + 2 if axis >= 0 else 1 - axis)) if type(axis) is int else 3
+    rank = min(ANY_RANK, max([3, *(it + 2 if it >= 0 else 1 - it for it in _numbers(entry))]))
     return (None,) * rank, [(None,) * rank for rank in range(ANY_RANK + 1)]
 
 
@@ -90,7 +95,7 @@ def _focuses(entry: Entry, rank: int) -> list[int]:
     axis = _axis(entry)
     if axis == ANY:
         return [1] if entry["shape"].strip() == ANY else list(range(rank))
-    return [axis % rank if type(axis) is int else min(1, rank - 1)]
+    return [max((it % rank for it in _numbers(entry)), default=min(1, rank - 1))]
 
 
 def _with_gaps(entry: Entry, shape: Shape) -> Entry:

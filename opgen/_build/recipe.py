@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from opgen_runtime._bundle import Entry
 from opgen_runtime._devices import KINDS, Target
 from opgen_runtime._errors import InvalidArgument, Unimplemented, check_choice, suggestion
-from opgen_runtime._ops import find_operator
+from opgen_runtime._ops import find_operator, without_synonyms
 
 from .._jit import resolve_target
 
@@ -93,7 +93,7 @@ def _requests(where: str, table: Any, variants: Mapping[str, int]) -> Iterator[R
         if "targets" in table:
             raise InvalidArgument("targets belongs at the top of the recipe, before the first [[kernel]]")
         variants = {**variants, **_variants(table.get("variants", {}))}
-        rest = {key: value for key, value in table.items() if key not in ("op", "variants")}
+        rest = {key: value for key, value in without_synonyms(table).items() if key not in ("op", "variants")}
         for op in _choices("op", table["op"]):
             for entry in _combinations(rest, _list_keys(op)):
                 yield Request(f"{where} ({op})", {"op": op, **entry}, variants)

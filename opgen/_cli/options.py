@@ -17,7 +17,9 @@ Op = Annotated[
 Shape = Annotated[str | None, typer.Option(help="The first input's shape, such as 64x1000.")]
 Dtype = Annotated[str | None, typer.Option(help="Its type: f32 (the default), f16, bf16, f64, s8, ...")]
 Layout = Annotated[str | None, typer.Option(help="Its layout, such as nhwc or nChw16c.")]
-Axis = Annotated[int | None, typer.Option(help="The axis to work along.")]
+Axis = Annotated[
+    str | None, typer.Option("--axis", "--dim", help="The axis to work along; or several, as in 0,2; or all.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any other key of a recipe entry; the value is JSON or text."),
@@ -42,7 +44,7 @@ def parse_settings(settings: Sequence[str] | None) -> dict[str, Any]:
 
 
 def case_of(
-    op: str, shape: str | None, dtype: str | None, layout: str | None, axis: int | None, settings: Sequence[str] | None
+    op: str, shape: str | None, dtype: str | None, layout: str | None, axis: str | None, settings: Sequence[str] | None
 ) -> Case:
     """The case that the options describe, validated."""
     given = {"op": op, "shape": shape, "dtype": dtype, "layout": layout, "axis": axis}

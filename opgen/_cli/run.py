@@ -9,7 +9,7 @@ import typer
 
 from opgen_runtime._arrays import dtype_name, shape_text
 from opgen_runtime._errors import InvalidArgument, OpgenError, suggestion
-from opgen_runtime._ops import find_operator, map_leaves, read_function
+from opgen_runtime._ops import find_operator, map_leaves, read_axis, read_function
 
 from .._jit import operators
 from . import options
@@ -32,6 +32,8 @@ def _input_names(op: str, parameters: Parameters, given: Mapping[str, Any], coun
     if any(it.kind is it.VAR_POSITIONAL for it in parameters.values()):
         return [None] * count
     names = [name for name, it in parameters.items() if it.default is it.empty and name not in given]
+    if "weights" in parameters and "weights" not in (*names, *given) and count > len(names):
+        names.append("weights")
     if count != len(names):
         raise InvalidArgument(
             f"{op} takes {len(names)} input{'s' * (len(names) != 1)} ({', '.join(names)}), not {count}"
@@ -103,6 +105,8 @@ def run(
     named = {"axis": axis, "dtype": dtype, "reduction": reduction, "function": function}
     given = {key: value for key, value in named.items() if value is not None} | options.parse_settings(settings)
     _check_settings(op, parameters, given)
+    if "axis" in given:
+        given["axis"] = read_axis(given["axis"])
 
     def load(text: str, name: str | None = None) -> Any:
         if (number := _number(text)) is not None:

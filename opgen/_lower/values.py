@@ -208,7 +208,7 @@ def rint(value: Value) -> Value:
 
 
 def call(name: str, first: Value, *others: Operand) -> Value:
-    """A function of `opgen._maths`, expanded once the target is known. It returns the type of `first`."""
+    """A function of `opgen._lower.maths`, expanded once the target is known. It returns the type of `first`."""
     return elementwise("call", (first, *(typed(other, first.type) for other in others)), first.type, name)
 
 

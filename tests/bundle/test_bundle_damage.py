@@ -136,8 +136,8 @@ def test_replacing_the_file_does_not_disturb_a_loaded_bundle(bundle):
 
 SHARER = """
 import os, sys
-from opgen._cache import cached_module
-from opgen._compile import Source
+from opgen._jit.cache import cached_module
+from opgen.compile import Source
 
 def die(draft, path):
     os.truncate(draft, 100)

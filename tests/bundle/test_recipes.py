@@ -57,7 +57,7 @@ def test_lists_multiply_unless_a_list_is_the_value():
         (ENTRY.replace("[[kernel]]", "[[kernels]]"), "did you mean 'kernel'"),
         (ENTRY.replace("[[kernel]]", "[kernel]"), "double brackets"),
         ("target = ['cpu']\n" + ENTRY, "did you mean 'targets'"),
-        ("targets = ['rocm:gfx943']\n" + ENTRY, "targets: .*did you mean 'gfx942'"),
+        ("targets = ['rocm:gfx943']\n" + ENTRY, "targets: unknown AMD chip 'gfx943'.*gfx942"),
         ("format = 2\n" + ENTRY, "has format 2"),
         (ENTRY.replace("softmax", "transform") + "function = 'no_such_module:f'", "entry 1 .*cannot import"),
         (ENTRY.replace('"?x8"', "?x8"), "not valid TOML.*line 3"),

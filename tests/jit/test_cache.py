@@ -102,8 +102,8 @@ def test_racing_threads_compile_once():
 
 RACER = """
 import os, sys, time
-from opgen._cache import cached_module
-from opgen._compile import Source
+from opgen._jit.cache import cached_module
+from opgen.compile import Source
 print("ready", flush=True)
 sys.stdin.read()
 print(cached_module(Source("", ()), lambda source: time.sleep(0.3) or b"made by %d" % os.getpid()))

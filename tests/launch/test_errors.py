@@ -32,7 +32,7 @@ INVALID = [
     ("axis 3 is out of range for the shape 2x3x4", lambda: ops.softmax(X, 3, out=OUT)),
     ("axis -4", lambda: ops.log_softmax_backward(X, X, -4, out=OUT)),
     ("whole number, not 1.0", lambda: ops.softmax(X, 1.0)),
-    ("whole number, not None", lambda: ops.max(X, None)),
+    ("whole number, not None", lambda: ops.max(X, (None,))),
     ("a scalar has no axis", lambda: ops.softmax(np.float32(1))),
     ("at most 12 axes", lambda: ops.softmax(ones(*[1] * 13))),
     ("unknown type 'f33'", lambda: ops.softmax(X, dtype="f33")),
@@ -139,8 +139,8 @@ def test_refusal(error, words, call):
 
 
 def test_a_misspelt_keyword_is_still_a_type_error():
-    with pytest.raises(TypeError, match="dim"):
-        ops.softmax(X, dim=1, src_scale=1)
+    with pytest.raises(TypeError, match="axes"):
+        ops.softmax(X, axes=1)
 
 
 @pytest.mark.parametrize(

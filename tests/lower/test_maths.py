@@ -1,4 +1,4 @@
-"""Every function of `opgen._maths`, on each device, against NumPy in a wider type."""
+"""Every function of `opgen._lower.maths`, on each device, against NumPy in a wider type."""
 
 import math
 import sys

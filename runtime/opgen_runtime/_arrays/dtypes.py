@@ -53,7 +53,7 @@ def _record_name(dtype: Any) -> str:
 
 
 def parse_dtype(spec: Any) -> np.dtype:
-    """Read one of our names, a NumPy name or a dtype. Ours win: `u8` is one byte."""
+    """Read one of our names, a NumPy name, or a dtype of NumPy or PyTorch. Ours win: `u8` is one byte."""
     if isinstance(spec, str):
         if spec.lower() in DTYPES:
             return DTYPES[spec.lower()]
@@ -63,7 +63,9 @@ def parse_dtype(spec: Any) -> np.dtype:
             raise InvalidArgument(f"the type name {spec!r} is ambiguous; write {_AMBIGUOUS[spec]}")
     if spec is not None:
         try:
-            return np.dtype(spec).newbyteorder("=")
+            # PyTorch's types print with the names that NumPy and ml_dtypes give them.
+            is_torchs = type(spec).__module__ == "torch"
+            return np.dtype(str(spec).removeprefix("torch.") if is_torchs else spec).newbyteorder("=")
         except (TypeError, ValueError, SyntaxError):
             pass
     raise InvalidArgument(f"unknown type {spec!r}; {suggestion(spec, DTYPES)}")

@@ -2,6 +2,7 @@
 
 from . import softmax_reference
 from .arguments import check_axis, real_number
+from .axes import read_axis, without_synonyms
 from .cases import Case, Planner, SameAs, map_leaves, parse_shape
 from .catalogue import OPERATORS, find_operator
 from .definition import observers
@@ -38,8 +39,10 @@ __all__ = [
     "map_leaves",
     "observers",
     "parse_shape",
+    "read_axis",
     "read_function",
     "real_number",
     "reorder",
     "softmax_reference",
+    "without_synonyms",
 ]

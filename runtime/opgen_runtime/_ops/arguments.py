@@ -66,6 +66,15 @@ def check_same_dtype(name: str, view: View, dtype: np.dtype, error: type[Excepti
         raise error(f"{name} has type {dtype_name(view.dtype)}, but must have {dtype_name(dtype)}")
 
 
+def real_array(name: str, value: Any) -> Array:
+    """For an operator that works on floats: Python's integers, alone or in lists, become f64 as its floats do."""
+    if (type(value) is np.ndarray and value.dtype.isnative) or type(value) is Tensor:
+        return value
+    array = as_array(name, value)
+    is_untyped = type(value) in (int, bool, list, tuple, range) and isinstance(array, np.ndarray)
+    return np.asarray(array, np.float64) if is_untyped and array.dtype in (np.int64, np.bool_) else array
+
+
 def weak_array(name: str, value: Any, dtype: np.dtype) -> Array:
     """Python numbers and lists have no type of their own: they get `dtype`."""
     array = as_array(name, value)

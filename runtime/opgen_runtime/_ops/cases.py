@@ -23,8 +23,10 @@ from .._launch import Caller, Rule, make_plan
 from .._plan import Plan
 from .._tensors import Array, Tensor, as_array, library_of, view_of_array
 from . import function_entries as entries
+from .axes import SYNONYMS, read_axis, without_synonyms, write_axis
 from .catalogue import find_operator
 from .definition import Definition
+from .extreme import Extremes
 
 VIEW_KEYS = ("shape", "dtype", "layout", "strides", "byte_strides", "offset")
 _RENAMED = {"dtype": "out_dtype", "layout": "out_layout", "op": "reduction"}
@@ -38,7 +40,8 @@ class SameAs(NamedTuple):
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to whatever in an argument is not a plain list or tuple."""
-    return type(tree)(map_leaves(function, it) for it in tree) if type(tree) in (list, tuple) else function(tree)
+    kind = tuple if type(tree) is Extremes else type(tree)  # An earlier result may come back as `out`.
+    return kind(map_leaves(function, it) for it in tree) if kind in (list, tuple) else function(tree)
 
 
 def parse_shape(shape: Any) -> Shape:
@@ -149,7 +152,7 @@ class Case(NamedTuple):
                 value = as_array("an array", value)
             return view_of_array(value) if isinstance(value, np.ndarray | Tensor) else value
 
-        bound = _signature(op).bind(*positional, **keywords).arguments
+        bound = _signature(op).bind(*positional, **without_synonyms(keywords)).arguments
         if "inputs" in bound:
             bound = entries.as_data(bound)
         return cls(op, {name: map_leaves(describe, value) for name, value in bound.items() if name != "device"})
@@ -159,7 +162,7 @@ class Case(NamedTuple):
         if "op" not in entry:
             raise InvalidArgument("op is missing")
         function = find_operator(entry["op"])
-        op = function.__name__
+        op, entry = function.__name__, without_synonyms(entry)
         names = {_RENAMED.get(name, name): name for name in _signature(op).parameters if name != "device"}
         for key in entry.keys() - {"op", *VIEW_KEYS, *names}:
             raise InvalidArgument(f"{op} has no key {key!r}; {suggestion(key, [*VIEW_KEYS, *names])}")
@@ -171,6 +174,8 @@ class Case(NamedTuple):
             default = arrays.get(name) if isinstance(arrays.get(name), View) else first
             if isinstance(value, str) and name == "out":
                 return discard if value == "discard" else SameAs(value)
+            if name == "weights" and value == "none":
+                return None
             if isinstance(value, str) and name in arrays:
                 value = {"shape": value}
             if isinstance(value, Mapping):
@@ -179,6 +184,8 @@ class Case(NamedTuple):
             return value
 
         inputs = given.pop("inputs", None)
+        if "axis" in given:
+            given["axis"] = read_axis(given["axis"])
         arguments = arrays | {name: map_leaves(functools.partial(read, name), given[name]) for name in given}
         if inputs is not None:
             if type(inputs) not in (list, tuple) or all(map(is_number, inputs)):
@@ -196,12 +203,16 @@ class Case(NamedTuple):
                 return view_table(value)
             if isinstance(value, SameAs):
                 return value.argument
-            if isinstance(value, np.dtype | type):
+            if isinstance(value, np.dtype | type) or type(value).__module__ == "torch":
                 return dtype_name(parse_dtype(value))
             return value.item() if isinstance(value, np.generic) else value
 
         defaults = {name: parameter.default for name, parameter in _signature(self.op).parameters.items()}
         arguments = dict(self.arguments)
+        if "axis" in arguments:
+            arguments["axis"], defaults["axis"] = write_axis(arguments["axis"]), write_axis(defaults["axis"])
+        if arguments.get("weights", ...) is None:
+            arguments["weights"] = "none"
         if "function" in arguments:
             arguments = {
                 "function": entries.write_function(arguments.pop("function"), arguments["inputs"]),
@@ -281,6 +292,6 @@ def _same(value: Any, default: Any) -> bool:
 
 @functools.cache
 def _signature(op: str) -> inspect.Signature:
-    """The operator's signature without its caller."""
+    """The operator's signature without its caller, and with one name for each argument."""
     signature = inspect.signature(find_operator(op))
-    return signature.replace(parameters=list(signature.parameters.values())[1:])
+    return signature.replace(parameters=[it for it in signature.parameters.values() if it.name not in SYNONYMS][1:])

@@ -10,8 +10,8 @@ from .._errors import InvalidArgument, Unimplemented
 from .._graph import Expected, Precision
 from .._launch import Caller
 from .._plan import Operand, Plan, fill, problem
-from .._tensors import as_array, as_output
-from .arguments import check_same_dtype, check_shape, outputs, weak_array
+from .._tensors import as_output
+from .arguments import check_same_dtype, check_shape, outputs, real_array, weak_array
 from .definition import Definition, operator
 from .samples import sprinkle, stored_as
 
@@ -131,7 +131,7 @@ def _definition(backward: bool, examples: Sequence[Mapping[str, Any]]) -> Defini
 )
 def prelu(caller: Caller, x: Any, weights: Any, *, out: Any = None, device: str | None = None) -> Any:
     """`x` where it is positive, else `weights * x`. One-dimensional weights run along axis 1."""
-    x = as_array("x", x)
+    x = real_array("x", x)
     return caller._call(
         _plan_forward, None, (x, weak_array("weights", weights, computing_dtype(x.dtype))), (as_output(out),), device
     )[0]
@@ -151,7 +151,7 @@ def prelu_backward(
     caller: Caller, x: Any, weights: Any, dy: Any, *, out: Any = None, device: str | None = None
 ) -> tuple[Any, Any]:
     """The gradients `(dx, dw)` of `prelu`, in one pass. `out` is a pair."""
-    x = as_array("x", x)
+    x = real_array("x", x)
     inputs = x, weak_array("weights", weights, computing_dtype(x.dtype)), weak_array("dy", dy, x.dtype)
     dx, dw = caller._call(_plan_backward, None, inputs, outputs(out, 2), device)
     return dx, dw

@@ -12,6 +12,7 @@ from .._devices import get_device
 from .._errors import InvalidArgument, KernelNotFound, Unimplemented, check_choice
 from .._launch import Engine, answer, workspace_bytes
 from .._tensors import Array, Foreign, Tensor, as_array, view_of_array
+from .axes import without_synonyms
 from .cases import Case, map_leaves
 from .catalogue import find_operator
 
@@ -98,7 +99,9 @@ class Prepared:
         self.direction = check_choice(f"direction for {op}", keywords.pop("direction", directions[0]), directions)
         attributes = {key: keywords.pop(key) for key in _ATTRIBUTES if key in keywords and self.kind == "prelu"}
         try:
-            _, *bound = inspect.signature(function).bind(engine, *positional, **keywords).arguments.items()
+            _, *bound = (
+                inspect.signature(function).bind(engine, *positional, **without_synonyms(keywords)).arguments.items()
+            )
         except TypeError as error:
             raise InvalidArgument(f"{op}: {error}") from None
         arguments = {key: map_leaves(_described, value) for key, value in bound}
@@ -157,12 +160,13 @@ class Prepared:
         # The outputs that were made here are our own tensors.
         if len(self._outputs) == 1:
             return answer(result, out, model)
-        return tuple(answer(it, given, model) for it, given in zip(result, out or itertools.repeat(None)))
+        answers = (answer(it, given, model) for it, given in zip(result, out or itertools.repeat(None)))
+        return getattr(result, "_make", tuple)(answers)
 
     def _outs(self, out: Any, as_tensors: bool) -> Any:
         several = len(self._outputs) > 1
         given = [None] * len(self._outputs) if out is None else out if several else [out]
-        if type(given) not in (list, tuple) or len(given) != len(self._outputs):
+        if not isinstance(given, list | tuple) or len(given) != len(self._outputs):
             raise InvalidArgument(f"out must be a tuple of {len(self._outputs)} arrays")
         outs = []
         for view, array in zip(self._outputs, given):

@@ -1,17 +1,27 @@
 """RMS normalisation over the last axis, forward and backward."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._arrays import FLOATS, View, bits_dtype, check_dtype, computing_dtype, dense, dtype_name
+from .._arrays import FLOATS, Shape, View, bits_dtype, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument
 from .._graph import Expected, Precision
 from .._launch import Caller
 from .._plan import Operand, Plan, Scalar, fill, problem
-from .._tensors import Array, as_array, as_output
-from .arguments import check_same_dtype, check_shape, one_per_row, output_view, outputs, real_number, weak_array
+from .._tensors import Array, as_output
+from .arguments import (
+    check_same_dtype,
+    check_shape,
+    one_per_row,
+    output_view,
+    outputs,
+    real_array,
+    real_number,
+    weak_array,
+)
 from .definition import Definition, operator
 from .samples import per_row, sprinkle, stored_as
 
@@ -71,8 +81,16 @@ def _plan_backward(options: None, inputs: tuple[View, ...], outs: tuple[View | N
     return Plan((dx, dw), problems, (factor, factor, waiting))
 
 
+@functools.lru_cache(64)
+def _ones(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """One element in memory, so that the kernels with weights serve, and read nothing more."""
+    return np.broadcast_to(np.ones((), dtype), shape)
+
+
 def _arguments(x: Any, weights: Any, eps: Any) -> tuple[Array, Array, float]:
-    x = as_array("x", x)
+    x = real_array("x", x)
+    if weights is None:
+        weights = _ones(x.shape[-1:], x.dtype)
     weights, eps = weak_array("weights", weights, computing_dtype(x.dtype)), real_number("eps", eps)
     # One that became 0 in the kernel would turn a row of zeros into NaN.
     lowest, highest = _NORMAL_RANGES[computing_dtype(x.dtype, weights.dtype)]
@@ -90,7 +108,7 @@ def _widened(x: Any, weights: Any, eps: float) -> tuple[Precision, np.ndarray, n
     return precision, x * inverse, inverse, precision.widen(weights)
 
 
-def _forward_reference(x: np.ndarray, weights: Any, eps: float = EPS, **others: Any) -> list[Expected]:
+def _forward_reference(x: np.ndarray, weights: Any = None, eps: float = EPS, **others: Any) -> list[Expected]:
     precision, unit, _, w = _widened(x, weights, eps)
     return [Expected(unit * w, 10 * precision.eps * abs(unit * w))]
 
@@ -128,9 +146,9 @@ _EXAMPLES: list[dict[str, Any]] = [{"shape": "33x1027", "eps": 0.0}, {"shape": "
 
 @operator(Definition(_forward_arrays, _forward_reference, _data, _EXAMPLES))
 def rms_norm(
-    caller: Caller, x: Any, weights: Any, eps: float = EPS, *, out: Any = None, device: str | None = None
+    caller: Caller, x: Any, weights: Any = None, eps: float = EPS, *, out: Any = None, device: str | None = None
 ) -> Any:
-    """`x / sqrt(mean(x**2) + eps) * weights`, with the mean and the weights along the last axis."""
+    """`x / sqrt(mean(x**2) + eps) * weights`, with the mean and the weights along the last axis. None is ones."""
     x, weights, eps = _arguments(x, weights, eps)
     return caller._call(_plan_forward, None, (x, weights), (as_output(out),), device, (eps,))[0]
 

@@ -26,9 +26,10 @@ def any_bits(view: View, random: np.random.Generator) -> np.ndarray:
     return data.view(view.dtype).reshape(view.shape)
 
 
-def per_row(choices: list[float], shape: Shape, axis: int, random: np.random.Generator) -> np.ndarray:
-    """One of the choices for each row along the axis."""
-    return random.choice(choices, (*shape[:axis], 1, *shape[axis:][1:]))
+def per_row(choices: list[float], shape: Shape, axis: int | Shape, random: np.random.Generator) -> np.ndarray:
+    """One of the choices for each row along the axis, or the axes, counted from the front."""
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    return random.choice(choices, [1 if at in axes else extent for at, extent in enumerate(shape)])
 
 
 def sprinkle(values: np.ndarray, specials: list[float], share: float, random: np.random.Generator) -> np.ndarray:

@@ -11,8 +11,8 @@ from .._errors import check_choice
 from .._graph import Expected, Precision
 from .._launch import Caller
 from .._plan import Operand, Plan, Scalar, fill, problem
-from .._tensors import Array, as_array, as_output
-from .arguments import check_same_dtype, check_shape, output_view, weak_array
+from .._tensors import Array, as_output
+from .arguments import check_same_dtype, check_shape, output_view, real_array, weak_array
 from .definition import Definition, alike, operator
 from .samples import sprinkle, stored_as
 
@@ -116,7 +116,7 @@ def soft_margin_loss(
     caller: Caller, x: Any, target: Any, reduction: str = "mean", *, out: Any = None, device: str | None = None
 ) -> Any:
     """`log(1 + exp(-x * target))`: for each element ("none"), or their "sum" or "mean"."""
-    x = as_array("x", x)
+    x = real_array("x", x)
     inputs = x, weak_array("target", target, x.dtype)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
     return caller._call(_plan_forward, reduction, inputs, (as_output(out),), device)[0]
@@ -135,7 +135,7 @@ def soft_margin_loss_backward(
     caller: Caller, x: Any, target: Any, dy: Any, reduction: str = "mean", *, out: Any = None, device: str | None = None
 ) -> Any:
     """The gradient of `soft_margin_loss` with respect to `x`. `dy` is a scalar, or shaped like `x`."""
-    x = as_array("x", x)
+    x = real_array("x", x)
     inputs = x, weak_array("target", target, x.dtype), _incoming(dy, x)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
     return caller._call(_plan_backward, reduction, inputs, (as_output(out),), device)[0]

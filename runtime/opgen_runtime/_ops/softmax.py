@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import DTYPES, FLOAT8S, FLOATS, LETTERS, View, check_dtype, computing_dtype, dense, dtype_name
+from .._arrays import DTYPES, FLOAT8S, FLOATS, LETTERS, Shape, View, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._launch import Caller
 from .._plan import Operand, Plan, Scalar, position, problem
 from .._tensors import as_array, as_output
 from . import softmax_reference as reference
 from .arguments import (
-    check_axis,
     check_same_dtype,
     check_shape,
     flag,
@@ -21,10 +20,11 @@ from .arguments import (
     optional_text,
     output_view,
     outputs,
+    real_array,
     real_number,
     weak_array,
-    whole_number,
 )
+from .axes import LAST, Axis, check_axes, given_axis
 from .definition import Definition, alike, operator
 from .dropout import Dropout, parse_dropout
 from .post_ops import constant_names, parse_post_ops, post_op_operands
@@ -34,7 +34,7 @@ FORWARD_TYPES = (*FLOATS, "s8", "u8", *FLOAT8S)
 
 class Options(NamedTuple):
     op: str
-    axis: int
+    axis: Axis
     dtype: np.dtype | None
     layout: str | None
     inf_as_zero: bool = False
@@ -43,21 +43,21 @@ class Options(NamedTuple):
     dropout: bool = False
 
 
-def _axis_and_output(options: Options, source: View, out: View | None, types: Sequence[str]) -> tuple[int, View]:
+def _axes_and_output(options: Options, source: View, out: View | None, types: Sequence[str]) -> tuple[Shape, View]:
     if len(source.shape) > len(LETTERS):
         raise InvalidArgument(f"softmax takes at most {len(LETTERS)} axes, not {len(source.shape)}")
-    axis = check_axis(options.axis, source.shape)
+    axes = check_axes(options.axis, source.shape)
     dtype = options.dtype if options.dtype is not None else (out or source).dtype
     output = output_view(out, source.like(dtype), options.layout)
     check_dtype("the input", source.dtype, types)
     check_dtype("the output", dtype, types)
-    return axis, output
+    return axes, output
 
 
 def _plan_forward(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     x = inputs[0]
     extras = post_op_operands(options.post_ops, inputs[1:], x.shape, first=1)
-    axis, y = _axis_and_output(options, x, outs[0], FORWARD_TYPES)
+    axes, y = _axes_and_output(options, x, outs[0], FORWARD_TYPES)
     types = dtype_name(x.dtype), dtype_name(y.dtype)
     if options.scaled and not {"s8", "u8"} & set(types) and types[1] not in FLOAT8S:
         raise Unimplemented(f"scales need s8 or u8 data, or an f8 output, not {types[0]} to {types[1]}")
@@ -75,7 +75,7 @@ def _plan_forward(options: Options, inputs: tuple[View, ...], outs: tuple[View |
         [Operand("x", "input", x, 0), Operand("y", "output", y, len(inputs)), *extras],
         options=(options.inf_as_zero, options.post_ops),
         scalars=[Scalar(name, dtype, argument=place) for place, (name, dtype) in enumerate(scalars)],
-        reduced=(axis,),
+        reduced=axes,
         revisits=True,
     )
     return Plan((y, *masks), (rows,))
@@ -84,10 +84,10 @@ def _plan_forward(options: Options, inputs: tuple[View, ...], outs: tuple[View |
 def _plan_backward(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     y, dy = inputs
     check_shape("dy", dy, y.shape)
-    axis, dx = _axis_and_output(options, dy, outs[0], FLOATS)
+    axes, dx = _axes_and_output(options, dy, outs[0], FLOATS)
     check_same_dtype("dy", dy, y.dtype, Unimplemented)
     operands = [Operand("y", "input", y, 0), Operand("dy", "input", dy, 1), Operand("dx", "output", dx, 2)]
-    return Plan((dx,), (problem(f"softmax.{options.op}", y.shape, operands, reduced=(axis,), revisits=True),))
+    return Plan((dx,), (problem(f"softmax.{options.op}", y.shape, operands, reduced=axes, revisits=True),))
 
 
 def _check_accumulation(mode: Any) -> None:
@@ -98,16 +98,20 @@ def _check_accumulation(mode: Any) -> None:
 
 
 @functools.lru_cache(256)
-def _plain_options(op: str, axis: int) -> Options:
+def _plain_options(op: str, axis: Axis) -> Options:
     return Options(op, axis, None, None)
 
 
-def _options(op: str, axis: Any, dtype: Any, layout: Any, accumulation: Any, inf_as_zero: Any = False) -> Options:
-    if dtype is layout is None and type(axis) is int and accumulation == "strict" and inf_as_zero is False:
+def _options(
+    op: str, axis: Any, dim: Any, dtype: Any, layout: Any, accumulation: Any, inf_as_zero: Any = False
+) -> Options:
+    if dim is not LAST or (axis is not LAST and type(axis) is not int):
+        axis = given_axis(axis, dim)
+    if dtype is layout is None and accumulation == "strict" and inf_as_zero is False:
         return _plain_options(op, axis)
     if accumulation != "strict":
         _check_accumulation(accumulation)
-    axis, layout = whole_number("axis", axis), optional_text("layout", layout)
+    layout = optional_text("layout", layout)
     return Options(op, axis, optional_dtype(dtype), layout, flag("inf_as_zero", inf_as_zero))
 
 
@@ -120,7 +124,7 @@ def _scale(name: str, value: Any) -> float:
 def _forward(
     caller: Caller, options: Options, x: Any, scales: tuple, post_ops: Any, dropout: tuple, out: Any, device: Any
 ) -> Any:
-    inputs, scalars = [as_array("x", x)], []
+    inputs, scalars = [real_array("x", x)], []
     if scales[0] is not None or scales[1] is not None:
         options = options._replace(scaled=True)
         scalars += [_scale(name, scale) for name, scale in zip(("src_scale", "dst_scale"), scales)]
@@ -142,7 +146,7 @@ def _forward(
 
 
 def _backward(caller: Caller, options: Options, y: Any, dy: Any, out: Any, device: Any) -> Any:
-    y = as_array("y", y)
+    y = real_array("y", y)
     inputs = y, weak_array("dy", dy, y.dtype)
     return caller._call(_plan_backward, options, inputs, (as_output(out),), device)[0]
 
@@ -174,7 +178,7 @@ def _definition(log: bool, backward: bool, examples: Sequence[Mapping[str, Any]]
 def softmax(
     caller: Caller,
     x: Any,
-    axis: int = -1,
+    axis: Axis = LAST,
     *,
     dtype: Any = None,
     layout: str | None = None,
@@ -189,13 +193,15 @@ def softmax(
     accumulation: str = "strict",
     out: Any = None,
     device: str | None = None,
+    dim: Axis = LAST,
 ) -> Any:
     """`exp(x - max) / sum` along `axis`, then `post_ops(dropout(src_scale * y)) / dst_scale`.
 
+    `axis`, or `dim`, may be a tuple of axes that are normalised together, or None for all.
     `dtype` and `layout` are the output's; by default it follows `x`. `dropout` is the probability of
     zeroing an element. With `dropout_mask`, the result and `out` are pairs: `y` and a u8 mask, 1 where kept.
     """
-    options = _options("softmax", axis, dtype, layout, accumulation, inf_as_zero)
+    options = _options("softmax", axis, dim, dtype, layout, accumulation, inf_as_zero)
     drop = dropout, dropout_key, dropout_offset, dropout_mask
     return _forward(caller, options, x, (src_scale, dst_scale), post_ops, drop, out, device)
 
@@ -204,7 +210,7 @@ def softmax(
 def log_softmax(
     caller: Caller,
     x: Any,
-    axis: int = -1,
+    axis: Axis = LAST,
     *,
     dtype: Any = None,
     layout: str | None = None,
@@ -218,9 +224,10 @@ def log_softmax(
     accumulation: str = "strict",
     out: Any = None,
     device: str | None = None,
+    dim: Axis = LAST,
 ) -> Any:
     """`x - max - log(sum)` along `axis`. The keywords are those of `softmax`."""
-    options = _options("log_softmax", axis, dtype, layout, accumulation)
+    options = _options("log_softmax", axis, dim, dtype, layout, accumulation)
     drop = dropout, dropout_key, dropout_offset, dropout_mask
     return _forward(caller, options, x, (src_scale, dst_scale), post_ops, drop, out, device)
 
@@ -230,16 +237,17 @@ def softmax_backward(
     caller: Caller,
     y: Any,
     dy: Any,
-    axis: int = -1,
+    axis: Axis = LAST,
     *,
     dtype: Any = None,
     layout: str | None = None,
     accumulation: str = "strict",
     out: Any = None,
     device: str | None = None,
+    dim: Axis = LAST,
 ) -> Any:
     """The gradient `y * (dy - sum(dy * y))`, from the forward result `y`."""
-    return _backward(caller, _options("softmax_backward", axis, dtype, layout, accumulation), y, dy, out, device)
+    return _backward(caller, _options("softmax_backward", axis, dim, dtype, layout, accumulation), y, dy, out, device)
 
 
 @operator(_definition(log=True, backward=True, examples=[{"shape": "9x1027", "dtype": "f16"}]))
@@ -247,13 +255,16 @@ def log_softmax_backward(
     caller: Caller,
     y: Any,
     dy: Any,
-    axis: int = -1,
+    axis: Axis = LAST,
     *,
     dtype: Any = None,
     layout: str | None = None,
     accumulation: str = "strict",
     out: Any = None,
     device: str | None = None,
+    dim: Axis = LAST,
 ) -> Any:
     """The gradient `dy - exp(y) * sum(dy)`, from the forward result `y`."""
-    return _backward(caller, _options("log_softmax_backward", axis, dtype, layout, accumulation), y, dy, out, device)
+    return _backward(
+        caller, _options("log_softmax_backward", axis, dim, dtype, layout, accumulation), y, dy, out, device
+    )

@@ -1,18 +1,20 @@
 """Softmax in NumPy, with the error that the numeric rules allow, and data that provokes it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._arrays import View, computing_dtype
+from .._arrays import Shape, View, computing_dtype
 from .._graph import Expected, Precision
+from .axes import Axis, check_axes
 from .dropout import kept, parse_dropout
 from .post_ops import PostOp, apply_reference, parse_post_ops
 from .samples import per_row, sprinkle, stored_as
 
 
-def _plain(x: np.ndarray, axis: int, log: bool, inf_as_zero: bool, precision: Precision) -> Expected:
+def _plain(x: np.ndarray, axis: Shape, log: bool, inf_as_zero: bool, precision: Precision) -> Expected:
     top = x.max(axis, keepdims=True, initial=-np.inf)
     shifted = x - top
     exps = np.exp(shifted)
@@ -24,7 +26,7 @@ def _plain(x: np.ndarray, axis: int, log: bool, inf_as_zero: bool, precision: Pr
     in_sum = (y * distance).sum(axis, keepdims=True)
     if log:
         terms = distance + np.log1p(rest)
-        flushed = precision.tiny * x.shape[axis]
+        flushed = precision.tiny * math.prod(x.shape[it] for it in axis)
         return Expected(shifted - np.log1p(rest), precision.eps * (10 * terms + in_sum) + flushed)
     error = precision.eps * (10 + distance + in_sum) * y + precision.tiny * (shifted > -np.inf)
     if inf_as_zero:
@@ -34,7 +36,7 @@ def _plain(x: np.ndarray, axis: int, log: bool, inf_as_zero: bool, precision: Pr
 
 def forward(
     x: np.ndarray,
-    axis: int = -1,
+    axis: Axis = -1,
     *,
     log: bool,
     dtypes: Sequence[np.dtype],
@@ -48,7 +50,7 @@ def forward(
     **others: Any,
 ) -> list[Expected]:
     precision = Precision.above(x.dtype, *dtypes)
-    expected = _plain(precision.widen(x), axis, log, inf_as_zero, precision)
+    expected = _plain(precision.widen(x), check_axes(axis, x.shape), log, inf_as_zero, precision)
     steps = parse_post_ops(post_ops or (), computing_dtype(x.dtype, *dtypes))
     masks = []
     if dropout is not None:
@@ -65,11 +67,11 @@ def forward(
 
 
 def backward(
-    y: np.ndarray, dy: np.ndarray, axis: int = -1, *, log: bool, dtypes: Sequence[np.dtype], **others: Any
+    y: np.ndarray, dy: np.ndarray, axis: Axis = -1, *, log: bool, dtypes: Sequence[np.dtype], **others: Any
 ) -> list[Expected]:
     precision = Precision.above(y.dtype, *dtypes)
     y, dy = precision.widen(y), precision.widen(dy)
-    terms = dy if log else dy * y
+    terms, axis = dy if log else dy * y, check_axes(axis, y.shape)
     total, magnitude = terms.sum(axis, keepdims=True), abs(terms).sum(axis, keepdims=True)
     if not log:
         return [Expected(y * (dy - total), 10 * precision.eps * abs(y) * (abs(dy) + magnitude))]
@@ -78,19 +80,20 @@ def backward(
     return [Expected(dy - np.exp(y) * total, error)]
 
 
-def _logits(view: View, axis: int, random: np.random.Generator) -> np.ndarray:
+def _logits(view: View, axis: Shape, random: np.random.Generator) -> np.ndarray:
     """Rows that are flat, peaked, slowly rising, far from zero, or partly masked."""
     shape = view.shape
-    ramp = np.linspace(0, 1, shape[axis]).reshape([-1 if at == axis else 1 for at in range(len(shape))])
+    row = [extent if at in axis else 1 for at, extent in enumerate(shape)]
+    ramp = np.linspace(0, 1, math.prod(row)).reshape(row)
     x = random.standard_normal(shape) * per_row([1, 1, 3, 12, 0], shape, axis, random)
     x += ramp * per_row([0, 0, 1, -20], shape, axis, random)
     x += per_row([0, 0, 90, -310] if view.dtype.itemsize > 1 else [0, 90], shape, axis, random)
     masked = random.random(shape) < per_row([0, 0, 0, 0.3], shape, axis, random)
-    return np.where(masked & (ramp < 1) & (shape[axis] > 1), -np.inf, x)
+    return np.where(masked & (ramp < 1) & (ramp.size > 1), -np.inf, x)
 
 
 def data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator, log: bool) -> np.ndarray:
-    axis = arguments.get("axis", -1) % max(1, len(view.shape))
+    axis = check_axes(arguments.get("axis", -1), view.shape) if name in ("x", "y", "dy") else ()
     if name == "x":
         values = _logits(view, axis, random)
     elif name == "y":

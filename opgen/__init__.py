@@ -38,6 +38,7 @@ min = _operators.min
 max = _operators.max
 argmin = _operators.argmin
 argmax = _operators.argmax
+cumsum = _operators.cumsum
 transform = _operators.transform
 transform_reduce = _operators.transform_reduce
 
@@ -57,6 +58,7 @@ __all__ = [
     "asarray",
     "build",
     "counting",
+    "cumsum",
     "discard",
     "empty",
     "log_softmax",

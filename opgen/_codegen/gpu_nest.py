@@ -29,12 +29,12 @@ from .statements import Values
 Locate = Callable[[Value, Value], Item]
 
 
-def _shuffle(value: Value, distance: Value, subgroup: int) -> Value:
+def shuffle(value: Value, distance: Value, subgroup: int) -> Value:
     """The value of the thread whose number differs by `distance` in its bits."""
     if value.bits == 32:
         return elementwise("shuffle", (value, distance), value.type, subgroup)
     bits = value.reinterpret("u64")
-    low, high = (_shuffle(half.to("u32"), distance, subgroup).to("u64") for half in (bits, bits >> 32))
+    low, high = (shuffle(half.to("u32"), distance, subgroup).to("u64") for half in (bits, bits >> 32))
     return (low | high << 32).reinterpret(value.type)
 
 
@@ -183,7 +183,7 @@ class GpuNest(Nest):
 
     def _butterfly(self, kind: Kind, value: Value, low_bit: Operand, high_bit: Value) -> Value:
         def exchange(bit: Value, carried: Values) -> Values:
-            return [combine(kind, [carried[0], _shuffle(carried[0], 1 << bit, self.target.lanes)])]
+            return [combine(kind, [carried[0], shuffle(carried[0], 1 << bit, self.target.lanes)])]
 
         return self.builder.loop(low_bit, high_bit, 1, exchange, [value])[0]
 

@@ -12,6 +12,7 @@ from .gpu_nest import GpuNest
 from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
 from .render import render
+from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
@@ -54,6 +55,8 @@ class _Parameters:
 
 
 def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nest:
+    if kernel.formula.family == "scan":
+        return (GpuScan if target.is_gpu else CpuScan)(kernel, target, program, stage)
     on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 

@@ -29,7 +29,7 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     modes: list[Mode] = ["stream", "split"] if formula.reduces else ["stream"]
     if default.mode == "staged":
         modes = ["staged"]
-    elif formula.revisits and target.is_gpu:
+    elif formula.revisits and target.is_gpu and formula.family != "scan":
         modes.append("resident")
     threads = {min(count, target.max_threads) for count in (128, 256, 512, 1024)}
     if not formula.revisits or default.mode == "staged":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opgen_runtime._arrays import DTYPES, Shape
 
-from ..._lower import Value, bits_type, combine, identity, leaves, narrow, widen
+from ..._lower import Value, bits_type, combine, identity, leaves, minimum, narrow, select, widen
 from ..listing import Listing, Name, Operation, literal
 from ..render import render
 from .ports import Port
@@ -14,6 +14,7 @@ from .statement import SUM_FAN_IN, Reduction, Statement, Tensor, boundary, eleme
 
 # IREE unrolls long reductions for minutes, and some Vulkan drivers end a long loop early.
 _FAN_IN = 64
+_SCAN_FAN_IN = 8
 
 
 class Line(NamedTuple):
@@ -61,7 +62,10 @@ class _Function:
             if port.role != "output":
                 self._tensors[port] = self._input(port), port.axes
         for number, reduction in enumerate(statement.reductions):
-            self._tensors[number] = self._reduce(reduction), statement.kept
+            if reduction.running:
+                self._tensors[number] = self._scan(reduction), statement.axes
+            else:
+                self._tensors[number] = self._reduce(reduction), statement.kept
         written: dict[Port, Tensor] = {}
         for axes in dict.fromkeys(port.axes for port in statement.stores):
             ports = [port for port in statement.stores if port.axes == axes]
@@ -139,8 +143,24 @@ class _Function:
             storage = self._add("scatter", port.shape, storage, self._reshape(piece, flat), self._reshape(places, flat))
         return storage
 
+    def _scan(self, reduction: Reduction) -> Tensor:
+        """Each step combines a few elements that lie as far apart as the steps before it have reached."""
+        statement, (kind, term, _), (axis,) = self.statement, reduction, self.statement.swept
+        layout, at = statement.row_major(), Value("axis", (), statement.index_type, axis)
+        own, (tensor,) = statement.address(layout, 1), self._map(statement.axes, [term], [term.type])
+        reached, length = 1, layout.shape[axis]
+        while reached < length:
+            flat, terms = self._add("barrier", (layout.size,), self._reshape(tensor, (layout.size,))), []
+            for back in range(0, min(length, reached * _SCAN_FAN_IN), reached):
+                address = Value("index", (own - minimum(at, back) * layout.strides[axis],), "index")
+                terms.append(
+                    select(at >= back, Value("extract", (address,), term.type, flat), identity(kind, term.type))
+                )
+            (tensor,), reached = self._map(statement.axes, [combine(kind, terms)], [term.type]), reached * _SCAN_FAN_IN
+        return tensor
+
     def _reduce(self, reduction: Reduction) -> Tensor:
-        statement, (kind, term) = self.statement, reduction
+        statement, (kind, term, _) = self.statement, reduction
         rows, length = statement.extents(statement.kept), math.prod(statement.extents(statement.swept))
         (tensor,) = self._map(statement.axes, [term], [term.type], statement.kept + statement.swept)
         extents = tree(length, SUM_FAN_IN if reduction.rounds or self._unrolled else _FAN_IN)

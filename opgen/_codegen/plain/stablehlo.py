@@ -125,6 +125,8 @@ class _Function:
                 return _Known(self._add("constant", (), element, attr=literal(value)), ())
             case "axis":
                 return _Known(self._add("iota", extents((value.attr,)), element), (value.attr,))
+            case "reduction" if self.statement.reductions[value.attr].running:
+                return _Known(self._scan(self.statement.reductions[value.attr]), self.statement.axes)
             case "reduction":
                 return _Known(self._reduce(self.statement.reductions[value.attr]), self.statement.kept)
         axes = tuple(sorted({axis for arg in value.args for axis in self._known[arg].axes}))
@@ -137,8 +139,19 @@ class _Function:
             name = _NATIVE[value.type][value.attr] if value.op == "call" else _OPERATIONS[value.op]
         return _Known(self._add("operation", extents(axes), element, *args, attr=name), axes)
 
+    def _scan(self, reduction: Reduction) -> Tensor:
+        """Each step combines the tensor with itself, shifted twice as far as in the step before."""
+        statement, (kind, term, _) = self.statement, reduction
+        tensor, start = self._spread(term, statement.axes), self._spread(identity(kind, term.type), ())
+        (length,) = statement.extents(statement.swept)
+        for bit in range((length - 1).bit_length()):
+            distances = tuple((axis in statement.swept) << bit for axis in statement.axes)
+            shifted = self._add("shift", tensor.shape, tensor.element, tensor, start, attr=distances)
+            tensor = self._add("operation", tensor.shape, tensor.element, tensor, shifted, attr=_OPERATIONS[kind])
+        return tensor
+
     def _reduce(self, reduction: Reduction) -> Tensor:
-        statement, (kind, term) = self.statement, reduction
+        statement, (kind, term, _) = self.statement, reduction
         rows, length = statement.extents(statement.kept), math.prod(statement.extents(statement.swept))
         start, name = self._spread(identity(kind, term.type), ()), _OPERATIONS[kind]
         if not reduction.rounds or length <= SUM_FAN_IN:

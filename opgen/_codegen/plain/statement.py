@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen_runtime._arrays import DTYPES, Shape, View, ceil_div
+from opgen_runtime._arrays import DTYPES, Shape, View, ceil_div, dense
 from opgen_runtime._plan import Problem
 
 from ..._lower import Kind, Program, Value, combine, constant, substitute
@@ -15,10 +15,11 @@ SUM_FAN_IN = 16
 
 
 class Reduction(NamedTuple):
-    """Of `term` over the swept axes."""
+    """Of `term` over the swept axes; if `running`, up to each index of the one swept axis."""
 
     kind: Kind
     term: Value
+    running: bool = False
 
     @property
     def rounds(self) -> bool:
@@ -85,6 +86,10 @@ class Statement:
     def extents(self, axes: Shape) -> Shape:
         return tuple(self._problem.shape[axis] for axis in axes)
 
+    def row_major(self) -> View:
+        """The index space, one byte to an element."""
+        return dense(self._problem.shape, DTYPES["u8"])
+
     def address(self, view: View, unit: int) -> Value:
         """Where the element at the current index is, in units of so many bytes."""
         terms = [constant(view.offset // unit, self.index_type)] * bool(view.offset)
@@ -102,7 +107,7 @@ class Statement:
         (term,) = values
         if not self.swept:
             return term
-        self.reductions.append(Reduction(kind, term))
+        self.reductions.append(Reduction(kind, term, self._problem.formula.family == "scan"))
         return Value("reduction", (), term.type, len(self.reductions) - 1)
 
     def _restated(self, values: Sequence[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ from typing import Any
 from .._errors import check_choice
 from .._graph import counting, discard
 from .._launch import Engine
+from . import cumsum as _cumsum
 from . import extreme, memory
 from . import prelu as _prelu
 from . import rms_norm as _rms_norm
@@ -34,6 +35,7 @@ class Catalogue(Engine):
     max = extreme.max
     argmin = extreme.argmin
     argmax = extreme.argmax
+    cumsum = _cumsum.cumsum
     transform = _transform.transform
     transform_reduce = _transform.transform_reduce
     counting = staticmethod(counting)

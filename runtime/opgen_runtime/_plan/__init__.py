@@ -15,6 +15,7 @@ from .kernel import (
     misfit,
     row_slots,
 )
+from .ordered import cumsum_problems
 from .parameters import (
     FIELD_BYTES,
     launch_for,
@@ -51,6 +52,7 @@ __all__ = [
     "Slot",
     "Spread",
     "check_reach",
+    "cumsum_problems",
     "default_kernel",
     "default_schedule",
     "default_spread",

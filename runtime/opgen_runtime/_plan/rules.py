@@ -7,6 +7,7 @@ from .geometry import Geometry
 from .gpu_rules import gpu_schedule, gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for
 from .problems import Formula
+from .scan_rules import scan_schedule, scan_spread
 from .traffic import Spread
 
 
@@ -21,6 +22,8 @@ def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
 
 
 def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    if formula.family == "scan":
+        return scan_schedule(formula, geometry, target)
     return (gpu_schedule if target.is_gpu else cpu_schedule)(formula, geometry, target)
 
 
@@ -29,4 +32,6 @@ def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kern
 
 
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
+    if kernel.formula.family == "scan":
+        return scan_spread(kernel, geometry, target)
     return gpu_spread(kernel, geometry, target) if target.is_gpu else cpu_spread(kernel, geometry)

@@ -7,7 +7,7 @@ from iree import runtime as iree
 
 import opgen
 from opgen_runtime._devices import get_device
-from opgen_runtime._launch.engine import Step
+from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case
 from opgen_runtime.functions import add, add_5, silu_mul
 

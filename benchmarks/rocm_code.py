@@ -12,7 +12,7 @@ import report
 from opgen._jit.compiler import Compiler, in_parallel, kernel_source
 from opgen.compile import compile_module
 from opgen_runtime._devices.targets import Target, parse_target
-from opgen_runtime._launch.engine import Step
+from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case
 
 

@@ -5,6 +5,7 @@ Kernels run only when somebody waits for them, so a missing wait shows as a wron
 """
 
 import ctypes
+from functools import partial
 
 import numpy as np
 
@@ -24,11 +25,11 @@ class OtherStream(Streams):
     def __init__(self):
         self.queued = []
 
-    def wait_for_default(self):
+    def wait_for(self, stream=0):
         while self.queued:
             self.queued.pop(0)()
 
-    wait_for_all = wait_for_default
+    wait_for_all = wait_for
 
 
 class LateQueue:
@@ -52,14 +53,11 @@ class LateQueue:
 
     def load(self, module):
         function = self.host.load(module)
-        return lambda buffers, numbers, fences: self.queued.append((fences[1], lambda: function(buffers, numbers)))
+        return lambda buffers, numbers, fences: partial(self.queued.append, (fences[1], function(buffers, numbers)))
 
     def copy(self, source, start, target, at, nbytes, fences):
         start, at = self.address_of(source) + start, self.address_of(target) + at
-        self.queued.append((fences[1], lambda: (ctypes.memmove(at, start, nbytes), source, target)))
-
-    def barrier(self, fences):
-        pass
+        return partial(self.queued.append, (fences[1], lambda: (ctypes.memmove(at, start, nbytes), source, target)))
 
 
 class PretendGpu(Gpu):

@@ -64,6 +64,11 @@ class Compiler(KernelSource):
             self._modules[kernel, target] = cached_module(kernel_source(kernel, target))
         return self._modules[kernel, target]
 
+    def prefetch(self, wanted: Iterable[tuple[Kernel, Target]]) -> None:
+        missing = [it for it in wanted if it not in self._modules]
+        if len(missing) > 1 and threading.main_thread().is_alive():  # Afterwards Python starts no pool.
+            list(in_parallel(lambda it: self.module(*it), missing))
+
 
 operators = Operators(Compiler())
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from opgen_runtime._devices import Device, Target
+from opgen_runtime._devices import Device, Launcher, Target
 from opgen_runtime._errors import Unimplemented, check_choice
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case, Operators
@@ -45,11 +45,13 @@ def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statemen
 
 
 class _PlainOperators(Operators):
+    _is_scheduled = False
+
     def __init__(self, form: str) -> None:
         super().__init__(Compiler())
         self._form = form
 
-    def _steps(self, plan: Plan, device: Device) -> list[Any]:
+    def _steps(self, plan: Plan, device: Device, launcher: Launcher | None = None) -> list[Any]:
         super()._steps(plan._replace(problems=()), device)  # Forgets what was loaded before a fork.
         return [
             PlainStep(statement.ports, device.load(cached_module(source), False))

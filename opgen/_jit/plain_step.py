@@ -36,7 +36,7 @@ class PlainStep:
         # The module orders its own work and waits for it, but knows nothing of what was queued before.
         device.synchronize()
         # It also allocates, for which CUDA needs a current context.
-        with device._current() if isinstance(device, Gpu) else contextlib.nullcontext():
+        with device.streams.current() if isinstance(device, Gpu) else contextlib.nullcontext():
             self._runner(buffers, self._starts)
         for port, buffer in zip(self._ports, buffers):
             if not port.is_argument:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opgen
+from opgen_runtime._arrays import dlpack
 from opgen_runtime._arrays.host import bytes_at
 from opgen_runtime._devices import registry
 from pretend_gpu import NAME, Capsule, PretendArray, PretendGpu
@@ -52,13 +53,37 @@ def pretend(pretend_device):
     return pretend_device
 
 
-@pytest.mark.parametrize("view", ["whole", "offset", "strided", "transposed", "reversed", "empty"])
+@pytest.mark.parametrize("view", ["whole", "offset", "strided", "transposed", "empty"])
 @pytest.mark.parametrize("version", [None, (1, 0)])
 def test_numpy_shares_a_tensor(view, version):
     x = VIEWS[view](data())
     y = np.from_dlpack(Capsule(opgen.asarray(x).__dlpack__(max_version=version)))
     np.testing.assert_array_equal(y, x, strict=True)
     assert x.size == 0 or (y.ctypes.data, y.strides) == (x.ctypes.data, x.strides)
+
+
+def flags_of(capsule):
+    return dlpack._contents(capsule).flags
+
+
+def test_a_reversed_tensor_is_exported_as_a_read_only_copy():
+    x = data()
+    tensor = opgen.asarray(x[::-1, ::-2])
+    y = np.from_dlpack(tensor)
+    np.testing.assert_array_equal(y, x[::-1, ::-2])
+    assert min(y.strides) > 0 and not y.flags.writeable
+    assert np.from_dlpack(tensor, copy=True).flags.writeable
+    with pytest.raises(BufferError, match="negative stride"):
+        np.from_dlpack(tensor, copy=False)
+    assert np.shares_memory(np.from_dlpack(opgen.asarray(x[::-1][:1])), x)
+
+
+def test_copies_say_that_they_are(pretend):
+    is_copied, tensor, version = 2, opgen.asarray(data(), device=NAME), {"max_version": (1, 0)}
+    assert flags_of(tensor.__dlpack__(**version)) == 0
+    assert flags_of(tensor.__dlpack__(copy=True, **version)) == is_copied
+    assert flags_of(tensor.__dlpack__(dl_device=(1, 0), **version)) == is_copied
+    assert flags_of(tensor[::-1].__dlpack__(**version)) & is_copied
 
 
 def test_an_export_keeps_its_memory_alive_and_no_longer():

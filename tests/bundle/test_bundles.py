@@ -22,7 +22,7 @@ from opgen_runtime._bundle import source
 from opgen_runtime._bundle.archive import Archive
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices import targets as _targets
-from opgen_runtime._launch.engine import Step
+from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._verify.check import check_case
 

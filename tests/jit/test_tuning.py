@@ -8,7 +8,7 @@ from opgen._jit.compiler import Compiler
 from opgen._jit.tuning_file import read_entries, save_choice
 from opgen._tune.tuner import tune
 from opgen_runtime._devices.targets import parse_target
-from opgen_runtime._launch.engine import Step
+from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._plan.geometry import geometry_of
 from opgen_runtime._verify.check import Outcome

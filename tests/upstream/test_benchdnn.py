@@ -9,7 +9,7 @@ from opgen._upstream.rule import Rule
 from opgen_runtime._arrays.dtypes import DTYPES
 from opgen_runtime._arrays.views import dense
 from opgen_runtime._graph import Expected
-from opgen_runtime._launch.engine import Step
+from opgen_runtime._launch import Step
 
 
 def statuses(out):

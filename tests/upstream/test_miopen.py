@@ -5,7 +5,7 @@ import pytest
 
 from opgen._upstream.miopen import rms_range
 from opgen._upstream.miopen_flags import parse_command
-from opgen_runtime._launch.engine import Step
+from opgen_runtime._launch import Step
 
 
 def test_soft_margin_loss_verifies_and_is_timed_in_both_directions(command, device):

@@ -13,7 +13,17 @@ from .dtypes import (
     is_float,
     parse_dtype,
 )
-from .host import CACHE_LINE, LARGE_BYTES, bytes_at, fresh_bytes, host_bytes, logical_array, never_free, strided_array
+from .host import (
+    CACHE_LINE,
+    LARGE_BYTES,
+    bytes_at,
+    fresh_bytes,
+    frozen,
+    host_bytes,
+    logical_array,
+    never_free,
+    strided_array,
+)
 from .layouts import LETTERS, Descriptor, make_view, parse_tag, tag_of, whole_numbers
 from .views import Shape, View, ceil_div, dense, round_up, shape_text, view_of
 
@@ -41,6 +51,7 @@ __all__ = [
     "device_code",
     "dtype_name",
     "fresh_bytes",
+    "frozen",
     "host_bytes",
     "is_float",
     "logical_array",

@@ -113,7 +113,9 @@ def read_capsule(capsule: Any) -> Region:
     return Region(device, tensor.data + tensor.byte_offset, shape, dtype, steps, writable, capsule)
 
 
-def make_capsule(view: View, base: int, device: str, owner: Any, *, versioned: bool, writable: bool = True) -> Any:
+def make_capsule(
+    view: View, base: int, device: str, owner: Any, *, versioned: bool, writable: bool = True, copied: bool = False
+) -> Any:
     """A capsule for the view of the memory at `base`, which keeps `owner` alive.
 
     NumPy makes it, from an array that is never read, and we correct what NumPy cannot say. Its deleter is
@@ -129,8 +131,8 @@ def make_capsule(view: View, base: int, device: str, owner: Any, *, versioned: b
     tensor.data, tensor.byte_offset = base + view.offset, 0
     tensor.device_type, tensor.device_id = device_code(device)
     tensor.code, tensor.bits = _TYPE_CODES[view.dtype]
-    if versioned and not writable:
-        managed.flags |= _READ_ONLY
+    if versioned:
+        managed.flags |= _READ_ONLY * (not writable) | _COPIED * copied
     return capsule
 
 

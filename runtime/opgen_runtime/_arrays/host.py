@@ -48,6 +48,11 @@ def host_bytes(array: np.ndarray) -> np.ndarray:
     return bytes_at(low, high - low, array)
 
 
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A copy that can never change, so that a GPU's copy of it is reused without a look at its values."""
+    return np.ndarray(array.shape, array.dtype, array.tobytes())
+
+
 def strided_array(view: View, memory: np.ndarray) -> np.ndarray:
     """The array that a view without blocks picks from bytes."""
     if view.size == 0:

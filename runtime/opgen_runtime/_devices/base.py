@@ -8,12 +8,31 @@ import numpy as np
 
 from .targets import Target
 
-# Host memory is a NumPy array; a GPU's is an `Allocation`.
+# Host memory is an array, a GPU's is an `Allocation`, and on another library's stream it is an address.
 Memory = Any
 Runner = Callable[[Iterable[Memory], Sequence[int]], None]
 
 
-class Device(abc.ABC):
+class Launcher(abc.ABC):
+    """All that a plan needs to run: a device with IREE's runtime, or another library's stream."""
+
+    @abc.abstractmethod
+    def load(self, module: bytes, parallel: bool) -> Runner:
+        """Make a module callable. Small work (`parallel` false) stays off a CPU's thread pool."""
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """It may be dropped as soon as the last work on it has been queued."""
+
+    @abc.abstractmethod
+    def constant(self, array: np.ndarray) -> Memory:
+        """Memory that holds the bytes which the array spans, and that nobody will write."""
+
+    @abc.abstractmethod
+    def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None: ...
+
+
+class Device(Launcher):
     """Runs modules in the order in which they are submitted. `targets` are those it runs, best first."""
 
     # What kernels assume of the address at which memory starts.
@@ -26,26 +45,12 @@ class Device(abc.ABC):
         self.is_gpu = targets[0].is_gpu
 
     @abc.abstractmethod
-    def load(self, module: bytes, parallel: bool) -> Runner:
-        """Make a module callable. Small work (`parallel` false) stays off a CPU's thread pool."""
-
-    @abc.abstractmethod
-    def allocate(self, nbytes: int) -> Memory: ...
-
-    @abc.abstractmethod
     def upload(self, data: np.ndarray) -> Memory:
         """Memory that holds these bytes; on the CPU, the bytes themselves."""
-
-    def constant(self, data: np.ndarray) -> Memory:
-        """As `upload`, for memory that nobody will write."""
-        return self.upload(data)
 
     @abc.abstractmethod
     def download(self, memory: Memory, start: int, into: np.ndarray) -> None:
         """Wait for earlier work and read bytes."""
-
-    @abc.abstractmethod
-    def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None: ...
 
     @abc.abstractmethod
     def synchronize(self) -> None: ...
@@ -59,5 +64,5 @@ class Device(abc.ABC):
         """Wait for earlier work, and give the memory's address for another library to use."""
 
     @abc.abstractmethod
-    def wait_for_default_stream(self) -> None:
-        """Wait for what other libraries have queued there."""
+    def wait_for_stream(self, stream: int) -> None:
+        """Wait for what another library has queued there; 0 is the default stream."""

@@ -54,11 +54,14 @@ class Cpu(Device):
     def upload(self, data: np.ndarray) -> Memory:
         return data
 
+    def constant(self, array: np.ndarray) -> Memory:
+        return array
+
     def download(self, memory: Memory, start: int, into: np.ndarray) -> None:
         self.copy(memory, start, into, 0, into.size)
 
     def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None:
-        host_bytes(target)[at : at + nbytes] = host_bytes(source)[start : start + nbytes]
+        host_bytes(np.asarray(target))[at : at + nbytes] = host_bytes(np.asarray(source))[start : start + nbytes]
 
     def synchronize(self) -> None:
         pass
@@ -69,5 +72,5 @@ class Cpu(Device):
     def lend(self, memory: Memory) -> int:
         return memory.ctypes.data
 
-    def wait_for_default_stream(self) -> None:
+    def wait_for_stream(self, stream: int) -> None:
         pass

@@ -1,10 +1,12 @@
 """The one module that touches IREE's runtime."""
 
+import collections
 import contextlib
 import functools
 import importlib.metadata
+import operator
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from iree import runtime as iree
 from .._arrays import BareCapsules, host_bytes, read_capsule
 from .._errors import DeviceError
 from .._fork import no_fork
+from . import shutdown
 
 _MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
 _DEFAULT_USAGE = int(_USAGE.DEFAULT)
@@ -22,6 +25,8 @@ _IREE_ERRORS = (RuntimeError, ValueError, NotImplementedError, IndexError, Memor
 
 Buffer = Any
 Fence = Any
+# Queues work when called. It is native code throughout, so Ctrl-C falls before it or after it.
+Submission = Callable[[], Any]
 NO_FENCE: Fence = iree.HalFence(0)
 
 
@@ -36,6 +41,8 @@ def _failure(doing: str, error: Exception) -> DeviceError:
 
 @contextlib.contextmanager
 def _reporting(doing: str) -> Iterator[None]:
+    if shutdown.begun:
+        shutdown.stop_other_thread()
     try:
         yield
     except _IREE_ERRORS as error:
@@ -55,6 +62,20 @@ iree._binding.disable_leak_checker()
 def set_cpu_threads(count: int) -> None:
     """Takes effect for drivers made afterwards."""
     iree.flags.parse_flags(f"--task_topology_group_count={count}")
+
+
+def set_hip_library(name: str) -> None:
+    iree.flags.parse_flags(f"--hip_dylib_path=file:{name}")
+
+
+def submit(submission: Submission, log: collections.deque, record: object) -> None:
+    """Queue work, and append (None, record) to the log if and only if that happened, whenever Ctrl-C falls."""
+    if shutdown.begun:
+        shutdown.stop_other_thread()
+    try:
+        log.extend(zip(map(operator.call, (submission,)), (record,)))  # Python runs no signal handler within this.
+    except _IREE_ERRORS as error:
+        raise _failure("the device failed", error) from None
 
 
 class Driver:
@@ -86,7 +107,7 @@ class Function:
         self._invoke, self._function = context.invoke, function
         self._no_results = iree.VmVariantList(0)
 
-    def __call__(self, buffers: Sequence[Buffer], numbers: Sequence[int], fences: Sequence[Fence] = ()) -> None:
+    def __call__(self, buffers: Sequence[Buffer], numbers: Sequence[int], fences: Sequence[Fence] = ()) -> Submission:
         arguments = iree.VmVariantList(len(buffers) + len(numbers) + 2)
         push_ref, push_int = arguments.push_ref, arguments.push_int
         for buffer in buffers:
@@ -95,22 +116,23 @@ class Function:
             push_int(number)
         for fence in fences:
             push_ref(fence)
-        try:
-            self._invoke(self._function, arguments, self._no_results)
-        except _IREE_ERRORS as error:
-            raise _failure("a kernel failed", error) from None
+        return functools.partial(self._invoke, self._function, arguments, self._no_results)
 
-    def on_arrays(self, arrays: Iterable[np.ndarray], numbers: Sequence[int]) -> None:
-        """Call on the memory of NumPy arrays, which only the buffer objects keep alive."""
+    def on_arrays(self, arrays: Iterable[Any], numbers: Sequence[int]) -> None:
+        """Call on the memory of NumPy's or ctypes' arrays, which only the buffer objects keep alive."""
         # Not by way of __call__: this is most of what a small call costs.
         arguments, buffers = iree.VmVariantList(len(numbers) + 8), []
         import_array, push_ref, push_int = self._import, arguments.push_ref, arguments.push_int
         for array in arrays:
-            buffer = import_array(array if array.flags.carray else host_bytes(array), _HOST_MEMORY, _HOST_USAGE)
+            if isinstance(array, np.ndarray) and not array.flags.carray:
+                array = host_bytes(array)
+            buffer = import_array(array, _HOST_MEMORY, _HOST_USAGE)
             buffers.append(buffer)
             push_ref(buffer)
         for number in numbers:
             push_int(number)
+        if shutdown.begun:
+            shutdown.stop_other_thread()
         try:
             self._invoke(self._function, arguments, self._no_results)
         except _IREE_ERRORS as error:
@@ -128,13 +150,10 @@ class Timeline:
 
     def wait(self, step: int) -> None:
         # Short waits let Ctrl-C through.
-        with _reporting("the device failed"):
-            while not self._semaphore.wait(step, timeout=200_000_000):
-                pass
-
-    def wait_at_most(self, step: int, seconds: float) -> None:
-        with _reporting("the device failed"):
-            self._semaphore.wait(step, timeout=int(seconds * 1e9))
+        reached = False
+        while not reached:
+            with _reporting("the device failed"):
+                reached = self._semaphore.wait(step, timeout=200_000_000)
 
 
 class Queue:
@@ -165,6 +184,10 @@ class Queue:
         with _reporting(f"cannot allocate {nbytes:,} bytes"):
             return self._allocator.allocate_buffer(int(_MEMORY.DEVICE_LOCAL), _DEFAULT_USAGE, nbytes)
 
+    def freed_bytes(self) -> int:
+        """How much device memory has gone back to the driver so far."""
+        return self._allocator.statistics["device_bytes_freed"]
+
     def allocate_staging(self, nbytes: int) -> tuple[Buffer, np.ndarray]:
         """Host memory that the device can copy from and to, and its bytes."""
         memory = _HOST_MEMORY | int(_MEMORY.HOST_CACHED)
@@ -175,14 +198,10 @@ class Queue:
     def timeline(self) -> Timeline:
         return Timeline(self._device.create_semaphore(0))
 
-    def copy(self, source: Buffer, start: int, target: Buffer, at: int, nbytes: int, fences: Sequence[Fence]) -> None:
+    def copy(
+        self, source: Buffer, start: int, target: Buffer, at: int, nbytes: int, fences: Sequence[Fence]
+    ) -> Submission:
         with _reporting("a copy failed"):
             commands = iree.HalCommandBuffer(self._device)
             commands.copy(source, target, start, at, nbytes, end=True)
-            self._device.queue_execute(commands, *fences)
-
-    def barrier(self, fences: Sequence[Fence]) -> None:
-        with _reporting("the device failed"):
-            nothing = iree.HalCommandBuffer(self._device)
-            nothing.end()
-            self._device.queue_execute(nothing, *fences)
+        return functools.partial(self._device.queue_execute, commands, *fences)

@@ -15,6 +15,7 @@ from .base import Device
 from .cpu import Cpu
 from .gpu import Gpu
 from .targets import KINDS, cuda_targets, parse_target
+from .vendor_libraries import cuda_library, hip_library
 from .vulkan import VulkanGpu
 
 DEVICE_NAMES = (*KINDS, "gpu")
@@ -40,7 +41,12 @@ def _driver(kind: str) -> hal.Driver:
     if kind in _lost_to_fork:
         raise DeviceError(f"{kind} was in use before this process was forked; start workers with 'spawn'")
     if kind not in _drivers:
-        _drivers[kind] = hal.Driver(_DRIVERS[kind])
+        if kind == "cuda":
+            cuda_library()
+        elif kind == "rocm":
+            hal.set_hip_library(hip_library()._name)
+        with streams.keeping_hip_device() if kind == "rocm" else contextlib.nullcontext():
+            _drivers[kind] = hal.Driver(_DRIVERS[kind])
     return _drivers[kind]
 
 
@@ -52,16 +58,17 @@ def _open_gpu(kind: str, number: int) -> Gpu:
     name = f"{kind}:{number}"
     if kind == "vulkan":
         return VulkanGpu(name, driver, number)
-    facts = driver.facts(number)
-    if kind == "cuda":
+    vendor = streams.Cuda(number) if kind == "cuda" else streams.Hip(number)
+    with vendor.beside_captures():
+        facts = driver.facts(number)
+        if kind == "rocm":
+            target = parse_target(f"rocm:{facts['gpu-arch-name'].partition(':')[0]}")
+            return Gpu(name, models[number], "HIP", (target,), driver.open(number), vendor)
         capability = facts["gpu-compute-capability"]
         if not (targets := cuda_targets(int(capability.replace(".", "")))):
             raise DeviceError(f"its compute capability is {capability}, and opgen needs 8.0")
-        version, cuda = f"CUDA {facts.get('driver-max-cuda-version', 'of unknown version')}", streams.Cuda(number)
-        with cuda.current():
-            return Gpu(name, models[number], version, targets, driver.open(number), cuda)
-    target = parse_target(f"rocm:{facts['gpu-arch-name'].partition(':')[0]}")
-    return Gpu(name, models[number], "HIP", (target,), driver.open(number), streams.Hip(number))
+        version = f"CUDA {facts.get('driver-max-cuda-version', 'of unknown version')}"
+        return Gpu(name, models[number], version, targets, driver.open(number), vendor)
 
 
 def _any_gpu(number: int) -> Device:

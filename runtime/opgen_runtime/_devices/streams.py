@@ -1,14 +1,19 @@
-"""What IREE leaves to its caller on CUDA and ROCm: the thread's context, and other libraries' streams."""
+"""CUDA's driver and HIP's runtime, for what IREE leaves to its caller: contexts, and other libraries' streams."""
 
+import abc
 import contextlib
 import ctypes
-import functools
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from .._errors import DeviceError
+from .vendor_libraries import cuda_library, hip_library
+
+_CAPTURE_MODE_RELAXED = 2
+_STREAM_NON_BLOCKING = 1
+_MAX_DYNAMIC_SHARED_BYTES = 8
 
 
 class Streams:
@@ -18,65 +23,182 @@ class Streams:
         """A block within which the device is the calling thread's."""
         return contextlib.nullcontext()
 
-    def wait_for_default(self) -> None:
-        """Wait for the default stream."""
+    def beside_captures(self) -> AbstractContextManager:
+        """As `current`, for work that is no part of a graph that may be being captured, and must not spoil it."""
+        return self.current()
+
+    def wait_for(self, stream: int) -> None:
+        """Wait for a stream; 0 is the default one."""
 
     def wait_for_all(self) -> None:
         """Wait for every stream on the device, whoever made it."""
 
 
-def _check(function: Any, *arguments: object) -> None:
-    if status := function(*arguments):
-        raise DeviceError(f"{function.__name__} failed with error {status}")
+class Vendor(Streams, abc.ABC):
+    """The two interfaces differ in names, and in how a thread chooses its device."""
+
+    # HIP's name for each function, and then CUDA's.
+    _NAMES = (
+        ("hipDeviceSynchronize", "cuCtxSynchronize"),
+        ("hipFree", "cuMemFree_v2"),
+        ("hipMalloc", "cuMemAlloc_v2"),
+        ("hipMemcpyDtoDAsync", "cuMemcpyDtoDAsync_v2"),
+        ("hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2"),
+        ("hipModuleGetFunction", "cuModuleGetFunction"),
+        ("hipModuleLoadData", "cuModuleLoadData"),
+        ("hipStreamCreateWithFlags", "cuStreamCreate"),
+        ("hipStreamDestroy", "cuStreamDestroy_v2"),
+        ("hipStreamIsCapturing", "cuStreamIsCapturing"),
+        ("hipStreamSynchronize", "cuStreamSynchronize"),
+        ("hipThreadExchangeStreamCaptureMode", "cuThreadExchangeStreamCaptureMode"),
+    )
+
+    # `read_current` writes `identity` to its argument if the device is the thread's.
+    identity: int
+    read_current: Any
+    launch: Any
+    # Whether a launch asks for its workgroup memory; a code object for HIP declares its own.
+    has_dynamic_shared_memory: bool
+
+    def __init__(self, library: ctypes.CDLL, names: dict[str, str]) -> None:
+        self._library, self._names = library, names
+
+    @abc.abstractmethod
+    def reason(self, status: int) -> str: ...
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Call the function that HIP has under this name."""
+        name = self._names.get(name, name)
+        if status := getattr(self._library, name)(*arguments):
+            raise DeviceError(f"{name} failed: {self.reason(status)}")
+
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        mode = c_int(_CAPTURE_MODE_RELAXED)
+        with self.current():
+            self.call("hipThreadExchangeStreamCaptureMode", byref(mode))
+            try:
+                yield
+            finally:
+                self.call("hipThreadExchangeStreamCaptureMode", byref(mode))
+
+    def wait_for(self, stream: int) -> None:
+        if self.is_capturing(stream):
+            raise DeviceError(
+                "this call has to wait for the GPU, which the capture of a graph does not allow; to be captured, its "
+                "arrays and results must all be one library's, on the device that runs it"
+            )
+        with self.current():
+            self.call("hipStreamSynchronize", c_void_p(stream))
+
+    def wait_for_all(self) -> None:
+        with self.current():
+            self.call("hipDeviceSynchronize")
+
+    def is_capturing(self, stream: int) -> bool:
+        if not stream:  # The default stream cannot be captured, and asking about it fails while another one is.
+            return False
+        status = c_int()
+        self.call("hipStreamIsCapturing", c_void_p(stream), byref(status))
+        return bool(status.value)
+
+    def load(self, image: bytes) -> c_void_p:
+        module = c_void_p()
+        self.call("hipModuleLoadData", byref(module), image)
+        return module
+
+    def function(self, module: c_void_p, name: bytes, shared_bytes: int) -> c_void_p:
+        function = c_void_p()
+        self.call("hipModuleGetFunction", byref(function), module, name)
+        return function
+
+    def allocate(self, nbytes: int) -> int:
+        address = c_void_p()
+        self.call("hipMalloc", byref(address), c_size_t(nbytes))
+        return address.value or 0
+
+    def free(self, address: int) -> None:
+        self.call("hipFree", c_void_p(address))
+
+    def copy(self, source: int, target: int, nbytes: int, stream: int) -> None:
+        self.call("hipMemcpyDtoDAsync", c_void_p(target), c_void_p(source), c_size_t(nbytes), c_void_p(stream))
+
+    def upload(self, data: bytes, target: int, stream: int) -> None:
+        """Memory that is not pinned has been read by the time this returns."""
+        self.call("hipMemcpyHtoDAsync", c_void_p(target), data, c_size_t(len(data)), c_void_p(stream))
+
+    def upload_now(self, data: bytes, target: int) -> None:
+        """On a stream of its own, which waits for no other."""
+        stream = c_void_p()
+        self.call("hipStreamCreateWithFlags", byref(stream), _STREAM_NON_BLOCKING)
+        try:
+            self.upload(data, target, stream.value or 0)
+            self.call("hipStreamSynchronize", stream)
+        finally:
+            self.call("hipStreamDestroy", stream)
 
 
-class Cuda(Streams):
+class Cuda(Vendor):
     """The device's primary context, which IREE, PyTorch, CuPy and JAX all use."""
 
+    has_dynamic_shared_memory = True
+
     def __init__(self, number: int) -> None:
-        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        device, self._context = ctypes.c_int(), ctypes.c_void_p()
-        _check(self._driver.cuDeviceGet, ctypes.byref(device), number)
-        _check(self._driver.cuDevicePrimaryCtxRetain, ctypes.byref(self._context), device)
+        super().__init__(cuda_library(), dict(self._NAMES))
+        device, self._context = c_int(), c_void_p()
+        self.call("cuDeviceGet", byref(device), number)
+        self.call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        self.identity = self._context.value or 0
+        self.read_current, self.launch = self._library.cuCtxGetCurrent, self._library.cuLaunchKernel
+
+    def reason(self, status: int) -> str:
+        name, text = c_char_p(), c_char_p()
+        self._library.cuGetErrorName(status, byref(name))
+        self._library.cuGetErrorString(status, byref(text))
+        return f"{text.value.decode()} ({name.value.decode()})" if name.value and text.value else f"error {status}"
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        _check(self._driver.cuCtxPushCurrent_v2, self._context)
+        self.call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
         finally:
-            self._driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+            self._library.cuCtxPopCurrent_v2(byref(c_void_p()))
 
-    def wait_for_default(self) -> None:
-        with self.current():
-            _check(self._driver.cuStreamSynchronize, None)
-
-    def wait_for_all(self) -> None:
-        with self.current():
-            _check(self._driver.cuCtxSynchronize)
+    def function(self, module: c_void_p, name: bytes, shared_bytes: int) -> c_void_p:
+        function = super().function(module, name, shared_bytes)
+        self.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        return function
 
 
-class Hip(Streams):
-    """IREE sets the context for its own calls here."""
+class Hip(Vendor):
+    has_dynamic_shared_memory = False
 
     def __init__(self, number: int) -> None:
-        self._number = number
+        super().__init__(hip_library(), {})
+        self.identity = number
+        self.read_current, self.launch = self._library.hipGetDevice, self._library.hipModuleLaunchKernel
 
-    @functools.cached_property
-    def _runtime(self) -> ctypes.CDLL:
-        return ctypes.CDLL("amdhip64.dll" if sys.platform == "win32" else "libamdhip64.so")
+    def reason(self, status: int) -> str:
+        self._library.hipGetLastError()  # Clears it, or the next library to look would take it for its own.
+        name, text = self._library["hipGetErrorName"], self._library["hipGetErrorString"]
+        name.restype = text.restype = c_char_p
+        return f"{text(status).decode()} ({name(status).decode()})"
 
-    def _on_device(self, function: Any, *arguments: object) -> None:
-        before = ctypes.c_int()
-        _check(self._runtime.hipGetDevice, ctypes.byref(before))
-        _check(self._runtime.hipSetDevice, self._number)
-        try:
-            _check(function, *arguments)
-        finally:
-            self._runtime.hipSetDevice(before)
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with keeping_hip_device():
+            self.call("hipSetDevice", self.identity)
+            yield
 
-    def wait_for_default(self) -> None:
-        self._on_device(self._runtime.hipStreamSynchronize, None)
 
-    def wait_for_all(self) -> None:
-        self._on_device(self._runtime.hipDeviceSynchronize)
+@contextlib.contextmanager
+def keeping_hip_device() -> Iterator[None]:
+    """IREE makes its own device the thread's in most calls, and leaves it so."""
+    library, before = hip_library(), c_int()
+    has_one = not library.hipGetDevice(byref(before))
+    try:
+        yield
+    finally:
+        if has_one:
+            library.hipSetDevice(before)

@@ -4,188 +4,21 @@ import abc
 import contextlib
 import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .._arrays import LARGE_BYTES, View, fresh_bytes, host_bytes, never_free, strided_array
-from .._devices import Device, Memory, Runner, Target, get_device
-from .._errors import InvalidArgument
-from .._plan import (
-    Geometry,
-    Kernel,
-    Plan,
-    Problem,
-    Spread,
-    check_reach,
-    fill,
-    geometry_of,
-    is_worth_the_pool,
-    launch_for,
-    scalar_encoder,
-    uses_table,
-)
-from .._tensors import Array, Foreign, Tensor, check_distinct_elements, check_overlap, to_device, view_of_array, view_on
+from .._arrays import View, can_share, never_free, view_of
+from .._devices import Device, Launcher, Runner, get_device
+from .._errors import InvalidArgument, Unimplemented
+from .._plan import Plan, is_worth_the_pool
+from .._tensors import Array, Foreign, OpenLibrary, Tensor, check_overlap, library_named, view_of_array, view_on
+from .device_call import DeviceCall
 from .foreign_call import ForeignCall
-
-# An operator's rules: from its options, its inputs' views and those of any given outputs, to a plan.
-Rule = Callable[[Any, tuple[View, ...], tuple[View | None, ...]], Plan]
+from .library_call import BoundCall, LibraryCall, launcher_for, open_library
+from .steps import KernelSource, Rule, Step, make_plan
 
 MAX_REMEMBERED_CALLS = 1024  # About 7 KB each.
-
-
-class Choice(NamedTuple):
-    kernel: Kernel
-    spread: Spread
-    target: Target
-
-
-class KernelSource(abc.ABC):
-    """The compiler with its cache, or a bundle."""
-
-    @abc.abstractmethod
-    def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
-        """Pick a kernel that fits, for one of the targets, which come best first. Compiles nothing."""
-
-    @abc.abstractmethod
-    def module(self, kernel: Kernel, target: Target) -> bytes: ...
-
-
-def make_plan(rule: Rule, options: Any, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
-    """Apply an operator's rules, drop empty problems and add those that zero the outputs' padding."""
-    plan = rule(options, inputs, outs)
-    for view in filter(None, outs):
-        check_distinct_elements(view)
-    padding = (fill(box, array, 0) for array, view in enumerate(plan.outputs, len(inputs)) for box in view.padding())
-    return plan._replace(problems=(*(it for it in plan.problems if 0 not in it.shape), *padding), inputs=inputs)
-
-
-class Step:
-    """One problem, ready to launch."""
-
-    def __init__(self, problem: Problem, source: KernelSource, targets: Sequence[Target]) -> None:
-        geometry = geometry_of(problem)
-        check_reach(problem.formula, geometry, targets[0])
-        self.problem, self.choice = problem, source.choose(problem, geometry, targets)
-        kernel, spread, target = self.choice
-        self.launch = launch_for(problem, geometry, kernel, spread, target)
-        self.workspace_bytes = self.launch.workspace_bytes + sum(it.packed_bytes for it in problem.bindings)
-        self.runner: Runner
-        self._encode = scalar_encoder([scalar.dtype for scalar in problem.scalars])
-        self._table = uses_table(kernel, target)
-        self._arrays: list[Any] = [binding.array for binding in problem.bindings]
-        self._in_order = len(self._arrays) if self._arrays == list(range(len(self._arrays))) else None
-        self._latest: tuple[Sequence[Any] | None, tuple[int, ...]] = None, ()
-        self._plain = not self.workspace_bytes and not self._table
-
-    def words(self, scalars: Sequence[Any]) -> tuple[int, ...]:
-        values = [it.value if it.argument is None else scalars[it.argument] for it in self.problem.scalars]
-        return self.launch.words + self._encode(values)
-
-    def run(self, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> None:
-        latest, numbers = self._latest
-        if scalars != latest:
-            numbers = self.launch.counts + self.words(scalars)
-            if all(scalars):  # 0.0 equals -0.0.
-                self._latest = scalars, numbers
-        if self._plain:
-            self.runner(
-                memories if self._in_order == len(memories) else map(memories.__getitem__, self._arrays), numbers
-            )
-            return
-        bound = []
-        for binding in self.problem.bindings:
-            bound.append(device.allocate(binding.packed_bytes) if binding.array is None else memories[binding.array])
-            for array, start, at, nbytes in binding.packed:
-                device.copy(memories[array], start, bound[-1], at, nbytes)
-        if self.launch.workspace_bytes:
-            bound.append(device.allocate(self.launch.workspace_bytes))
-        if self._table:
-            bound.append(device.constant(np.array(numbers[len(self.launch.counts) :], np.int32).view(np.uint8)))
-            numbers = self.launch.counts
-        self.runner(bound, numbers)
-
-
-def workspace_bytes(plan: Plan, steps: Sequence[Step]) -> int:
-    """The memory that a call needs beside its inputs and outputs."""
-    return sum(view.nbytes for view in plan.temporaries) + max((it.workspace_bytes for it in steps), default=0)
-
-
-class _Call:
-    """What is remembered of a call, so that the next one like it only allocates and launches."""
-
-    def __init__(
-        self, plan: Plan, steps: list[Step], device: Device, inputs: Sequence[Array], outs: Sequence[Array | None]
-    ) -> None:
-        self.steps, self.device = steps, device
-        self.outputs = [(view, view.nbytes, view.is_row_major() and view.nbytes < LARGE_BYTES) for view in plan.outputs]
-        self.temporaries = [view.nbytes for view in plan.temporaries]
-        blocked = any(view.blocks for view in plan.outputs)  # NumPy has no such layout.
-        self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in (*inputs, *outs))
-        on_host = not device.is_gpu and not self.gives_tensors
-        self.run = self._run_on_host if on_host else self._run_on_device
-        if on_host and len(steps) == len(self.outputs) == 1 and self.outputs[0][2] and not self.temporaries:
-            self.run, self._result = self._run_small, (plan.outputs[0].shape, plan.outputs[0].dtype)
-        at_home = all(type(it) is Tensor and it._device == device.name for it in inputs)
-        if self.gives_tensors and at_home and all(out is None for out in outs):
-            self.run = self._run_at_home
-
-    def _run_at_home(self, inputs: Sequence[Any], outs: Sequence[Array | None], scalars: Sequence) -> list:
-        """`_run_on_device` for fresh results of tensors that are there already."""
-        device, results, memories = self.device, [], [array._memory for array in inputs]
-        for view, nbytes, _ in self.outputs:
-            memories.append(device.allocate(nbytes))
-            results.append(Tensor(view, memories[-1], device.name))
-        self._launch(memories, scalars)
-        return results
-
-    def _run_small(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
-        """`_run_on_host` for one small result of one kernel, where each Python step counts."""
-        result = np.empty(*self._result) if outs[0] is None else outs[0]
-        self.steps[0].run(self.device, [*inputs, result], scalars)
-        return [result]
-
-    def _run_on_host(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
-        results = []
-        for out, (view, nbytes, plain) in zip(outs, self.outputs):
-            if out is None:
-                out = np.empty(view.shape, view.dtype) if plain else strided_array(view, fresh_bytes(nbytes))
-            results.append(out)
-        self._launch([*inputs, *results], scalars)
-        return results
-
-    def _launch(self, memories: list[Memory], scalars: Sequence) -> None:
-        for nbytes in self.temporaries:
-            memories.append(self.device.allocate(nbytes))
-        for step in self.steps:
-            step.run(self.device, memories, scalars)
-
-    def _deliver(self, result: Tensor, out: Array | None) -> Array:
-        if out is None:
-            return result if self.gives_tensors else result.numpy()
-        if isinstance(out, np.ndarray) and self.device.is_gpu:
-            if (out.flags.c_contiguous or out.flags.f_contiguous) and not out.dtype.names:
-                self.device.download(result._memory, 0, host_bytes(out))
-            else:
-                values = result.numpy()
-                for part in out.dtype.names or [...]:  # Assigning whole records would write their gaps.
-                    out[part] = values[part]
-        return out
-
-    def _run_on_device(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
-        device = self.device
-        results = [
-            Tensor(view, device.allocate(nbytes), device.name)
-            if out is None or (device.is_gpu and isinstance(out, np.ndarray))
-            else to_device(out, device)
-            for out, (view, nbytes, _) in zip(outs, self.outputs)
-        ]
-        memories = [
-            to_device(array, device)._memory if isinstance(array, Tensor) else device.constant(host_bytes(array))
-            for array in inputs
-        ]
-        self._launch(memories + [result._memory for result in results], scalars)
-        return [self._deliver(result, out) for result, out in zip(results, outs)]
 
 
 def _home(inputs: Sequence[Array], outs: Sequence[Array | None], asked: str | None, default: str) -> Device:
@@ -224,10 +57,12 @@ class Engine(Caller):
     """Runs operators with the kernels of one source."""
 
     _observed = True
+    # Whether its modules are scheduled ones, whose kernels can be launched without IREE's runtime.
+    _is_scheduled = True
 
     def __init__(self, source: KernelSource, device: str = "cpu") -> None:
         self._source, self._device = source, device
-        self._calls: dict[tuple, _Call | ForeignCall] = {}
+        self._calls: dict[tuple, Callable[..., list]] = {}
         self._runners: dict[tuple, Runner] = {}
         self._process = _process
 
@@ -235,20 +70,65 @@ class Engine(Caller):
         """Choose kernels afresh from the next call on."""
         self._calls = {}
 
-    def _steps(self, plan: Plan, device: Device) -> list[Step]:
-        """Choose and load the kernels of a plan."""
+    def _steps(self, plan: Plan, device: Device, launcher: Launcher | None = None) -> list[Step]:
+        """Choose the kernels of a plan, and load them on the device or on another launcher for it."""
         if self._process is not _process:
             never_free((self._calls, self._runners))
             self._calls, self._runners, self._process = {}, {}, _process
         steps = [Step(problem, self._source, device.targets) for problem in plan.problems]
+        launcher = launcher or device
+        self._source.prefetch({(step.choice.kernel, step.choice.target) for step in steps})
         for step in steps:
             kernel, _, target = step.choice
             parallel = is_worth_the_pool(step.problem, device.threads)
-            key = (kernel, target, device, parallel)
+            key = (kernel, target, launcher, parallel)
             if key not in self._runners:
-                self._runners[key] = device.load(self._source.module(kernel, target), parallel)
+                self._runners[key] = launcher.load(self._source.module(kernel, target), parallel)
             step.runner = self._runners[key]
         return steps
+
+    def _library_call(self, plan: Plan, library: OpenLibrary, device: Device) -> LibraryCall:
+        launcher = launcher_for(library, device)
+        return LibraryCall(plan, self._steps(plan, device, launcher), library, device, launcher)
+
+    def _bind(
+        self,
+        rule: Rule,
+        options: Hashable,
+        inputs: Sequence[View | np.ndarray],
+        outputs: Sequence[View | None],
+        device: Any,
+        scalars: Sequence[Any] = (),
+    ) -> BoundCall:
+        """Plan a call on torch tensors and load its kernels, before there is any data.
+
+        An input is the view that a tensor will have, at offset 0, or a NumPy array that stays the same. An output
+        is the view to allocate it with, or None for the rule's choice. `device` is a `torch.device`.
+        """
+        library = library_named("torch")
+        home = get_device(library.device_name(device))
+
+        def for_offsets(offsets: Sequence[int]) -> LibraryCall:
+            remaining = iter(offsets)
+            views = [it._replace(offset=next(remaining)) if isinstance(it, View) else view_of(it) for it in inputs]
+            plan = make_plan(rule, options, tuple(views), tuple(outputs))
+            if not all(map(can_share, plan.outputs)):
+                raise Unimplemented("a torch tensor cannot hold records or a blocked layout")
+            return self._library_call(plan, library, home)
+
+        return BoundCall(for_offsets, inputs, home.alignment, scalars)
+
+    def _first_call(
+        self, rule: Rule, options: Hashable, inputs: Sequence[Array], outs: Sequence[Array | None], device: str | None
+    ) -> Callable[..., list]:
+        views = tuple(None if out is None else view_of_array(out) for out in outs)
+        home = _home(inputs, outs, device, self._device)
+        plan = make_plan(rule, options, tuple(view_on(it, home) for it in inputs), views)
+        check_overlap(inputs, outs)
+        if self._is_scheduled and (library := open_library(plan, inputs, outs, home)):
+            return self._library_call(plan, library, home).run
+        run = DeviceCall(plan, self._steps(plan, home), home, inputs, outs).run
+        return ForeignCall(run, plan.outputs, home).run if Foreign in map(type, (*inputs, *outs)) else run
 
     def _call(
         self,
@@ -261,29 +141,25 @@ class Engine(Caller):
     ) -> list[Array]:
         facts: list[Any] = [rule, options, device, _process]
         for array in (*inputs, *outs):
-            if isinstance(array, np.ndarray):
-                facts += (array.shape, array.dtype, array.strides)
-            elif array is None:
+            if array is None:
                 facts.append(None)
+            elif type(array) is Foreign:
+                facts.append(array._placement)
+            elif isinstance(array, np.ndarray):
+                facts += (array.shape, array.dtype, array.strides)
             else:
-                facts += (array._view, array._device, type(array))
+                facts += (array._view, array._device)
         key = tuple(facts)
         call = self._calls.get(key)
         if call is None:
-            views = tuple(None if out is None else view_of_array(out) for out in outs)
-            home = _home(inputs, outs, device, self._device)
-            plan = make_plan(rule, options, tuple(view_on(it, home) for it in inputs), views)
-            check_overlap(inputs, outs)
-            call = _Call(plan, self._steps(plan, home), home, inputs, outs)
-            if Foreign in map(type, (*inputs, *outs)):
-                call = ForeignCall(call.run, plan.outputs, home)
+            call = self._first_call(rule, options, inputs, outs, device)
             with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # Another thread is making room.
                 while len(self._calls) >= MAX_REMEMBERED_CALLS:
                     del self._calls[next(iter(self._calls))]
             self._calls[key] = call
         elif outs[0] is not None or (len(outs) > 1 and any(out is not None for out in outs)):
             check_overlap(inputs, outs)
-        return call.run(inputs, outs, scalars)
+        return call(inputs, outs, scalars)
 
 
 # Stands for this process: what an engine loaded before a fork is of no use after it.

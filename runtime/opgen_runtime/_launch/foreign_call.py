@@ -1,11 +1,11 @@
-"""Calls on other libraries' arrays: ordered against their streams, and answered in kind."""
+"""Calls on other libraries' arrays that cannot run on their streams: ordered by waiting, and answered in kind."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._arrays import View, can_share
 from .._devices import Device, get_device
-from .._tensors import Array, Foreign, Tensor, to_device
+from .._tensors import Array, Foreign, OpenLibrary, Tensor, to_device
 
 # XLA copies host memory that is aligned less well.
 _HOST_ALIGNMENT = 64
@@ -20,8 +20,8 @@ class ForeignCall:
     def _allocate(self, view: View, model: Tensor) -> Tensor | None:
         if not isinstance(model, Foreign) or not can_share(view) or model._device != self._device.name:
             return None
-        if (array := model._library.empty(view, model._array)) is not None:
-            return Foreign("out", array, model._library)
+        if isinstance(model._library, OpenLibrary):
+            return Foreign("out", model._library.allocator(view, model._device)(), model._library)
         if self._device.is_gpu:
             return None
         memory = self._device.allocate(view.nbytes + _HOST_ALIGNMENT)
@@ -47,6 +47,11 @@ def answer(result: Any, out: Array | None, model: Tensor) -> Any:
     """`out` as the user gave it, or else the result as an array of the model's library."""
     if isinstance(result, Foreign):
         return result._array
-    if out is not None or not isinstance(model, Foreign) or not can_share(result._view):
+    if (
+        out is not None
+        or not isinstance(result, Tensor)
+        or not isinstance(model, Foreign)
+        or not can_share(result._view)
+    ):
         return result
     return model._library.adopt(to_device(result, get_device(model._device)), model._array)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Descriptor, View, strided_array
+from .._arrays import Descriptor, View, can_share, strided_array
 from .._devices import get_device
 from .._errors import InvalidArgument, KernelNotFound, Unimplemented, check_choice
 from .._launch import Engine, answer, workspace_bytes
-from .._tensors import Array, Foreign, Tensor, as_array, view_of_array
+from .._tensors import Array, Foreign, OpenLibrary, Tensor, as_array, view_of_array
 from .axes import without_synonyms
 from .cases import Case, map_leaves
 from .catalogue import find_operator
@@ -151,28 +151,30 @@ class Prepared:
         inputs = [_matching(name, view, array) for (name, view), array in zip(self._inputs, arrays)]
         remaining = iter(inputs)
         arguments = self._reading.with_arrays(lambda name, view: next(remaining))
-        if out is not None or "out" in self._case.arguments:
-            arguments["out"] = self._outs(out, any(isinstance(array, Tensor) for array in inputs))
-        result = self._case.bound(self._engine, arguments | {"device": self.device})()
         model = next((array for array in inputs if isinstance(array, Tensor)), None)
+        if out is not None or "out" in self._case.arguments:
+            arguments["out"] = self._outs(out, model)
+        result = self._case.bound(self._engine, arguments | {"device": self.device})()
         if "out" not in arguments or not isinstance(model, Foreign):
             return result
-        # The outputs that were made here are our own tensors.
+        # Outputs that were made here may be our own tensors.
         if len(self._outputs) == 1:
             return answer(result, out, model)
         answers = (answer(it, given, model) for it, given in zip(result, out or itertools.repeat(None)))
         return getattr(result, "_make", tuple)(answers)
 
-    def _outs(self, out: Any, as_tensors: bool) -> Any:
+    def _outs(self, out: Any, model: Tensor | None) -> Any:
         several = len(self._outputs) > 1
         given = [None] * len(self._outputs) if out is None else out if several else [out]
         if not isinstance(given, list | tuple) or len(given) != len(self._outputs):
             raise InvalidArgument(f"out must be a tuple of {len(self._outputs)} arrays")
-        outs = []
+        outs, library = [], model._library if isinstance(model, Foreign) and model.device == self.device else None
         for view, array in zip(self._outputs, given):
             if array is not None:
                 _matching("out", view, array)
-            elif as_tensors or view.blocks:
+            elif isinstance(library, OpenLibrary) and can_share(view) and not view.offset:
+                array = library.allocator(view, self.device)()
+            elif model is not None or view.blocks:
                 array = Tensor(view, get_device(self.device).allocate(view.nbytes), self.device)
             else:
                 array = strided_array(view, np.empty(view.nbytes, np.uint8))

@@ -1,34 +1,66 @@
 """Other array libraries. None is imported here: whoever passes one of its arrays has done that."""
 
+import abc
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._arrays import DTYPES, VERSION, Region, View, read_capsule
+from .._arrays import DTYPES, VERSION, Shape, View, read_capsule
 from .._devices import get_device
 from .._errors import InvalidArgument, Unimplemented
+
+
+class Placement:
+    """All that a plan depends on of a library's array. Equal ones are shared, so that a call can find them quickly.
+
+    The view is of memory that starts at the last aligned address before the array, and is `nbytes` long.
+    """
+
+    __slots__ = ("device", "library", "nbytes", "view", "writable")
+
+    def __init__(self, library: "Library", device: str, view: View, writable: bool) -> None:
+        self.library, self.device, self.view, self.writable = library, device, view, writable
+        self.nbytes = view.bounds()[1]
+
+
+_placement = functools.lru_cache(4096)(Placement)
+
+
+@functools.lru_cache(4096)
+def _view(shape: Shape, dtype: np.dtype, steps: Shape, remainder: int, alignment: int) -> View:
+    view = View(shape, dtype, tuple(step * dtype.itemsize for step in steps)).rebased()
+    return view._replace(offset=view.offset + (remainder - view.offset) % alignment) if view.size else view
 
 
 class Library:
     """Any library that speaks DLPack."""
 
-    def describe(self, name: str, array: Any) -> Region:
+    def locate(self, name: str, array: Any) -> tuple[Placement, int, Any]:
+        """The array's placement, the address of its first element, and what keeps its memory alive."""
+        device, address, shape, dtype, steps, writable, owner = read_capsule(self._capsule(array))
+        return self.place(device, address, shape, dtype, steps, writable and self._is_mutable), address, owner
+
+    _is_mutable = True
+
+    def _capsule(self, array: Any) -> Any:
         # With no stream named, the producer makes the device's default stream wait for the array.
         try:
-            capsule = array.__dlpack__(stream=None, max_version=VERSION)
+            return array.__dlpack__(stream=None, max_version=VERSION)
         except TypeError:  # It is older than DLPack 1.0.
-            capsule = array.__dlpack__(stream=None)
-        return read_capsule(capsule)
+            return array.__dlpack__(stream=None)
+
+    def place(
+        self, device: str, address: int, shape: Shape, dtype: np.dtype, steps: Shape, writable: bool = True
+    ) -> Placement:
+        alignment = get_device(device).alignment
+        return _placement(self, device, _view(shape, dtype, steps, address % alignment, alignment), writable)
 
     def wait(self, device: str) -> None:
-        """Block until the library's work on the arrays described so far is done."""
-        get_device(device).wait_for_default_stream()
-
-    def empty(self, view: View, like: Any) -> Any:
-        """An array from the library's own allocator, or None to have `adopt` take one of ours."""
-        return None
+        """Block until the library's work on the arrays located so far is done."""
+        get_device(device).wait_for_stream(0)
 
     def adopt(self, tensor: Any, like: Any) -> Any:
         """Our tensor as an array of the library, where the array API says how."""
@@ -37,22 +69,81 @@ class Library:
     def will_write(self, array: Any) -> None:
         """Prepare an array that is given as `out=`."""
 
+    def movable_storage(self, owner: Any) -> Any:
+        """The array's storage, if the library may move or shrink it while we hold it."""
+        return None
 
-class CuPy(Library):
-    def describe(self, name: str, array: Any) -> Region:
-        # Its own strides count bytes, and not all of them survive the division that its capsules need.
-        if any(stride % array.itemsize for stride in array.strides):
+
+class OpenLibrary(Library, abc.ABC):
+    """One whose stream and allocator can be had, so that calls on its arrays run as its own do."""
+
+    address: Callable[[Any], int]
+
+    @abc.abstractmethod
+    def stream(self, device: str) -> Callable[[], int]:
+        """A function that gives the calling thread's current stream on a GPU."""
+
+    @abc.abstractmethod
+    def allocator(self, view: View, device: str) -> Callable[[], Any]:
+        """A function that gives a new array with this view."""
+
+    @abc.abstractmethod
+    def allocate(self, device: str, nbytes: int) -> tuple[int, Any]:
+        """An address, and what keeps it. The memory is reused in the order of the current stream."""
+
+    def making_room(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function that needs all of the host's cores."""
+        return run
+
+    def wait(self, device: str) -> None:
+        get_device(device).wait_for_stream(self.stream(device)())
+
+
+def device_number(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+class CuPy(OpenLibrary):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+        self._gpu = "rocm" if self._cupy.cuda.runtime.is_hip else "cuda"
+        self._dtypes = set(DTYPES.values())
+        self.address = lambda array: array.data.ptr
+
+    def locate(self, name: str, array: Any) -> tuple[Placement, int, Any]:
+        data, dtype, size = array.data, array.dtype, array.itemsize
+        if dtype not in self._dtypes:
+            raise Unimplemented(f"{name} has type {dtype}, which opgen does not support")
+        if any(stride % size for stride in array.strides):
             raise BufferError("its strides are not whole elements")
-        return super().describe(name, array)._replace(steps=tuple(it // array.itemsize for it in array.strides))
+        steps = tuple([stride // size for stride in array.strides])
+        return self.place(f"{self._gpu}:{data.device_id}", data.ptr, array.shape, dtype, steps), data.ptr, array
+
+    def stream(self, device: str) -> Callable[[], int]:
+        current, number = self._cupy.cuda.get_current_stream, device_number(device)
+        return lambda: current(number).ptr
+
+    def _memory(self, number: int, nbytes: int) -> Any:
+        cuda = self._cupy.cuda
+        if cuda.runtime.getDevice() == number:
+            return cuda.alloc(nbytes)
+        with cuda.Device(number):
+            return cuda.alloc(nbytes)
+
+    def allocator(self, view: View, device: str) -> Callable[[], Any]:
+        number, nbytes = device_number(device), view.nbytes
+        return lambda: self._cupy.ndarray(view.shape, view.dtype, self._memory(number, nbytes), view.strides)
+
+    def allocate(self, device: str, nbytes: int) -> tuple[int, Any]:
+        memory = self._memory(device_number(device), nbytes)
+        return memory.ptr, memory
 
     def adopt(self, tensor: Any, like: Any) -> Any:
-        return sys.modules["cupy"].from_dlpack(tensor)
+        return self._cupy.from_dlpack(tensor)
 
 
 class Jax(Library):
-    def describe(self, name: str, array: Any) -> Region:
-        # Its arrays never change, though its capsules do not say so.
-        return super().describe(name, array)._replace(writable=False)
+    _is_mutable = False  # Though its capsules do not say so.
 
     def adopt(self, tensor: Any, like: Any) -> Any:
         array = super().adopt(tensor, like)
@@ -60,61 +151,3 @@ class Jax(Library):
         if narrowed and not np.array_equal(array, tensor.numpy()):
             raise InvalidArgument(f"the result does not fit in JAX's {array.dtype}; turn on jax_enable_x64")
         return array
-
-
-class Torch(Library):
-    """Its tensors are read directly, which is several times faster than through a capsule."""
-
-    def __init__(self) -> None:
-        torch = self._torch = sys.modules["torch"]
-        self._theirs = {dtype: getattr(torch, dtype.name) for dtype in DTYPES.values() if hasattr(torch, dtype.name)}
-        self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
-        self._forward = torch.autograd.forward_ad
-        self._gpu = "rocm" if torch.version.hip else "cuda"
-
-    def describe(self, name: str, array: Any) -> Region:
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise InvalidArgument(f"{name} requires grad; call the operator through opgen.torch, or detach the tensor")
-        if self._forward._current_level >= 0 and self._forward.unpack_dual(array).tangent is not None:
-            raise Unimplemented(f"{name} has a tangent, and opgen has no forward-mode differentiation")
-        if (dtype := self._ours.get(array.dtype)) is None:
-            raise Unimplemented(f"{name} has type {array.dtype}, which opgen does not support")
-        if not (array.is_cpu or array.is_cuda):
-            raise BufferError(f"it is on {array.device}, not the CPU, CUDA or ROCm")
-        if array.layout is not self._torch.strided:
-            raise BufferError(f"it has the layout {array.layout}; make it dense")
-        # The memory of these two does not hold their values.
-        lazy = array.is_neg() or array._is_zerotensor()
-        if lazy:
-            array = array.clone()
-        storage, address = array.untyped_storage(), array.data_ptr()
-        if array.numel() and not (address and storage.nbytes()):
-            raise BufferError("it has no memory of its own; under torch.compile and the like, use opgen.torch")
-        device = "cpu" if array.is_cpu else f"{self._gpu}:{array.get_device()}"
-        return Region(device, address, tuple(array.shape), dtype, array.stride(), not lazy, storage)
-
-    def wait(self, device: str) -> None:
-        self._torch.cuda.current_stream(int(device.partition(":")[2])).synchronize()
-
-    def empty(self, view: View, like: Any) -> Any:
-        steps = [stride // view.dtype.itemsize for stride in view.strides]
-        return self._torch.empty_strided(view.shape, steps, dtype=self._theirs[view.dtype], device=like.device)
-
-    def adopt(self, tensor: Any, like: Any) -> Any:
-        return self._torch.from_dlpack(tensor)
-
-    def will_write(self, array: Any) -> None:
-        # Autograd then notices if it had saved the old values.
-        self._torch.autograd.graph.increment_version(array)
-
-
-_BY_PACKAGE = {"torch": Torch, "cupy": CuPy, "jax": Jax, "jaxlib": Jax}
-
-
-@functools.lru_cache(256)
-def library_of(kind: type) -> Library | None:
-    """The library whose arrays have this type, unless it is NumPy or has no DLPack."""
-    if issubclass(kind, np.ndarray | np.generic) or not hasattr(kind, "__dlpack__"):
-        return None
-    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return next((_BY_PACKAGE[name] for name in packages if name in _BY_PACKAGE), Library)()

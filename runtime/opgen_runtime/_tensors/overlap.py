@@ -29,9 +29,9 @@ def _located(array: Array) -> tuple[object, np.ndarray]:
         return "cpu", array
     if array._device == "cpu":
         return "cpu", strided_array(array._view.unblocked(), array._memory)
-    if array._memory.address is None:
+    if (address := array._address()) is None:
         return array._memory, phantom(array._view)
-    return array._device, phantom(array._view, array._memory.address)
+    return array._device, phantom(array._view, address)
 
 
 def _signature(array: np.ndarray) -> tuple:
@@ -42,12 +42,9 @@ def _signature(array: np.ndarray) -> tuple:
 def _may_meet(one: Array, other: Array) -> bool:
     """A quick test that clears most pairs."""
     if isinstance(one, Tensor) and isinstance(other, Tensor) and one._device == other._device:
-        first, second = one._memory, other._memory
-        if one._device == "cpu":
-            return np.may_share_memory(first, second)
-        if first.address is None or second.address is None:
-            return first is second
-        return -first.buffer.byte_length() < first.address - second.address < second.buffer.byte_length()
+        if (first := one._address()) is None or (second := other._address()) is None:
+            return one._memory is other._memory
+        return -one._reach() < first - second < other._reach()
     return not (type(one) is type(other) is np.ndarray) or np.may_share_memory(one, other)
 
 

@@ -1,6 +1,5 @@
 """Arrays that stay on a device."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,20 @@ from .._arrays import (
     Shape,
     View,
     bytes_at,
+    dense,
     device_code,
     dtype_name,
     host_bytes,
     logical_array,
     make_capsule,
+    shape_text,
     strided_array,
     view_of,
 )
 from .._devices import Device, Memory, get_device
 from .._errors import InvalidArgument, OpgenError
-from .libraries import Library, library_of
+
+_PRINTED_BYTES = 1 << 20
 
 
 class Tensor:
@@ -74,8 +76,18 @@ class Tensor:
     def numpy(self) -> np.ndarray:
         """The logical array. On the CPU it shares the tensor's memory unless the layout has blocks."""
         if self._device == "cpu":
-            return logical_array(self._view, self._memory)
+            return logical_array(self._view, self._exported())
         return logical_array(self._view.rebased(), self._download())
+
+    def _values(self) -> np.ndarray:
+        """As `numpy`, for a caller that keeps nothing of it."""
+        return logical_array(self._view, self._memory) if self._device == "cpu" else self.numpy()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise InvalidArgument(f"item needs a tensor of one element, not of the shape {shape_text(self.shape)}")
+        return self._values().item()
 
     def wait(self) -> "Tensor":
         """Block until the device has done all the work queued so far."""
@@ -85,6 +97,34 @@ class Tensor:
     def transpose(self, *axes: int) -> "Tensor":
         """A view with the axes in another order; reversed by default."""
         return self._derive(lambda array: array.transpose(*axes))
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """The same elements in row-major order, as in NumPy: a view where strides can say it, and else a copy."""
+        try:
+            extents = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"cannot reshape a tensor of the shape {shape_text(self.shape)}: {error}") from None
+        try:
+            return self._derive(lambda array: array.reshape(extents, copy=False))
+        except ValueError:
+            return self._row_major_copy(get_device(self._device)).reshape(extents)
+
+    def _row_major_copy(self, device: Device) -> "Tensor":
+        values = np.array(self._values(), order="C")
+        return Tensor(dense(self.shape, self.dtype), device.upload(host_bytes(values)), device.name)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """Always true, as for any object: a length of 0 or a value of 0 does not mean that there is no tensor."""
+        return True
 
     def __getitem__(self, index: Any) -> "Tensor":
         """A view, by integers, slices, None and the ellipsis."""
@@ -100,9 +140,22 @@ class Tensor:
         whole = phantom(self._view)
         part = pick(whole)
         offset = self._view.offset + (part.ctypes.data - whole.ctypes.data if part.size else 0)
-        return Tensor(
-            View(part.shape, part.dtype, part.strides, (), offset), self._memory, self._device, self._writable
-        )
+        return self._viewed(View(part.shape, part.dtype, part.strides, (), offset))
+
+    def _viewed(self, view: View) -> "Tensor":
+        return Tensor(view, self._memory, self._device, self._writable)
+
+    def _exported(self) -> Memory:
+        """The memory, for somebody who may keep its address."""
+        return self._memory
+
+    def _address(self) -> int | None:
+        """Where the memory starts, if another library can reach it."""
+        return self._memory.ctypes.data if self._device == "cpu" else self._memory.address
+
+    def _reach(self) -> int:
+        """How many bytes from there may be the tensor's."""
+        return self._memory.nbytes if self._device == "cpu" else self._memory.buffer.byte_length()
 
     def _download(self) -> np.ndarray:
         data = np.empty(self._view.nbytes, np.uint8)
@@ -129,56 +182,56 @@ class Tensor:
             raise BufferError(f"the tensor is on {self._device}; move it with asarray")
         if to_host and copy is False:
             raise BufferError(f"the tensor is on {self._device}, and reaches the CPU only as a copy")
+        # torch aborts the process on a negative stride, and a producer cannot tell who is asking.
+        is_reversed = self.size and any(step < 0 and extent > 1 for step, extent in zip(self._view.strides, self.shape))
+        if is_reversed and copy is False:
+            raise BufferError("the tensor has a negative stride, and is exported only as a copy")
         tensor, device = self, get_device("cpu" if to_host else self._device)
-        if copy or to_host:
+        if is_reversed:
+            tensor = self._row_major_copy(device)
+            tensor._writable = bool(copy or to_host)  # Whoever expects to share would lose what they wrote.
+        elif copy or to_host:
             tensor = Tensor(self._view.rebased(), device.upload(self._download()), device.name)
-        versioned = max_version is not None and max_version[0] >= VERSION[0]
-        view, memory = tensor._view, tensor._memory
+        view, memory = tensor._view._replace(strides=tuple(map(abs, tensor._view.strides))), tensor._exported()
         return make_capsule(
-            view, device.lend(memory), device.name, memory, versioned=versioned, writable=tensor._writable
+            view,
+            device.lend(memory),
+            device.name,
+            memory,
+            versioned=max_version is not None and max_version[0] >= VERSION[0],
+            writable=tensor._writable,
+            copied=tensor is not self,
         )
 
     def __float__(self) -> float:
-        return float(self.numpy())
+        return float(self._values())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def _text(self) -> str:
+        """Of a large tensor on a GPU, only the elements that are shown leave the device."""
+        options = np.get_printoptions()
+        edge, prefix = options["edgeitems"], "Tensor("
+        if self._device == "cpu" or self._view.blocks or self._view.nbytes <= _PRINTED_BYTES:
+            return np.array2string(self._values(), separator=", ", prefix=prefix)
+        if self.size <= options["threshold"]:
+            return np.array2string(self._corners(self.size), separator=", ", prefix=prefix)
+        return np.array2string(self._corners(edge), separator=", ", prefix=prefix, threshold=0)
+
+    def _corners(self, edge: int) -> np.ndarray:
+        """The first `edge` + 1 and the last `edge` indices of each axis."""
+        kept = [[*range(edge + 1), *range(n - edge, n)] if n > 2 * edge else [*range(n)] for n in self.shape]
+        if self._view.nbytes <= _PRINTED_BYTES or not self.shape:
+            return self.numpy()[np.ix_(*kept)] if kept else self.numpy()
+        return np.stack([self[index]._corners(edge) for index in kept[0]])
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={dtype_name(self.dtype)}, device={self._device})"
-
-
-class Foreign(Tensor):
-    """Another library's array, for the length of one call."""
-
-    __slots__ = ("_array", "_library")
-
-    def __init__(self, name: str, array: Any, library: Library) -> None:
+        facts = f"shape={self.shape}, dtype={dtype_name(self.dtype)}, device={self._device}"
         try:
-            home, address, shape, dtype, steps, writable, owner = library.describe(name, array)
-        except OpgenError:
-            raise
-        except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-            raise InvalidArgument(f"{name} cannot be shared through DLPack: {error}") from None
-        device = get_device(home)
-        view, nbytes = _placed(shape, dtype, steps, address % device.alignment, device.alignment)
-        memory = device.borrow(address - view.offset, nbytes, owner) if nbytes else device.allocate(0)
-        if not writable and not device.is_gpu:
-            memory.flags.writeable = False
-        super().__init__(view, memory, device.name, writable)
-        self._array, self._library = array, library
-
-    def settled(self) -> Tensor:
-        """A lasting tensor over the same memory, once the library's work on it is done."""
-        if self._device != "cpu":
-            self._library.wait(self._device)
-        return Tensor(self._view, self._memory, self._device, self._writable)
-
-
-@functools.lru_cache(1024)
-def _placed(shape: Shape, dtype: np.dtype, steps: Shape, remainder: int, alignment: int) -> tuple[View, int]:
-    """An array's view of, and the length of, memory from the last aligned address before it."""
-    view = View(shape, dtype, tuple(step * dtype.itemsize for step in steps)).rebased()
-    if view.size:
-        view = view._replace(offset=view.offset + (remainder - view.offset) % alignment)
-    return view, view.bounds()[1]
+            return f"Tensor({self._text()}, {facts})"
+        except OpgenError:  # Its memory is out of reach, as a GPU's is after a fork.
+            return f"Tensor({facts})"
 
 
 Array = np.ndarray | Tensor
@@ -187,27 +240,6 @@ Array = np.ndarray | Tensor
 def phantom(view: View, base: int = 4096) -> np.ndarray:
     """An array with the view's addresses, for NumPy to reason about. Reading it would crash."""
     return strided_array(view.unblocked(), bytes_at(base, view.bounds()[1], None))
-
-
-def _is_masked(value: object) -> bool:
-    return hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)  # Naming np.ma imports it.
-
-
-def as_array(name: str, value: Any) -> Array:
-    """What a user may pass for an array: a tensor, another library's array, or what NumPy makes numbers of."""
-    if (type(value) is np.ndarray and value.dtype.isnative) or isinstance(value, Tensor):
-        return value
-    if library := library_of(type(value)):  # type: ignore[arg-type]
-        return Foreign(name, value, library)
-    if _is_masked(value):
-        raise InvalidArgument(f"{name} is a masked array; fill the masked entries first")
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise InvalidArgument(f"{name} is not an array: {error}") from None
-    if array.dtype.hasobject or array.dtype.kind in "USmM":
-        raise InvalidArgument(f"{name} must hold numbers, but has type {array.dtype}")
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def view_of_array(array: Array) -> View:
@@ -227,21 +259,3 @@ def to_device(array: Array, device: Device) -> Tensor:
     if array._device == device.name:
         return array
     return Tensor(array._view.rebased(), device.upload(array._download()), device.name)
-
-
-def as_output(out: Any) -> Array | None:
-    """What a user may pass as `out=`."""
-    if out is None:
-        return out
-    if type(out) is not np.ndarray and (isinstance(out, Tensor) or library_of(type(out))):  # type: ignore[arg-type]
-        out = as_array("out", out)
-        if not out._writable:
-            raise InvalidArgument("out is read-only")
-        return out
-    if not isinstance(out, np.ndarray) or _is_masked(out):
-        raise InvalidArgument(f"out must be an array or a tensor, not {type(out).__name__}")
-    if not out.flags.writeable:
-        raise InvalidArgument("out is read-only")
-    if not out.dtype.isnative:
-        raise InvalidArgument(f"out must have this machine's byte order, but has type {out.dtype.str}")
-    return out

@@ -1,0 +1,109 @@
+"""Calls that run as a library's own do: in memory from its allocator and, on a GPU, on its current stream."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays import View, can_share
+from .._devices import Device, Gpu, Launcher, Memory, StreamLauncher
+from .._plan import Plan, is_worth_the_pool
+from .._tensors import Array, Foreign, OpenLibrary, Tensor
+from .steps import Step, in_sequence
+
+
+def open_library(
+    plan: Plan, inputs: Sequence[Array], outs: Sequence[Array | None], device: Device
+) -> OpenLibrary | None:
+    """The library that can hold all of a call's arrays on this device, other than NumPy's inputs."""
+    arrays = [*(it for it in inputs if isinstance(it, Tensor)), *(it for it in outs if it is not None)]
+    homes = {(it._library, it._device) if type(it) is Foreign else (None, None) for it in arrays}
+    if len(homes) != 1 or not all(map(can_share, plan.outputs)):
+        return None
+    ((library, home),) = homes
+    return library if isinstance(library, OpenLibrary) and home == device.name else None
+
+
+@functools.cache
+def launcher_for(library: OpenLibrary, device: Device) -> Launcher:
+    if not isinstance(device, Gpu):
+        return device
+    return StreamLauncher(device, library.stream(device.name), functools.partial(library.allocate, device.name))
+
+
+class LibraryCall:
+    """A plan that is ready for the library's arrays. All that is left is to allocate and launch."""
+
+    def __init__(
+        self, plan: Plan, steps: Sequence[Step], library: OpenLibrary, device: Device, launcher: Launcher
+    ) -> None:
+        self.library, self.constant, self._address = library, launcher.constant, library.address
+        self._allocators = [library.allocator(view, device.name) for view in plan.outputs]
+        self._launch = in_sequence(plan, steps, launcher)
+        if not device.is_gpu:
+            self._on_host = self._launch
+            self._spans = [(ctypes.c_uint8 * view.bounds()[1]).from_address for view in plan.inputs + plan.outputs]
+            self._launch = self._launch_on_host
+            if any(is_worth_the_pool(problem, device.threads) for problem in plan.problems):
+                self._launch = library.making_room(self._launch)
+
+    def _launch_on_host(self, memories: list[Memory], scalars: Sequence[Any]) -> None:
+        """IREE takes host memory as buffers, not as addresses."""
+        self._on_host([span(it) if type(it) is int else it for span, it in zip(self._spans, memories)], scalars)
+
+    def run(self, inputs: Sequence[Any], outs: Sequence[Any], scalars: Sequence[Any]) -> list:
+        memories, results = [], []
+        for array in inputs:
+            memories.append(array._base if type(array) is Foreign else self.constant(array))
+        for out, allocate in zip(outs, self._allocators):
+            if out is None:
+                result = allocate()
+                memories.append(self._address(result))
+            else:
+                result = out._array
+                self.library.will_write(result)
+                memories.append(out._base)
+            results.append(result)
+        self._launch(memories, scalars)
+        return results
+
+    def on_memories(self, memories: list[Memory], scalars: Sequence[Any]) -> list:
+        """Run on the inputs' addresses, for fresh results."""
+        results = [allocate() for allocate in self._allocators]
+        memories += map(self._address, results)
+        self._launch(memories, scalars)
+        return results
+
+
+class BoundCall:
+    """A call on bare tensors, which returns a list of fresh ones. `Engine._bind` makes it.
+
+    Nothing is checked: each tensor must have the shape, type, strides and device that the call was bound to.
+    Any address will do. Observers and autograd hear nothing of the call.
+    """
+
+    def __init__(
+        self,
+        for_offsets: Callable[[Sequence[int]], LibraryCall],
+        inputs: Sequence[View | np.ndarray],
+        alignment: int,
+        scalars: Sequence[Any],
+    ) -> None:
+        self._constants = [(place, it) for place, it in enumerate(inputs) if isinstance(it, np.ndarray)]
+        self._for_offsets = functools.lru_cache(16)(for_offsets)
+        self._aligned = for_offsets([0] * len(inputs))
+        self._address, self._mask, self._scalars = self._aligned.library.address, alignment - 1, tuple(scalars)
+
+    def __call__(self, *tensors: Any, scalars: Sequence[Any] | None = None) -> list:
+        """One tensor for each input that was bound as a view. `scalars` replace those that were bound."""
+        call, memories = self._aligned, [*map(self._address, tensors)]
+        for address in memories:
+            if address & self._mask:
+                call = self._for_offsets(tuple(it & self._mask for it in memories))
+                memories = [it & ~self._mask for it in memories]
+                break
+        for place, array in self._constants:
+            memories.insert(place, call.constant(array))
+        return call.on_memories(memories, self._scalars if scalars is None else scalars)

@@ -1,0 +1,67 @@
+"""Calls that are planned once for bare torch tensors, and the lives of a plan's temporaries."""
+
+import weakref
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import opgen
+from opgen_runtime._arrays import DTYPES, dense, frozen
+from opgen_runtime._launch import make_plan, workspace_bytes
+from opgen_runtime._launch.steps import in_sequence
+from opgen_runtime._ops import rms_norm
+from opgen_runtime._plan import Operand, Plan, problem
+from opgen_runtime._tensors import as_array
+
+torch = pytest.importorskip("torch")
+F32 = DTYPES["f32"]
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def x(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("torch has no CUDA device")
+    return torch.randn(6 * 40 + 1, generator=torch.Generator().manual_seed(0)).to(request.param)
+
+
+def test_a_bound_call_takes_any_address_constants_and_new_scalars(x):
+    weights = frozen(np.linspace(1, 2, 40, dtype=np.float32))
+    inputs, outputs = [dense((6, 40), F32), weights], [dense((6, 40), F32, (1, 0))]
+    call = opgen._operators._bind(rms_norm._plan_forward, None, inputs, outputs, x.device, [0.5])
+    for rows in (x[:-1].view(6, 40), x[1:].view(6, 40)):
+        for eps, (y,) in ((0.5, call(rows)), (2.0, call(rows, scalars=[2.0]))):
+            assert y.stride() == (1, 6)
+            torch.testing.assert_close(y, torch.nn.functional.rms_norm(rows, [40], x.new_tensor(weights), eps))
+
+
+def chain(count, inputs, outs):
+    """The input copied through `count` temporaries."""
+    view, arrays = inputs[0], [0, *range(2, count + 2), 1]
+    pairs = ([Operand("source", "input", view, a), Operand("target", "output", view, b)] for a, b in pairwise(arrays))
+    return Plan((view,), tuple(problem("memory.copy", view.shape, it) for it in pairs), (view,) * count)
+
+
+def test_a_long_plan_runs_on_torch_tensors(x):
+    bits = x.view(torch.uint32)
+    (y,) = opgen._operators._call(chain, 5, [as_array("x", bits)], [None], None)
+    assert torch.equal(y.view(torch.float32), x)
+
+
+def test_a_temporary_lives_from_its_first_use_to_its_last():
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    class Counting:
+        workspace_bytes = 0
+
+        def allocate(self, nbytes):
+            memory = alive[len(counts), len(alive)] = np.empty(nbytes, np.uint8)
+            return memory
+
+        def run(self, launcher, memories, scalars):
+            counts.append(len(alive))
+
+    plan, steps = make_plan(chain, 4, (dense((100,), DTYPES["u32"]),), (None,)), [Counting()] * 5
+    in_sequence(plan, steps, Counting())([None, None], ())
+    assert counts == [1, 2, 2, 2, 1] and not alive
+    assert workspace_bytes(plan, steps) == 2 * 400

@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-import opgen
 from opgen._jit.compiler import Compiler
 from opgen._lower.programs import softmax as softmax_program
 from opgen_runtime._ops import OPERATORS, Operators
@@ -63,7 +62,8 @@ def test_nothing_run_is_not_success(command):
 def test_a_failure_prints_a_command_that_repeats_it(command, monkeypatch, line):
     monkeypatch.setattr(softmax_program, "_store_forward", lambda program, y: program.store("y", y * 1.001))
     wrong = Operators(Compiler())
-    monkeypatch.setattr(opgen, "_operators", wrong)
+    # Compiling ahead would otherwise leave the wrong modules with the compiler that later tests share.
+    monkeypatch.setattr("opgen._cli.ahead.operators", wrong)
     monkeypatch.setattr("opgen._cli.verify.operators_for", lambda form: wrong)
     status, out, _ = command(f"verify {line}")
     failure = out.splitlines()[:3]

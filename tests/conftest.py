@@ -12,6 +12,8 @@ from hypothesis import HealthCheck, settings
 
 import opgen
 from opgen._cli import main
+from opgen_runtime.__main__ import main as runtime_main
+from opgen_runtime._commands import run_and_exit
 from opgen_runtime._devices import get_device
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -66,13 +68,13 @@ def shared():
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs an `opgen` command line in this process, and gives its status, output and error output."""
+def command(monkeypatch, capfd):
+    """Runs a command line of `opgen` or `opgen_runtime` in this process, and gives its status, output and errors."""
 
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["opgen", *shlex.split(line)])
+    def run(line, program="opgen"):
+        monkeypatch.setattr(sys, "argv", [program, *shlex.split(line)])
         with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code or 0, *capsys.readouterr()
+            main() if program == "opgen" else run_and_exit(runtime_main)
+        return ended.value.code or 0, *capfd.readouterr()
 
     return run

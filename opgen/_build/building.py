@@ -10,7 +10,7 @@ from typing import Any
 from opgen_runtime._bundle import formula_text
 from opgen_runtime._devices import Target
 from opgen_runtime._errors import BundleError, InvalidArgument
-from opgen_runtime._files import replacing
+from opgen_runtime._files import is_stream, replacing
 from opgen_runtime._plan import Kernel
 
 from .._jit import cached_module, in_parallel, kernel_source, operators, read_entries
@@ -51,12 +51,13 @@ def _on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[Job,
 
 def check_output(output: str | os.PathLike, recipe: object = None) -> Path:
     """Fail before the work, not after it."""
-    path = Path(output)
+    if is_stream(path := Path(output)):
+        return path
     if isinstance(recipe, str | os.PathLike) and Path(recipe).resolve() == path.resolve():
         raise InvalidArgument(f"the bundle would overwrite its recipe, {recipe}")
-    if path.exists() and not path.is_file():
-        raise InvalidArgument(f"cannot write {path}: it is not an ordinary file")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    if path.is_dir():
+        raise InvalidArgument(f"cannot write {path}: it is a folder")
+    if not (folder := path.resolve().parent).is_dir() or not os.access(folder, os.W_OK):
         raise InvalidArgument(f"cannot write {path}: its folder is missing or read-only")
     return path
 
@@ -74,7 +75,8 @@ def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, 
         with replacing(path) as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            if not is_stream(path):
+                os.fsync(file.fileno())
     except OSError as error:
         raise BundleError(f"cannot write {path}: {error.strerror}") from None
     return path

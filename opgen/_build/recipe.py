@@ -1,12 +1,12 @@
 """Reading a recipe, and multiplying out its lists."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
 import os
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ from opgen_runtime._errors import InvalidArgument, Unimplemented, check_choice, 
 from opgen_runtime._ops import find_operator, without_synonyms
 
 from .._jit import resolve_target
+from .toml_file import read_toml
 
 FORMAT = 1
-MAX_RECIPE_BYTES = 4 << 20
+MAX_KEYS = 40
 MAX_COMBINATIONS = 10_000
 KEYS = ("format", "targets", "variants", "kernel")
 _NUMBER_LISTS = ("strides", "byte_strides")
@@ -49,30 +50,47 @@ def blaming(where: str) -> Iterator[None]:
         raise InvalidArgument(f"{where}: it is nested too deeply") from None
 
 
-def _choices(key: str, value: Any) -> list[Any]:
+def _check_count(count: int) -> None:
+    """Called as the count grows, so that the work done before a refusal is small."""
+    if count > MAX_COMBINATIONS:
+        raise InvalidArgument(
+            f"its lists multiply to at least {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}"
+        )
+
+
+def _choices(key: str, value: Any, nested: bool = False) -> list[Any]:
     if isinstance(value, Mapping):
-        return _combinations(value, ())
+        if nested:
+            raise InvalidArgument(f"{key} cannot be a table within an array's table")
+        return _combinations(value, (), nested=True)
     if not isinstance(value, list | tuple):
         return [value]
     if any(type(it) is int for it in value) and key in _SHAPES + _NUMBER_LISTS:
         return ["x".join(map(str, value))]
     if not value:
         raise InvalidArgument(f"{key} is an empty list")
-    return [choice for it in value for choice in _choices(key, it)]
+    choices = []
+    for it in value:
+        choices += _choices(key, it, nested)
+        _check_count(len(choices))
+    return choices
 
 
-def _combinations(table: Mapping[str, Any], whole: Sequence[str]) -> list[Entry]:
+def _combinations(table: Mapping[str, Any], whole: Sequence[str], nested: bool = False) -> list[Entry]:
     """Every list multiplies, but for the keys in `whole`, whose one value is a list."""
-    choices = [[value] if key in whole else _choices(key, value) for key, value in table.items()]
-    if (count := math.prod(map(len, choices))) > MAX_COMBINATIONS:
-        raise InvalidArgument(f"its lists multiply to {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}")
+    if len(table) > MAX_KEYS:
+        raise InvalidArgument(f"a table has {len(table):,} keys, which is more than any operator takes")
+    choices = []
+    for key, value in table.items():
+        choices.append([value] if key in whole else _choices(key, value, nested))
+        _check_count(math.prod(map(len, choices)))
     return [dict(zip(table, values)) for values in itertools.product(*choices)]
 
 
-def _list_keys(op: object) -> list[str]:
-    parameters = inspect.signature(find_operator(op)).parameters.values()
-    lists = [it.name for it in parameters if it.kind is it.VAR_POSITIONAL or "Sequence" in str(it.annotation)]
-    return ["out", *lists]
+@functools.cache
+def _list_keys(operator: Callable) -> tuple[str, ...]:
+    parameters = inspect.signature(operator).parameters.values()
+    return "out", *(it.name for it in parameters if it.kind is it.VAR_POSITIONAL or "Sequence" in str(it.annotation))
 
 
 def _variants(value: Any) -> dict[str, int]:
@@ -94,24 +112,10 @@ def _requests(where: str, table: Any, variants: Mapping[str, int]) -> Iterator[R
             raise InvalidArgument("targets belongs at the top of the recipe, before the first [[kernel]]")
         variants = {**variants, **_variants(table.get("variants", {}))}
         rest = {key: value for key, value in without_synonyms(table).items() if key not in ("op", "variants")}
+        entries = functools.cache(functools.partial(_combinations, rest))
         for op in _choices("op", table["op"]):
-            for entry in _combinations(rest, _list_keys(op)):
+            for entry in entries(_list_keys(find_operator(op))):
                 yield Request(f"{where} ({op})", {"op": op, **entry}, variants)
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_RECIPE_BYTES + 1)
-        if len(data) > MAX_RECIPE_BYTES:
-            raise InvalidArgument(f"a recipe has at most {MAX_RECIPE_BYTES:,} bytes")
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except OSError as error:
-        raise InvalidArgument(f"cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(f"a recipe is UTF-8 text, but byte {error.start} is not") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidArgument(f"it is not valid TOML: {error}") from None
 
 
 def read_targets(names: Any) -> list[Target]:
@@ -127,7 +131,7 @@ def read_recipe(source: str | os.PathLike | Mapping[str, Any], targets: Sequence
         raise InvalidArgument(f"a recipe is a path or a dict, not {type(source).__name__}")
     name = "the recipe" if isinstance(source, Mapping) else str(source)
     with blaming(name):
-        recipe = source if isinstance(source, Mapping) else _read_toml(Path(source))
+        recipe = source if isinstance(source, Mapping) else read_toml(Path(source))
         if recipe.get("format", FORMAT) != FORMAT:
             raise InvalidArgument(f"it has format {recipe['format']!r}, but this opgen reads format {FORMAT}")
         for key in recipe.keys() - set(KEYS):

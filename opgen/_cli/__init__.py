@@ -1,16 +1,22 @@
 """The `opgen` command. Each module here holds one command."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from opgen_runtime import __version__
-from opgen_runtime._commands import run_and_exit
+from opgen_runtime._commands import run_and_exit, shield_numbers
 
 from ..compile import stop_other_threads_compilers
 from . import bench, benchdnn, build, cache, devices, emit, inspect, miopen, run, tune, verify
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 app.command()(verify.verify)
 app.command()(run.run)
@@ -18,7 +24,8 @@ app.command()(emit.emit)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command(context_settings={"ignore_unknown_options": True})(benchdnn.benchdnn)
-app.command(context_settings={"ignore_unknown_options": True})(miopen.miopen)
+# After its base, -h is MIOpenDriver's own.
+app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(miopen.miopen)
 app.command()(devices.devices)
 app.command()(cache.cache)
 app.command()(build.build)
@@ -34,7 +41,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        bool, typer.Option("--version", "-V", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Generate, verify, time and bundle operators for CPU, CUDA, ROCm and Vulkan.
@@ -44,4 +51,4 @@ def _options(
 
 
 def main() -> None:
-    run_and_exit(lambda: app(prog_name="opgen"), stop_other_threads_compilers)
+    run_and_exit(lambda: app(shield_numbers(sys.argv[1:]), prog_name="opgen"), stop_other_threads_compilers)

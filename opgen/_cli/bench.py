@@ -21,9 +21,7 @@ def bench(
     layout: options.Layout = None,
     axis: options.Axis = None,
     settings: options.Settings = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu (the default), cuda, rocm, vulkan or gpu, optionally with :N.")
-    ] = None,
+    device: options.OptionalDevice = None,
     only: Annotated[str | None, typer.Option(metavar="TEXT", help="Of a bundle, the entries with this text.")] = None,
     json_file: options.JsonFile = None,
 ) -> None:

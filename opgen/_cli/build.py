@@ -11,10 +11,12 @@ import typer
 
 from opgen_runtime._bundle import Archive, summary
 from opgen_runtime._errors import InvalidArgument
+from opgen_runtime._files import STANDARD_STREAM, is_stream
 
 from .._build import Recipe, build_recipe, check_output, read_recipe, read_targets, select, worker_processes
 from .._jit import compiler_count
 from .._upstream import Found
+from . import options
 
 
 @contextlib.contextmanager
@@ -34,7 +36,9 @@ def build(
         Path | None,
         typer.Option("--from", metavar="FILE", help="A benchdnn batch file, MIOpenDriver lines or a oneDNN log."),
     ] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The bundle; by default RECIPE.opgen.")] = None,
+    output: Annotated[
+        Path | None, options.output_option("--output", "-o", help="The bundle; by default RECIPE.opgen.")
+    ] = None,
     targets: Annotated[
         list[str] | None, typer.Option("--target", help="Replaces the recipe's targets; may be repeated.")
     ] = None,
@@ -43,10 +47,14 @@ def build(
 ) -> None:
     """Compile a recipe into a bundle that runs without the compiler.
 
+    The recipe, or the file of --from, may be - for standard input.
+
     Example: opgen build ops.toml -o ops.opgen --target cpu:x86-64-v3 --target cuda:sm_90
     """
     if (recipe and source) or not (recipe := recipe or source):
         raise InvalidArgument("give either a recipe or --from FILE")
+    if recipe == STANDARD_STREAM and not (output or dry_run):
+        raise InvalidArgument("name the bundle with -o, since standard input has no name to take")
     if source:
         found = Found(source)
         print(f"{source}: {found.summary()}")
@@ -60,5 +68,6 @@ def build(
         return
     path = check_output(output or recipe.with_suffix(".opgen"), recipe)
     with _workers(jobs) as executor:
-        build_recipe(read, path, executor, progress=True)
-    print(summary(Archive(path)))
+        build_recipe(read, path, executor, sys.stderr.isatty())
+    if not is_stream(path):
+        print(summary(Archive(path)))

@@ -26,7 +26,7 @@ def emit(
     target: Annotated[
         str, typer.Option(help="The chip to schedule for, such as cuda:sm_90. A kind alone means this machine's.")
     ] = "cpu",
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write this file instead of printing.")] = None,
+    output: Annotated[Path | None, options.output_option("--output", "-o", help="Write this file instead.")] = None,
 ) -> None:
     """Print the MLIR of a call: one module for each launch.
 

@@ -14,6 +14,7 @@ from . import options
 
 
 def miopen(
+    context: typer.Context,
     base: Annotated[str, typer.Argument(help="softmarginloss or reduceextreme, maybe ending in fp16 or bfp16.")],
     flags: Annotated[list[str] | None, typer.Argument(help="MIOpenDriver's flags; -h lists them.")] = None,
     device: options.Device = "cpu",
@@ -23,8 +24,8 @@ def miopen(
     Example: opgen miopen softmarginlossfp16 -D 256x4x8732 -R mean -F 0 -t 1
     """
     words = flags or []
-    if "-h" in words:
-        print(usage(base))
+    if "-h" in (base, *words):
+        print(context.get_help() if base == "-h" else usage(base))
         return
     command = parse_command(base, words)
     print(shlex.join(["MIOpenDriver", base, *words]))

@@ -1,14 +1,13 @@
 """Options that several commands share."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from opgen_runtime._commands import output_path, parse_settings
 from opgen_runtime._devices import DEVICE_NAMES
-from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._ops import OPERATORS, Case
 
 Op = Annotated[
@@ -27,20 +26,19 @@ Settings = Annotated[
 Device = Annotated[
     str, typer.Option(help="cpu, cuda, rocm, vulkan or gpu, optionally with :N.", autocompletion=lambda: DEVICE_NAMES)
 ]
-JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON too.")]
+OptionalDevice = Annotated[
+    str | None,
+    typer.Option(
+        help="cpu (the default), cuda, rocm, vulkan or gpu, optionally with :N.", autocompletion=lambda: DEVICE_NAMES
+    ),
+]
 
 
-def parse_settings(settings: Sequence[str] | None) -> dict[str, Any]:
-    entry = {}
-    for setting in settings or ():
-        key, equals, text = setting.partition("=")
-        if not equals:
-            raise InvalidArgument(f"--set takes KEY=VALUE, not {setting!r}")
-        try:
-            entry[key] = json.loads(text)
-        except ValueError:
-            entry[key] = text
-    return entry
+def output_option(*names: str, help: str) -> Any:
+    return typer.Option(*names, metavar="FILE", parser=output_path, help=f"{help} - is standard output.")
+
+
+JsonFile = Annotated[Path | None, output_option("--json", help="Write the report as JSON too.")]
 
 
 def case_of(

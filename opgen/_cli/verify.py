@@ -42,10 +42,9 @@ Only = Annotated[str | None, typer.Option(metavar="NAME", help="The check of thi
 Sample = Annotated[int | None, typer.Option(metavar="N", help="Only N checks of each suite, drawn by the seed.")]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only every N-th check, from the I-th on.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the data and of the sample.")]
-Device = Annotated[str | None, typer.Option(help="cpu (the default), cuda, rocm, vulkan or gpu, optionally with :N.")]
 Chip = Annotated[str | None, typer.Option("--target", help="Only compile, for a chip such as rocm:gfx942.")]
 Form = Annotated[str, typer.Option(help=f"What is compiled: {', '.join(FORMS)}.", autocompletion=lambda: FORMS)]
-JunitFile = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Write the report as JUnit XML too.")]
+JunitFile = Annotated[Path | None, options.output_option("--junit", help="Write the report as JUnit XML too.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only what failed or is unsupported, and the totals.")]
 
 
@@ -69,7 +68,7 @@ def verify(
     sample: Sample = None,
     shard: Shard = None,
     seed: Seed = 0,
-    device: Device = None,
+    device: options.OptionalDevice = None,
     target: Chip = None,
     form: Form = "scheduled",
     json_file: options.JsonFile = None,
@@ -92,9 +91,6 @@ def verify(
         raise InvalidArgument(f"give either {op} or --suite, not both")
     if device is not None and target is not None:
         raise InvalidArgument("give --device to run or --target to compile, not both")
-    for path in filter(None, (json_file, junit_file)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InvalidArgument(f"cannot write {path}: {'it is a' if path.is_dir() else 'there is no such'} folder")
 
     operators = operators_for(form)
     runs_on = None if target is not None else get_device("cpu" if device is None else device)

@@ -1,10 +1,12 @@
 """benchdnn's arguments and batch files as one series of words, each with its place."""
 
+import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from opgen_runtime._errors import InvalidArgument
+from opgen_runtime._files import reading
 
 MAX_DEPTH = 32
 MAX_WORDS = 500_000
@@ -22,7 +24,7 @@ def quoted(text: str) -> str:
 
 
 def numbered_lines(path: Path) -> Iterator[Word]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with reading(path) as data, io.TextIOWrapper(data, "utf-8-sig", errors="replace") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
             if "\0" in line:
                 raise InvalidArgument(f"{path}:{number}: this is not UTF-8 text; if it is UTF-16, save it as UTF-8")

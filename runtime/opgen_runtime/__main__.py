@@ -2,15 +2,19 @@
 
 import argparse
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ._bundle import load
 from ._commands import (
     bench_bundle,
     inspect_bundle,
-    reporting_errors,
+    output_path,
     run_and_exit,
+    run_on_files,
+    shield_numbers,
     show_devices,
     verify_bundle,
 )
@@ -25,31 +29,64 @@ def _seed(text: str) -> int:
     return int(text)
 
 
+def _run(bundle: Path, device: str | None, **arguments: Any) -> None:
+    run_on_files(load(bundle, device), device=device, **arguments)
+
+
+def _add_run_arguments(run: argparse.ArgumentParser) -> None:
+    run.set_defaults(run=_run)
+    run.add_argument("op", metavar="OP", help="an operator, such as softmax")
+    run.add_argument("inputs", nargs="+", metavar="FILE", help=".npy, .npz, .safetensors, FILE:NAME, - or a number")
+    run.add_argument("--bundle", required=True, type=Path, metavar="FILE", help="the bundle that has the kernels")
+    run.add_argument(
+        "--output",
+        "-o",
+        dest="outputs",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="each result's, or an archive",
+    )
+    run.add_argument("--axis", "--dim", help="the axis to work along; or several, as in 0,2; or all")
+    run.add_argument(
+        "--keepdims", "--keepdim", action="store_const", const=True, help="keep reduced axes, with extent 1"
+    )
+    run.add_argument("--dtype", help="the result's type, for softmax and transform")
+    run.add_argument("--reduction", help="none, sum or mean for a loss; the op of transform_reduce")
+    run.add_argument("--function", metavar="MODULE:FUNCTION", help="the function of a transform, or an expression")
+    run.add_argument("--set", dest="settings", action="append", metavar="KEY=VALUE", help="any other keyword")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         PROGRAM,
-        description="Inspect, verify and time opgen bundles without a compiler.",
+        description="Run, inspect, verify and time opgen bundles without a compiler.",
         epilog="Exit status: 0 all is well, 1 a check failed or nothing could be run, 2 bad input.",
     )
-    parser.add_argument("--version", action="version", version=f"opgen {__version__}")
+    parser.add_argument("--version", "-V", action="version", version=f"opgen {__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[..., Any], text: str) -> argparse.ArgumentParser:
         it = choices.add_parser(name, help=text, description=text)
         it.set_defaults(run=run)
-        it.add_argument("--json", dest="json_file", type=Path, metavar="FILE", help="write the report as JSON too")
+        it.add_argument(
+            "--json", dest="json_file", type=output_path, metavar="FILE", help="write the report as JSON too"
+        )
         return it
 
     verify = command("verify", functools.partial(verify_bundle, program=PROGRAM), "Check every kernel against NumPy.")
     inspect = command("inspect", inspect_bundle, "List a bundle's targets and kernels, or extract one.")
     bench = command("bench", bench_bundle, "Time each entry of the bundle's recipe beside a plain copy.")
     command("devices", show_devices, "List the devices that run here, and say why the rest do not.")
+    summary = "Apply one of a bundle's operators to arrays in files."
+    _add_run_arguments(run := choices.add_parser("run", help=summary, description=summary))
     for it in (verify, inspect, bench):
         it.add_argument("path", metavar="BUNDLE")
-    for it in (verify, bench):
+    for it in (verify, bench, run):
         it.add_argument("--device", help="cpu, cuda, rocm, vulkan or gpu, optionally with :N")
+    for it in (verify, bench):
         it.add_argument("--only", metavar="TEXT", help="only what has this text in its name")
-    verify.add_argument("--junit", dest="junit_file", type=Path, metavar="FILE", help="write JUnit XML too")
+    verify.add_argument("--junit", dest="junit_file", type=output_path, metavar="FILE", help="write JUnit XML too")
     verify.add_argument("--shard", metavar="I/N", help="only every N-th kernel, from the I-th on")
     verify.add_argument("--sample", type=int, metavar="N", help="only N kernels, drawn by the seed")
     verify.add_argument("--seed", type=_seed, default=0, help="the seed of the data and of the sample")
@@ -61,9 +98,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> int:
-    arguments = vars(_parser().parse_args())
-    return reporting_errors(functools.partial(arguments.pop("run"), **arguments))
+def main() -> int | None:
+    parser = _parser()
+    parsed, others = parser.parse_known_args(shield_numbers(sys.argv[1:]))
+    if others and ("inputs" not in parsed or any(it.startswith("-") and it != "-" for it in others)):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if others:  # argparse leaves the inputs that follow an option.
+        parsed.inputs += others
+    arguments = vars(parsed)
+    return arguments.pop("run")(**arguments)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import random
 import tomllib
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,45 @@ def test_mistakes_are_reported_by_entry_and_key(tmp_path, text, message):
     (tmp_path / "ops.toml").write_text(text)
     with pytest.raises(opgen.InvalidArgument, match=f"ops.toml.*{message}"):
         opgen.build(tmp_path / "ops.toml", tmp_path / "ops.opgen")
+
+
+HUGE = {
+    "headers": (lambda: "".join(f"[t{n}]\n" for n in range(270_000)), "250,000 values"),
+    "entries": (lambda: ENTRY * 70_000, "250,000 values"),
+    "inline tables": (lambda: ENTRY + f"out = [{'{},' * 70_000}]", "60,000 tables"),
+    "dotted headers": (lambda: "".join(f"[t{n}.a.b.c]\nd.e.f = 1\n" for n in range(11_000)), "60,000 tables"),
+    "one dotted key": (lambda: "'a'." * 650_000 + "a = 1", "8 parts"),
+    "multiplying tables": (
+        lambda: ENTRY + f"dy = [{f'{{offset = {[0] * 99}, dtype = {[0] * 99}}},' * 50}]",
+        "at least",
+    ),
+    "a wide table": (
+        lambda: ENTRY + f"axis = {[0] * 9999}\n" + "".join(f"k{n} = 1\n" for n in range(999)),
+        "1,001 keys",
+    ),
+    "tables in tables": (lambda: ENTRY + f"dy = {'{a = ' * 90}{[0] * 9999}{'}' * 90}", "a table within"),
+    "a long number": (lambda: ENTRY + "axis = " + "9" * 5000, "not valid TOML"),
+}
+
+
+@pytest.mark.parametrize("kind", HUGE)
+def test_a_huge_recipe_is_refused_before_it_takes_memory(tmp_path, kind):
+    make, message = HUGE[kind]
+    (path := tmp_path / "ops.toml").write_text(make())
+    tracemalloc.start()
+    try:
+        with pytest.raises(opgen.InvalidArgument, match=message):
+            read_recipe(path)
+        assert tracemalloc.get_traced_memory()[1] < 40e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_strings_and_comments_count_towards_no_limit(tmp_path):
+    marks = "{[.,=" * 100_000
+    strings = ", ".join(f"{quote}{marks}{quote}" for quote in ('"', "'", '"' * 3, "'" * 3))
+    (path := tmp_path / "ops.toml").write_text(f"# it's {marks}\n{ENTRY}dtype = [{strings}]")
+    assert [it.entry["dtype"] for it in read_recipe(path).requests] == [marks] * 4
 
 
 def test_a_recipe_saved_on_windows(tmp_path):

@@ -28,8 +28,8 @@ def write_json(path: Path | None, value: Any) -> None:
 def _open(path: str | Path, reports: Sequence[Path | None]) -> Archive:
     """Check the whole bundle, and the reports' places, before any work."""
     for report in filter(None, reports):
-        if report.is_dir() or not report.parent.is_dir() or report.resolve() == Path(path).resolve():
-            raise InvalidArgument(f"cannot write a report to {report}")
+        if report.resolve() == Path(path).resolve():
+            raise InvalidArgument(f"cannot write a report to {report}: it is the bundle")
     archive = Archive(path)
     archive.check()
     return archive

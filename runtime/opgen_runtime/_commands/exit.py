@@ -14,7 +14,8 @@ INTERRUPTED = 130
 def reporting_errors(command: Callable[[], int | None]) -> int:
     """Run a command, and turn its errors into a message and an exit status."""
     try:
-        return command() or 0
+        with contextlib.redirect_stdout(sys.stdout):  # Undoes what `output_path` does.
+            return command() or 0
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:

@@ -9,7 +9,7 @@ from .._arrays import round_up, strided_array
 from .._bundle import Archive, Stored, formula_text, numbered_kernels
 from .._devices import Target
 from .._errors import InvalidArgument
-from .._files import replacing
+from .._files import STANDARD_STREAM, replacing
 from .._launch import Step
 from .._plan import Problem, uses_table
 from .._verify import Forced, witness_cases
@@ -45,6 +45,8 @@ def _buffers(problem: Problem) -> list[np.ndarray]:
 
 def extract(archive: Archive, name: str, folder: Path) -> str:
     """Write the module and its smallest witness's buffers, and return the command, as a shell script."""
+    if folder == STANDARD_STREAM:
+        raise InvalidArgument("--extract writes several files, so -o names a folder and cannot be -")
     target, stored = _find(archive, name)
     source = Forced(archive, stored, target)
     case = min(witness_cases(archive, stored), key=lambda it: it.first.size or np.inf)

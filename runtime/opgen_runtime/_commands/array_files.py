@@ -1,32 +1,33 @@
 """Arrays in .npy, .npz and .safetensors files. Nothing here reads or writes a pickle."""
 
 import contextlib
+import io
 import math
 import os
 import re
+import sys
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from types import SimpleNamespace
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from numpy.lib import format as npy
 
-from opgen_runtime._arrays import DTYPES, FLOAT8S, dtype_name
-from opgen_runtime._errors import InvalidArgument, suggestion
-from opgen_runtime._files import replacing
+from .._arrays import DTYPES, FLOAT8S, dtype_name
+from .._errors import InvalidArgument, suggestion
+from .._files import STANDARD_STREAM, is_stream, replacing
 
 _PLACE = re.compile(r"(.*?\.(npy|npz|safetensors))(?::(.+))?", re.IGNORECASE | re.DOTALL)
 _FLOAT8_CODES = {"F8_E4M3": DTYPES["f8_e4m3"], "F8_E5M2": DTYPES["f8_e5m2"]}
 _PLAIN_CODES = ("F16", "BF16", "F32", "F64", "BOOL", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
-# What NumPy's header parser, zipfile and safetensors raise for bytes that make no sense.
+# What NumPy's header parser and zipfile raise for bytes that make no sense.
 _DAMAGE = (
     *(ValueError, TypeError, SyntaxError, OverflowError, EOFError, RuntimeError, tokenize.TokenError),
-    *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
+    *(zipfile.BadZipFile, zlib.error),
 )
 _NAMES_SHOWN = 20
 
@@ -40,6 +41,8 @@ class Place(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Place":
+        if text == "-":
+            return cls(STANDARD_STREAM, "npy", None)
         match = _PLACE.fullmatch(text)
         if not match:
             raise InvalidArgument(f"{text} is not a .npy, .npz or .safetensors file")
@@ -53,14 +56,23 @@ class Place(NamedTuple):
         return self.format != "npy"
 
 
+def _safetensors() -> Any:
+    try:
+        import safetensors.numpy
+    except ImportError:
+        raise InvalidArgument("a .safetensors file needs that library: pip install safetensors") from None
+    return safetensors
+
+
 @contextlib.contextmanager
 def _reading(place: Place) -> Iterator[IO[bytes]]:
-    with place.path.open("rb") as file:
+    damage = (*_DAMAGE, _safetensors().SafetensorError) if place.format == "safetensors" else _DAMAGE
+    with io.BytesIO(sys.stdin.buffer.read()) if place.path == STANDARD_STREAM else place.path.open("rb") as file:
         try:
             yield file
         except InvalidArgument:
             raise
-        except _DAMAGE as error:
+        except damage as error:
             reason = str(error).partition("\n")[0][:200]
             raise InvalidArgument(f"{place.path} is damaged, or is no .{place.format} file: {reason}") from None
 
@@ -80,8 +92,10 @@ def _chosen(place: Place, names: Sequence[str], preferred: str | None) -> str:
 
 def _read_npy(file: IO[bytes], size: int, path: Path) -> np.ndarray:
     """The header is checked first, so that a false one allocates nothing."""
-    if file.peek(1)[:1] == b"\x80":  # type: ignore[attr-defined]
+    file.seek(0)
+    if file.read(1) == b"\x80":
         raise InvalidArgument(f"{path} is a pickle, which opgen never loads; save the array with numpy.save")
+    file.seek(0)
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
     if dtype.hasobject:
@@ -104,7 +118,7 @@ def _read_npz(file: IO[bytes], place: Place, preferred: str | None) -> np.ndarra
 
 
 def _read_safetensors(file: IO[bytes], place: Place, preferred: str | None) -> np.ndarray:
-    with safetensors.safe_open(place.path, "np") as archive:
+    with _safetensors().safe_open(place.path, "np") as archive:
         name = _chosen(place, archive.keys(), preferred)
         code = archive.get_slice(name).get_dtype()
         if code in _PLAIN_CODES:
@@ -112,7 +126,7 @@ def _read_safetensors(file: IO[bytes], place: Place, preferred: str | None) -> n
     if code not in _FLOAT8_CODES:
         raise InvalidArgument(f"{name} in {place.path} has type {code}, which opgen does not read")
     # The library's NumPy reader knows no f8.
-    stored = dict(safetensors.deserialize(file.read()))[name]  # type: ignore[no-untyped-call]
+    stored = dict(_safetensors().deserialize(file.read()))[name]
     return np.frombuffer(stored["data"], _FLOAT8_CODES[code]).reshape(stored["shape"])
 
 
@@ -120,7 +134,7 @@ def read_array(place: Place, preferred: str | None = None) -> np.ndarray:
     """Of several arrays, the one that the place names, or else `preferred`."""
     with _reading(place) as file:
         if place.format == "npy":
-            return _read_npy(file, os.fstat(file.fileno()).st_size, place.path)
+            return _read_npy(file, file.seek(0, os.SEEK_END), place.path)
         return (_read_npz if place.format == "npz" else _read_safetensors)(file, place, preferred)
 
 
@@ -135,10 +149,11 @@ def _check_storable(place: Place, array: np.ndarray) -> None:
 def _write(file: IO[bytes], format: str, arrays: Mapping[str, np.ndarray]) -> None:
     if format == "safetensors":
         # The library copies memory as it lies, whatever the strides are.
-        file.write(safetensors.numpy.save({name: np.asarray(it, order="C") for name, it in arrays.items()}))
+        file.write(_safetensors().numpy.save({name: np.asarray(it, order="C") for name, it in arrays.items()}))
     elif format == "npy":
         (array,) = arrays.values()
-        npy.write_array(file, array, allow_pickle=False)
+        # Given a real file, NumPy asks for its position, which a pipe has not.
+        npy.write_array(file if file.seekable() else SimpleNamespace(write=file.write), array, allow_pickle=False)
     else:
         with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an array named "file" for its own argument.
             for name, array in arrays.items():
@@ -153,7 +168,8 @@ def write_arrays(outputs: Sequence[tuple[Place, np.ndarray]]) -> None:
         _check_storable(place, array)
         if place.path.is_dir():
             raise InvalidArgument(f"{place.path} is a folder")
-        arrays, name = files.setdefault((place.path.resolve(), place.format), {}), place.name or ""
+        path = place.path if is_stream(place.path) else place.path.resolve()
+        arrays, name = files.setdefault((path, place.format), {}), place.name or ""
         if name in arrays:
             raise InvalidArgument(f"two results would both go to {place.path}{name and ':'}{name}")
         if name == "__metadata__":

@@ -38,6 +38,7 @@ min = _operators.min
 max = _operators.max
 argmin = _operators.argmin
 argmax = _operators.argmax
+top_k = _operators.top_k
 cumsum = _operators.cumsum
 transform = _operators.transform
 transform_reduce = _operators.transform_reduce
@@ -76,6 +77,7 @@ __all__ = [
     "soft_margin_loss_backward",
     "softmax",
     "softmax_backward",
+    "top_k",
     "transform",
     "transform_reduce",
 ]

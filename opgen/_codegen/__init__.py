@@ -4,6 +4,7 @@ from .plain.linalg import linalg_form
 from .plain.ports import Port
 from .plain.stablehlo import stablehlo_form
 from .plain.statement import Statement
+from .plain.top_k import TopKStatement, top_k_form
 from .scheduled import scheduled_form
 
-__all__ = ["Port", "Statement", "linalg_form", "scheduled_form", "stablehlo_form"]
+__all__ = ["Port", "Statement", "TopKStatement", "linalg_form", "scheduled_form", "stablehlo_form", "top_k_form"]

@@ -14,6 +14,7 @@ from .nest import Buffer, Nest, Stage
 from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
+from .top_k_nest import CpuTopK, GpuTopK
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 
@@ -57,6 +58,8 @@ class _Parameters:
 def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nest:
     if kernel.formula.family == "scan":
         return (GpuScan if target.is_gpu else CpuScan)(kernel, target, program, stage)
+    if kernel.formula.family == "top_k":
+        return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, program, stage)
     on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 

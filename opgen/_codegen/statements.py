@@ -79,6 +79,12 @@ class Builder:
         self.statements.append(Effect("barrier", (), token=token))
         return token
 
+    def mark(self) -> Value:
+        """A token for this place in the order of effects."""
+        token = Value("variable", (), "bool")
+        self.statements.append(Effect("", (), token=token))
+        return token
+
     def loop(
         self,
         start: Operand,

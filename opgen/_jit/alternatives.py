@@ -13,6 +13,7 @@ from opgen_runtime._plan import (
     Kernel,
     Mode,
     Schedule,
+    default_kernel,
     default_schedule,
     default_spread,
     kernel_for,
@@ -62,6 +63,9 @@ def _choices(kernel: Kernel, geometry: Geometry, target: Target) -> Iterator[Cho
 
 def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Choice]:
     """The default comes first."""
+    if formula.family == "top_k":
+        kernel = default_kernel(formula, geometry, target)
+        return [Choice(kernel, default_spread(kernel, geometry, target), target)]
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)
     kernels = (kernel_for(formula, geometry, schedule, target) for schedule in schedules)
     fitting = (kernel for kernel in kernels if misfit(kernel, geometry, target) is None)

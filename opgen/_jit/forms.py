@@ -7,9 +7,9 @@ from opgen_runtime._devices import Device, Launcher, Target
 from opgen_runtime._errors import Unimplemented, check_choice
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case, Operators
-from opgen_runtime._plan import Plan, check_reach, geometry_of
+from opgen_runtime._plan import MAX_TURNS, K, Plan, check_reach, geometry_of
 
-from .._codegen import Statement, linalg_form, stablehlo_form
+from .._codegen import Statement, TopKStatement, linalg_form, stablehlo_form, top_k_form
 from ..compile import Source, target_flags
 from .cache import cached_module
 from .compiler import Compiler, kernel_source, operators
@@ -23,10 +23,13 @@ _HOST_FLAGS = ("--iree-stream-resource-min-offset-alignment=1",)
 
 
 def _statements(plan: Plan) -> list[Statement]:
-    return [Statement(problem, plan.inputs + plan.outputs + plan.temporaries) for problem in plan.problems]
+    arrays = plan.inputs + plan.outputs + plan.temporaries
+    return [(TopKStatement if it.formula.family == "top_k" else Statement)(it, arrays) for it in plan.problems]
 
 
 def _plain_form(statement: Statement, form: str, target: Target, launcher: str | None) -> str:
+    if isinstance(statement, TopKStatement):
+        return top_k_form(statement, form, launcher)
     if form == "stablehlo":
         return stablehlo_form(statement, launcher)
     return linalg_form(statement, launcher, unrolled=target.kind == "vulkan")
@@ -38,7 +41,12 @@ def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statemen
     if target.arch == "subgroup16":
         raise Unimplemented("IREE's own scheduling, which the linalg form gets, has no full target with 16 lanes")
     for problem in plan.problems:
-        check_reach(problem.formula, geometry_of(problem), target)
+        check_reach(problem.formula, geometry := geometry_of(problem), target)
+        is_long = problem.formula.family == "top_k" and geometry.length * (geometry.offsets[K] + 1) > 8 * MAX_TURNS
+        if is_long and target.arch == "llvmpipe":
+            raise Unimplemented(
+                "linalg's top-k would loop over this row for longer than Mesa's software driver lets it"
+            )
     flags = target_flags(target) + _PLAIN_FLAGS + _HOST_FLAGS * (not target.is_gpu)
     launcher = "gpu" if target.is_gpu else "cpu"
     return [(it, Source(_plain_form(it, form, target, launcher), flags)) for it in _statements(plan)]

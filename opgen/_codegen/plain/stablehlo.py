@@ -170,10 +170,14 @@ class _Function:
         return tensor
 
 
-def stablehlo_form(statement: Statement, launcher: str | None) -> str:
+def check_row_major(statement: Statement) -> None:
     for port in statement.ports:
         if port.view is not None:
             raise Unimplemented(f"the StableHLO form takes row-major tensors only, and {port.name} is not one")
+
+
+def stablehlo_form(statement: Statement, launcher: str | None) -> str:
+    check_row_major(statement)
     function = _Function(statement)
     return render(
         "stablehlo/module.mlir.j2",

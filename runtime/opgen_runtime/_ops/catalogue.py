@@ -12,6 +12,7 @@ from . import prelu as _prelu
 from . import rms_norm as _rms_norm
 from . import soft_margin as _soft_margin
 from . import softmax as _softmax
+from . import top_k as _top_k
 from . import transform as _transform
 
 
@@ -35,6 +36,7 @@ class Catalogue(Engine):
     max = extreme.max
     argmin = extreme.argmin
     argmax = extreme.argmax
+    top_k = _top_k.top_k
     cumsum = _cumsum.cumsum
     transform = _transform.transform
     transform_reduce = _transform.transform_reduce

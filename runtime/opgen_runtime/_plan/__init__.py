@@ -15,7 +15,7 @@ from .kernel import (
     misfit,
     row_slots,
 )
-from .ordered import cumsum_problems
+from .ordered import INDICES, MAX_K, ROW, VALUES, K, check_k, cumsum_problems, top_k_problems
 from .parameters import (
     FIELD_BYTES,
     launch_for,
@@ -29,19 +29,26 @@ from .parameters import (
 )
 from .problems import ALIGNMENT, POSITION, Formula, Operand, Plan, Problem, Scalar, Slot, fill, position, problem
 from .rules import check_reach, default_kernel, default_schedule, default_spread
+from .top_k_rules import BLOCK_LOADS
 from .traffic import Spread
 
 __all__ = [
     "ACCESS_BYTES",
     "ALIGNMENT",
+    "BLOCK_LOADS",
     "FIELD_BYTES",
+    "INDICES",
+    "MAX_K",
     "MAX_TURNS",
     "NARROW_REACH",
     "POSITION",
+    "ROW",
     "STAGED_UNROLLS",
+    "VALUES",
     "Access",
     "Formula",
     "Geometry",
+    "K",
     "Kernel",
     "Mode",
     "Operand",
@@ -51,6 +58,7 @@ __all__ = [
     "Schedule",
     "Slot",
     "Spread",
+    "check_k",
     "check_reach",
     "cumsum_problems",
     "default_kernel",
@@ -72,6 +80,7 @@ __all__ = [
     "scalar_encoder",
     "scalar_words",
     "strided_loops",
+    "top_k_problems",
     "uses_table",
     "word_count",
 ]

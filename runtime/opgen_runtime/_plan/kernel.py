@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from .._arrays import DTYPES
 from .._devices import Target
 from .geometry import Geometry, Loop
+from .ordered import MAX_K, K
 from .problems import Formula
 
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
@@ -188,6 +189,11 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     for operand, slot in enumerate(kernel.formula.slots):
         if reason := _misfit_of_operand(kernel, geometry, operand):
             return f"{slot.name} {reason}"
+    if kernel.formula.family == "top_k":
+        if geometry.offsets[K] > (most := max_row_threads(schedule, target) * schedule.unroll):
+            return f"k is more than {most}"
+        if geometry.length > 2**18 and schedule.mode != "split":
+            return "the rows are too long"
     if schedule.mode in ("resident", "staged"):
         if target.is_gpu:
             fits = row_slots(geometry, schedule) <= max_row_threads(schedule, target) * schedule.unroll
@@ -243,4 +249,6 @@ def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: i
     kept_rank = max(rank if formula.reduces else 1, len(geometry.kept))
     swept_rank = max(1 if formula.revisits else rank, len(geometry.swept))
     schedule = Schedule(mode, False, threads, width, 2 if target.is_gpu else 1)
+    if formula.family == "top_k":
+        schedule = schedule._replace(width=width if swept_rank == 1 else 1, unroll=MAX_K // threads)
     return Kernel(formula, schedule, kept_rank, swept_rank, accesses, wide=target.kind != "vulkan")

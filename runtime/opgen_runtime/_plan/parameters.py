@@ -11,6 +11,7 @@ from .._devices import Target
 from .geometry import Geometry
 from .kernel import Kernel, line_length, numbered_loops, row_slots
 from .problems import Problem
+from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
 
 # A partial result has at most four fields of eight bytes, each in a region of its own.
@@ -106,6 +107,9 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     chunk = round_up(ceil_div(slots, spread.splits), turn)
     splits = ceil_div(slots, chunk)
     groups = tiles * splits
+    state_bytes = STATE_FIELDS * FIELD_BYTES
+    if kernel.formula.family == "top_k" and schedule.mode == "split":
+        chunk, splits, groups, tiles, state_bytes = block_launch(kernel, rows, slots, spread, target)
     lines = geometry.length // line_length(geometry, schedule)
     partials = round_up(rows * splits * (schedule.width if schedule.column else 1), 16)
     values = _geometry_parameters(kernel, geometry) | {
@@ -130,4 +134,4 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     if schedule.mode != "split":
         return Launch((groups, limit), tuple(words.tolist()), 0)
     counts = (groups, groups if kernel.formula.revisits else tiles, limit)
-    return Launch(counts, tuple(words.tolist()), partials * STATE_FIELDS * FIELD_BYTES)
+    return Launch(counts, tuple(words.tolist()), partials * state_bytes)

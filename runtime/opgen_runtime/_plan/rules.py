@@ -8,6 +8,7 @@ from .gpu_rules import gpu_schedule, gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for
 from .problems import Formula
 from .scan_rules import scan_schedule, scan_spread
+from .top_k_rules import top_k_kernel, top_k_spread
 from .traffic import Spread
 
 
@@ -28,10 +29,14 @@ def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sc
 
 
 def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+    if formula.family == "top_k":
+        return top_k_kernel(formula, geometry, target)
     return kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
 
 
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if kernel.formula.family == "scan":
         return scan_spread(kernel, geometry, target)
+    if kernel.formula.family == "top_k":
+        return top_k_spread(kernel, geometry, target)
     return gpu_spread(kernel, geometry, target) if target.is_gpu else cpu_spread(kernel, geometry)

@@ -179,7 +179,7 @@ def period_reference(case: Case, plan: Plan, period: Period, arrays: dict[str, A
         return [*others, total]
     results = reference(period.length) if is_mean else case.definition.reference(**arrays, dtypes=dtypes)
     one_each = tuple(1 if axis in problem.reduced else extent for axis, extent in enumerate(period.shape))
-    shapes = [period.small(view.shape if view.shape == period.shape else one_each) for view in plan.outputs]
+    shapes = [period.small(view.shape if len(view.shape) == len(period.shape) else one_each) for view in plan.outputs]
     return [reshaped(it, shape) for it, shape in zip(results, shapes, strict=True)]
 
 

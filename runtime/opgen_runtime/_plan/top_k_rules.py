@@ -1,0 +1,113 @@
+"""The default kernel and spread of top-k. Its modes mean this:
+
+solo: a thread, or on a CPU a lane, inserts a row's elements into `unroll` sorted registers.
+stream: a workgroup ranks a row in its own memory, for a k of up to `threads * unroll`.
+split: a first dispatch finds the best of each block of a row. The k best elements lie in the k best blocks, so
+    the second ranks the blocks and then the elements of those. Its work hardly depends on the data.
+"""
+
+import math
+
+from .._arrays import ceil_div
+from .._devices import Target
+from .cpu_rules import GROUP_ELEMENTS
+from .geometry import Geometry
+from .gpu_rules import ACCESS_BYTES, _power_of_two
+from .kernel import Access, Kernel, Schedule, is_adjacent, itemsize, kernel_for, phase
+from .ordered import MAX_K, ROW, K
+from .problems import Formula
+from .traffic import Spread
+
+SOLO_K = 8
+SUBGROUP_K = 256
+SHORTEST_SPLIT = 4096
+LONGEST_BLOCK = 2**16
+# How many vectors a GPU thread loads at once for a block's best.
+BLOCK_LOADS = 4
+
+
+def _block_length(formula: Formula, geometry: Geometry) -> int:
+    """Balances the two rankings. A block's key takes at most a sixteenth of the block's memory."""
+    balanced = _power_of_two(math.sqrt(geometry.length / geometry.offsets[K] / 2))
+    return min(max(balanced, 16, 64 // itemsize(formula, ROW)), LONGEST_BLOCK)
+
+
+def _is_column(geometry: Geometry) -> bool:
+    """Whether neighbouring rows of the input are closer than neighbouring elements."""
+    rows, row = geometry.kept[-1], geometry.swept[-1]
+    return rows.extent > 1 and 0 < abs(rows.strides[ROW]) < abs(row.strides[ROW])
+
+
+def _is_solo(geometry: Geometry, target: Target) -> bool:
+    rows, length, column = geometry.rows, geometry.length, _is_column(geometry)
+    if geometry.offsets[K] > SOLO_K:
+        return False
+    if target.is_gpu:
+        return length <= 32 or (rows >= 16 * length and length <= (4096 if column else 512))
+    return geometry.kept[-1].extent >= target.lanes and length <= (4096 if column else 1024)
+
+
+def _with_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
+    """On a GPU, as wide as the input allows."""
+    wide = schedule._replace(width=min(8, ACCESS_BYTES // itemsize(formula, ROW)))
+    if len(geometry.swept) > 1 or not is_adjacent(geometry, ROW, False):
+        return schedule
+    if geometry.length % wide.width or any(phase(geometry, ROW, wide)):
+        return schedule if schedule.solo else wide._replace(ragged=True)
+    return wide
+
+
+def top_k_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    k, length, threads = geometry.offsets[K], geometry.length, min(256, target.max_threads)
+    if _is_solo(geometry, target):
+        if not target.is_gpu:
+            return Schedule("stream", True, 1, max(8, target.lanes), SOLO_K, solo=True)
+        return _with_vectors(formula, geometry, Schedule("stream", False, min(128, threads), 1, SOLO_K, solo=True))
+    if length < max(SHORTEST_SPLIT, 2 * k * _block_length(formula, geometry)):
+        if target.is_gpu and 2 * k <= SUBGROUP_K and length <= max(SUBGROUP_K, 2 * geometry.rows):
+            return Schedule("stream", False, max(32, target.lanes), 1, SUBGROUP_K // max(32, target.lanes))
+        return Schedule("stream", False, threads, 1, MAX_K // threads)
+    schedule = Schedule("split", _is_column(geometry), threads, 1, MAX_K // threads)
+    if schedule.column or len(geometry.swept) > 1:
+        return schedule
+    return (
+        _with_vectors(formula, geometry, schedule) if target.is_gpu else schedule._replace(width=max(8, target.lanes))
+    )
+
+
+def top_k_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+    """Only the input's layout makes a kernel special: the outputs are small."""
+    schedule = top_k_schedule(formula, geometry, target)
+    kernel = kernel_for(formula, geometry, schedule, target)
+    accesses = [Access("strided", False, it.bytewise, it.blocks) for it in kernel.accesses]
+    if schedule.width > 1 and is_adjacent(geometry, ROW, schedule.column):
+        accesses[ROW] = accesses[ROW]._replace(lanes="vector")
+    return kernel._replace(accesses=tuple(accesses))
+
+
+def top_k_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
+    """In split mode `splits` counts a row's blocks, and `team` is the threads to a block, or on a CPU the blocks
+    to a workgroup.
+    """
+    schedule = kernel.schedule
+    if schedule.mode != "split" and target.is_gpu:
+        return Spread(1 if schedule.solo else schedule.threads)
+    if schedule.mode != "split":
+        return Spread(max(1, GROUP_ELEMENTS // (geometry.length * schedule.width)))
+    block = _block_length(kernel.formula, geometry)
+    splits = ceil_div(geometry.length, block)
+    if not target.is_gpu:
+        return Spread(max(1, 2 * GROUP_ELEMENTS // block), splits)
+    vectors = block // schedule.width
+    team = min(target.lanes, max(vectors // BLOCK_LOADS, min(vectors, 2)))
+    return Spread(1 if schedule.column else team, splits)
+
+
+def block_launch(kernel: Kernel, rows: int, slots: int, spread: Spread, target: Target) -> tuple[int, ...]:
+    """The slots of a block, the blocks of a row, the workgroups of each dispatch, and the bytes of a block's key."""
+    chunk = _power_of_two(ceil_div(slots, spread.splits))
+    splits = ceil_div(slots, chunk)
+    blocks_each = kernel.schedule.threads // spread.team if target.is_gpu else spread.team
+    rows_each = 1 if target.is_gpu else ceil_div(blocks_each, splits)
+    key_bytes = max(4, itemsize(kernel.formula, ROW))
+    return chunk, splits, ceil_div(rows * splits, blocks_each), ceil_div(rows, rows_each), key_bytes

@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import shlex
@@ -27,6 +28,13 @@ settings.register_profile(
 settings.load_profile("opgen")
 
 
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip. pytest's own summary has one for each test."""
+    reasons = (report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in collections.Counter(reasons).most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason}", yellow=True)
+
+
 @functools.cache
 def demote_spinning_threads():
     """While lavapipe is open two of IREE's threads spin, and would take half the processor from the compiler."""
@@ -41,10 +49,10 @@ def usable(name):
     try:
         if get_device(name).targets[0].arch == "llvmpipe":
             demote_spinning_threads()
-    except opgen.DeviceError as error:
+    except opgen.DeviceError:
         if name in os.environ.get("OPGEN_TEST_REQUIRE", "").split(","):
             raise
-        pytest.skip(str(error))
+        pytest.skip(f"there is no {name} device; `opgen devices` says why")
     return name
 
 
@@ -57,6 +65,12 @@ def device(request):
 @pytest.fixture(params=["vulkan", "cuda"])
 def gpu(request):
     return usable(request.param)
+
+
+@pytest.fixture
+def fresh_calls(monkeypatch):
+    """For a test that breaks a launch on purpose: it meets no call that was prepared earlier, and leaves none."""
+    monkeypatch.setattr(opgen._operators, "_calls", {})
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from . import options
 
 def miopen(
     context: typer.Context,
-    base: Annotated[str, typer.Argument(help="softmarginloss or reduceextreme, maybe ending in fp16 or bfp16.")],
+    base: Annotated[str, typer.Argument(help="softmax, softmarginloss or reduceextreme; add fp16 or bfp16.")],
     flags: Annotated[list[str] | None, typer.Argument(help="MIOpenDriver's flags; -h lists them.")] = None,
     device: options.Device = "cpu",
 ) -> None:

@@ -1,6 +1,7 @@
 """The calls in a benchdnn batch file, in MIOpenDriver lines or in an ONEDNN_VERBOSE log."""
 
 import collections
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,8 +19,13 @@ from .words import MAX_WORDS, Splicer, Word, numbered_lines, words_of
 
 # After the program's name, as in MIOpen's own log; or at the start of a line, before a flag.
 _MIOPEN_LINE = re.compile(
-    rf"(?:\bMIOpenDriver(?:\.exe)?:?\s+|^\s*(?=(?:{'|'.join(BASES)})\b|[a-zA-Z]\w*\s+-[a-uw-zA-Z]\s))(\w+)([^#]*)"
+    r"(?:MIOpenDriver(?:\.exe)?[:\"']?\s+"
+    rf"|^\s*+(?=(?:{'|'.join(BASES)})\s*+(?:$|#|--?[a-zA-Z])|[a-zA-Z]\w*+\s++-[a-uw-zA-Z]\s))"
+    r"(\w+)((?:(?!MIOpen)[^#])*+)"
 )
+# A line that a library wrote is no comment, though a progress bar may have put a # before it.
+_LOGGED = re.compile(rf"{verbose_log.MARK.pattern}|MIOpen(?:\(\w+\))?: Command")
+_BENCHDNN_LINE = re.compile(r"--(?:softmax|prelu)\b")
 _OTHER_DRIVERS = re.compile(
     "--(binary|bnorm|brgemm|concat|conv|deconv|eltwise|gnorm|graph|ip|lnorm|lrn|matmul|pool|reduction|reorder"
     "|resampling|rnn|sdpa|shuffle|sum|zeropad)"
@@ -34,16 +40,19 @@ class Found:
         self.passed_over: collections.Counter[str] = collections.Counter()
         self._seen: set[object] = set()
         lines: list[Word] = []
-        is_log = False
+        is_log, benchdnn_lines = False, 0
         for line in numbered_lines(path):
-            if line.text.isspace() or line.text.lstrip().startswith("#"):
+            if line.text.isspace() or (line.text.lstrip().startswith("#") and not _LOGGED.search(line.text)):
                 continue
             with blaming(line.place):
                 is_log |= self._read_log_line(line)
+            benchdnn_lines += bool(_BENCHDNN_LINE.search(line.text))
             if not is_log and len(lines) <= MAX_WORDS:
                 lines.append(line)
         if not is_log:
             self._read_batch(list(Splicer().splice(words_of(lines), (str(path.resolve()),))))
+        elif benchdnn_lines:
+            self.passed_over["benchdnn commands within a log"] = benchdnn_lines
         if not self.requests:
             raise InvalidArgument(f"{path} has no problem for one of opgen's operators{self._passed_over_text()}")
 
@@ -66,20 +75,19 @@ class Found:
 
     def _read_log_line(self, line: Word) -> bool:
         """Whether the line is oneDNN's or MIOpen's."""
-        if verbose_log.MARK.search(line.text):
-            event = verbose_log.event_of(line.text)
-            if event and not event.is_ours:
+        for event in verbose_log.events_of(line.text):
+            if not event.is_ours:
                 self.passed_over[event.primitive] += 1
-            elif event and self._is_new(event):
+            elif self._is_new(event):
                 self._add(line.place, case_of(verbose_log.problem_of(event)))
-            return True
-        match = _MIOPEN_LINE.search(line.text)
-        if match and match[1] not in BASES:
-            self.passed_over[match[1]] += 1
-        elif match:
-            for case in parse_command(match[1], match[2].split()).cases.values():
-                self._add(line.place, case)
-        return bool(match)
+        commands = [it for text in verbose_log.MARK.split(line.text) for it in _MIOPEN_LINE.findall(text)]
+        for base, flags in commands:
+            if base not in BASES:
+                self.passed_over[base] += 1
+            elif self._is_new((base, flags)):
+                for case in itertools.chain(*parse_command(base, flags.split()).cases.values()):
+                    self._add(line.place, case)
+        return bool(commands or verbose_log.MARK.search(line.text))
 
     def _our_words(self, words: Iterable[Word]) -> Iterator[Word]:
         other = None

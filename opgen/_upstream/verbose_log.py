@@ -10,12 +10,15 @@ from .batch import Problem, parse_problem
 from .options import DRIVER_OPTIONS, defaults
 from .words import quoted
 
-MARK = re.compile(r"\b(?:onednn|dnnl)_verbose,")
-# The version, the time and the word `primitive` are each missing from some logs.
-_EVENT = re.compile(
-    MARK.pattern + r"(?:v[0-9]+,)?(?:[0-9.]+,)?(?:primitive,|graph,|ukernel,)?"
-    r"(?:exec|exec:external|create|create(?:_nested)?:(?:\w*cache_\w+|from_\w+)),[^,]*,(\w+),[^,]*,?(.*)"
-)
+# A program's own output may stand right before it.
+MARK = re.compile(r"(?:onednn|onednn_graph|dnnl|mkldnn)_verbose,")
+# The version, the time, the component and the engine are each missing from some logs.
+_START = r"(?:v[0-9]+,)?+(?:[0-9.]+,)?+(?:(?:primitive|graph|ukernel|common),)?+"
+_REMARK = re.compile(_START + r"(?:(?:info|error|warn|debuginfo)\b|(?:\w+:)?(?:check|dispatch|debug)\b|compile\b)")
+_EVENT = re.compile(_START + r"(?:exec|create|create_nested)(?::\w+)?,(?:(?:cpu|gpu|any)[^,]*,)?+(\w+),[^,]*,?(.*)")
+# What is left of one of our lines when other output has cut off its start.
+_REMNANT = re.compile(r"(?:softmax|softmax_v2|prelu),[^,\s]*,(?:forward|backward)\w*,")
+_SHAPE = re.compile(r"[0-9][0-9x:]*|mb[0-9]\w*")
 _TENSOR = re.compile(rf"([a-z_]+?)[:_]({'|'.join(DTYPES)}):\w*:blocked:(\w+):(?:([0-9x]*):)?f.*")
 _DRIVERS = {"softmax": "softmax", "softmax_v2": "softmax", "logsoftmax": "softmax", "prelu": "prelu"}
 _WITHOUT_EFFECT = ("attr-scratchpad", "attr-fpmath", "attr-deterministic", "attr-acc-mode", "attr-acc")
@@ -32,10 +35,25 @@ class Event(NamedTuple):
         return self.primitive in _DRIVERS
 
 
-def event_of(line: str) -> Event | None:
-    """None for headers and diagnostics."""
-    match = _EVENT.search(line.strip())
-    return Event(match[1], tuple(match[2].split(",")[:5])) if match else None
+def _event(text: str) -> Event:
+    if not (match := _EVENT.match(text)):
+        raise InvalidArgument(f"cannot read the oneDNN line {quoted(text)}; mend it or delete it")
+    event = Event(match[1], tuple(fields := match[2].split(",")))
+    if not event.is_ours:
+        return event
+    if len(fields) > 4 and _SHAPE.fullmatch(fields[3]):  # Old logs have no field for attributes.
+        fields.insert(2, "")
+    if len(fields) < 6:  # Without the time that follows it, the shape may be cut short.
+        raise InvalidArgument(f"the line of a {event.primitive} primitive ends before its shape and time")
+    return event._replace(fields=tuple(fields[:5]))
+
+
+def events_of(line: str) -> list[Event]:
+    """Threads may put several on one line. Headers and diagnostics are none."""
+    before, *texts = MARK.split(line.strip())
+    if _REMNANT.search(before):
+        raise InvalidArgument("this is the end of a oneDNN line whose start is missing; join the two or delete it")
+    return [_event(text) for text in texts if not _REMARK.match(text)]
 
 
 def _tensors(text: str) -> dict[str, tuple[str, str]]:
@@ -71,9 +89,9 @@ def _attributes(text: str) -> dict[str, str]:
 
 
 def problem_of(event: Event) -> Problem:
-    if len(event.fields) < 5:
-        raise InvalidArgument(f"the line of a {event.primitive} primitive ends before its shape")
     driver, (kind, tensor_text, attributes, auxiliary, shape) = _DRIVERS[event.primitive], event.fields
+    if driver == "softmax" and "axis:" not in auxiliary:
+        raise InvalidArgument("the line does not give the softmax's axis, as the oldest logs do not; write a recipe")
     tensors, table, backward = _tensors(tensor_text), DRIVER_OPTIONS[driver], kind.startswith("backward")
 
     def tensor(*names: str) -> tuple[str, str]:
@@ -92,6 +110,6 @@ def problem_of(event: Event) -> Problem:
         source = tensor("diff_src", "src", "diff") if backward else tensor("src", "data")
         (options["sdt"], options["stag"]), (options["ddt"], options["dtag"]) = source, tensor("dst", "data")
         said = {"alg": event.primitive.removesuffix("_v2"), **dict(it.partition(":")[::2] for it in auxiliary.split())}
-        options |= {name: table[name].read(said.get(name, "")) for name in ("alg", "axis")}
+        options |= {name: table[name].read(said[name]) for name in ("alg", "axis")}
         options["diff-src-tag"] = source[1]
     return Problem(driver, parse_problem(driver, shape)[0], options)

@@ -16,10 +16,10 @@ BUNDLE = Path(__file__).parents[1] / "data" / "format1.opgen"
 def ops(device):
     try:
         return opgen_runtime.load(BUNDLE, device)
-    except opgen_runtime.DeviceError as error:
+    except opgen_runtime.DeviceError:
         if device != "vulkan":
             raise
-        pytest.skip(str(error))  # Of the Vulkan devices, it has only the software one.
+        pytest.skip("the first release's bundles have no target for this vulkan device")
 
 
 def test_every_kernel_verifies(ops, command):

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -215,10 +216,12 @@ def test_a_named_function_is_stored_as_data(tmp_path, command):
 
 
 def test_an_extracted_module_runs_under_the_stock_tool(device, command):
+    path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    if not shutil.which("iree-run-module", path=path):
+        pytest.skip("iree-run-module is not installed")
     built(FIXED, device)
     status, script, _ = command("inspect ops.opgen --extract 0 -o 'a folder'")
     assert status == 0
-    path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(script, shell=True, check=True, env=os.environ | {"PATH": path})
     x, y = (np.fromfile(f"a folder/{name}.bin", np.float32, 32).reshape(4, 8) for name in ("buffer0", "result1"))
     np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=2e-6)

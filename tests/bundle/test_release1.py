@@ -31,7 +31,7 @@ def shipped(device):
     except opgen_runtime.DeviceError:
         if device == "cuda":
             raise
-        pytest.skip(f"the first release's bundle has no target for this {device} device")
+        pytest.skip(f"the first release's bundles have no target for this {device} device")
 
 
 def check_open_entries(ops):

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import opgen
 import oracles
 from conftest import usable
+from opgen_runtime._graph import Expected, Precision
+from opgen_runtime._ops.post_ops import apply_reference, parse_post_ops
 
 A, B = 0.75, 1.5
 V = np.concatenate([np.arange(-48, 49) / 8, [-200, -30, -1e-4, 1e-4, 30, 80, 200]]).astype(np.float32)
@@ -74,8 +76,9 @@ def applied(post_op, device):
 @pytest.mark.parametrize("name", [*ELTWISE, *ALIASES])
 def test_eltwise(each_device, name):
     expected = ELTWISE[name.removesuffix("_dst").removesuffix("_v2")](V.astype(np.float64))
-    terms = abs(V) if name.startswith("gelu") else abs(expected)
-    oracles.assert_within(applied((name, A, B), each_device), (expected, 10 * terms))
+    (post_op,), precision = parse_post_ops([(name, A, B)], V.dtype), Precision.above(V.dtype)
+    bound = apply_reference(post_op, Expected(precision.widen(V), np.zeros(V.shape)), precision).error
+    oracles.assert_within(applied((name, A, B), each_device), (expected, bound / precision.eps))
 
 
 @oracles.quiet

@@ -73,7 +73,7 @@ def test_the_other_modes(command):
 
 
 @pytest.mark.parametrize(("mode", "shape"), [("C", "8x40"), ("C", "20000x40"), ("B", "8x40")])
-def test_a_kernel_that_misses_one_element_fails(command, monkeypatch, mode, shape):
+def test_a_kernel_that_misses_one_element_fails(command, fresh_calls, monkeypatch, mode, shape):
     run = Step.run
 
     def faulty(step, device, memories, scalars):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,14 @@ def test_a_log_gives_a_bundle_of_what_the_model_ran(command, file):
         f"onednn_verbose,v1,1693533460193.346924,primitive,exec,{SOFTMAX}",
         f"[rank 0] onednn_verbose,primitive,exec,{SOFTMAX.replace(':f32', '_f32')}",
         "dnnl_verbose,exec,cpu,softmax,jit,forward,data_f32::blocked:ab:f0 diff_undef::undef::f0,,axis:1,8x40,1",
+        f"Epoch 1onednn_verbose,v1,primitive,exec,{SOFTMAX}loss=3, step 4",
+        f"###onednn_verbose,v1,primitive,exec,{SOFTMAX}",
+        f"\x1b[32m_dnnl_verbose,create:persistent_cache_hit,{SOFTMAX}",
+        f"onednn_verbose,exec,gpu:0,reorder,jit,undef,,,,4x4,0.1onednn_verbose,exec,{SOFTMAX}",
+        f"onednn_verbose,info,cpu,isa:AVX2onednn_verbose,exec,{SOFTMAX}",
+        f"onednn_verbose,v1,primitive,create:dispatch,softmax,cpu,softmax,jit,bad isa\ndnnl_verbose,exec,{SOFTMAX}",
+        f"softmax took 3 ms\nmkldnn_verbose,exec,{SOFTMAX}",
+        "mkldnn_verbose,exec,cpu,softmax,jit:avx2,forward_inference,data_f32::blocked:ab:f0,axis:1,8x40,0.02",
         "8x40",
         "./benchdnn --softmax --dir=FWD_D,FWD_I 8x40\n--conv --reset --mb=2 ic3oc8",
     ],
@@ -87,6 +97,24 @@ def test_miopen_lines(file):
     assert found.passed_over == {"conv": 1, "bnorm": 1}
 
 
+def test_miopen_lines_glued_to_other_output(file):
+    logged = "MIOpen(HIP): Command [LogCmdSoftmax] ./bin/MIOpenDriver softmax -n 2 -c 21 -H 4 -W 8 -F {} -A 1.000000"
+    found = Found(file(f"## 20%{logged.format(1)}{logged.format(2)}\nstepMIOpenDriver reduceextreme\n--softmax 8x40"))
+    assert [it.entry["op"] for it in found.requests] == ["softmax", "softmax_backward", "argmin"]
+    assert found.passed_over == {"benchdnn commands within a log": 1}
+
+
+@pytest.mark.parametrize("output", ["\n", "loss 0.5\n"])
+def test_a_line_cut_anywhere_by_other_output_is_read_or_named(file, output):
+    line = f"onednn_verbose,v1,primitive,exec,{SOFTMAX}"
+    whole = entries(file(f"{LOG.splitlines()[-1]}\n{line}"))
+    for cut in range(len(line)):
+        try:
+            assert entries(file(f"{LOG.splitlines()[-1]}\n{line[:cut]}{output}{line[cut:]}")) == whole
+        except opgen.InvalidArgument as error:
+            assert re.search(r"model\.log:[23]:", str(error))
+
+
 @pytest.mark.parametrize(
     "name", ["softmax/harness_softmax_dropout", "softmax/test_softmax_smoke", "prelu/test_prelu_ci"]
 )
@@ -100,6 +128,11 @@ def test_a_batch_file_needs_no_driver_named(command, shared, name):
     ("text", "message"),
     [
         (f"\nonednn_verbose,v1,primitive,exec,{SOFTMAX[:60]}", "model.log:2: the line of a softmax primitive ends"),
+        (
+            "mkldnn_verbose,exec,reorder,jit:uni,undef,in:f32_nc out:f32_nc,num:1,8x40,0.6\n"
+            "mkldnn_verbose,exec,softmax,ref:any,forward_inference,fdata:nc fdiff:undef,,mb8ic40,0.1",
+            "model.log:2: the line does not give the softmax's axis",
+        ),
         ("\nMIOpenDriver reduceextreme -O 9", "model.log:2: -O"),
         ("\n--axis=5 8x40", "model.log:2: --axis=5 8x40: axis 5 is out of range"),
         ("MIOpenDriver conv -n 1", "no problem for one of opgen's operators; passed over 1"),

@@ -119,5 +119,5 @@ def run_on_files(
     written = list(zip(_destinations(op, places, len(arrays)), arrays))
     write_arrays(written)
     for place, array in written:
-        name = f"{place.path}:{place.name}" if place.name else place.path
-        print(f"{name}  {shape_text(array.shape)} {dtype_name(array.dtype)}")
+        where = f"{place.path}:{place.name}" if place.name else place.path
+        print(f"{where}  {shape_text(array.shape)} {dtype_name(array.dtype)}")

@@ -10,12 +10,16 @@ import functools
 from collections.abc import Callable
 
 from opgen_runtime._devices import Target
+from opgen_runtime._plan import Schedule
 
-from .._lower import Operand, Value, constant, identity, maximum, minimum, select, typed
+from .._lower import Operand, Value, broadcast, constant, identity, maximum, minimum, select, typed
 from .listing import mlir_type
 from .statements import Builder, Values
 
-# From a number in the sequence to its key, and whether there is an element of that number.
+# How many keys a GPU thread fetches before it uses the first.
+BATCH = 4
+
+# From a number in the sequence to its key, and whether it has an element. On a CPU both are vectors that start there.
 Keys = Callable[[Value], tuple[Value, Value | None]]
 # A key and its number, as words that compare in order, so that the lower number wins a tie.
 Entry = Values
@@ -86,19 +90,21 @@ class Scratch:
 class Ranking(abc.ABC):
     """All numbers are s32. `capacity` is the largest k; the buffer holds twice as many entries."""
 
-    # How many keys a thread fetches before it uses the first.
-    batch: int
-
-    def __init__(self, builder: Builder, target: Target, key_type: str, capacity: int, thread: Value, threads: int):
-        self.builder, self.target, self.capacity, self.thread, self.threads = builder, target, capacity, thread, threads
+    def __init__(self, builder: Builder, target: Target, schedule: Schedule, key_type: str, thread: Value) -> None:
+        self.builder, self.target, self.thread, self.threads = builder, target, thread, schedule.threads
+        self.capacity, self.width = schedule.threads * schedule.unroll, schedule.width
         self._worst = entry_of(identity("max", key_type), constant(-1, "s32"))
         self._words = [
-            Scratch(builder, target, f"entries{n}", word.type, 2 * capacity + (not target.is_gpu))
+            Scratch(builder, target, f"entries{n}", word.type, 2 * self.capacity + (not target.is_gpu))
             for n, word in enumerate(self._worst)
         ]
 
     @abc.abstractmethod
     def synchronise(self) -> None: ...
+
+    @abc.abstractmethod
+    def _deal(self, keys: Keys, length: Value, groups: Value) -> None:
+        """Put the best entry of each group into the buffer."""
 
     @abc.abstractmethod
     def _collect(self, keys: Keys, begin: Value, end: Value, floor: Entry, count: Value) -> Value:
@@ -139,32 +145,12 @@ class Ranking(abc.ABC):
 
         self.builder.loop(1, bits + 1, 1, merge)
 
-    def _entry(self, keys: Keys, number: Value) -> Entry:
-        key, exists = keys(number)
-        return entry_of(key, number) if exists is None else _either(exists, entry_of(key, number), self._worst)
-
-    def _reaches(self, entry: Entry, floor: Entry) -> Value:
-        return ~_beats(floor, entry)
-
-    def _deal(self, keys: Keys, length: Value, groups: Value) -> None:
-        """Put the best entry of each group into the buffer."""
-
-        def best_of(group: Value) -> None:
-            def turn(base: Value, best: Values) -> Values:
-                numbers = [base + groups * place for place in range(self.batch)]
-                entries = [self._entry(keys, select(it < length, it, base)) for it in numbers]
-                return functools.reduce(_better, entries, best)
-
-            self.write(group, self.builder.loop(group, length, groups * self.batch, turn, self._worst))
-
-        self.each(groups, best_of)
-
     def rank(self, keys: Keys, length: Value, k: Value) -> None:
         """Leave the k best entries at the start of the buffer, best first. The sequence has at least k elements.
 
         One loop sorts when that is due and then collects, so that the code of each appears once.
         """
-        groups, zero = maximum(2 << bits_for(k), self.threads), constant(0, "s32")
+        groups, zero = maximum(2 << bits_for(k), max(self.threads, self.width)), constant(0, "s32")
         self.builder.when(length > groups, lambda: self._deal(keys, length, groups))
 
         def step(_: Value, state: Values) -> Values:
@@ -196,10 +182,23 @@ class Ranking(abc.ABC):
 class GpuRanking(Ranking):
     """Threads append in any order, which the sort undoes."""
 
-    batch = 4
-
     def synchronise(self) -> None:
         self.builder.barrier()
+
+    def _entry(self, keys: Keys, number: Value) -> Entry:
+        key, exists = keys(number)
+        return entry_of(key, number) if exists is None else _either(exists, entry_of(key, number), self._worst)
+
+    def _deal(self, keys: Keys, length: Value, groups: Value) -> None:
+        def best_of(group: Value) -> None:
+            def turn(base: Value, best: Values) -> Values:
+                numbers = [base + groups * place for place in range(BATCH)]
+                entries = [self._entry(keys, select(it < length, it, base)) for it in numbers]
+                return functools.reduce(_better, entries, best)
+
+            self.write(group, self.builder.loop(group, length, groups * BATCH, turn, self._worst))
+
+        self.each(groups, best_of)
 
     def _collect(self, keys: Keys, begin: Value, end: Value, floor: Entry, count: Value) -> Value:
         builder, counter = self.builder, Scratch(self.builder, self.target, "count", "s32", 1)
@@ -209,33 +208,64 @@ class GpuRanking(Ranking):
             builder.when(place < 2 * self.capacity, lambda: self.write(place, entry))
 
         def turn(base: Value, _: Values) -> None:
-            numbers = [base + self.thread + self.threads * place for place in range(self.batch)]
+            numbers = [base + self.thread + self.threads * place for place in range(BATCH)]
             entries = [self._entry(keys, minimum(it, end - 1)) for it in numbers]
             builder.compute([word for entry in entries for word in entry])
             for number, entry in zip(numbers, entries):
-                builder.when((number < end) & self._reaches(entry, floor), functools.partial(append, entry))
+                builder.when((number < end) & ~_beats(floor, entry), functools.partial(append, entry))
 
         builder.when(self.thread.eq(0), lambda: counter.write(0, count))
         self.synchronise()
         # Mesa 22's software driver loses subgroups that pass an atomic more often than the first one does.
-        builder.loop(begin, end, self.threads * self.batch, turn)
+        builder.loop(begin, end, self.threads * BATCH, turn)
         self.synchronise()
         count = counter.read(0)
         self.synchronise()
         return count
 
 
+def _lane(vector: Value, lane: int) -> Value:
+    return vector if vector.lanes == 1 else Value("slice", (vector,), vector.type, (lane, 1))
+
+
 class CpuRanking(Ranking):
-    batch = 1
+    """A lane stands for a thread, except in the sort."""
 
     def synchronise(self) -> None:
         pass
 
-    def _collect(self, keys: Keys, begin: Value, end: Value, floor: Entry, count: Value) -> Value:
-        def append(number: Value, carried: Values) -> Values:
-            """Every entry is written, and most are overwritten: a branch would be mispredicted."""
-            entry = self._entry(keys, number)
-            self.write(minimum(carried[0], 2 * self.capacity), entry)
-            return [carried[0] + self._reaches(entry, floor).to("s32")]
+    def _numbers(self, first: Value) -> Value:
+        return first if self.width == 1 else Value("lane_numbers", (), "s32", self.width, self.width) + first
 
-        return self.builder.loop(begin, end, 1, append, [count])[0]
+    def _deal(self, keys: Keys, length: Value, groups: Value) -> None:
+        def turn(first: Value, best: Values) -> Values:
+            key, exists = keys(first)
+            wins = (key > best[0]) | (best[1] < 0)
+            return _either(wins if exists is None else wins & exists, [key, self._numbers(first)], best)
+
+        def best_of(group: Value, _: Values) -> None:
+            start = [broadcast(it, self.width) for it in (key_of(self._worst), number_of(self._worst))]
+            best = self.builder.loop(group, length, groups, turn, start)
+            for lane in range(self.width):
+                self.write(group + lane, entry_of(*(_lane(it, lane) for it in best)))
+
+        self.builder.loop(0, groups, self.width, best_of)
+
+    def _collect(self, keys: Keys, begin: Value, end: Value, floor: Entry, count: Value) -> Value:
+        def turn(first: Value, carried: Values) -> Values:
+            key, exists = keys(first)
+            is_early = self._numbers(first).reinterpret("u32") <= number_of(floor).reinterpret("u32")
+            reaches = (key > key_of(floor)) | (key.eq(key_of(floor)) & is_early)
+            reaches = reaches if exists is None else reaches & exists
+
+            def append() -> Values:
+                """Every lane is written, and most are overwritten: a branch for each would be mispredicted."""
+                place, steps = carried[0], reaches.to("s32")
+                for lane in range(self.width):
+                    self.write(minimum(place, 2 * self.capacity), entry_of(_lane(key, lane), first + lane))
+                    place += _lane(steps, lane)
+                return [place]
+
+            return self.builder.when(Value("any", (reaches,), "bool") if self.width > 1 else None, append, carried)
+
+        return self.builder.loop(begin, end, self.width, turn, [count])[0]

@@ -56,6 +56,10 @@ class _TopK(Nest):
         """The part of the row that blocks cover."""
         return self.index(0), self.length
 
+    def for_ranking(self, item: Item, left: Value) -> Item:
+        """As wide as the ranking takes its keys. `left` counts the elements from this one to the end."""
+        return item
+
     def at(self, position: Value) -> Item:
         coordinates = self.coordinates(position.to(self.index_type), self.swept_loops)
         return self.row_item._replace(at={**self.row_item.at, **coordinates})
@@ -75,9 +79,10 @@ class _TopK(Nest):
         item = Item({SPLIT: self.split}, 1, valid)
         self.write(self._partial(0, key.type, item), item, key)
 
-    def _block_key(self, number: Value) -> tuple[Value, None]:
-        item = Item({SPLIT: number.to(self.index_type)}, 1)
-        return self.read(self._partial(0, self.key_type, item), item).reinterpret(self.key_type), None
+    def _block_key(self, number: Value) -> tuple[Value, Value | None]:
+        split = number.to(self.index_type)
+        item = self.for_ranking(Item({SPLIT: split}, 1), self.parameter("splits") - split)
+        return self.read(self._partial(0, self.key_type, item), item).reinterpret(self.key_type), item.valid
 
     def _best_blocks(self, ranking: Ranking) -> tuple[Positions, Value]:
         """The sequence of their elements in the row's order, between the ends of a ragged row; and its length."""
@@ -115,7 +120,8 @@ class _TopK(Nest):
 
         def keys(number: Value) -> tuple[Value, Value | None]:
             position, exists = position_of(number)
-            return self.key(self.at(position)), exists
+            item = self.for_ranking(self.at(position), self.length - position.to(self.index_type))
+            return self.key(item._replace(valid=None)), both(exists, item.valid)
 
         def fetch(rank: Value) -> None:
             number = number_of(ranking.read(rank))
@@ -148,8 +154,7 @@ class GpuTopK(_TopK, GpuNest):
         return self.group(), self.index(0)
 
     def ranking(self) -> Ranking:
-        threads, thread = self.schedule.threads, self.thread.reinterpret("s32")
-        return GpuRanking(self.builder, self.target, self.key_type, threads * self.schedule.unroll, thread, threads)
+        return GpuRanking(self.builder, self.target, self.schedule, self.key_type, self.thread.reinterpret("s32"))
 
     def gathered(self, positions: Value) -> Value:
         return self.load(ROW, self.at(positions))
@@ -202,7 +207,10 @@ class GpuTopK(_TopK, GpuNest):
 
 class CpuTopK(_TopK, CpuNest):
     def ranking(self) -> Ranking:
-        return CpuRanking(self.builder, self.target, self.key_type, self.schedule.unroll, constant(0, "s32"), 1)
+        return CpuRanking(self.builder, self.target, self.schedule, self.key_type, constant(0, "s32"))
+
+    def for_ranking(self, item: Item, left: Value) -> Item:
+        return item if self.schedule.width == 1 else self._line_item(item.at, left)
 
     def gathered(self, positions: Value) -> Value:
         active, loads = self.row_item.active, []

@@ -38,15 +38,6 @@ def _is_column(geometry: Geometry) -> bool:
     return rows.extent > 1 and 0 < abs(rows.strides[ROW]) < abs(row.strides[ROW])
 
 
-def _is_solo(geometry: Geometry, target: Target) -> bool:
-    rows, length, column = geometry.rows, geometry.length, _is_column(geometry)
-    if geometry.offsets[K] > SOLO_K:
-        return False
-    if target.is_gpu:
-        return length <= 32 or (rows >= 16 * length and length <= (4096 if column else 512))
-    return geometry.kept[-1].extent >= target.lanes and length <= (4096 if column else 1024)
-
-
 def _with_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
     """On a GPU, as wide as the input allows."""
     wide = schedule._replace(width=min(8, ACCESS_BYTES // itemsize(formula, ROW)))
@@ -57,27 +48,37 @@ def _with_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) -> S
     return wide
 
 
-def top_k_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
-    k, length, threads = geometry.offsets[K], geometry.length, min(256, target.max_threads)
-    if _is_solo(geometry, target):
-        if not target.is_gpu:
-            return Schedule("stream", True, 1, max(8, target.lanes), SOLO_K, solo=True)
+def _is_split(formula: Formula, geometry: Geometry) -> bool:
+    return geometry.length >= max(SHORTEST_SPLIT, 2 * geometry.offsets[K] * _block_length(formula, geometry))
+
+
+def _gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    rows, length, column = geometry.rows, geometry.length, _is_column(geometry)
+    k, threads = geometry.offsets[K], min(256, target.max_threads)
+    if k <= SOLO_K and (length <= 32 or (rows >= 16 * length and length <= (4096 if column else 512))):
         return _with_vectors(formula, geometry, Schedule("stream", False, min(128, threads), 1, SOLO_K, solo=True))
-    if length < max(SHORTEST_SPLIT, 2 * k * _block_length(formula, geometry)):
-        if target.is_gpu and 2 * k <= SUBGROUP_K and length <= max(SUBGROUP_K, 2 * geometry.rows):
-            return Schedule("stream", False, max(32, target.lanes), 1, SUBGROUP_K // max(32, target.lanes))
-        return Schedule("stream", False, threads, 1, MAX_K // threads)
-    schedule = Schedule("split", _is_column(geometry), threads, 1, MAX_K // threads)
-    if schedule.column or len(geometry.swept) > 1:
-        return schedule
-    return (
-        _with_vectors(formula, geometry, schedule) if target.is_gpu else schedule._replace(width=max(8, target.lanes))
-    )
+    if _is_split(formula, geometry):
+        schedule = Schedule("split", column, threads, 1, MAX_K // threads)
+        return schedule if column else _with_vectors(formula, geometry, schedule)
+    if length <= 64 or (k <= SUBGROUP_K and length <= 2 * rows):
+        threads = max(32, target.lanes)
+        return Schedule("stream", False, threads, 1, SUBGROUP_K // threads)
+    return Schedule("stream", False, threads, 1, MAX_K // threads)
+
+
+def _cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    width, column = max(8, target.lanes), _is_column(geometry)
+    is_short = geometry.length <= (4096 if column else 256)
+    if geometry.offsets[K] <= SOLO_K and is_short and geometry.kept[-1].extent >= width:
+        return Schedule("stream", True, 1, width, SOLO_K, solo=True)
+    split = _is_split(formula, geometry)
+    width = 1 if len(geometry.swept) > 1 or (split and column) else width
+    return Schedule("split" if split else "stream", split and column, 1, width, MAX_K)
 
 
 def top_k_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
     """Only the input's layout makes a kernel special: the outputs are small."""
-    schedule = top_k_schedule(formula, geometry, target)
+    schedule = (_gpu_schedule if target.is_gpu else _cpu_schedule)(formula, geometry, target)
     kernel = kernel_for(formula, geometry, schedule, target)
     accesses = [Access("strided", False, it.bytewise, it.blocks) for it in kernel.accesses]
     if schedule.width > 1 and is_adjacent(geometry, ROW, schedule.column):
@@ -93,7 +94,7 @@ def top_k_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if schedule.mode != "split" and target.is_gpu:
         return Spread(1 if schedule.solo else schedule.threads)
     if schedule.mode != "split":
-        return Spread(max(1, GROUP_ELEMENTS // (geometry.length * schedule.width)))
+        return Spread(max(1, GROUP_ELEMENTS // (geometry.length * (schedule.width if schedule.solo else 1))))
     block = _block_length(kernel.formula, geometry)
     splits = ceil_div(geometry.length, block)
     if not target.is_gpu:

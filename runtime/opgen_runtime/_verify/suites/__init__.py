@@ -16,6 +16,8 @@ SUITES = (
     "giant",
     "transform",
     "large-index",
+    "top-k",
+    "cumsum",
 )
 
 

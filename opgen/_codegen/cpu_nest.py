@@ -20,6 +20,7 @@ from .._lower import (
     maximum,
     minimum,
     narrow,
+    select,
 )
 from .listing import mlir_type
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
@@ -91,9 +92,9 @@ class CpuNest(Nest):
     def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
         """Resident vectors overlap, so in place no store may precede a load that the reduction has not forced."""
         if self.schedule.mode == "resident" and len(items) > 1:
+            terms = [term for this in self.program.passes for term in this.terms]
             reduced, stored = (
-                {leaf.attr for leaf in leaves(it) if leaf.op == "element"}
-                for it in (self.program.terms, list(stores.values()))
+                {leaf.attr for leaf in leaves(it) if leaf.op == "element"} for it in (terms, list(stores.values()))
             )
             state = after([self.load(operand, item) for operand in sorted(stored - reduced) for item in items], state)
         super().store_all(stores, items, state)
@@ -150,6 +151,16 @@ class CpuNest(Nest):
 
     def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
         return value(0 if width == 1 else _lane_numbers(width).to(self.index_type))
+
+    def lane_of(self, vector: Value, lane: Operand) -> Value:
+        if not isinstance(lane, Value):
+            return Value("slice", (vector,), vector.type, (lane, 1))
+        if lane.lanes > 1:
+            return vector
+        chosen = self.lane_of(vector, 0)
+        for number in range(1, vector.lanes):
+            chosen = select(lane.eq(number), self.lane_of(vector, number), chosen)
+        return chosen
 
     def _vector_access(self, place: Place, item: Item) -> tuple[str, tuple[Value, ...]]:
         """The kind of access and its operands."""

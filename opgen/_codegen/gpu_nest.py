@@ -159,6 +159,10 @@ class GpuNest(Nest):
     def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
         return pack([value(lane) for lane in range(width)])
 
+    def lane_of(self, vector: Value, lane: Operand) -> Value:
+        assert isinstance(lane, int)
+        return unpack(vector)[lane]
+
     def _hint(self, item: Item) -> str:
         """What a second sweep has read or written must not push out of the cache what it has yet to read."""
         return ".cs" if item.last_use and self.target.kind == "cuda" else ""

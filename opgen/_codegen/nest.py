@@ -1,4 +1,4 @@
-"""The loop pattern that CPUs and GPUs share: sweep a row, reduce it, sweep it again, store its results."""
+"""The loop pattern that CPUs and GPUs share: reduce a row in some passes, sweep it again, store its results."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +12,8 @@ from .._lower import (
     Kind,
     Operand,
     Over,
+    Pass,
     Program,
-    Reducer,
     State,
     Value,
     bits_type,
@@ -117,6 +117,10 @@ class Nest(abc.ABC):
         """A vector from a function of the lane number."""
 
     @abc.abstractmethod
+    def lane_of(self, vector: Value, lane: Operand) -> Value:
+        """What a vector holds in a lane that `each_lane` or `read` names."""
+
+    @abc.abstractmethod
     def running(self, value: Value) -> Value:
         """A scalar, spread over the lanes that a loop's running values have."""
 
@@ -213,12 +217,20 @@ class Nest(abc.ABC):
             for byte in range(DTYPES[slot.dtype].itemsize)
         ]
 
+    def look_up(self, operand: int, item: Item, distance: Value) -> Value:
+        """Lanes that share their distance are still read as one vector."""
+        (place,), distance = self.places(operand, item), distance.to(self.index_type)
+        if distance.lanes == 1:
+            moved = place._replace(address=lambda lane: place.address(lane) + distance)
+        else:
+            moved = place._replace(lanes="strided", address=lambda n: place.address(n) + self.lane_of(distance, n))
+        return widen(self.read(moved, item), place.dtype)
+
     def load(self, operand: int, item: Item) -> Value:
         slot = self.kernel.formula.slots[operand]
         if slot.role == "position":
-            return self.each_lane(item.width, lambda lane: self.address(operand, item.at, lane)).to(
-                self.program.index_type
-            )
+            width = 1 if self.kernel.accesses[operand].lanes == "same" else item.width
+            return self.each_lane(width, lambda lane: self.address(operand, item.at, lane)).to(self.program.index_type)
         bits, *others = (self.read(place, item).to(bits_type(slot.dtype)) for place in self.places(operand, item))
         for byte, more in enumerate(others, 1):
             bits |= more << 8 * byte
@@ -236,13 +248,11 @@ class Nest(abc.ABC):
 
     def evaluate(self, values: Sequence[Value], item: Item, state: State = ()) -> list[Value]:
         def replace(leaf: Value) -> Value:
-            return (
-                self.load(leaf.attr, item)
-                if leaf.op == "element"
-                else state[leaf.attr]
-                if leaf.op == "reduced"
-                else leaf
-            )
+            if leaf.op == "element":
+                return self.load(leaf.attr, item)
+            if leaf.op == "lookup":
+                return self.look_up(leaf.attr, item, leaf.args[0])
+            return state[leaf.attr] if leaf.op == "reduced" else leaf
 
         return substitute(values, replace)
 
@@ -261,9 +271,9 @@ class Nest(abc.ABC):
         first = start + (self.row * self.parameter("splits") + item.at[SPLIT]) * self.row_width
         return Place(self.workspace, type, "vector" if item.width > 1 else "same", lambda lane: first + lane)
 
-    def _states(self, reducer: Reducer, items: Sequence[Item]) -> list[State]:
+    def _states(self, this: Pass, items: Sequence[Item], known: State) -> list[State]:
         if self.stage == "finish":
-            types = [it.type for it in reducer.lift(self.program.terms)]
+            types = [it.type for it in this.reducer.lift(this.terms)]
             return [
                 [
                     self.read(self._partial(field, type, item), item).reinterpret(type)
@@ -271,8 +281,9 @@ class Nest(abc.ABC):
                 ]
                 for item in items
             ]
-        self.store_all(self.program.early_outputs, items)
-        return [reducer.lift(self.evaluate(self.program.terms, item)) for item in items]
+        if this is self.program.passes[-1]:
+            self.store_all(self.program.early_outputs, items, known)
+        return [this.reducer.lift(self.evaluate(this.terms, item, known)) for item in items]
 
     def _within_thread(self, masks: Sequence[Value | None]) -> Over:
         def over(kind: Kind, values: Sequence[Value]) -> Value:
@@ -284,28 +295,33 @@ class Nest(abc.ABC):
 
         return over
 
-    def _fold_team(self, reducer: Reducer, states: Sequence[State], masks: Sequence[Value | None]) -> State:
+    def _fold_team(self, this: Pass, states: Sequence[State], masks: Sequence[Value | None]) -> State:
         within = self._within_thread(masks)
-        return reducer.fold(states, lambda kind, values: self.across_team(kind, within(kind, values)))
+        return this.reducer.fold(states, lambda kind, values: self.across_team(kind, within(kind, values)))
 
-    def _reduce(self, reducer: Reducer) -> State:
+    def _reduce(self, this: Pass, known: State) -> State:
+        """`known` is what the earlier passes gave."""
+        reducer = this.reducer
+
         def turn(items: Sequence[Item], running: Values) -> Values:
             masks = [item.valid for item in items]
-            return reducer.step(running, self._states(reducer, items), masks, self._within_thread(masks))
+            return reducer.step(running, self._states(this, items, known), masks, self._within_thread(masks))
 
-        start = [self.running(it) for it in reducer.start(reducer.lift(self.program.terms), self.target)]
+        start = [self.running(it) for it in reducer.start(reducer.lift(this.terms), self.target)]
         if self.schedule.mode in ("resident", "staged"):
             items = self.resident_items()
             if not reducer.prefers_steps:
-                return self._fold_team(reducer, self._states(reducer, items), [item.valid for item in items])
+                return self._fold_team(this, self._states(this, items, known), [item.valid for item in items])
             assert not self.schedule.ragged, "steps must meet positions in order"
             states = [reducer.finish(turn(items, start))]
         else:
-            sweeps = [self.sweep_of_partials()] if self.stage == "finish" else self.sweeps(again=False)
+            is_last = this is self.program.passes[-1] and not self.program.late_outputs
+            again = bool(known) and is_last and not reducer.needs_order
+            sweeps = [self.sweep_of_partials()] if self.stage == "finish" else self.sweeps(again)
             states = [reducer.finish(sweep(turn, start)) for sweep in sweeps]
         if self.schedule.column and (self.schedule.solo or not self.target.is_gpu):
             return states[0]
-        return self._fold_team(reducer, states, [None] * len(states))
+        return self._fold_team(this, states, [None] * len(states))
 
     def _store_outputs(self, stores: Mapping[int, Value], state: State = ()) -> None:
         if self.schedule.mode in ("resident", "staged"):
@@ -316,10 +332,13 @@ class Nest(abc.ABC):
 
     def compute_row(self) -> None:
         program = self.program
-        if program.reducer is None:
+        if not program.passes:
             self._store_outputs(program.early_outputs)
             return
-        state, item = self._reduce(program.reducer), self.as_spokesman(self.row_item)
+        state: list[Value] = []
+        for this in program.passes:
+            state += self._reduce(this, state)
+        item = self.as_spokesman(self.row_item)
         if self.stage == "partial":
             item = item._replace(at={SPLIT: self.split})
             for field, value in enumerate(state):

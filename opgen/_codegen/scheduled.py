@@ -66,7 +66,9 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
 
 def scheduled_form(kernel: Kernel, target: Target) -> str:
     formula, schedule = kernel.formula, kernel.schedule
-    program = Program.of(formula, "u64" if kernel.wide else "u32")
+    # Another pass is cheap while the row is in registers, or in a CPU's cache.
+    online = schedule.mode == "split" or (schedule.mode == "stream" and (target.is_gpu or schedule.column))
+    program = Program.of(formula, "u64" if kernel.wide else "u32", target, online)
     writable = {slot.binding: False for slot in formula.slots if slot.binding is not None}
     writable |= {
         slot.binding: True for slot in formula.slots if slot.role in ("output", "result") and slot.binding is not None

@@ -78,7 +78,7 @@ class StagedNest(GpuNest):
         ]
 
     def load(self, operand: int, item: Item) -> Value:
-        if operand not in self._tiles:
+        if operand not in self._tiles or _IN_TILE not in item.at:
             return super().load(operand, item)
         return widen(
             self._tiles[operand].read([item.at[_IN_TILE]], self._filled), self.kernel.formula.slots[operand].dtype

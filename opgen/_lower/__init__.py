@@ -3,7 +3,7 @@
 from .elements import bits_type, converted_without_f16c, narrow, narrow_word, value_type, widen
 from .maths import expand
 from .maths.strict import after
-from .program import Program, leaves
+from .program import Pass, Program, leaves
 from .reducers import Kind, Over, Reducer, State, combine, identity
 from .values import (
     Operand,
@@ -28,6 +28,7 @@ __all__ = [
     "Kind",
     "Operand",
     "Over",
+    "Pass",
     "Program",
     "Reducer",
     "State",

@@ -2,7 +2,9 @@
 
 import importlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from opgen_runtime._devices import Target
 from opgen_runtime._plan import Formula
 
 from .elements import value_type
@@ -10,27 +12,36 @@ from .reducers import Reducer
 from .values import Value, postorder
 
 
+class Pass(NamedTuple):
+    """One sweep that reduces a row. Its terms may use what earlier passes gave."""
+
+    reducer: Reducer
+    terms: Sequence[Value]
+
+
 class Program:
-    """A function of `opgen._lower.programs` fills this in: it loads, reduces at most once, and stores.
+    """A function of `opgen._lower.programs` fills this in: it loads, reduces the row in some passes, and stores.
 
     The leaves of its expressions are `element` (an operand's number), `parameter` (a scalar's name) and
-    `reduced` (a field of the reducer's state).
+    `reduced` (a field of the passes' states, counted through). A `lookup` is an element at a computed distance.
+    `target` is None for the plain forms. `online` asks for as few passes as possible, even at more arithmetic.
     """
 
-    def __init__(self, formula: Formula, index_type: str) -> None:
-        self.formula, self.index_type = formula, index_type
+    def __init__(self, formula: Formula, index_type: str, target: Target | None, online: bool) -> None:
+        self.formula, self.index_type, self.target, self.online = formula, index_type, target, online
         self.options = formula.options
-        self.reducer: Reducer | None = None
-        self.terms: Sequence[Value] = ()
+        self.passes: list[Pass] = []
+        self.state: list[Value] = []
+        self._last_pass_start = 0
         self.stores: dict[int, Value] = {}
         self._operands = {slot.name: number for number, slot in enumerate(formula.slots)}
 
     @classmethod
-    def of(cls, formula: Formula, index_type: str) -> "Program":
+    def of(cls, formula: Formula, index_type: str, target: Target | None = None, online: bool = False) -> "Program":
         """`index_type` is the unsigned type of positions."""
-        program = cls(formula, index_type)
+        program = cls(formula, index_type, target, online)
         getattr(importlib.import_module(f"opgen._lower.programs.{formula.family}"), formula.op)(program)
-        assert formula.reduces == (program.reducer is not None) and formula.revisits == bool(program.late_outputs)
+        assert formula.reduces == bool(program.passes) and formula.revisits >= bool(program.late_outputs)
         return program
 
     def __contains__(self, name: str) -> bool:
@@ -52,6 +63,11 @@ class Program:
         type = self.index_type if slot.role == "position" else value_type(slot.dtype)
         return Value("element", (), type, self._operands[name])
 
+    def lookup(self, name: str, distance: Value) -> Value:
+        """As `element`, but so many elements further on."""
+        element = self.element(name)
+        return Value("lookup", (distance,), element.type, element.attr)
+
     def load(self, name: str) -> Value:
         """An input's element in the computing type."""
         return self.element(name).to(self.computing_type)
@@ -61,9 +77,10 @@ class Program:
 
     def reduce(self, reducer: Reducer, *terms: Value) -> list[Value]:
         """The reducer's state once it has seen the terms of a whole row."""
-        assert self.reducer is None, "a program reduces once"
-        self.reducer, self.terms = reducer, terms
-        return [Value("reduced", (), it.type, field) for field, it in enumerate(reducer.lift(terms))]
+        first = self._last_pass_start = len(self.state)
+        self.passes.append(Pass(reducer, terms))
+        self.state += [Value("reduced", (), it.type, field) for field, it in enumerate(reducer.lift(terms), first)]
+        return self.state[first:]
 
     def store(self, name: str, value: Value) -> None:
         """Rounded to the operand's type as `elements.narrow` says."""
@@ -72,14 +89,17 @@ class Program:
     def _outputs(self, role: str) -> dict[int, Value]:
         return {number: it for number, it in self.stores.items() if self.formula.slots[number].role == role}
 
+    def _is_late(self, value: Value) -> bool:
+        return any(leaf.op == "reduced" and leaf.attr >= self._last_pass_start for leaf in leaves([value]))
+
     @property
     def early_outputs(self) -> dict[int, Value]:
-        """Those that can be written while the row is being reduced."""
-        return {number: it for number, it in self._outputs("output").items() if not _needs_reduction(it)}
+        """Those that can be written during the last pass."""
+        return {number: it for number, it in self._outputs("output").items() if not self._is_late(it)}
 
     @property
     def late_outputs(self) -> dict[int, Value]:
-        return {number: it for number, it in self._outputs("output").items() if _needs_reduction(it)}
+        return {number: it for number, it in self._outputs("output").items() if self._is_late(it)}
 
     @property
     def results(self) -> dict[int, Value]:
@@ -91,7 +111,3 @@ def leaves(values: Sequence[Value]) -> list[Value]:
     for value in postorder(values, seen.__contains__):
         seen[value] = None
     return [value for value in seen if not value.args]
-
-
-def _needs_reduction(value: Value) -> bool:
-    return any(leaf.op == "reduced" for leaf in leaves([value]))

@@ -1,6 +1,7 @@
 """The ways in which a row becomes one state. Every schedule runs every reducer."""
 
 import abc
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -11,7 +12,8 @@ from .maths.exponential import exp_parts
 from .values import Value, bit_width, call, constant, is_nan, maximum, minimum, select, unpack
 
 State = Sequence[Value]
-Kind = Literal["add", "min", "max"]
+# `min` and `max` may lose a NaN; `least` and `greatest` keep it.
+Kind = Literal["add", "mul", "min", "max", "least", "greatest"]
 # Combines one value for each of some states. How far that reaches (a thread, a team) is the schedule's affair.
 Over = Callable[[Kind, Sequence[Value]], Value]
 # Which of those states count; None means yes.
@@ -19,10 +21,10 @@ Masks = Sequence[Value | None]
 
 
 def identity(kind: Kind, type: str) -> Value:
-    if kind == "add":
-        return constant(0, type)
+    if kind in ("add", "mul"):
+        return constant(kind == "mul", type)
     if type[0] == "f":
-        return constant(math.inf if kind == "min" else -math.inf, type)
+        return constant(math.inf if kind in ("min", "least") else -math.inf, type)
     lowest = -(2 ** (bit_width(type) - 1)) if type[0] == "s" else 0
     return constant(lowest - (kind == "min"), type)  # One below the lowest wraps to the highest.
 
@@ -32,17 +34,21 @@ def combine(kind: Kind, values: Sequence[Value]) -> Value:
     if len(values) == 1:
         return values[0]
     left, right = combine(kind, values[: len(values) // 2]), combine(kind, values[len(values) // 2 :])
-    return left + right if kind == "add" else minimum(left, right) if kind == "min" else maximum(left, right)
+    if kind in ("add", "mul"):
+        return left + right if kind == "add" else left * right
+    return minimum(left, right) if kind == "min" else maximum(left, right) if kind == "max" else call(kind, left, right)
 
 
 class Reducer(abc.ABC):
-    """An element lifts to a state of at most four fields, and states fold into one in any grouping.
+    """An element lifts to a state of a few fields, and states fold into one in any grouping.
 
     A loop keeps running values instead: `start`, a `step` for each turn's states, then `finish`.
     """
 
     # Whether stepping through a few states is cheaper than folding them.
     prefers_steps = False
+    # Whether steps must meet a row's elements from first to last.
+    needs_order = False
 
     @abc.abstractmethod
     def lift(self, terms: Sequence[Value]) -> State: ...
@@ -76,7 +82,7 @@ def _settle(total: Value, lost: Value) -> Value:
 
 
 class Plain(Reducer):
-    """Each term under one of add, min and max. Terms are 32 or 64 bits wide; a NaN may get lost in min or max."""
+    """Each term under one kind of combination. Terms are 32 or 64 bits wide."""
 
     def __init__(self, kind: Kind = "add") -> None:
         self.kind = kind
@@ -115,8 +121,8 @@ class ExpSum(Reducer):
     logarithm of a sum near 1 is not.
     """
 
-    def __init__(self, below: bool = False) -> None:
-        self.below = below
+    def __init__(self, below: bool = False, kind: Kind = "max") -> None:
+        self.below, self.kind = below, kind
 
     def lift(self, terms: Sequence[Value]) -> State:
         (x,) = terms
@@ -131,7 +137,7 @@ class ExpSum(Reducer):
         return [over("add", totals), over("add", belows)]
 
     def fold(self, states: Sequence[State], over: Over) -> State:
-        top = over("max", [state[0] for state in states])
+        top = over(self.kind, [state[0] for state in states])
         return [top, *self._sums(top, states, over)]
 
     def start(self, model: State, target: Target) -> State:
@@ -139,7 +145,7 @@ class ExpSum(Reducer):
 
     def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
         old_top, total, lost, *below = running
-        top = maximum(over("max", [state[0] for state in states]), old_top)
+        top = combine(self.kind, [over(self.kind, [state[0] for state in states]), old_top])
         shift = old_top - exp_origin(top)
         # On slowly rising data, multiplying by a rounded exp(shift) would repeat one error every turn.
         power, excess = exp_parts(shift)
@@ -157,6 +163,76 @@ class ExpSum(Reducer):
         return [running[0], *(total + lost for total, lost in zip(running[1::2], running[2::2]))]
 
 
+class Moments(Reducer):
+    """The state is the count, the sum, and the sum of squared distances from the mean.
+
+    The terms are the value and a one, which a schedule repeats for each lane.
+    """
+
+    def lift(self, terms: Sequence[Value]) -> State:
+        x, one = terms
+        return [one, x, constant(0, x.type)]
+
+    @staticmethod
+    def _mean(count: Value, total: Value) -> Value:
+        return call("opaque", total / maximum(count, 1))
+
+    def fold(self, states: Sequence[State], over: Over) -> State:
+        count, total = (over("add", [state[field] for state in states]) for field in (0, 1))
+        gaps = [call("opaque", self._mean(*state[:2]) - self._mean(count, total)) for state in states]
+        return [count, total, over("add", [call("fma", it[0] * gap, gap, it[2]) for it, gap in zip(states, gaps)])]
+
+    def start(self, model: State, target: Target) -> State:
+        return [constant(0, model[0].type)] * 5
+
+    def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
+        count, total, lost, squares, squares_lost = running
+        more, added, their_squares = self.fold(states, over)
+        gap = call("opaque", self._mean(more, added) - self._mean(count, total + lost))
+        between = call("fma", count * self._mean(count + more, more) * gap, gap, their_squares)
+        return [count + more, *_add_compensated(total, lost, added), *_add_compensated(squares, squares_lost, between)]
+
+    def finish(self, running: State) -> State:
+        return [running[0], _settle(*running[1:3]), _settle(*running[3:])]
+
+
+class Together(Reducer):
+    """Several reducers in one pass, each with its own terms. Their states follow each other."""
+
+    def __init__(self, parts: Sequence[tuple[Reducer, Sequence[Value]]]) -> None:
+        self.reducers = [reducer for reducer, _ in parts]
+        self.needs_order = any(reducer.needs_order for reducer in self.reducers)
+        self._terms = _spans([len(terms) for _, terms in parts])
+        self.fields = _spans([len(reducer.lift(terms)) for reducer, terms in parts])
+        self._running: list[slice] = []
+
+    def lift(self, terms: Sequence[Value]) -> State:
+        return [it for reducer, span in zip(self.reducers, self._terms) for it in reducer.lift(terms[span])]
+
+    def fold(self, states: Sequence[State], over: Over) -> State:
+        parts = zip(self.reducers, self.fields)
+        return [it for reducer, span in parts for it in reducer.fold([state[span] for state in states], over)]
+
+    def start(self, model: State, target: Target) -> State:
+        starts = [reducer.start(model[span], target) for reducer, span in zip(self.reducers, self.fields)]
+        self._running = _spans([len(start) for start in starts])
+        return [it for start in starts for it in start]
+
+    def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
+        return [
+            it
+            for reducer, span, own in zip(self.reducers, self.fields, self._running)
+            for it in reducer.step(running[own], [state[span] for state in states], masks, over)
+        ]
+
+    def finish(self, running: State) -> State:
+        return [it for reducer, own in zip(self.reducers, self._running) for it in reducer.finish(running[own])]
+
+
+def _spans(lengths: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+
+
 class Extreme(Reducer):
     """The state is the largest or smallest value and its position. The first of a tie or a NaN wins.
 
@@ -164,7 +240,7 @@ class Extreme(Reducer):
     that the values may have any.
     """
 
-    prefers_steps = True
+    prefers_steps = needs_order = True
 
     def __init__(self, largest: bool, subnormals: bool = True) -> None:
         self.kind: Kind = "max" if largest else "min"

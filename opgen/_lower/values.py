@@ -231,9 +231,12 @@ def postorder(roots: Sequence[Value], known: Callable[[Value], bool]) -> Iterato
 
 
 def substitute(roots: Sequence[Value], replace: Callable[[Value], Value]) -> list[Value]:
-    """Rebuild elementwise expressions with `replace(leaf)` in place of each leaf."""
+    """Rebuild elementwise expressions with `replace(it)` in place of each leaf, and of each rebuilt lookup."""
     rebuilt: dict[Value, Value] = {}
     for value in postorder(roots, rebuilt.__contains__):
         args = [rebuilt[arg] for arg in value.args]
-        rebuilt[value] = elementwise(value.op, args, value.type, value.attr) if args else replace(value)
+        if value.op == "lookup":
+            rebuilt[value] = replace(Value("lookup", tuple(args), value.type, value.attr))
+        else:
+            rebuilt[value] = elementwise(value.op, args, value.type, value.attr) if args else replace(value)
     return [rebuilt[root] for root in roots]

@@ -200,7 +200,7 @@ def endless(v):
         (lambda v: np.add.reduce(v), opgen.Unimplemented, "np.add.reduce"),
         (lambda v: np.nextafter(v, 0), opgen.Unimplemented, "np.nextafter"),
         (lambda v: np.modf(v), opgen.Unimplemented, "np.modf"),
-        (lambda v: np.zeros_like(v, shape=3), opgen.Unimplemented, "other than a, dtype"),
+        (lambda v: np.zeros_like(v, shape=3), opgen.Unimplemented, "another shape"),
         (lambda v: v[0], opgen.Unimplemented, "indexing"),
         (lambda v: v * 1j, opgen.Unimplemented, "complex"),
         (lambda v: v + "1", opgen.InvalidArgument, "'1'"),

@@ -9,7 +9,7 @@ import pytest
 
 import opgen
 from opgen_runtime import functions
-from opgen_runtime._graph import memo
+from opgen_runtime._graph import memo, tracing
 
 X = np.float32([1, 2, 3])
 SCALE = 2
@@ -18,9 +18,9 @@ SCALE = 2
 @pytest.fixture
 def traces(monkeypatch):
     """The functions that are traced from here on."""
-    seen, trace_terms = [], memo.trace_terms
+    seen, trace_terms = [], tracing.trace_terms
     monkeypatch.setattr(memo, "_traces", {})
-    monkeypatch.setattr(memo, "trace_terms", lambda *given: seen.append(given[0]) or trace_terms(*given))
+    monkeypatch.setattr(tracing, "trace_terms", lambda *given: seen.append(given[0]) or trace_terms(*given))
     return seen
 
 

@@ -9,7 +9,7 @@ import pytest
 import opgen
 from opgen._lower.program import Program
 from opgen_runtime._arrays.dtypes import DTYPES, INTEGERS, is_float
-from opgen_runtime._graph.promotion import APPROXIMATE, COMPARISONS, OPERATIONS, SYNONYMS
+from opgen_runtime._graph.operations import APPROXIMATE, COMPARISONS, OPERATIONS, SYNONYMS
 from opgen_runtime._graph.tracing import trace
 from opgen_runtime._ops.cases import Case
 

@@ -78,8 +78,9 @@ class Statement:
         self.index_type = "u32" if reach < 2**31 else "u64"
         self.reductions: list[Reduction] = []
         program = Program.of(problem.formula, self.index_type)
-        if program.reducer is not None:
-            self._state = program.reducer.fold([program.reducer.lift(self._restated(program.terms))], self._over)
+        self._state: list[Value] = []
+        for reducer, terms in program.passes:
+            self._state += reducer.fold([reducer.lift(self._restated(terms))], self._over)
         stored = self._restated(list(program.stores.values()))
         self.stores = {self._ports[number]: value for number, value in zip(program.stores, stored)}
 

@@ -7,9 +7,18 @@ from collections.abc import Sequence
 from opgen_runtime._devices import Target
 
 from ..elements import ptx
-from ..values import Value, call, constant, parameter, select
+from ..values import Value, call, constant, is_nan, parameter, select
 
-__all__ = ["hidden_zero", "product", "quick_quotient", "quotient"]
+__all__ = [
+    "greatest",
+    "hidden_zero",
+    "least",
+    "product",
+    "quick_quotient",
+    "quick_quotient_by",
+    "quotient",
+    "quotient_by",
+]
 
 
 def _bits(value: Value) -> Value:
@@ -55,3 +64,46 @@ def quick_quotient(target: Target | None, a: Value, b: Value) -> Value:
     if target is not None and target.kind == "cuda" and a.type == "f32":
         return ptx("div.full.f32 $0, $1, $2;", "=f,f,f", "f32", a, b)
     return call("quotient", a, b)
+
+
+def _scaled_inverse(b: Value) -> tuple[Value, Value, Value]:
+    """A power of two that brings any divisor's inverse into range, the scaled divisor, and that inverse."""
+    scale = select(abs(b) > 2.0**100, 2.0**-32, select(abs(b) < 2.0**-100, constant(2.0**32, b.type), 1))
+    scaled = call("opaque", b * scale)
+    return scale, scaled, call("quotient", constant(1, b.type), scaled)
+
+
+def quick_quotient_by(target: Target | None, a: Value, b: Value) -> Value:
+    """As `quick_quotient`, for a divisor that many elements share: its inverse is worked out once."""
+    if target is None or a.type != "f32":
+        return call("quotient", a, b)
+    scale, _, inverse = _scaled_inverse(b)
+    return call("product", call("opaque", a * inverse), scale)
+
+
+def quotient_by(target: Target | None, a: Value, b: Value) -> Value:
+    """As `quick_quotient_by`, then corrected by the exact remainder, which takes a true FMA."""
+    if target is None or a.type != "f32" or target.kind == "vulkan" or target.arch == "x86-64-v2":
+        return call("quotient", a, b)
+    scale, scaled, inverse = _scaled_inverse(b)
+    rough = call("product", a, inverse)
+    better = call("fma", call("fma", rough, -scaled, a), inverse, rough)
+    return call("product", select(abs(better) > 0, better, rough), scale)
+
+
+def has_nan_extremes(target: Target | None, value: Value) -> bool:
+    """Whether `greatest` and `least` are one instruction, which also orders zeros and subnormals."""
+    return target is not None and target.kind == "cuda" and value.type == "f32"
+
+
+def greatest(target: Target | None, a: Value, b: Value) -> Value:
+    """The larger, or a NaN if there is one."""
+    if has_nan_extremes(target, a):
+        return ptx("max.NaN.f32 $0, $1, $2;", "=f,f,f", "f32", a, b)
+    return select((a > b) | is_nan(a), a, b)
+
+
+def least(target: Target | None, a: Value, b: Value) -> Value:
+    if has_nan_extremes(target, a):
+        return ptx("min.NaN.f32 $0, $1, $2;", "=f,f,f", "f32", a, b)
+    return select((a < b) | is_nan(a), a, b)

@@ -1,41 +1,95 @@
-"""A user's function as data: tracing it, writing it down, and evaluating it with NumPy."""
+"""A user's function as a Graph: tracing it, differentiating it, writing it down, and evaluating it with NumPy."""
 
+from . import shapes
 from .bounds import Expected, Precision
-from .evaluator import Bounded, convert, evaluate
-from .memo import remembered_trace
-from .nodes import Expression, Node, check_element_type, fields, flatten, held_as
-from .promotion import APPROXIMATE
+from .evaluator import evaluate
+from .guards import is_constant
+from .intervals import Bounded, convert
+from .memo import number_key, remembered
+from .nodes import (
+    LEAVES,
+    REDUCERS,
+    VIEWS,
+    Expression,
+    Node,
+    check_element_type,
+    common_shape,
+    constant,
+    fields,
+    flatten,
+    held_as,
+    node,
+    postorder,
+    rebuilt,
+)
+from .operations import APPROXIMATE, OPERATIONS
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
-from .text import Written, write
-from .tracer import input_node
-from .tracing import MAX_INPUTS, Counting, Results, counting, discard, is_number, trace
+from .text import Written
+from .recorder import input_node
+from .tracing import (
+    MAX_INPUTS,
+    Counting,
+    Graph,
+    Results,
+    counting,
+    discard,
+    graph_of,
+    is_number,
+    is_traced,
+    remembered_trace,
+    running,
+    trace,
+    trace_arrays,
+)
+from .trees import flattened, nested
+from .writing import write
 
 __all__ = [
     "APPROXIMATE",
+    "LEAVES",
     "MAX_INPUTS",
+    "OPERATIONS",
+    "REDUCERS",
     "REDUCTIONS",
+    "VIEWS",
     "Bounded",
     "Counting",
     "Expected",
     "Expression",
+    "Graph",
     "Node",
     "Precision",
     "Results",
     "Written",
     "check_element_type",
+    "common_shape",
+    "constant",
     "convert",
     "counting",
     "discard",
     "evaluate",
     "fields",
     "flatten",
+    "flattened",
+    "graph_of",
     "grouped",
     "held_as",
     "input_node",
+    "is_constant",
     "is_number",
+    "is_traced",
+    "nested",
+    "node",
+    "number_key",
+    "postorder",
+    "rebuilt",
     "reduced_type",
+    "remembered",
     "remembered_trace",
+    "running",
+    "shapes",
     "stored_nodes",
     "trace",
+    "trace_arrays",
     "write",
 ]

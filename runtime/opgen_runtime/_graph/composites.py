@@ -1,25 +1,29 @@
-"""NumPy's functions that are not ufuncs, in terms of those that are. The first argument gives the trace."""
+"""NumPy's functions of single elements that are no primitives, in terms of those that are."""
 
-import functools
-import inspect
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from .._arrays import is_float, parse_dtype
-from .nodes import check_element_type
-from .promotion import common_type, is_record, type_of, unsupported
-
-Traced = Any
-
-_signature = functools.cache(inspect.signature)
+from .._arrays import DTYPES, is_float
+from .arguments import shape_of, spread
+from .nodes import held_as, node
+from .promotion import common_type, is_record, loop_types, not_elementwise, numpy_dtype, type_of, unsupported
+from .recorder import Trace, Value
 
 
-def _clip(trace: Traced, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _where(trace: Trace, condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2:
+        raise unsupported("np.where with one argument")
+    return trace.where(condition, *choices)
+
+
+def _clip(trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = (a_min if min is None else min), (a_max if max is None else max)
-    x = trace.beside(a)
+    x = trace.value(a)
     if is_record(x.node):
         return trace.each_field(lambda field: _clip(trace, field, low, high), [x.node])
     dtype = common_type(np.clip, x.dtype, *(it if it is None else type_of(trace.term(it)) for it in (low, high)))
@@ -27,22 +31,29 @@ def _clip(trace: Traced, a: Any, a_min: Any = None, a_max: Any = None, *, min: A
         low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
     for ufunc, bound in ((np.maximum, low), (np.minimum, high)):
-        x = x if bound is None else trace.apply(ufunc, x, bound, dtype=dtype)
+        if bound is not None:
+            x = trace.apply(ufunc, x, bound, dtype=dtype)
+            if not trace.is_elementwise:  # At a bound the gradient is not shared, as that of a maximum is.
+                x = trace.wrap(node(x.node.op, x.dtype, *x.node.args, detail="clip"))
     return x
 
 
-def _round(trace: Traced, a: Any, decimals: int = 0) -> Any:
+def _round(trace: Trace, a: Any, decimals: int = 0) -> Any:
+    decimals = operator.index(decimals)
     if a.dtype.kind in "iu":
         return a.copy() if decimals >= 0 else _round(trace, a.astype(np.float64), decimals).astype(a.dtype)
-    scale = 10.0 ** abs(decimals)
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
     return np.rint(a) if decimals == 0 else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
 
 
-def _full_like(trace: Traced, a: Any, fill_value: Any, dtype: Any = None) -> Traced:
-    return trace.beside(fill_value, check_element_type("dtype", a.dtype if dtype is None else parse_dtype(dtype)))
+def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
+    if shape is not None and trace.is_elementwise:
+        raise not_elementwise("an array of another shape")
+    value = trace.node(fill_value, a.dtype if dtype is None else numpy_dtype("dtype", dtype))
+    return trace.wrap(spread(value, a.node.shape if shape is None else shape_of(shape)))
 
 
-def _nan_to_num(trace: Traced, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(trace: Trace, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     result = x.copy()
     if is_float(x.dtype):
         largest = float(ml_dtypes.finfo(x.dtype).max)
@@ -52,48 +63,79 @@ def _nan_to_num(trace: Traced, x: Any, *, nan: Any = 0.0, posinf: Any = None, ne
     return result
 
 
-def _select(trace: Traced, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    dtype = np.result_type(*choicelist, default)
-    result = trace.beside(default, dtype)
+def _result_type(trace: Trace, *values: Any) -> np.dtype:
+    return np.result_type(*(it.node.dtype if isinstance(it, Value) else it for it in values))
+
+
+def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    result = trace.value(default, _result_type(trace, *choicelist, default))
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = trace.where(condition, choice, result)
     return result
 
 
-def _isclose(trace: Traced, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    b = float(b) if type(b) is int else b if type(b) is float or is_float(b.dtype) else b.astype(np.float64)
+def _isclose(trace: Trace, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    a, b = (trace.wrap(trace.term(it)) for it in (a, b))
+    b = float(b) if isinstance(b, int) else b if type(b) is float or is_float(b.dtype) else b.astype(np.float64)
     close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
+def _sinc(trace: Trace, x: Any) -> Any:
+    angle = x * math.pi
+    return np.where(angle == 0, 1, np.sin(angle) / angle)
+
+
+def _in_loop_types(trace: Trace, ufunc: np.ufunc, *operands: Any) -> list[Any]:
+    terms = [trace.term(it) for it in operands]
+    kinds = loop_types(ufunc, tuple(map(type_of, terms)), None)
+    return [trace.wrap(trace.promoted(it, kind)) for it, kind in zip(terms, kinds)]
+
+
+def _ldexp(trace: Trace, x: Any, exponent: Any) -> Any:
+    """Three normal powers of two reach from one end of the range to the other."""
+    x, exponent = _in_loop_types(trace, np.ldexp, x, exponent)
+    result = x.astype(held_as(x.dtype))
+    limits, integer = np.finfo(result.dtype), DTYPES[f"s{8 * result.itemsize}"]
+    left = np.clip(exponent, 3 * limits.minexp, 3 * limits.maxexp).astype(integer)
+    for _ in range(3):
+        part = np.clip(left, limits.minexp, limits.maxexp - 1)
+        result, left = result * ((part + (limits.maxexp - 1)) << limits.nmant).view(result.dtype), left - part
+    return result.astype(x.dtype)
+
+
+def _logaddexp2(trace: Trace, a: Any, b: Any) -> Any:
+    a, b = _in_loop_types(trace, np.logaddexp2, a, b)
+    result = np.where(a == b, a + 1, np.maximum(a, b) + np.log1p(np.exp2(-abs(a - b))) * math.log2(math.e))
+    return result if result.dtype == a.dtype else result.astype(a.dtype)
+
+
+def _filled(value: int) -> Callable[..., Any]:
+    return lambda trace, a, dtype=None, *, shape=None: _full_like(trace, a, value, dtype, shape=shape)
+
+
+COMPOSITE_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    np.divmod: lambda trace, a, b: (trace.apply(np.floor_divide, a, b), trace.apply(np.remainder, a, b)),
+    np.ldexp: _ldexp,
+    np.logaddexp2: _logaddexp2,
+}
 COMPOSITES: dict[Callable, Callable[..., Any]] = {
+    np.where: _where,
     np.clip: _clip,
     np.round: _round,
     np.around: _round,
     np.nan_to_num: _nan_to_num,
     np.select: _select,
     np.isclose: _isclose,
+    np.sinc: _sinc,
     np.full_like: _full_like,
-    np.zeros_like: lambda trace, a, dtype=None: _full_like(trace, a, 0, dtype),
-    np.empty_like: lambda trace, prototype, dtype=None: _full_like(trace, prototype, 0, dtype),
-    np.ones_like: lambda trace, a, dtype=None: _full_like(trace, a, 1, dtype),
-    np.astype: lambda trace, x, dtype, copy=True: x.astype(dtype),
-    np.copy: lambda trace, a: a.copy(),
+    np.zeros_like: _filled(0),
+    np.empty_like: _filled(0),
+    np.ones_like: _filled(1),
+    np.astype: lambda trace, x, dtype, copy=True: x.astype(dtype, copy=copy),
+    np.copy: lambda trace, a, order="K": a.copy(),
+    np.real: lambda trace, val: val,
     np.isposinf: lambda trace, x: x == np.inf,
     np.isneginf: lambda trace, x: x == -np.inf,
-    np.result_type: lambda trace, *values: np.result_type(
-        *(it.dtype if isinstance(it, type(trace)) else it for it in values)
-    ),
+    np.result_type: _result_type,
 }
-
-
-def call_composite(trace: Traced, function: Callable, arguments: tuple, options: dict) -> Any:
-    if function not in COMPOSITES:
-        raise unsupported(f"np.{function.__name__}" + " with one argument" * (function is np.where))
-    try:
-        return COMPOSITES[function](trace, *arguments, **options)
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
-            raise
-        allowed = ", ".join(list(_signature(COMPOSITES[function]).parameters)[1:])
-        raise unsupported(f"np.{function.__name__} with arguments other than {allowed}") from None

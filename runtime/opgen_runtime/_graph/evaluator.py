@@ -1,182 +1,165 @@
-"""An expression evaluated by NumPy, with the range in which each result of a correct kernel lies."""
+"""A Graph evaluated by NumPy, with the range in which each result of a correct kernel lies."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from .._arrays import DTYPES, is_float
+from .._arrays import Shape, is_float
 from .bounds import Precision
-from .nodes import Expression, held_as, is_narrow_float
-from .promotion import APPROXIMATE
+from .intervals import Bounded, exactly, scalar_operation, span
+from .nodes import REDUCERS, VIEWS, Node, constant_value, held_as, postorder
+from .shapes import as_slices
 
-# The error of one operation, in epsilons of its result. The basic three are free of it where they are exact.
-_BASIC = ("add", "subtract", "multiply", "square")
-_ERRORS = {
-    **dict.fromkeys(_BASIC, 1),
-    **dict.fromkeys(("divide", "reciprocal", "sqrt", "deg2rad", "rad2deg"), 3),
-    **dict.fromkeys(APPROXIMATE, 8),
-}
-# Where exp(t) enters, |t| more.
-_EXPONENTS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("exp", "exp2", "sinh", "cosh"), abs),
-    "expm1": lambda x: np.maximum(x, 0),
-    "expit": lambda x: np.maximum(-x, 0),
-    "power": lambda x, y: abs(y * np.log(abs(x))),
-}
+# A sum's error, in epsilons of the sum of its terms' magnitudes.
+_SUM_ERROR = 10
 
 
-class Bounded(NamedTuple):
-    """`low` and `high` differ only for floats. An `unsure` element hangs on a rounding, as a near tie does."""
-
-    value: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    unsure: np.ndarray
-
-    def samples(self) -> list[np.ndarray]:
-        """Between them an operation is monotonic, unless it is periodic."""
-        if self.low is self.high or not np.any(self.low < self.high):
-            return [self.value]
-        return [self.value, self.low, self.high, np.where((self.low < 0) & (self.high > 0), 0, self.value)]
+def _full(x: Bounded, shape: Shape) -> Bounded:
+    return Bounded(*(np.broadcast_to(part, shape) for part in x))
 
 
-def _flushable(value: np.ndarray, low: np.ndarray, high: np.ndarray, unsure: Any) -> Bounded:
-    tiny = np.finfo(value.dtype).tiny
-    return Bounded(
-        value, np.where((low > 0) & (low < tiny), 0, low), np.where((high < 0) & (high > -tiny), 0, high), unsure
+def _moved(it: Node, part: np.ndarray) -> np.ndarray:
+    if it.op == "slice":
+        return part[as_slices(it.detail)]
+    if it.op == "transpose":
+        return part.transpose(it.detail)
+    return part.reshape(it.shape) if it.op == "reshape" else np.broadcast_to(part, it.shape)
+
+
+def _gathered(it: Node, x: Bounded, indices: Bounded) -> Bounded:
+    extent, at = x.value.shape[it.detail], indices.value
+    inside, missing = (
+        (at >= -extent) & (at < extent),
+        exactly(held_as(it.dtype).type(math.nan if is_float(it.dtype) else 0)),
     )
+    if not extent:
+        return missing
+    at = np.where(inside, at, 0).astype(np.int64)
+    taken = Bounded(
+        *(np.where(inside, np.take_along_axis(part, at, it.detail), other) for part, other in zip(x, missing))
+    )
+    return taken._replace(unsure=taken.unsure | indices.unsure)
 
 
-def exactly(value: Any) -> Bounded:
-    value = np.asarray(value)
-    value = value.astype(held_as(value.dtype), copy=False)
-    unsure = np.asarray(False)
-    return _flushable(value, value, value, unsure) if is_float(value.dtype) else Bounded(value, value, value, unsure)
+def _rows(part: np.ndarray, axes: Shape) -> np.ndarray:
+    """With the reduced axes merged into the last."""
+    moved = np.moveaxis(part, axes, range(-len(axes), 0))
+    kept = moved.shape[: moved.ndim - len(axes)]
+    return moved.reshape((*kept, math.prod(moved.shape[len(kept) :])))
 
 
-def _span(results: Sequence[np.ndarray], dtype: np.dtype, unsure: Any, error: Any = 0) -> Bounded:
-    """From an operation's results on all samples, of which the first is that on the values themselves."""
-    value = np.asarray(results[0])
+def _located(x: Bounded, largest: bool) -> Bounded:
+    """A position is unsure if another element's range reaches the winner's."""
+    at = (np.argmax if largest else np.argmin)(x.value, -1, keepdims=True)
+    low, high = (np.take_along_axis(part, at, -1) for part in (x.low, x.high))
+    rivals = (x.high >= low if largest else x.low <= high) & (np.arange(x.value.shape[-1]) != at)
+    # Subnormals are compared exactly, though arithmetic may have flushed them.
+    loose = (x.low < x.high) | (low < high)
+    return Bounded(at, at, at, (rivals & loose | x.unsure).any(-1, keepdims=True))
+
+
+def _log_sum_exp(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The value, and the magnitudes of its terms."""
+    top = x.max(-1, keepdims=True)
+    shifts = np.where(np.isfinite(top), x - top, -np.inf)
+    terms = np.exp(shifts)
+    others = np.where(np.arange(x.shape[-1]) == x.argmax(-1, keepdims=True), 0, terms).sum(-1, keepdims=True)
+    moments = (terms * np.fmin(-shifts, 800)).sum(-1, keepdims=True) / (1 + others)
+    return top + np.log1p(others), abs(top) + 2 * np.log1p(others) + moments / 8
+
+
+def _summed(x: Bounded, add: Callable[[np.ndarray], np.ndarray], unsure: np.ndarray) -> Bounded:
+    dtype, precision = x.value.dtype, Precision.above(x.value.dtype)
     if not is_float(dtype):
-        return Bounded(value, value, value, functools.reduce(np.logical_or, [it != value for it in results], unsure))
-    low, high = functools.reduce(np.minimum, results), functools.reduce(np.maximum, results)
-    error = np.where(np.isfinite(error), error, 0)
-    value, low, high = (np.asarray(it).astype(dtype) for it in (value, low - error, high + error))
-    all_nan = functools.reduce(np.logical_and, map(np.isnan, results))
-    return _flushable(value, low, high, unsure | ~(np.isfinite(low) & np.isfinite(high) | (low == high) | all_nan))
+        return span([add(x.value).astype(dtype)], dtype, unsure)
+    ends = [precision.widen(part) for part in x[:3]]
+    size = add(np.fmax(abs(ends[1]), abs(ends[2])))
+    # Whether a partial sum overflows depends on the order.
+    unsure = unsure | ((size > np.finfo(dtype).max) & np.isfinite(size))
+    return span([add(end) for end in ends], dtype, unsure, _SUM_ERROR * precision.eps * size)
 
 
-def _to_integer(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Truncate into 32 or 64 bits, then wrap. What does not fit gives the lowest number, as on x86."""
-    middle = np.int32 if dtype.itemsize < 4 or dtype == np.int32 else np.int64
-    limit = -float(np.iinfo(middle).min)
-    if dtype == np.uint64:
-        value = np.where((value >= limit) & (value < 2 * limit), value - 2 * limit, value)
-    return np.where(abs(value) < limit, value, -limit).astype(middle).astype(dtype)
+def _multiplied(x: Bounded, unsure: np.ndarray) -> Bounded:
+    dtype, precision = x.value.dtype, Precision.above(x.value.dtype)
+    if not is_float(dtype):
+        return span([x.value.prod(-1, dtype, keepdims=True)], dtype, unsure)
+    value, low, high = map(precision.widen, x[:3])
+    product, sizes = value.prod(-1, keepdims=True), abs(value)
+    most = (sizes + np.where(low < high, np.maximum(value - low, high - value), 0)).prod(-1, keepdims=True)
+    # Whether a partial product leaves the range depends on the order.
+    powers = np.where(np.isfinite(sizes) & (sizes > 0), np.log2(sizes), 0)
+    reach = np.maximum(*(np.maximum(sign * powers, 0).sum(-1, keepdims=True) for sign in (1, -1)))
+    error = most - abs(product) + value.shape[-1] * precision.eps * most
+    return span([product], dtype, unsure | (reach > -np.finfo(dtype).minexp), error)
 
 
-def convert(x: Bounded, dtype: np.dtype) -> Bounded:
-    def one(value: np.ndarray) -> np.ndarray:
-        if is_float(value.dtype) and dtype.kind in "iu":
-            return _to_integer(value, dtype)
-        return value.astype(held_as(dtype)).astype(dtype).astype(held_as(dtype))
-
-    if is_narrow_float(dtype) and x.value.dtype == np.float64:  # ml_dtypes rounds twice, and a kernel once.
-        x = _span(x.samples(), DTYPES["f32"], x.unsure, abs(x.value) * 2.0**-23 * (x.value != x.value.astype("f4")))
-    return _span([one(sample) for sample in x.samples()], held_as(dtype), x.unsure)
-
-
-def _integer_power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    """Where NumPy raises, the true power rounded towards zero."""
-    return np.where(exponent < 0, np.where(abs(base) == 1, base ** (exponent & 1), 0), base ** np.maximum(exponent, 0))
-
-
-def _function(op: str, floats: bool) -> Callable[..., Any]:
-    if op == "erf":
-        return lambda x: np.vectorize(math.erf, otypes=[float])(x.astype(float)).astype(x.dtype)
-    if op == "expit":
-        return lambda x: np.exp(-np.logaddexp(0, -x))
-    if op == "power" and not floats:
-        return _integer_power
-    if op == "reciprocal" and not floats:
-        return lambda x: np.where(abs(x) == 1, x, 0)
-    if op in ("minimum", "fmin", "maximum", "fmax") and floats:  # NumPy leaves the order of the zeros open.
-        return lambda a, b: np.where(a == b, np.where(np.signbit(a) == ("min" in op), a, b), getattr(np, op)(a, b))
-    return getattr(np, op)
+def _reduced(op: str, x: Bounded, correction: float) -> Bounded:
+    """Along the last axis."""
+    dtype, unsure = x.value.dtype, x.unsure.any(-1, keepdims=True)
+    if op in ("argmax", "argmin"):
+        return _located(x, op == "argmax")
+    if op in ("max", "min"):
+        ends = [getattr(part, op)(-1, keepdims=True) for part in x[:3]]
+        if dtype.kind == "b":  # One sure element settles it.
+            unsure = unsure & ~((x.value == (op == "max")) & ~x.unsure).any(-1, keepdims=True)
+        elif is_float(dtype):  # Either zero may win.
+            ends += [np.where(ends[0] == 0, sign * np.finfo(dtype).smallest_subnormal, ends[0]) for sign in (1, -1)]
+        return span(ends, dtype, unsure)
+    if op == "prod":
+        return _multiplied(x, unsure)
+    if op == "logsumexp":
+        precision = Precision.above(dtype)
+        ends, sizes = zip(*(_log_sum_exp(precision.widen(part)) for part in x[:3]))
+        return span(ends, dtype, unsure, _SUM_ERROR * precision.eps * sizes[0])
+    total = _summed(x, lambda part: part.sum(-1, part.dtype, keepdims=True), unsure)
+    if op == "sum":
+        return total
+    count, precision = max(x.value.shape[-1] - correction, 0), Precision.above(dtype)
+    ends = [precision.widen(part) / count for part in total[:3]]
+    return span(ends, dtype, total.unsure, 3 * precision.eps * abs(ends[0]))
 
 
-def _jumps(op: str, args: Sequence[Bounded]) -> Any:
-    """Where the samples do not show all that may happen."""
-    a, b = args[0], args[-1]
-    loose = (a.low < a.high) | (b.low < b.high)
-    match op:
-        case "equal" | "not_equal":
-            return loose & (a.low <= b.high) & (b.low <= a.high)
-        case "signbit" | "copysign":
-            return np.isnan(b.value) | ((b.low < b.high) & (b.low <= 0) & (b.high >= 0))
-        case "tan":
-            return (a.high - a.low > 1) | (np.tan(a.low.astype(float)) > np.tan(a.high.astype(float)))
-        case "remainder" | "fmod":
-            turns = [np.floor(x.astype(np.longdouble) / y) for x in a.samples() for y in b.samples()]
-            return loose & functools.reduce(np.logical_or, [it != turns[0] for it in turns])
-        case "floor_divide":  # Its own roundings decide once the quotient is large.
-            return abs(a.value / b.value) * np.finfo(a.value.dtype).eps > 0.25
-    return False
+def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
+    if it.op in VIEWS:
+        return Bounded(*(_moved(it, part) for part in args[0]))
+    if it.op == "concatenate":
+        return Bounded(*(np.concatenate(parts, it.detail) for parts in zip(*args)))
+    if it.op == "gather":
+        return _gathered(it, *args)
+    if it.op == "cumsum":
+        unsure = np.logical_or.accumulate(args[0].unsure, it.detail)
+        return _summed(args[0], functools.partial(np.cumsum, axis=it.detail), unsure)
+    if it.op in REDUCERS:
+        axes, correction = it.detail
+        rows = _reduced(it.op, Bounded(*(_rows(part, axes) for part in args[0])), correction)
+        return Bounded(*(np.broadcast_to(part, rows.value.shape).reshape(it.shape) for part in rows))
+    return scalar_operation(it, args)
 
 
-def _apply(op: str, dtype: np.dtype, args: Sequence[Bounded]) -> Bounded:
-    floats = is_float(args[0].value.dtype)
-    function, unsure = _function(op, floats), functools.reduce(np.logical_or, [arg.unsure for arg in args])
-    if not floats:
-        return _span([function(*(arg.value for arg in args))], dtype, unsure)
-    precision = Precision.above(args[0].value.dtype)
-    widen = precision.widen if op in _ERRORS else np.asarray
-    corners = list(itertools.product(*([widen(it) for it in arg.samples()] for arg in args)))
-    results, error = [function(*corner) for corner in corners], 0
-    if op in _ERRORS:
-        size = functools.reduce(np.fmax, map(abs, results))
-        epsilons = _ERRORS[op] + (np.fmin(_EXPONENTS[op](*corners[0]), 800) if op in _EXPONENTS else 0)
-        if op in _BASIC:
-            epsilons = functools.reduce(np.logical_or, [it != np.asarray(it).astype(dtype) for it in results])
-        if op == "logaddexp":  # The larger operand and a logarithm, which may cancel.
-            top, gap = np.maximum(*corners[0]), np.fmin(abs(corners[0][0] - corners[0][1]), 800)
-            size = abs(top) + abs(results[0] - top) * (1 + gap / 8)
-        error = epsilons * precision.eps * size
-        if op in ("sin", "cos"):
-            error += np.fmin(precision.widen(args[0].high - args[0].low) ** 2, 2) * (args[0].low < args[0].high)
-    return _span(results, dtype, unsure | _jumps(op, args), error)
+def evaluate(results: Sequence[Node], inputs: Sequence[Any], scalars: Sequence[Any]) -> list[Bounded]:
+    """`inputs` has an array for each position. Narrow floats come back in f32, unrounded.
 
-
-def _view(x: Bounded, source: np.dtype, dtype: np.dtype) -> Bounded:
-    x = convert(x, source)
-    seen = exactly(x.value.astype(source).view(dtype))
-    return seen._replace(unsure=x.unsure | (x.low != x.high))
-
-
-def evaluate(expression: Expression, leaves: Mapping[str, Any]) -> list[Bounded]:
-    """`leaves` has an array or a number for each input and scalar. Narrow floats come back in f32, unrounded."""
-    values: list[Bounded] = []
+    In a function of single elements the inputs broadcast as they are; else each value has its node's shape.
+    """
+    values: dict[Node, Bounded] = {}
+    order = list(postorder(results))
+    last_use = {arg: it for it in order for arg in it.args}
     with np.errstate(all="ignore"):
-        for op, kind, *args in expression.steps:
-            dtype = DTYPES[kind]
-            if op in ("input", "scalar"):
-                value = exactly(leaves[args[0]])
-            elif op == "constant":
-                value = exactly(dtype.type(float(args[0]) if is_float(dtype) else int(args[0])))
-            elif op == "astype":
-                value = convert(values[args[0]], dtype)
-            elif op == "view":
-                value = _view(values[args[0]], DTYPES[expression.steps[args[0]][1]], dtype)
-            elif op == "where":
-                condition, if_true, if_false = (values[arg] for arg in args)
-                value = Bounded(*(np.where(condition.value, *pair) for pair in zip(if_true, if_false)))
-                value = value._replace(unsure=value.unsure | condition.unsure)
+        for it in order:
+            if it.op == "input":
+                array, field = inputs[it.detail[0]], it.detail[1]
+                value = exactly(array if field is None else array[array.dtype.names[field]])
+            elif it.op in ("scalar", "constant"):
+                value = exactly(scalars[it.detail] if it.op == "scalar" else constant_value(it))
+            elif it.op == "iota":
+                value = exactly(np.arange(it.size))
             else:
-                root = op == "power" and expression.steps[args[1]][::2] == ("constant", "0.5")  # As NumPy takes it.
-                value = _apply("sqrt" if root else op, held_as(dtype), [values[arg] for arg in args[: 2 - root]])
-            values.append(value)
-    return [values[number] for number in expression.results]
+                value = _value(it, [_full(values[arg], arg.shape) if arg.shape else values[arg] for arg in it.args])
+            values[it] = value
+            for arg in set(it.args).difference(results):
+                if last_use[arg] is it:
+                    del values[arg]
+    return [_full(values[it], it.shape) if it.shape else values[it] for it in results]

@@ -1,43 +1,109 @@
-"""The graph that a trace builds, and the plain tuples that name it in a formula."""
+"""The Graph: typed, shaped nodes, and the plain tuples that name an expression in a formula."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._arrays import DTYPES, dtype_name, is_float
+from .._arrays import DTYPES, Shape, dtype_name, is_float, shape_text
 from .._errors import InvalidArgument, Unimplemented
 
 MAX_OPERATIONS = 1000
-LEAVES = ("input", "scalar", "constant")
+MAX_FUSED_OPERATIONS = 20_000
+
+LEAVES = ("input", "scalar", "constant", "iota")
+VIEWS = ("broadcast", "reshape", "transpose", "slice")
+# Each keeps its axes, with extent 1.
+REDUCERS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "logsumexp")
+
+Item = TypeVar("Item")
 
 
 class Node:
     """One operation, named as in NumPy, on arguments that already have the types it works in.
 
-    A leaf has a `detail`: an `input` its (position, field or None), a `scalar` its place among the
-    trace's run-time numbers, a `constant` its value as text. A `record` holds one node for each field.
+    Scalar operations broadcast. The `detail` of an `input` is its (position, field or None), of a `scalar` its
+    place among the trace's run-time numbers, of a `constant` its value as text, and of the others their axes.
+    A `record` holds one node for each field.
     """
 
-    __slots__ = ("args", "depth", "detail", "dtype", "op")
+    __slots__ = ("__weakref__", "args", "depth", "detail", "dtype", "op", "shape")
 
-    def __init__(self, op: str, dtype: np.dtype, args: tuple["Node", ...], detail: Any) -> None:
-        self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
+    def __init__(self, op: str, dtype: np.dtype, args: tuple["Node", ...], detail: Any, shape: Shape) -> None:
+        self.op, self.dtype, self.args, self.detail, self.shape = op, dtype, args, detail, shape
         self.depth: int = 1 + max((arg.depth for arg in args), default=-1)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-def _too_long() -> Unimplemented:
-    return Unimplemented(f"a function has at most {MAX_OPERATIONS:,} operations; split it into several calls")
+    def with_args(self, args: Iterable["Node"]) -> "Node":
+        return node(self.op, self.dtype, *args, detail=self.detail, shape=self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {shape_text(self.shape)} {dtype_name(self.dtype)}>"
 
 
-@functools.lru_cache(maxsize=2**14)
-def node(op: str, dtype: np.dtype, *args: Node, detail: Any = None) -> Node:
-    """Equal nodes are one object, so that a repeated call is recognised by the identity of its results."""
-    made = Node(op, dtype, args, detail)
-    if made.depth > MAX_OPERATIONS:
-        raise _too_long()
+def too_long() -> Unimplemented:
+    return Unimplemented(
+        f"a function has at most {MAX_OPERATIONS:,} operations in transform, and {MAX_FUSED_OPERATIONS:,} in fuse; "
+        "split it into several calls"
+    )
+
+
+def common_shape(shapes: Iterable[Shape]) -> Shape:
+    distinct = [shape for shape in dict.fromkeys(shapes) if shape]
+    try:
+        return np.broadcast_shapes(*distinct) if len(distinct) > 1 else distinct[0] if distinct else ()
+    except ValueError:
+        raise InvalidArgument(f"the shapes {', '.join(map(shape_text, distinct))} do not broadcast together") from None
+
+
+_nodes: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
+
+
+def node(op: str, dtype: np.dtype, *args: Node, detail: Any = None, shape: Shape | None = None) -> Node:
+    """Equal nodes are one object, so that equal graphs are recognised by the identity of their results."""
+    shape = common_shape([arg.shape for arg in args]) if shape is None else shape
+    key = (op, dtype, args, detail, shape)
+    if (made := _nodes.get(key)) is None:
+        made = _nodes[key] = Node(op, dtype, args, detail, shape)
     return made
+
+
+def constant(value: Any, dtype: np.dtype) -> Node:
+    """A number that is part of the kernel."""
+    return node("constant", dtype, detail=repr(float(value)) if is_float(dtype) else str(int(value)))
+
+
+def constant_value(leaf: Node) -> Any:
+    return held_as(leaf.dtype).type(float(leaf.detail) if is_float(leaf.dtype) else int(leaf.detail))
+
+
+def postorder(roots: Iterable[Item], children: Callable[[Item], Sequence[Item]] = lambda it: it.args) -> Iterator[Item]:  # type: ignore[attr-defined]
+    """Each item once, after its children, the first child first. A long chain does not exhaust Python's stack."""
+    done: set[Item] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        top, expanded = stack.pop()
+        if top in done:
+            continue
+        if expanded:
+            done.add(top)
+            yield top
+        else:
+            stack += [(top, True), *((child, False) for child in reversed(children(top)))]
+
+
+def rebuilt(roots: Sequence[Node], replace: Callable[[Node], Node]) -> list[Node]:
+    """The graph with `replace(it)` for each node, whose arguments have been replaced already."""
+    new: dict[Node, Node] = {}
+    for old in postorder(roots):
+        args = tuple(new[arg] for arg in old.args)
+        new[old] = replace(old if args == old.args else old.with_args(args))
+    return [new[root] for root in roots]
 
 
 def is_narrow_float(dtype: np.dtype) -> bool:
@@ -81,25 +147,18 @@ class Expression(NamedTuple):
 
 
 def flatten(results: Sequence[Node]) -> Expression:
-    """The same for equal graphs, whatever order they were built in and whatever else was computed."""
+    """For a function of single elements. Equal graphs give equal steps, whatever order they were built in."""
     numbers: dict[Node, int] = {}
-    steps: dict[tuple, int] = {}
+    steps: list[tuple] = []
     leaves: dict[str, Node] = {}
     scalars: dict[int, str] = {}
-    stack, operations = list(reversed(results)), 0
-    while stack:
-        top = stack[-1]
-        if missing := [arg for arg in top.args if arg not in numbers]:
-            stack += reversed(missing)
-            continue
-        if stack.pop() in numbers:
-            continue
-        args: list[Any] = [numbers[arg] for arg in top.args] or [top.detail]
-        if top.op in ("input", "scalar"):
-            name = input_name(*top.detail) if top.op == "input" else scalars.setdefault(top.detail, f"k{len(scalars)}")
-            args, leaves[name] = [name], top
-        numbers[top] = steps.setdefault((top.op, dtype_name(top.dtype), *args), len(steps))
-        operations += bool(top.args)
-        if operations > MAX_OPERATIONS:
-            raise _too_long()
+    for it in postorder(results):
+        args: list[Any] = [numbers[arg] for arg in it.args] or [it.detail]
+        if it.op in ("input", "scalar"):
+            name = input_name(*it.detail) if it.op == "input" else scalars.setdefault(it.detail, f"k{len(scalars)}")
+            args, leaves[name] = [name], it
+        numbers[it] = len(steps)
+        steps.append((it.op, dtype_name(it.dtype), *args))
+    if sum(bool(it.args) for it in numbers) > MAX_OPERATIONS:
+        raise too_long()
     return Expression(tuple(steps), tuple(numbers[result] for result in results), leaves)

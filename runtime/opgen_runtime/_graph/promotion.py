@@ -1,41 +1,25 @@
 """From a ufunc and its operands to a node. NumPy itself is asked for the types."""
 
+import contextlib
 import functools
 from typing import Any
 
 import numpy as np
 
-from .._arrays import DTYPES, dtype_name, is_float
+from .._arrays import DTYPES, dtype_name, is_float, parse_dtype
 from .._errors import InvalidArgument, Unimplemented
-from .nodes import Node, check_element_type, is_narrow_float, node
+from .nodes import (
+    MAX_FUSED_OPERATIONS,
+    Node,
+    check_element_type,
+    constant,
+    is_narrow_float,
+    node,
+    too_long,
+)
+from .operations import COMMUTATIVE, COMPARISONS, LOGICAL, OPERATIONS, SYNONYMS
 
 BOOL = DTYPES["bool"]
-COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
-# Those that no device rounds correctly. SciPy has erf and expit.
-APPROXIMATE = (
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logaddexp", "power", "cbrt", "hypot", "erf", "expit"),
-    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
-    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
-)
-OPERATIONS = (
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "reciprocal", "square", "sqrt"),
-    *("negative", "positive", "absolute", "sign", "copysign", "signbit", "heaviside", "deg2rad", "rad2deg"),
-    *("floor", "ceil", "trunc", "rint", "minimum", "maximum", "fmin", "fmax", "isnan", "isinf", "isfinite"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift", "bitwise_count"),
-    *COMPARISONS,
-    *APPROXIMATE,
-)
-_LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
-_LOGICAL["logical_not"] = "invert"
-SYNONYMS = {
-    "fabs": "absolute",
-    "float_power": "power",
-    "radians": "deg2rad",
-    "degrees": "rad2deg",
-    "conjugate": "positive",
-    **_LOGICAL,
-}
-COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "equal", "not_equal", "bitwise_and", "bitwise_or")
 # Powers that a few products or a root give within the accuracy limit.
 _CHEAP_EXPONENTS = (*range(-4, 9), 0.5)
 
@@ -79,18 +63,32 @@ def converted(value: Node, dtype: np.dtype) -> Node:
     return node("astype", dtype, value) if unrounded else promoted(value, dtype)
 
 
-def term_as(term: Term, dtype: np.dtype, first: int, added: list) -> Node:
-    """A number joins `added`, the run-time scalars that follow the `first` ones."""
+def numpy_dtype(what: str, spec: Any) -> np.dtype:
+    """A type as a traced function means it. NumPy's names win over ours, so `u8` has eight bytes."""
+    dtype = None
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(spec)
+    if dtype is not None and not dtype.isnative:
+        raise Unimplemented(f"{what} has the other byte order, which a traced function cannot work in")
+    if dtype == np.longdouble and isinstance(spec, str) and spec in DTYPES:
+        raise Unimplemented(f"to NumPy {spec!r} is a float of 16 bytes; write np.float16 for one of 16 bits")
+    return check_element_type(what, parse_dtype(spec) if dtype is None else dtype)
+
+
+def term_as(term: Term, dtype: np.dtype, first: int | None, added: list) -> Node:
+    """A number joins `added`, the run-time scalars that follow the `first` ones. Without those it is a constant."""
     if type(term) is Node:
         return promoted(term, dtype)
+    if first is None:
+        return constant(number_as(term, dtype), dtype)
     added.append(number_as(term, dtype))
     return node("scalar", dtype, detail=first + len(added) - 1)
 
 
 @functools.cache
-def _loop(ufunc: np.ufunc, types: tuple, dtype: np.dtype | None) -> tuple[np.dtype, ...]:
+def loop_types(ufunc: np.ufunc, types: tuple, dtype: np.dtype | None) -> tuple[np.dtype, ...]:
     """The types in which NumPy takes the operands, then that of its result."""
-    if ufunc.__name__ in _LOGICAL:
+    if ufunc.__name__ in LOGICAL:
         return (BOOL,) * (ufunc.nin + 1)
     try:
         signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,)}
@@ -110,11 +108,9 @@ def is_fixed(op: str, value: Any) -> bool:
 def _fixed(op: str, number: Any, dtype: np.dtype) -> Node | None:
     if not is_fixed(op, value := number_as(number, dtype)):
         return None
-    if is_float(dtype):
-        return node("constant", dtype, detail=repr(float(value)))
-    if op == "power" and value < 0:
+    if op == "power" and not is_float(dtype) and value < 0:
         raise InvalidArgument("integers have no negative powers; convert the base first, with astype")
-    return node("constant", dtype, detail=str(value))
+    return constant(value, dtype)
 
 
 def _beyond(term: Term, dtype: np.dtype) -> bool:
@@ -122,13 +118,13 @@ def _beyond(term: Term, dtype: np.dtype) -> bool:
 
 
 def operation(
-    ufunc: np.ufunc, first: int, *terms: Term, dtype: np.dtype | None = None, op: str | None = None
+    ufunc: np.ufunc, first: int | None, *terms: Term, dtype: np.dtype | None = None, op: str | None = None
 ) -> tuple[Node, tuple]:
     """The result, and the run-time scalars that it adds. `op` borrows the ufunc's type rules."""
     op = op or SYNONYMS.get(ufunc.__name__, ufunc.__name__)
     if op not in OPERATIONS:
         raise unsupported(f"np.{op}")
-    *loop, result = _loop(ufunc, tuple(map(type_of, terms)), dtype)
+    *loop, result = loop_types(ufunc, tuple(map(type_of, terms)), dtype)
     added: list = []
     if op in COMPARISONS and any(map(_beyond, terms, loop)):
         # Every element compares alike with a Python integer outside its type's range.
@@ -140,6 +136,8 @@ def operation(
         (place == 1 and type(term) is not Node and _fixed(op, term, kind)) or term_as(term, kind, first, added)
         for place, (term, kind) in enumerate(zip(terms, loop))
     ]
+    if max(arg.depth for arg in args) > MAX_FUSED_OPERATIONS:
+        raise too_long()
     return node(op, result, *args), tuple(added)
 
 
@@ -156,7 +154,13 @@ def common_type(function: Any, *types: Any) -> np.dtype:
 
 def unsupported(what: str) -> Unimplemented:
     return Unimplemented(
-        f"{what} is not available in a transformed function, which sees one element at a time. Write it with "
-        "operators, astype, np.where, np.clip and ufuncs such as np.exp (docs/transform.md lists them); "
-        "reduce with transform_reduce, and slice or reshape the arrays before the call"
+        f"{what} is not available in a traced function; docs/fuse.md lists what is. Do that step outside the "
+        "function, or write it with operators, ufuncs, np.where, reductions and views"
+    )
+
+
+def not_elementwise(what: str) -> Unimplemented:
+    return Unimplemented(
+        f"{what} is not available in a transformed function, which sees one element at a time. opgen.fuse takes "
+        "functions that reduce, slice and reshape; transform_reduce reduces all of a function's elements"
     )

@@ -7,24 +7,23 @@ name of a type converts to it.
 """
 
 import ast
-import collections
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._arrays import DTYPES, is_float
+from .._arrays import DTYPES
 from .._errors import InvalidArgument, OpgenError, suggestion
-from .composites import COMPOSITES
-from .nodes import flatten
-from .promotion import COMMUTATIVE, OPERATIONS, SYNONYMS, is_fixed, number_as
+from . import reductions, shapes
+from .dispatch import FUNCTIONS, METHODS, ON_ARRAYS
+from .nodes import constant
+from .operations import OPERATIONS, SYNONYMS
+from .promotion import number_as
 from .tracer import Traced
-from .tracing import MAX_INPUTS, Results
+from .tracing import MAX_INPUTS
 
 MAX_CHARACTERS = 100_000
-# Deeper expressions get names, since Python's parser gives up at 200 brackets.
-_MAX_NESTING = 12
 
 _SYMBOLS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -53,14 +52,21 @@ _TYPES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
 _CONSTANTS = {"inf": np.inf, "nan": np.nan, "pi": np.pi, "e": np.e, **_TYPES}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*OPERATIONS, *SYNONYMS, "where", "abs", "divmod") if hasattr(np, name)},
-    **{function.__name__: function for function in COMPOSITES},
-    **{name: lambda x, name=name: x.apply(np.tanh, x, op=name) for name in ("erf", "expit")},
+    **{function.__name__: function for function in (*FUNCTIONS, np.ldexp, np.logaddexp2)},
+    **{name: lambda x, name=name: x.trace.apply(np.tanh, x, op=name) for name in ("erf", "expit")},
     "view": lambda x, dtype: x.view(dtype),
+    "astype": lambda x, dtype: x.astype(dtype),
+    "mean": lambda x, *others, **options: reductions.mean(x.trace, x, *others, **options),
+    "logsumexp": lambda x, axis=None, keepdims=False: np.logaddexp.reduce(x, axis, keepdims=keepdims),
 }
+_ON_ARRAYS = {function.__name__ for function in ON_ARRAYS}
+_ATTRIBUTES = ("shape", "ndim", "size", "dtype", "T", "mT")
 
 
 class Written:
     """A function that was read from text. `arity` is the least number of inputs that it needs."""
+
+    _is_stateless = True
 
     def __init__(self, text: str) -> None:
         if len(text) > MAX_CHARACTERS:
@@ -103,6 +109,10 @@ class Written:
             raise _unreadable(self.text, str(error)) from None
 
 
+def _members(arguments: list) -> list:
+    return [member for it in arguments if isinstance(it, tuple | list) for member in it]
+
+
 def _is_assignment(step: ast.stmt) -> bool:
     return isinstance(step, ast.Assign) and len(step.targets) == 1 and isinstance(step.targets[0], ast.Name)
 
@@ -114,17 +124,28 @@ def _unreadable(text: str, reason: str) -> InvalidArgument:
 class _Scope:
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names
-        self._trace = next(it for it in names.values() if isinstance(it, Traced))
+        self._trace = next(it.trace for it in names.values() if isinstance(it, Traced))
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def _call(self, name: str, trees: list[ast.expr], keywords: list[ast.keyword], is_method: bool = False) -> Any:
+        arguments, options = [*map(self.value, trees)], {str(it.arg): self.value(it.value) for it in keywords}
+        if is_method and name in METHODS:
+            return METHODS[name](*arguments, **options)
+        if name == "fixed":  # A number that is part of the kernel.
+            (value,) = arguments
+            return self._trace.wrap(constant(value, value.dtype))
+        if name == "arange" and not self._trace.is_elementwise:
+            (stop,) = arguments
+            return self._trace.wrap(shapes.iota(len(range(stop))))
         if name in _TYPES:
             (value,) = arguments
             return value.astype(_TYPES[name]) if isinstance(value, Traced) else number_as(value, _TYPES[name])
         if name == "each":  # A number for each element: what np.full_like gives.
-            return self._trace.beside(*arguments)
+            return self._trace.value(*arguments)
         if name not in _FUNCTIONS:
             raise ValueError(f"there is no function {name}; {suggestion(name, _FUNCTIONS)}")
-        return _FUNCTIONS[name](*arguments)
+        if name in _ON_ARRAYS and not any(isinstance(it, Traced) for it in (*arguments, *_members(arguments))):
+            raise ValueError(f"{name} needs an input")
+        return _FUNCTIONS[name](*arguments, **options)
 
     def _symbol(self, symbol: ast.AST, *trees: ast.expr) -> Any:
         values = [self.value(tree) for tree in trees]
@@ -148,59 +169,20 @@ class _Scope:
                 return tuple(map(self.value, parts))
             case ast.Dict(keys, values):
                 return dict(zip(map(self.value, keys), map(self.value, values)))
-            case ast.Subscript(record, ast.Constant(str(field))):
-                return self.value(record)[field]
+            case ast.Subscript(array, key):
+                return self.value(array)[self.value(key)]
+            case ast.Slice(start, stop, step):
+                return slice(*(it and self.value(it) for it in (start, stop, step)))
+            case ast.Attribute(array, name) if name in _ATTRIBUTES:
+                return getattr(self.value(array), name)
             case ast.UnaryOp(symbol, operand):
                 return self._symbol(symbol, operand)
             case ast.BinOp(left, symbol, right) | ast.Compare(left, [symbol], [right]):  # type: ignore[assignment]
                 return self._symbol(symbol, left, right)
-            case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("np"), name), arguments, []):
-                return self._call(name, *map(self.value, arguments))
-            case ast.Call(ast.Attribute(owner, name), arguments, []):
-                return self._call(name, *map(self.value, (owner, *arguments)))
+            case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("np"), name), arguments, keywords):
+                return self._call(name, arguments, keywords)
+            case ast.Call(ast.Attribute(ast.Attribute(ast.Name("np"), "linalg"), name), arguments, keywords):
+                return self._call(name, arguments, keywords)
+            case ast.Call(ast.Attribute(owner, name), arguments, keywords):
+                return self._call(name, [owner, *arguments], keywords, is_method=True)
         raise ValueError(f"{ast.unparse(tree)[:60] if tree else '**'} is not a name, number, operator or call it knows")
-
-
-def write(returned: Results, scalars: Sequence[Any], inputs: Sequence[Any]) -> str:
-    """Text that traces to the same expression and scalars, on inputs of the same types."""
-    results = returned if isinstance(returned, tuple) else (returned,)
-    steps, numbers, leaves = flatten([part for it in results for part in (it.args if it.op == "record" else [it])])
-    uses = collections.Counter([*numbers, *(n for _, _, *args in steps for n in args if isinstance(n, int))])
-    lines: list[str] = []
-    texts: list[tuple[str, int]] = []
-    for number, (op, kind, *args) in enumerate(steps):
-        depth = 0
-        if op == "input":
-            place, field = leaves[args[0]].detail
-            text = f"x{place}" if field is None else f"x{place}[{inputs[place].dtype.names[field]!r}]"
-        elif op == "constant":
-            text = f"{kind}({args[0]})"
-        elif op == "scalar":
-            value = scalars[leaves[args[0]].detail]
-            text = f"{kind}({float(value) if is_float(value.dtype) else value.item()!r})"
-            if _must_stay_traced(steps, number, value, uses[number]):
-                text = f"each({text})"
-        else:
-            operands, depths = zip(*(texts[arg] for arg in args))
-            call = f"{kind if op == 'astype' else op}({', '.join(operands)}{f', {kind}' * (op == 'view')})"
-            text, depth = call, 1 + max(depths)
-        if (uses[number] > 1 and op not in ("input", "constant")) or depth > _MAX_NESTING:
-            lines.append(f"t{len(lines)} = {text}")
-            text, depth = f"t{len(lines) - 1}", 0
-        texts.append((text, depth))
-    parts = iter(texts[number][0] for number in numbers)
-    written = [
-        f"{{{', '.join(f'{name!r}: {next(parts)}' for name in it.dtype.names)}}}" if it.dtype.names else next(parts)
-        for it in results
-    ]
-    return "; ".join([*lines, ", ".join(written) + "," * (isinstance(returned, tuple) and len(written) == 1)])
-
-
-def _must_stay_traced(steps: Sequence[tuple], number: int, value: Any, uses: int) -> bool:
-    """Whether a bare number in this scalar's place would be folded, fixed, moved or duplicated."""
-    for op, _, *args in steps[number + 1 :]:
-        if number in args:
-            alone = all(steps[arg][0] in ("scalar", "constant") for arg in args)
-            special = op in COMMUTATIVE if args[0] == number else is_fixed(op, value)
-            return uses > 1 or alone or special
-    return uses > 1

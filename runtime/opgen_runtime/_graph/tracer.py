@@ -1,29 +1,19 @@
 """What a user's function is called with: stand-ins that note what NumPy is asked to do to them."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
-from .._arrays import dtype_name, parse_dtype
+from .._arrays import Shape, dtype_name, shape_text
 from .._errors import InvalidArgument
-from .._tensors import Tensor
-from .composites import call_composite
-from .nodes import Node, check_element_type, fields, node
-from .promotion import (
-    BOOL,
-    Term,
-    common_type,
-    converted,
-    is_record,
-    operation,
-    remembered_operation,
-    term_as,
-    type_of,
-    unsupported,
-)
+from .dispatch import METHODS, call_function, call_ufunc
+from .indexing import assign_items, items
+from .nodes import Node, common_shape, node
+from .promotion import BOOL, converted, not_elementwise, numpy_dtype, remembered_operation, unsupported
+from .shapes import broadcast
+from .recorder import Trace, Value
 
 _OPERATORS = {
     "add": np.add,
@@ -49,169 +39,140 @@ _RELATIONS = {
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 
+# From a base's old node and its view's new one, to the base's new node.
+Put = Callable[[Node, Node], Node]
 
-class Traced:
-    """One element of an array, or of a record array. `scalars` are the run-time numbers of its trace."""
 
-    __slots__ = ("node", "scalars")
+class Traced(Value):
+    """An array, or in `transform` one element of it. Writing into it changes its `node`."""
 
-    def __init__(self, node: Node, scalars: list) -> None:
-        self.node, self.scalars = node, scalars
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A function that asks `isinstance(x, np.ndarray)` takes the branch that it would take for an array."""
+        return np.ndarray
 
     @property
     def dtype(self) -> np.dtype:
         return self.node.dtype
 
-    def term(self, value: Any) -> Term:
-        """What an operand beside this one stands for."""
-        if isinstance(value, Traced):
-            if value.scalars is not self.scalars:
-                raise InvalidArgument("the function uses a value that it kept from another call")
-            return value.node
-        if type(value) in (int, float, bool):
-            return value
-        if isinstance(value, Tensor | list | tuple) or getattr(value, "ndim", None):
-            raise InvalidArgument("the function captures an array; pass it to transform as one more input")
-        number = np.asarray(value)
-        check_element_type(f"the function's value {value!r}", number.dtype.newbyteorder("="))
-        if number.dtype.names:
-            raise InvalidArgument("the function captures a record; use its fields one by one")
-        return number[()]
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
-    def beside(self, value: Any, dtype: np.dtype | None = None) -> "Traced":
-        """A new value of this trace, converted. A number alone has the type that NumPy gives it."""
-        term = self.term(value)
-        if dtype is not None and dtype.names:
-            parts = term.args if is_record(term) else [term] * len(dtype.names)
-            if len(parts) != len(dtype.names):
-                raise InvalidArgument(f"a record of {len(parts)} fields cannot become {dtype_name(dtype)}")
-            parts = (self.beside(self._wrap(it), kind).node for it, (kind, _) in zip(parts, fields(dtype)))
-            return Traced(node("record", dtype, *parts), self.scalars)
-        if type(term) is not Node:
-            dtype = check_element_type("a number", np.asarray(term).dtype) if dtype is None else dtype
-            return Traced(term_as(term, dtype, 0, self.scalars), self.scalars)
-        if dtype is not None and is_record(term):
-            raise InvalidArgument(f"a record cannot become {dtype_name(dtype)}; pick a field, as in p['x']")
-        return Traced(term if dtype is None else converted(term, dtype), self.scalars)
+    @property
+    def shape(self) -> Shape:
+        if self.trace.is_elementwise:
+            raise not_elementwise("the shape")
+        return self.node.shape
 
-    def _wrap(self, term: Term) -> Any:
-        return Traced(term, self.scalars) if type(term) is Node else term
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
-    def each_field(self, function: Callable[..., "Traced"], terms: list[Term]) -> "Traced":
-        """Records take part in arithmetic field by field."""
-        names = {term.dtype.names for term in terms if is_record(term)}
-        if len(names) > 1:
-            raise InvalidArgument(f"the records have different fields: {' and '.join(map(str, sorted(names)))}")
-        results = {
-            name: function(*(self._wrap(it.args[place] if is_record(it) else it) for it in terms))
-            for place, name in enumerate(names.pop())
-        }
-        return self.record(results)
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-    def record(self, values: dict) -> "Traced":
-        if not values or not all(type(name) is str and name for name in values):
-            raise InvalidArgument("a dict that stands for a record needs fields, with strings as their names")
-        parts = [self.beside(value).node for value in values.values()]
-        dtype = check_element_type("a record", np.dtype([(name, it.dtype) for name, it in zip(values, parts)]))
-        return Traced(node("record", dtype, *parts), self.scalars)
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return np.transpose(self)
 
-    def apply(self, ufunc: np.ufunc, *operands: Any, **options: Any) -> "Traced":
-        terms, make = [], remembered_operation
-        for operand in operands:
-            terms.append(term := self.term(operand))
-            if type(term) is not Node:
-                if not term and math.copysign(1, term) < 0:
-                    make = operation  # type: ignore[assignment]
-            elif term.op == "record":
-                return self.each_field(functools.partial(self.apply, ufunc, **options), [*map(self.term, operands)])
-        result, added = make(ufunc, len(self.scalars), *terms, **options)
-        self.scalars += added
-        return Traced(result, self.scalars)
+    @property
+    def mT(self) -> Any:  # noqa: N802
+        return np.swapaxes(self, -1, -2)
 
-    def unary(self, ufunc: np.ufunc) -> "Traced":
-        if self.node.op == "record":
-            return self.apply(ufunc, self)
-        return Traced(remembered_operation(ufunc, 0, self.node)[0], self.scalars)
+    @property
+    def real(self) -> "Traced":
+        return self
 
-    def where(self, condition: Any, if_true: Any, if_false: Any) -> "Traced":
-        terms = [self.term(if_true), self.term(if_false)]
-        if any(map(is_record, terms)):
-            return self.each_field(functools.partial(self.where, condition), terms)
-        dtype = common_type(np.where, BOOL, *map(type_of, terms))
-        args = [self.beside(condition, BOOL).node, *(term_as(it, dtype, 0, self.scalars) for it in terms)]
-        return Traced(node("where", dtype, *args), self.scalars)
+    def aliased(self, get: Callable[[Node], Node], put: Put | None) -> "Traced":
+        """A view. Without `put`, NumPy makes a view or a copy as the memory's layout allows."""
+        return _View(self, get, put)
 
     def assign(self, result: "Traced") -> "Traced":
         """As a ufunc's `out=`."""
+        shape = self.node.shape
+        if common_shape([shape, result.node.shape]) != shape:
+            shapes = f"{shape_text(result.node.shape)} in place of {shape_text(shape)}"
+            raise InvalidArgument(f"NumPy does not store the shape {shapes}; write x = x + y, not x += y")
         if result.dtype != self.dtype:
             if not np.can_cast(result.dtype, self.dtype, "same_kind"):
                 kinds = f"{dtype_name(result.dtype)} in place of {dtype_name(self.dtype)}"
                 raise InvalidArgument(f"NumPy does not store {kinds}; write x = x + y, not x += y")
             result = result.astype(self.dtype)
-        self.node = result.node
+        self.node = broadcast(result.node, shape)
         return self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        if method != "__call__":
-            raise unsupported(f"np.{ufunc.__name__}.{method}")
-        if not options:
-            if len(operands) == 1:
-                return self.unary(ufunc)
-            return _divmod(*operands) if ufunc is np.divmod else self.apply(ufunc, *operands)
-        (out, *_), mask, dtype = options.pop("out", [None]), options.pop("where", True), options.pop("dtype", None)
-        if options or not (isinstance(out, Traced) or (out is None and mask is True)):
-            raise unsupported(f"np.{ufunc.__name__} with {', '.join(options) or 'such an out or where'}=")
-        result = self.apply(ufunc, *operands, dtype=None if dtype is None else parse_dtype(dtype))
-        if out is None:
-            return result
-        return out.assign(result if mask is True else self.where(mask, out.copy().assign(result), out))
+        return call_ufunc(self.trace, ufunc, method, operands, options)
 
     def __array_function__(self, function: Callable, types: Any, arguments: tuple, options: dict) -> Any:
-        if function is np.where and len(arguments) == 3:
-            return self.where(*arguments)
-        return call_composite(self, function, arguments, options)
+        return call_function(self.trace, function, arguments, options)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> "Traced":
-        return self.beside(self, check_element_type("the result of astype", parse_dtype(dtype)))
+    def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> "Traced":
+        kind = numpy_dtype("the result of astype", dtype)
+        if not np.can_cast(self.dtype, kind, casting):
+            raise InvalidArgument(f"casting={casting!r} forbids {dtype_name(self.dtype)} to {dtype_name(kind)}")
+        if copy or kind != self.dtype:
+            return self.trace.value(self, kind)
+        return self if kind.names else self.aliased(lambda it: converted(it, kind), _keep if order == "K" else None)
 
-    def view(self, dtype: Any) -> "Traced":
-        kind = check_element_type("the result of view", parse_dtype(dtype))
-        if kind.itemsize != self.dtype.itemsize or kind.names or self.dtype.names or kind == BOOL:
-            raise unsupported(f"a view of {dtype_name(self.dtype)} as {dtype_name(kind)}")
-        return Traced(node("view", kind, self.node), self.scalars)
+    def view(self, dtype: Any = ...) -> "Traced":
+        if dtype is ...:
+            return self
+        kind, own = numpy_dtype("the result of view", dtype), self.dtype
+        if kind.itemsize != own.itemsize or kind.names or own.names or kind == BOOL:
+            raise unsupported(f"a view of {dtype_name(own)} as {dtype_name(kind)}")
+        return self.aliased(lambda it: node("view", kind, it), lambda old, new: node("view", own, new))
 
-    def copy(self) -> "Traced":
-        return Traced(self.node, self.scalars)
+    def copy(self, order: str = "C") -> "Traced":
+        return Traced(self.node, self.trace)
 
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        return np.clip(self, min, max)
+    def __copy__(self, memo: Any = None) -> "Traced":
+        return self.copy()
 
-    def round(self, decimals: int = 0) -> Any:
-        return np.round(self, decimals)
+    __deepcopy__ = __copy__
 
-    def _field(self, name: Any) -> int:
-        if not isinstance(name, str):
-            raise unsupported("indexing")
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def _field(self, name: str) -> "Traced":
         if name not in (self.dtype.names or ()):
             raise InvalidArgument(f"a value of type {dtype_name(self.dtype)} has no field {name!r}")
-        return self.dtype.names.index(name)  # type: ignore[union-attr]
+        place = self.dtype.names.index(name)  # type: ignore[union-attr]
+        return self.aliased(
+            lambda it: it.args[place], lambda old, new: old.with_args((*old.args[:place], new, *old.args[place + 1 :]))
+        )
 
-    def __getitem__(self, name: Any) -> "Traced":
-        return _Field(self, self._field(name))
+    def __getitem__(self, key: Any) -> "Traced":
+        return self._field(key) if isinstance(key, str) else items(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(key, Traced) and key.dtype == BOOL:
-            self.node = self.where(key, self.beside(value, self.dtype), self).node
+        if isinstance(key, str):
+            self._field(key)[...] = value
         else:
-            target = self if key is ... or key == slice(None) else self[key]
-            target.node = self.beside(value, target.dtype).node
+            assign_items(self, key, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name in (self.dtype.names or ()):
             return self[name]
+        if name in METHODS:
+            return lambda *arguments, **options: METHODS[name](self, *arguments, **options)
+        if not hasattr(np.ndarray, name):
+            raise NotNumpy(f"the function uses .{name}, but it is traced with NumPy's arrays, which have none")
         raise unsupported(f"the attribute .{name}")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidArgument("a value of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Traced"]:
+        return (self[place] for place in range(len(self)))
 
     def __bool__(self) -> NoReturn:
         raise InvalidArgument(
@@ -220,68 +181,83 @@ class Traced:
         )
 
     def _no_number(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise InvalidArgument(
-            "the function turns an element into a number or an array, but it is traced once for all elements. Write "
-            "np.exp(x) for math.exp(x), x.astype(np.float32) for float(x) or np.float32(x), and np.where for a table"
+        raise NoValue(
+            "the function turns a traced value into a number or a real array, but it is traced once for all "
+            "elements. Write np.exp(x) for math.exp(x), x.astype(np.float32) for float(x) or np.float32(x), x for "
+            "np.asarray(x), and np.where for a table; fuse can also index a table that is one of its arguments"
         )
 
-    def _no_sequence(self, *arguments: Any) -> NoReturn:
-        raise unsupported("len, iteration, round() or @")
+    def _no_product(self, *arguments: Any) -> NoReturn:
+        raise unsupported("the matrix product @")
 
-    __float__ = __int__ = __index__ = __complex__ = __trunc__ = __array__ = _no_number
-    __len__ = __iter__ = __round__ = __matmul__ = __rmatmul__ = _no_sequence
+    @classmethod
+    def __torch_function__(cls, function: Any, *others: Any, **options: Any) -> Any:
+        if function.__qualname__.startswith("Tensor"):
+            return NotImplemented  # Python then asks the traced operand.
+        raise InvalidArgument(
+            f"the function calls PyTorch's {function.__name__}, but it is traced with NumPy's arrays; write it with "
+            "NumPy, as in x / (1 + np.exp(-x))"
+        )
+
+    __float__ = __int__ = __index__ = __complex__ = __trunc__ = __round__ = __array__ = __contains__ = _no_number
+    __matmul__ = __rmatmul__ = _no_product
     __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return f"<traced {dtype_name(self.dtype)}>"
+        return f"<traced {shape_text(self.node.shape) + ' ' if self.node.shape else ''}{dtype_name(self.dtype)}>"
 
 
-class _Field(Traced):
-    """A field of a record. As in NumPy it is a view: it follows the record, and writes through to it."""
+class NoValue(InvalidArgument):
+    """A function asked for the contents of a traced value."""
 
-    __slots__ = ("_place", "_record")
 
-    def __init__(self, record: Traced, place: int) -> None:
-        self._record, self._place, self.scalars = record, place, record.scalars
+class NotNumpy(InvalidArgument, AttributeError):
+    """`hasattr` is false for it, as for an array."""
+
+
+def _keep(old: Node, new: Node) -> Node:
+    return new
+
+
+class _View(Traced):
+    """As in NumPy, it follows its base and writes through to it."""
+
+    __slots__ = ("_base", "_get", "_put", "_seen")
+
+    def __init__(self, base: Traced, get: Callable[[Node], Node], put: Put | None) -> None:
+        self._base, self._get, self._put, self.trace = base, get, put, base.trace
+        self._seen = base.node, get(base.node)
+
+    def _refuse(self) -> NoReturn:
+        raise unsupported("writing into an array that may share memory with a reshaped one, without .copy() first,")
 
     @property
     def node(self) -> Node:
-        return self._record.node.args[self._place]
+        base = self._base.node
+        if base is not self._seen[0]:
+            self._seen = base, (self._get(base) if self._put else self._refuse())
+        return self._seen[1]
 
     @node.setter
     def node(self, value: Node) -> None:
-        parts = list(self._record.node.args)
-        parts[self._place] = value
-        self._record.node = node("record", self._record.dtype, *parts)
-
-
-@functools.lru_cache(maxsize=2**10)
-def input_node(position: int, dtype: np.dtype) -> Node:
-    check_element_type(f"input {position}", dtype)
-    if not dtype.names:
-        return node("input", dtype, detail=(position, None))
-    parts = (node("input", kind, detail=(position, field)) for field, (kind, _) in enumerate(fields(dtype)))
-    return node("record", dtype, *parts)
-
-
-def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
-    return np.floor_divide(a, b), np.remainder(a, b)
+        self._base.node = self._put(self._base.node, value) if self._put else self._refuse()
 
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any], Traced]:
     def method(self: Traced, other: Any) -> Traced:
         # Some functions are traced at every call, so the commonest operands take a short cut.
-        kind, scalars, own = type(other), self.scalars, self.node
-        if own.op != "record" and (kind is int or (kind is float and other)):
+        kind, own = type(other), self.node
+        trace: Trace = self.trace
+        if own.op != "record" and (kind is int or (kind is float and other)) and not trace.fixes_numbers:
             left, right = (other, own) if reflected else (own, other)
-        elif kind is Traced and other.scalars is scalars and own.op != "record" != other.node.op:
+        elif kind is Traced and other.trace is trace and own.op != "record" != other.node.op:
             left, right = (other.node, own) if reflected else (own, other.node)
         else:
-            return self.apply(ufunc, other, self) if reflected else self.apply(ufunc, self, other)
-        result, added = remembered_operation(ufunc, len(scalars), left, right)
-        scalars += added
+            return trace.apply(ufunc, other, self) if reflected else trace.apply(ufunc, self, other)
+        result, added = remembered_operation(ufunc, len(trace.scalars), left, right)
+        trace.scalars += added
         traced = object.__new__(Traced)  # Calling the class takes twice as long.
-        traced.node, traced.scalars = result, scalars
+        traced.node, traced.trace = result, trace
         return traced
 
     return method
@@ -290,17 +266,26 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any],
 def _power(self: Traced, exponent: Any) -> Traced:
     """NumPy's operator squares, which for bool gives another type than np.power does."""
     squares = type(exponent) is int and exponent == 2
-    return self.unary(np.square) if squares else self.apply(np.power, self, exponent)
+    return self.trace.apply(np.square, self) if squares else self.trace.apply(np.power, self, exponent)
+
+
+def _in_place(method: Callable[[Traced, Any], Traced]) -> Callable[[Traced, Any], Traced]:
+    def update(self: Traced, other: Any) -> Traced:
+        # NumPy gives a scalar for a result of rank 0, and a scalar never changes.
+        is_scalar = not self.trace.is_elementwise and not self.shape and type(self) is Traced
+        return method(self, other) if is_scalar else self.assign(method(self, other))
+
+    return update
 
 
 def _add_operators() -> None:
     methods: dict[str, Callable] = {name: _binary(ufunc) for name, ufunc in (_OPERATORS | _RELATIONS).items()}
-    methods |= {"pow": _power, "divmod": _divmod, "rdivmod": lambda self, other: _divmod(other, self)}
+    methods |= {"pow": _power, "divmod": lambda a, b: np.divmod(a, b), "rdivmod": lambda a, b: np.divmod(b, a)}
     for name, ufunc in _OPERATORS.items():
         methods[f"r{name}"] = _binary(ufunc, reflected=True)
-        methods[f"i{name}"] = lambda self, other, method=methods[name]: self.assign(method(self, other))
+        methods[f"i{name}"] = _in_place(methods[name])
     for name, unary in _UNARY.items():
-        methods[name] = lambda self, ufunc=unary: self.unary(ufunc)
+        methods[name] = lambda self, ufunc=unary: self.trace.apply(ufunc, self)
     for name, method in methods.items():
         setattr(Traced, f"__{name}__", method)
 

@@ -1,6 +1,7 @@
 """Calling a user's function on stand-ins for its inputs, and the inputs and outputs that have no memory."""
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,13 @@ import numpy as np
 
 from .._arrays import INTEGERS, Shape, check_dtype, dtype_name, make_view, parse_dtype
 from .._errors import InvalidArgument
+from . import shapes
+from .memo import number_key, remembered
 from .nodes import Node
-from .promotion import Term, number_as
-from .tracer import Traced, input_node
+from .promotion import Term, number_as, promoted
+from .recorder import Trace, Value, input_node
+from .tracer import Traced
+from .trees import Structure, flattened, nested
 
 MAX_INPUTS = 64
 MAX_COUNT = 2**48
@@ -60,47 +65,111 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float, bool)
 
 
-def _call(function: Callable, arguments: list, scalars: list) -> Results:
-    """The function's result, or results. `scalars` is the list that the traced arguments share."""
+def is_traced(value: Any) -> bool:
+    return isinstance(value, Value)
+
+
+# The traces that are running, in any thread. While there is none, no argument can be a traced value.
+running: list[Trace] = []
+
+
+def _call(trace: Trace, function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    running.append(trace)
     try:
-        if not callable(function):
-            raise InvalidArgument(f"the first argument must be a function, not {type(function).__name__}")
         if type(function) is np.ufunc and function.nin != len(arguments):
             raise TypeError(f"np.{function.__name__} takes {function.nin}")
-        returned = function(*arguments)
+        returned = function(*arguments, **keywords)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
         count = f"{len(arguments)} input{'s' * (len(arguments) > 1)}"
         raise InvalidArgument(f"the function cannot be called with {count}: {error}") from None
-    except ValueError as error:
+    except (ValueError, IndexError) as error:
         # NumPy hides what a conversion to a number raised behind "setting an array element with a sequence".
         if isinstance(error.__cause__, InvalidArgument):
             raise error.__cause__ from None
         raise
-    if type(returned) is Traced and returned.scalars is scalars:
-        return returned.node
-    anchor = Traced(input_node(0, np.dtype(bool)), scalars)
-
-    def result(value: Any) -> Node:
-        if value is None:
-            raise InvalidArgument("the function returns None; is a return missing?")
-        return (anchor.record(value) if isinstance(value, dict) else anchor.beside(value)).node
-
-    if not isinstance(returned, tuple | list):
-        return result(returned)
-    if not returned:
+    finally:
+        running.remove(trace)
+    if returned is None:
+        raise InvalidArgument("the function returns None; is a return missing?")
+    if isinstance(returned, tuple | list) and not returned:
         raise InvalidArgument("the function returns no result")
-    return tuple(map(result, returned))
+    return returned
 
 
 def trace_terms(function: Callable, terms: Sequence[Term], first: int) -> tuple[Results, tuple]:
-    """The results for these input nodes and numbers, and the run-time scalars that follow the `first` ones."""
-    scalars: list = [None] * first
-    results = _call(function, [Traced(it, scalars) if type(it) is Node else it for it in terms], scalars)
-    return results, tuple(scalars[first:])
+    """The results for these single elements and numbers, and the run-time scalars that follow the `first` ones."""
+    trace = Trace(Traced, [None] * first)
+    returned = _call(trace, function, [trace.wrap(it) for it in terms], {})
+
+    def result(value: Any) -> Node:
+        if value is None:
+            raise InvalidArgument("the function returns None as one of its results")
+        return trace.node(trace.record(value) if isinstance(value, dict) else value)
+
+    results = tuple(map(result, returned)) if isinstance(returned, tuple | list) else result(returned)
+    return results, tuple(trace.scalars[first:])
+
+
+def remembered_trace(function: Callable, terms: Sequence[Term], first: int) -> tuple[Results, tuple]:
+    """As `trace_terms`."""
+    signature = (first, *[it if type(it) is Node else number_key(it) for it in terms])
+    return remembered(function, signature, (), lambda is_kept: trace_terms(function, terms, first))
 
 
 def trace(function: Callable, inputs: Sequence[Any]) -> tuple[Results, tuple]:
     """The results and the run-time scalars, for inputs that are numbers or have a `dtype`."""
     return trace_terms(function, [it if is_number(it) else input_node(n, it.dtype) for n, it in enumerate(inputs)], 0)
+
+
+class Graph(NamedTuple):
+    """A traced function of whole arrays. Its inputs are the call's arrays, then those that it `captured`.
+
+    `returned` has the results as the function nests them, with None wherever it returned None.
+    """
+
+    results: tuple[Node, ...]
+    scalars: tuple
+    captured: tuple = ()
+    returned: tuple[Structure, tuple[bool, ...]] = (None, (True,))
+
+    def nest(self, values: Sequence[Any]) -> Any:
+        """Arrange a value for each result as the function does."""
+        structure, present = self.returned
+        if structure is None:
+            return values[0]
+        remaining = iter(values)
+        return nested(structure, (next(remaining) if it else None for it in present))
+
+
+def stand_in(trace: Trace, value: Any) -> Any:
+    """What the function gets for an argument, where an array is given as its input node."""
+    if type(value) is not Counting:
+        return trace.wrap(value)
+    indices = shapes.reshape(shapes.iota(math.prod(value.shape)), value.shape)
+    return trace.wrap(promoted(indices, value.dtype)) + value.start
+
+
+def trace_arrays(function: Callable, structure: Structure, leaves: Sequence[Any], is_kept: bool = False) -> Graph:
+    """`structure` nests the leaves as a pair of positional arguments and keywords. Arrays are given as input nodes."""
+    trace = Trace(Traced, [], sum(type(it) is Node for it in leaves), is_kept)
+    arguments, keywords = nested(structure, (stand_in(trace, it) for it in leaves))
+    values: list = []
+    nesting = flattened(_call(trace, function, arguments, keywords), values)
+    results = tuple(trace.node(it) for it in values if it is not None)
+    if not results:
+        raise InvalidArgument("the function returns no result")
+    return Graph(
+        results, tuple(trace.scalars), tuple(trace.captured), (nesting, tuple(it is not None for it in values))
+    )
+
+
+def graph_of(function: Callable, inputs: Sequence[Any]) -> Graph:
+    """For positional inputs that are numbers, counting inputs, or have a shape and a type."""
+    places = iter(range(len(inputs)))
+    leaves = [
+        it if is_number(it) or type(it) is Counting else input_node(next(places), it.dtype, tuple(it.shape))
+        for it in inputs
+    ]
+    return trace_arrays(function, flattened((tuple(None for _ in leaves), {}), []), leaves)

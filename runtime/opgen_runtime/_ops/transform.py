@@ -17,6 +17,7 @@ from .._graph import (
     Node,
     Results,
     check_element_type,
+    common_shape,
     discard,
     fields,
     flatten,
@@ -56,6 +57,9 @@ def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Results, Sources,
     arrays: list[Array] = []
     sources: list[int | _Counted | None] = []
     terms = []
+    if not callable(function):
+        hint = "; it comes before the arrays" * any(map(callable, inputs))
+        raise InvalidArgument(f"the first argument must be a function, not {type(function).__name__}{hint}")
     if not 0 < len(inputs) <= MAX_INPUTS:
         raise InvalidArgument(f"the function needs from 1 to {MAX_INPUTS} inputs, not {len(inputs)}")
     for value in inputs:
@@ -79,11 +83,7 @@ def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Results, Sources,
 
 
 def _shape(sources: Sources, inputs: Sequence[View | Array]) -> Shape:
-    shapes = [it.shape if isinstance(it, _Counted) else inputs[it].shape for it in sources if it is not None]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise InvalidArgument(f"the shapes {', '.join(map(shape_text, shapes))} do not broadcast together") from None
+    return common_shape(it.shape if isinstance(it, _Counted) else inputs[it].shape for it in sources if it is not None)
 
 
 def _field_views(view: View) -> list[View]:

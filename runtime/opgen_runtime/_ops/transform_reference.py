@@ -17,7 +17,6 @@ from .._graph import (
     convert,
     evaluate,
     fields,
-    flatten,
     grouped,
     held_as,
     is_number,
@@ -39,14 +38,8 @@ def _elements(value: Any) -> Any:
 
 
 def _evaluate(nodes: Sequence[Node], scalars: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Bounded], Shape]:
-    expression, arrays, leaves = flatten(nodes), [_elements(it) for it in inputs], {}
-    for name, leaf in expression.leaves.items():
-        if leaf.op == "scalar":
-            leaves[name] = scalars[leaf.detail]
-        else:
-            array, field = arrays[leaf.detail[0]], leaf.detail[1]
-            leaves[name] = array if field is None else array[array.dtype.names[field]]
-    return evaluate(expression, leaves), np.broadcast_shapes(*(it.shape for it in arrays if not is_number(it)))
+    arrays = [_elements(it) for it in inputs]
+    return evaluate(nodes, arrays, scalars), np.broadcast_shapes(*(it.shape for it in arrays if not is_number(it)))
 
 
 def _judged(x: Bounded, dtype: np.dtype, shape: Shape) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:

@@ -27,7 +27,20 @@ from .parameters import (
     uses_table,
     word_count,
 )
-from .problems import ALIGNMENT, POSITION, Formula, Operand, Plan, Problem, Scalar, Slot, fill, position, problem
+from .problems import (
+    ALIGNMENT,
+    POSITION,
+    Formula,
+    Lookup,
+    Operand,
+    Plan,
+    Problem,
+    Scalar,
+    Slot,
+    fill,
+    position,
+    problem,
+)
 from .rules import check_reach, default_kernel, default_schedule, default_spread
 from .top_k_rules import BLOCK_LOADS
 from .traffic import Spread
@@ -50,6 +63,7 @@ __all__ = [
     "Geometry",
     "K",
     "Kernel",
+    "Lookup",
     "Mode",
     "Operand",
     "Plan",

@@ -36,7 +36,7 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
         width = wide if formula.revisits and columns >= 4 * wide else width
         schedule = Schedule("stream", True, 1, width, 4 if formula.revisits else 2)
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
-        return schedule._replace(mode="split") if few else schedule
+        return schedule._replace(mode="split") if few and not formula.chains else schedule
     one_line, one_input = len(geometry.swept) == 1, input_streams(formula, geometry) == 1
     # Combining a vector's lanes takes longer than gathering a tiny row, unless masks are cheap, as in AVX-512.
     tiny = length <= (0 if width >= 16 else 12) if formula.revisits else length <= 24
@@ -48,7 +48,7 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
     interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * GROUP_ELEMENTS
     unroll = 4 if not formula.revisits or length < 64 * width else 16 if one_input and length >= 256 * width else 8
-    return Schedule("split" if few or interleaved else "stream", False, 1, width, unroll)
+    return Schedule("split" if (few or interleaved) and not formula.chains else "stream", False, 1, width, unroll)
 
 
 def cpu_spread(kernel: Kernel, geometry: Geometry) -> Spread:

@@ -24,6 +24,7 @@ class Geometry(NamedTuple):
     Both go from the slowest to the fastest and are never empty. `column` says that the fastest loop of
     all is a kept one. Strides and offsets count elements, but bytes for the `bytewise` operands, whose
     elements are not a whole number of elements apart. `reach` is the largest address of any operand.
+    `lookups` has, for each operand that the kernel indexes itself, the stride of that index.
     """
 
     kept: tuple[Loop, ...]
@@ -32,6 +33,7 @@ class Geometry(NamedTuple):
     offsets: tuple[int, ...]
     bytewise: tuple[bool, ...]
     reach: int
+    lookups: tuple[tuple[int, int], ...] = ()
 
     @property
     def rows(self) -> int:
@@ -119,11 +121,15 @@ def geometry_of(problem: Problem) -> Geometry:
     # A reduction that reports a position must meet the positions in order.
     in_order = problem.formula.reduces and any(slot.role == "position" for slot in slots)
     unit = [_unit_loop(len(views))]
+    ends = [view.bounds()[1] for view in views]
+    for slot, extent, stride in problem.lookups:
+        ends[slot] += (extent - 1) * max(stride, 0)
     return Geometry(
         kept=tuple(_merge([loop for swept, loop in by_memory if not swept]) or unit),
         swept=tuple(_merge([loop for swept, loop in (loops if in_order else by_memory) if swept]) or unit),
         column=bool(by_memory) and not by_memory[-1][0],
         offsets=tuple(view.offset // unit for view, unit in zip(views, units)),
         bytewise=bytewise,
-        reach=max(math.prod(problem.shape), *(view.bounds()[1] // unit for view, unit in zip(views, units))),
+        reach=max(math.prod(problem.shape), *(end // unit for end, unit in zip(ends, units))),
+        lookups=tuple((slot, stride // units[slot]) for slot, _, stride in problem.lookups),
     )

@@ -28,7 +28,7 @@ def _power_of_two(at_least: float) -> int:
 
 def _looping(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """Split rows if they are too few to fill the device, or too long for one workgroup."""
-    if not formula.reduces:
+    if not formula.reduces or formula.chains:
         return schedule
     team = _looping_team(formula, geometry, schedule, target)
     turns = row_slots(geometry, schedule) / (team * schedule.unroll)

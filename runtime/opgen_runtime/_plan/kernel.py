@@ -11,6 +11,7 @@ from .problems import Formula
 
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
 NARROW_REACH = 2**31 - 2**20
+MAX_WIDTH = 16  # Of a GPU kernel's vectors.
 
 # resident: a row is loaded once and stays in registers.
 # staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
@@ -96,6 +97,8 @@ def is_uniform(geometry: Geometry, operand: int) -> bool:
 def is_adjacent(geometry: Geometry, operand: int, column: bool) -> bool:
     inner = geometry.inner(column)
     plain = not inner.jumps[operand] and not geometry.bytewise[operand]
+    # A looked-up vector must be as well aligned wherever the index points.
+    plain = plain and not any(slot == operand and stride % MAX_WIDTH for slot, stride in geometry.lookups)
     return plain and (inner.strides[operand] == 1 or inner.extent == 1)
 
 
@@ -111,7 +114,8 @@ def is_dense(geometry: Geometry, operand: int) -> bool:
     """Whether rows follow each other without a gap."""
     (rows, *more), (row, *others) = geometry.kept, geometry.swept
     follows = rows.extent == 1 or (rows.strides[operand] == row.extent and not rows.jumps[operand])
-    return not more and not others and follows and is_adjacent(geometry, operand, False)
+    fixed = operand not in dict(geometry.lookups)
+    return not more and not others and follows and fixed and is_adjacent(geometry, operand, False)
 
 
 def phase(geometry: Geometry, operand: int, schedule: Schedule) -> tuple[int, ...]:
@@ -184,6 +188,8 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     schedule = kernel.schedule
     if len(geometry.kept) > kernel.kept_rank or len(geometry.swept) > kernel.swept_rank:
         return "the call has more axes that cannot be merged"
+    if schedule.mode == "split" and kernel.formula.chains:
+        return "one reduction needs another, so a row cannot be split"
     if geometry.reach > NARROW_REACH and not kernel.wide:
         return "the call needs 64-bit indices"
     for operand, slot in enumerate(kernel.formula.slots):
@@ -240,7 +246,7 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
 
 def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
     """A kernel for any extents, strides and offsets of up to `rank` axes, with the geometry's blocks."""
-    mode: Mode = "split" if formula.reduces else "stream"
+    mode: Mode = "split" if formula.reduces and not formula.chains else "stream"
     threads, width = (min(256, target.max_threads), 1) if target.is_gpu else (1, target.lanes)
     accesses = tuple(
         Access("strided", slot.role == "result", geometry.bytewise[n], operand_blocks(geometry, n))

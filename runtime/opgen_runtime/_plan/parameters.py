@@ -14,7 +14,7 @@ from .problems import Problem
 from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
 
-# A partial result has at most four fields of eight bytes, each in a region of its own.
+# Each field of a partial result has a region of its own: four for a built-in, two for each fused reduction.
 STATE_FIELDS = 4
 FIELD_BYTES = 8
 # However small a size limit is, a call makes no more launches than this.
@@ -107,7 +107,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     chunk = round_up(ceil_div(slots, spread.splits), turn)
     splits = ceil_div(slots, chunk)
     groups = tiles * splits
-    state_bytes = STATE_FIELDS * FIELD_BYTES
+    state_bytes = max(STATE_FIELDS, 2 * sum(map(len, kernel.formula.passes))) * FIELD_BYTES
     if kernel.formula.family == "top_k" and schedule.mode == "split":
         chunk, splits, groups, tiles, state_bytes = block_launch(kernel, rows, slots, spread, target)
     lines = geometry.length // line_length(geometry, schedule)

@@ -29,7 +29,7 @@ class Formula(NamedTuple):
     """All that decides a result, and nothing that decides the speed. Bundles find kernels by it.
 
     `family` names the module of `opgen._lower.programs` that states the arithmetic, and `op` its function.
-    `options` holds only strings, numbers and tuples. `revisits` says that outputs need the reduction.
+    `options` holds only strings, numbers and tuples. `revisits` says that the row is swept more than once.
     """
 
     family: str
@@ -39,6 +39,16 @@ class Formula(NamedTuple):
     scalars: tuple[tuple[str, str], ...]
     reduces: bool
     revisits: bool
+
+    @property
+    def passes(self) -> tuple[tuple[int, ...], ...]:
+        """Of a fused formula: the reducing steps that each sweep of a row works out."""
+        return self.options[2] if self.family == "fused" else ()
+
+    @property
+    def chains(self) -> bool:
+        """Whether one reduction needs another, so that workgroups cannot share a row."""
+        return len(self.passes) > 1
 
 
 class Operand(NamedTuple):
@@ -70,6 +80,14 @@ class Binding(NamedTuple):
         return max((at + length for _, _, at, length in self.packed), default=0)
 
 
+class Lookup(NamedTuple):
+    """An axis of a slot's array along which the kernel computes the index. The stride counts bytes."""
+
+    slot: int
+    extent: int
+    stride: int
+
+
 class Problem(NamedTuple):
     """One launch. `views` has one entry for each slot, broadcast to `shape`."""
 
@@ -81,6 +99,7 @@ class Problem(NamedTuple):
     scalars: tuple[Scalar, ...]
     size_limit: int | None
     light: bool  # A few instructions an element.
+    lookups: tuple[Lookup, ...] = ()
 
 
 class Plan(NamedTuple):

@@ -1,0 +1,91 @@
+"""From a call that NumPy hands to a traced value, to the code that traces it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._errors import InvalidArgument
+from .composites import COMPOSITES, COMPOSITE_UFUNCS
+from .indexing import GATHERS
+from .promotion import not_elementwise, numpy_dtype, unsupported
+from .rearranging import REARRANGEMENTS
+from .reductions import REDUCTIONS, accumulate, reduce
+from .recorder import Trace, Value
+
+ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS
+FUNCTIONS = COMPOSITES | ON_ARRAYS
+
+_signature = functools.cache(inspect.signature)
+
+
+def _spread(function: Callable) -> Callable:
+    """As methods, these take the parts of a tuple one by one too."""
+    return lambda x, *parts, **options: function(x, *([parts] if len(parts) > 1 else parts), **options)
+
+
+_ALIKE = "all any argmax argmin cumsum max mean min prod ravel repeat round squeeze std sum swapaxes take var"
+METHODS: dict[str, Callable] = {
+    **{name: getattr(np, name) for name in _ALIKE.split()},
+    "reshape": _spread(np.reshape),
+    "transpose": _spread(np.transpose),
+    "flatten": lambda x, order="C": np.ravel(x, order).copy(),
+    "clip": lambda x, min=None, max=None, out=None: np.clip(x, min, max, out=out),
+    "conj": lambda x: x,
+}
+
+
+def _into(out: Any, result: Any) -> Any:
+    if out is None:
+        return result
+    if not isinstance(out, Value):
+        raise InvalidArgument(
+            "the function writes a traced value into a real array. Write total = total + x for total += x, "
+            "or make the array from a traced one, as np.zeros_like(x) does"
+        )
+    return out.assign(result)  # type: ignore[attr-defined]
+
+
+def _invoke(name: str, implementation: Callable, trace: Trace, arguments: tuple, options: dict) -> Any:
+    try:
+        return implementation(trace, *arguments, **options)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        allowed = ", ".join(list(_signature(implementation).parameters)[1:])
+        raise unsupported(f"{name} with arguments other than {allowed}") from None
+
+
+def call_function(trace: Trace, function: Callable, arguments: tuple, options: dict) -> Any:
+    name = f"np.{function.__name__}"
+    if function not in FUNCTIONS:
+        raise unsupported(name)
+    if trace.is_elementwise and function in ON_ARRAYS:
+        raise not_elementwise(name)
+    options = dict(options)
+    out = options.pop("out", None)
+    return _into(out, _invoke(name, FUNCTIONS[function], trace, arguments, options))
+
+
+def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, operands: tuple, options: dict) -> Any:
+    if method == "__call__" and not options and ufunc not in COMPOSITE_UFUNCS:
+        return trace.apply(ufunc, *operands)
+    name, (out, *more) = f"np.{ufunc.__name__}", options.pop("out", [None])
+    if method != "__call__":
+        if trace.is_elementwise:
+            raise not_elementwise(f"{name}.{method}")
+        if method not in ("reduce", "accumulate"):
+            raise unsupported(f"{name}.{method}")
+        implementation: Callable = reduce if method == "reduce" else accumulate
+        return _into(out, _invoke(f"{name}.{method}", implementation, trace, (ufunc, *operands), options))
+    mask, dtype = options.pop("where", True), options.pop("dtype", None)
+    is_composite = ufunc in COMPOSITE_UFUNCS
+    if options or more or (out is None and mask is not True) or (is_composite and dtype is not None):
+        raise unsupported(f"{name} with {', '.join(options) or 'such an out, where or dtype'}=")
+    if is_composite:
+        result = COMPOSITE_UFUNCS[ufunc](trace, *operands)
+    else:
+        result = trace.apply(ufunc, *operands, dtype=None if dtype is None else numpy_dtype("dtype", dtype))
+    return _into(out, result if mask is True else trace.where(mask, _into(out.copy(), result), out))

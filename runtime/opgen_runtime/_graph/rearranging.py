@@ -1,0 +1,238 @@
+"""NumPy's functions that move elements, on traced values."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._arrays import Shape, shape_text
+from .._errors import InvalidArgument
+from . import shapes
+from .arguments import axes_of, axis_of, integer, integers, shape_of, spread
+from .nodes import Node, check_element_type
+from .promotion import numpy_dtype, promoted, unsupported
+from .recorder import Trace, Value
+
+
+def _own(trace: Trace, a: Any) -> Any:
+    return a if isinstance(a, Value) and a.trace is trace else trace.value(a)
+
+
+def _only_splits(old: Shape, new: Shape) -> bool:
+    """Then NumPy's reshape gives a view, whatever the strides."""
+    return set(itertools.accumulate(old, int.__mul__)) <= {1, *itertools.accumulate(new, int.__mul__)}
+
+
+def reshaped(x: Any, shape: Shape) -> Any:
+    put = (lambda old, new: shapes.reshape(new, old.shape)) if _only_splits(x.shape, shape) else None
+    return x.aliased(lambda it: shapes.reshape(it, shape), put)
+
+
+def _reshape(trace: Trace, a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    wanted = integers("an extent", shape)
+    known = math.prod(extent for extent in wanted if extent >= 0)
+    free = sum(extent < 0 for extent in wanted)
+    full = tuple(extent if extent >= 0 else a.size // max(known, 1) for extent in wanted)
+    if free > 1 or (free and not known) or math.prod(full) != a.size:
+        raise InvalidArgument(f"the shape {shape_text(a.shape)} cannot be reshaped to {wanted}")
+    if order not in ("C", "F"):
+        raise unsupported(f"order={order!r}, which depends on the memory's layout,")
+    result = reshaped(a, full) if order == "C" else reshaped(a.T, full[::-1]).T
+    return result.copy() if copy else result
+
+
+def _transpose(trace: Trace, a: Any, axes: Any = None) -> Any:
+    order = tuple(reversed(range(a.ndim))) if axes is None else axes_of(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise InvalidArgument(f"the axes {axes} are no order of the {a.ndim} axes of the array")
+    return a.aliased(
+        lambda it: shapes.transpose(it, order), lambda _, new: shapes.transpose(new, shapes.inverse(order))
+    )
+
+
+def _swapaxes(trace: Trace, a: Any, axis1: Any, axis2: Any) -> Any:
+    first, second = axis_of(axis1, a.ndim), axis_of(axis2, a.ndim)
+    return _transpose(trace, a, [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)])
+
+
+def _moveaxis(trace: Trace, a: Any, source: Any, destination: Any) -> Any:
+    sources, destinations = axes_of(source, a.ndim), axes_of(destination, a.ndim)
+    if len(sources) != len(destinations):
+        raise InvalidArgument("source and destination must name as many axes")
+    moved, others = dict(zip(destinations, sources)), (axis for axis in range(a.ndim) if axis not in sources)
+    return _transpose(trace, a, [moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
+
+
+def _squeeze(trace: Trace, a: Any, axis: Any = None) -> Any:
+    axes = [it for it in axes_of(axis, a.ndim) if axis is not None or a.shape[it] == 1]
+    if any(a.shape[it] != 1 for it in axes):
+        raise InvalidArgument(f"axis {axis} of the shape {shape_text(a.shape)} cannot be squeezed: its extent is not 1")
+    return reshaped(a, tuple(extent for it, extent in enumerate(a.shape) if it not in axes))
+
+
+def _expand_dims(trace: Trace, a: Any, axis: Any) -> Any:
+    rank, extents = a.ndim + len(integers("axis", axis)), iter(a.shape)
+    axes = axes_of(axis, rank)
+    return reshaped(a, tuple(1 if it in axes else next(extents) for it in range(rank)))
+
+
+def _read_only(old: Node, new: Node) -> NoReturn:
+    raise InvalidArgument("a broadcast array is read-only; take a .copy() before writing into it")
+
+
+def _broadcast_to(trace: Trace, array: Any, shape: Any, subok: bool = False) -> Any:
+    return _own(trace, array).aliased(lambda it: spread(it, shape_of(shape)), _read_only)
+
+
+def _broadcast_arrays(trace: Trace, *args: Any, subok: bool = False) -> Any:
+    arrays = [_own(trace, it) for it in args]
+    return tuple(_broadcast_to(trace, it, shapes.common_shape(it.shape for it in arrays)) for it in arrays)
+
+
+def _along(x: Any, axis: int, part: Any) -> Any:
+    return x[(slice(None),) * axis + (part, ...)]
+
+
+def _flip(trace: Trace, m: Any, axis: Any = None) -> Any:
+    axes = axes_of(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if it in axes else 1) for it in range(m.ndim))]
+
+
+def _array_split(trace: Trace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list:
+    axis = axis_of(axis, ary.ndim)
+    if np.ndim(indices_or_sections):
+        cuts = list(integers("an index", indices_or_sections))
+    elif (count := integer("the number of sections", indices_or_sections)) > 0:
+        size, longer = divmod(ary.shape[axis], count)
+        cuts = [place * size + min(place, longer) for place in range(1, count)]
+    else:
+        raise InvalidArgument(f"the number of sections must be at least 1, not {count}")
+    return [_along(ary, axis, slice(*ends)) for ends in itertools.pairwise([None, *cuts, None])]
+
+
+def _split(trace: Trace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list:
+    parts = _array_split(trace, ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+        raise InvalidArgument(f"axis {axis} of {shape_text(ary.shape)} does not split into {len(parts)} equal parts")
+    return parts
+
+
+def _concatenate(trace: Trace, arrays: Sequence[Any], axis: Any = 0, *, dtype: Any = None) -> Any:
+    parts = [trace.node(it) for it in arrays]
+    parts = [shapes.reshape(it, (it.size,)) for it in parts] if axis is None else parts
+    axis = axis_of(axis or 0, len(parts[0].shape))
+    if len({(len(it.shape), shapes.replaced(it.shape, axis)) for it in parts}) > 1:
+        listed = ", ".join(shape_text(it.shape) for it in parts)
+        raise InvalidArgument(f"the shapes {listed} cannot be joined: they must be equal except along axis {axis}")
+    try:
+        kind = np.result_type(*(it.dtype for it in parts)) if dtype is None else numpy_dtype("dtype", dtype)
+    except TypeError as error:
+        raise InvalidArgument(f"NumPy cannot join these arrays: {error}") from None
+    check_element_type("the joined array", kind)
+    parts = [trace.node(trace.wrap(it), kind) if kind.names else promoted(it, kind) for it in parts]
+    return trace.wrap(shapes.concatenate(parts, axis))
+
+
+def _stack(trace: Trace, arrays: Sequence[Any], axis: Any = 0, *, dtype: Any = None) -> Any:
+    parts = [_expand_dims(trace, _own(trace, it), integer("axis", axis)) for it in arrays]
+    return _concatenate(trace, parts, axis, dtype=dtype)
+
+
+def _at_least(trace: Trace, a: Any, rank: int) -> Any:
+    a = _own(trace, a)
+    return reshaped(a, (1,) * (rank - a.ndim) + a.shape)
+
+
+def _hstack(trace: Trace, tup: Sequence[Any], *, dtype: Any = None) -> Any:
+    parts = [_at_least(trace, it, 1) for it in tup]
+    return _concatenate(trace, parts, int(parts[0].ndim > 1), dtype=dtype)
+
+
+def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Any:
+    if np.ndim(repeats):
+        raise unsupported("np.repeat with a count for each element")
+    a = np.ravel(a) if axis is None else a
+    axis, (count,) = axis_of(axis or 0, a.ndim), shape_of(repeats)
+    each = spread(_expand_dims(trace, a, axis + 1).node, shapes.replaced(a.shape, axis, a.shape[axis], count))
+    return trace.wrap(shapes.reshape(each, shapes.replaced(a.shape, axis, a.shape[axis] * count)))
+
+
+def _tile(trace: Trace, A: Any, reps: Any) -> Any:  # noqa: N803
+    a = _at_least(trace, A, len(shape_of(reps)))
+    pairs = list(zip((1,) * (a.ndim - len(shape_of(reps))) + shape_of(reps), a.shape))
+    each = spread(_expand_dims(trace, a, range(0, 2 * a.ndim, 2)).node, tuple(itertools.chain(*pairs)))
+    return trace.wrap(shapes.reshape(each, tuple(map(math.prod, pairs))))
+
+
+def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return _roll(trace, np.ravel(a), shift, 0).reshape(a.shape).copy()
+    for steps, along in np.broadcast(integers("shift", shift), integers("axis", axis)):
+        along = axis_of(along, a.ndim)
+        a = _concatenate(trace, _array_split(trace, a, [-steps % max(1, a.shape[along])], along)[::-1], along)
+    return a
+
+
+def _pad(trace: Trace, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    if mode != "constant" or np.ndim(constant_values):
+        raise unsupported("np.pad with anything but one constant")
+    x, value = array.node, trace.node(constant_values, array.dtype)
+    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2))):
+        before, after = (spread(value, shapes.replaced(x.shape, axis, it)) for it in shape_of(widths))
+        x = shapes.concatenate([before, x, after], axis)
+    return trace.wrap(x)
+
+
+def _diff(trace: Trace, a: Any, n: int = 1, axis: Any = -1) -> Any:
+    axis, difference = axis_of(axis, a.ndim), np.not_equal if a.dtype == bool else np.subtract
+    for _ in range(*shape_of(n)):
+        a = difference(_along(a, axis, slice(1, None)), _along(a, axis, slice(-1)))
+    return a
+
+
+def _triangle(keeps: np.ufunc) -> Callable[..., Any]:
+    def triangle(trace: Trace, m: Any, k: int = 0) -> Any:
+        rows, columns = (trace.wrap(shapes.iota(m.shape[axis])) for axis in (-min(2, m.ndim), -1))
+        return np.where(keeps(columns, rows[:, None] + k), m, trace.value(0, m.dtype))
+
+    return triangle
+
+
+REARRANGEMENTS: dict[Callable, Callable[..., Any]] = {
+    np.shape: lambda trace, a: a.shape,
+    np.ndim: lambda trace, a: a.ndim,
+    np.size: lambda trace, a, axis=None: math.prod(a.shape[it] for it in axes_of(axis, a.ndim)),
+    np.reshape: _reshape,
+    np.ravel: lambda trace, a, order="C": _reshape(trace, a, a.size, order).aliased(lambda it: it, None),
+    np.transpose: _transpose,
+    np.matrix_transpose: lambda trace, x: x.mT,
+    np.swapaxes: _swapaxes,
+    np.moveaxis: _moveaxis,
+    np.squeeze: _squeeze,
+    np.expand_dims: _expand_dims,
+    np.atleast_1d: lambda trace, a: _at_least(trace, a, 1),
+    np.atleast_2d: lambda trace, a: _at_least(trace, a, 2),
+    np.broadcast_to: _broadcast_to,
+    np.broadcast_arrays: _broadcast_arrays,
+    np.flip: _flip,
+    np.flipud: lambda trace, m: _flip(trace, m, 0),
+    np.fliplr: lambda trace, m: _flip(trace, m, 1),
+    np.split: _split,
+    np.array_split: _array_split,
+    np.concatenate: _concatenate,
+    np.stack: _stack,
+    np.hstack: _hstack,
+    np.vstack: lambda trace, tup, *, dtype=None: _concatenate(
+        trace, [_at_least(trace, it, 2) for it in tup], dtype=dtype
+    ),
+    np.repeat: _repeat,
+    np.tile: _tile,
+    np.roll: _roll,
+    np.pad: _pad,
+    np.diff: _diff,
+    np.tril: _triangle(np.less_equal),
+    np.triu: _triangle(np.greater_equal),
+    np.outer: lambda trace, a, b: np.ravel(_own(trace, a))[:, None] * np.ravel(_own(trace, b)),
+}

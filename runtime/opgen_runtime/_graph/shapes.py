@@ -1,0 +1,154 @@
+"""Building the nodes that move or reduce elements. The caller has checked the arguments."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._arrays import DTYPES, Shape
+from .nodes import VIEWS, Node, common_shape, node
+
+INDEX = DTYPES["s64"]
+Ranges = tuple[range, ...]
+
+
+def _fieldwise(build: Callable[..., Node]) -> Callable[..., Node]:
+    """A record's fields move together."""
+
+    @functools.wraps(build)
+    def each(x: Node, *others: Any) -> Node:
+        if x.op != "record":
+            return build(x, *others)
+        return node("record", x.dtype, *(build(broadcast(field, x.shape), *others) for field in x.args))
+
+    return each
+
+
+def replaced(items: tuple, axis: int, *new: Any) -> tuple:
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def iota(extent: int) -> Node:
+    """0, 1, 2, ..."""
+    return node("iota", INDEX, shape=(extent,))
+
+
+def positions(shape: Shape, axis: int) -> Node:
+    """Each element's index along an axis, ready to broadcast to the shape."""
+    return reshape(iota(shape[axis]), replaced((1,) * len(shape), axis, shape[axis]))
+
+
+@_fieldwise
+def broadcast(x: Node, shape: Shape) -> Node:
+    x = x.args[0] if x.op == "broadcast" else x
+    return x if x.shape == shape else node("broadcast", x.dtype, x, shape=shape)
+
+
+@_fieldwise
+def reshape(x: Node, shape: Shape) -> Node:
+    x = x.args[0] if x.op == "reshape" else x
+    return x if x.shape == shape else node("reshape", x.dtype, x, shape=shape)
+
+
+@_fieldwise
+def transpose(x: Node, order: Shape) -> Node:
+    if order == tuple(range(len(order))):
+        return x
+    return node("transpose", x.dtype, x, detail=order, shape=tuple(x.shape[axis] for axis in order))
+
+
+def inverse(order: Shape) -> Shape:
+    return tuple(map(order.index, range(len(order))))
+
+
+def whole(shape: Shape) -> Ranges:
+    return tuple(map(range, shape))
+
+
+def as_slices(ranges: Ranges) -> tuple[slice, ...]:
+    return tuple(slice(it.start, it.stop if it.stop >= 0 else None, it.step) if it else slice(0, 0, 1) for it in ranges)
+
+
+def piece_ranges(parts: Sequence[Node], axis: int) -> list[range]:
+    """Where each part of a concatenation lies."""
+    ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [range(*pair) for pair in itertools.pairwise(ends)]
+
+
+@_fieldwise
+def sliced(x: Node, ranges: Ranges) -> Node:
+    """`ranges` has the indices that each axis keeps."""
+    if ranges == whole(x.shape):
+        return x
+    shape = tuple(map(len, ranges))
+    if x.op == "concatenate" and 0 not in shape and ranges[x.detail].step == 1:
+        axis, kept = x.detail, ranges[x.detail]
+        insides = [
+            range(max(kept.start - at.start, 0), min(kept.stop - at.start, len(at)))
+            for at in piece_ranges(x.args, axis)
+        ]
+        return concatenate([sliced(it, replaced(ranges, axis, own)) for it, own in zip(x.args, insides) if own], axis)
+    return node("slice", x.dtype, x, detail=ranges, shape=shape)
+
+
+def along(x: Node, axis: int, indices: range) -> Node:
+    return sliced(x, replaced(whole(x.shape), axis, indices))
+
+
+def concatenate(parts: Sequence[Node], axis: int) -> Node:
+    first = parts[0]
+    if first.op == "record":
+        columns = zip(*([broadcast(field, part.shape) for field in part.args] for part in parts))
+        return node("record", first.dtype, *(concatenate(column, axis) for column in columns))
+    nested = (part.args if part.op == "concatenate" and part.detail == axis else [part] for part in parts)
+    parts = [part for part in itertools.chain(*nested) if part.shape[axis]] or [first]
+    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
+    return parts[0] if len(parts) == 1 else node("concatenate", first.dtype, *parts, detail=axis, shape=shape)
+
+
+def updated(x: Node, ranges: Ranges, value: Node) -> Node:
+    """`x` with `value` in place of `sliced(x, ranges)`, as concatenations."""
+    if value.size == 0:
+        return x
+    axis = next((axis for axis, it in enumerate(ranges) if it != range(x.shape[axis])), None)
+    if axis is None:
+        return value
+    own, extent, count = ranges[axis], x.shape[axis], len(ranges[axis])
+    if own.step < 0:
+        return updated(x, replaced(ranges, axis, own[::-1]), along(value, axis, range(count)[::-1]))
+    step = own.step if count > 1 else 1
+    phase = own.start % step
+    start, stop = own.start - phase, own.start - phase + count * step
+    if stop > extent:  # The last stride is cut short.
+        for part in (slice(-1), slice(-1, None)):
+            x = updated(x, replaced(ranges, axis, own[part]), along(value, axis, range(count)[part]))
+        return x
+    region = along(x, axis, range(start, stop))
+    if step == 1:
+        middle = updated(region, replaced(ranges, axis, range(count)), value)
+    else:
+        strides = reshape(region, replaced(region.shape, axis, count, step))
+        value = reshape(value, replaced(value.shape, axis, count, 1))
+        inner = replaced(ranges, axis, range(count), range(phase, phase + 1))
+        middle = reshape(updated(strides, inner, value), region.shape)
+    return concatenate([along(x, axis, range(start)), middle, along(x, axis, range(stop, extent))], axis)
+
+
+@_fieldwise
+def gather(x: Node, indices: Node, axis: int) -> Node:
+    """As `np.take_along_axis`. An index out of range gives NaN, or 0 for integers."""
+    shape = common_shape([replaced(x.shape, axis, 1), indices.shape])
+    return node("gather", x.dtype, x, indices, detail=axis, shape=shape)
+
+
+def reduced(op: str, x: Node, axes: Shape, correction: float = 0) -> Node:
+    """A mean divides by the count less `correction`."""
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    return node(op, INDEX if op.startswith("arg") else x.dtype, x, detail=(axes, correction), shape=shape)
+
+
+def viewed(x: Node) -> Node:
+    """What a chain of views shows."""
+    while x.op in VIEWS:
+        x = x.args[0]
+    return x

@@ -1,0 +1,26 @@
+"""Arguments and results nested in tuples, lists and dicts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# None for a leaf; else the container's type, its keys if it has any, and the structure of each member.
+Structure = Any
+
+
+def flattened(tree: Any, leaves: list, is_leaf: Callable[[Any], bool] = lambda it: False) -> Structure:
+    """Appends the leaves."""
+    kind = type(tree)
+    is_named = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    if not (kind in (tuple, list, dict) or is_named) or is_leaf(tree):
+        leaves.append(tree)
+        return None
+    keys, members = (tuple(tree), tree.values()) if kind is dict else (None, tree)
+    return kind, keys, tuple([flattened(member, leaves, is_leaf) for member in members])
+
+
+def nested(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, inner = structure
+    members = [nested(it, leaves) for it in inner]
+    return dict(zip(keys, members)) if kind is dict else kind(members) if kind in (tuple, list) else kind(*members)

@@ -32,7 +32,7 @@ class Program:
         self.options = formula.options
         self.passes: list[Pass] = []
         self.state: list[Value] = []
-        self._last_pass_start = 0
+        self.last_pass_start = 0
         self.stores: dict[int, Value] = {}
         self._operands = {slot.name: number for number, slot in enumerate(formula.slots)}
 
@@ -77,7 +77,7 @@ class Program:
 
     def reduce(self, reducer: Reducer, *terms: Value) -> list[Value]:
         """The reducer's state once it has seen the terms of a whole row."""
-        first = self._last_pass_start = len(self.state)
+        first = self.last_pass_start = len(self.state)
         self.passes.append(Pass(reducer, terms))
         self.state += [Value("reduced", (), it.type, field) for field, it in enumerate(reducer.lift(terms), first)]
         return self.state[first:]
@@ -90,7 +90,7 @@ class Program:
         return {number: it for number, it in self.stores.items() if self.formula.slots[number].role == role}
 
     def _is_late(self, value: Value) -> bool:
-        return any(leaf.op == "reduced" and leaf.attr >= self._last_pass_start for leaf in leaves([value]))
+        return any(leaf.op == "reduced" and leaf.attr >= self.last_pass_start for leaf in leaves([value]))
 
     @property
     def early_outputs(self) -> dict[int, Value]:

@@ -1,0 +1,122 @@
+"""Restating a Graph in the operations that kernels have.
+
+Every choice that affects a result's bits is made here, from the graph's structure alone, so that it does not matter
+how the graph is cut afterwards. Beside the Graph's own, the operations are `number` (a run-time value that the
+shapes decide), `pick` (a gather whose indices are in range), `exp_nonpositive`, and quicker divisions.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays import DTYPES, is_float
+from .._graph import APPROXIMATE, REDUCERS, Node, constant, held_as, node, rebuilt, shapes
+
+BOOL, INDEX = DTYPES["bool"], shapes.INDEX
+# A concatenation of more parts is stored before it is used.
+MAX_SELECTED = 4
+
+
+def number(value: Any, dtype: np.dtype = INDEX) -> Node:
+    return node("number", dtype, detail=value)
+
+
+def _where(condition: Node, if_true: Node, if_false: Node) -> Node:
+    return node("where", if_true.dtype, condition, if_true, if_false)
+
+
+def _less(a: Node, b: Node) -> Node:
+    return node("less", BOOL, a, b)
+
+
+def _pick(x: Node, indices: Node, axis: int) -> Node:
+    shape = shapes.common_shape([shapes.replaced(x.shape, axis, 1), indices.shape])
+    return node("pick", x.dtype, x, indices, detail=axis, shape=shape)
+
+
+def _gather(it: Node) -> Node:
+    (x, indices), extent = it.args, it.args[0].shape[it.detail]
+    missing = constant(math.nan if is_float(it.dtype) else 0, it.dtype)
+    if not extent:
+        return shapes.broadcast(missing, it.shape)
+    at, zero = indices if indices.dtype == INDEX else node("astype", INDEX, indices), constant(0, INDEX)
+    if indices.dtype.kind == "i":
+        at = _where(_less(at, zero), node("add", INDEX, at, number(extent)), at)
+    inside = node("bitwise_and", BOOL, node("less_equal", BOOL, zero, at), _less(at, number(extent)))
+    return _where(inside, _pick(x, _where(inside, at, zero), it.detail), missing)
+
+
+def _selection(it: Node) -> Node:
+    """A concatenation as a choice among its parts, by blocks as long as their extents allow, so vectors stay whole."""
+    axis, ranges = it.detail, shapes.piece_ranges(it.args, it.detail)
+    block = math.gcd(*map(len, ranges))
+    at = shapes.positions(shapes.replaced(it.shape, axis, it.shape[axis] // block, block), axis)
+    chosen = None
+    for part, own in zip(reversed(it.args), reversed(ranges)):
+        start, count = own.start // block, len(own) // block
+        part = shapes.reshape(part, shapes.replaced(part.shape, axis, count, block))
+        if it.shape[axis] > block * len(ranges):
+            within = node("maximum", INDEX, node("subtract", INDEX, at, number(start)), constant(0, INDEX))
+            part = _pick(part, node("minimum", INDEX, within, number(count - 1)), axis)
+        chosen = part if chosen is None else _where(_less(at, number(start + count)), part, chosen)
+    assert chosen is not None
+    return shapes.reshape(chosen, it.shape)
+
+
+def _log_sum_exp(x: Node, axes: tuple[int, ...]) -> Node:
+    """The terms below the maximum have a sum of their own: log1p of it is accurate where the log of all is not."""
+    kind, top = x.dtype, shapes.reduced("max", x, axes)
+    shift, zero = node("subtract", kind, x, top), constant(0, kind)
+    term = node("exp_nonpositive", kind, shift)
+    total, below = (shapes.reduced("sum", it, axes) for it in (term, _where(_less(shift, zero), term, zero)))
+    others = _where(_less(total, constant(1.5, kind)), below, node("subtract", kind, total, constant(1, kind)))
+    return _where(node("isfinite", BOOL, top), node("add", kind, top, node("log1p", kind, others)), top)
+
+
+def _reduction(it: Node) -> Node:
+    (x,), (axes, correction) = it.args, it.detail
+    count = math.prod(x.shape[axis] for axis in axes)
+    if it.op == "mean":
+        total = shapes.reduced("sum", x, axes) if count else shapes.broadcast(constant(0, x.dtype), it.shape)
+        return node("divide", it.dtype, total, number(max(count - correction, 0), held_as(it.dtype)))
+    if it.op == "logsumexp":
+        return _log_sum_exp(x, axes)
+    if it.op in ("argmax", "argmin"):
+        along = tuple(extent if axis in axes else 1 for axis, extent in enumerate(x.shape))
+        return it.with_args([x, shapes.reshape(shapes.iota(count), along)])
+    return it
+
+
+def _is_below_its_maximum(x: Node) -> bool:
+    return x.op == "subtract" and x.args[1].op == "max" and x.args[1].args == x.args[:1]
+
+
+def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
+    """`selects` turns concatenations of a few parts into choices."""
+    # Those that a row shares, and those whose last bit is arbitrary anyway.
+    shared: set[Node] = set()
+    inexact: set[Node] = set()
+
+    def replace(it: Node) -> Node:
+        new = it
+        if it.op in REDUCERS:
+            new = _reduction(it)
+        elif it.op == "gather":
+            new = _gather(it)
+        elif it.op == "concatenate" and selects and len(it.args) <= MAX_SELECTED:
+            new = _selection(it)
+        elif it.op == "exp" and _is_below_its_maximum(it.args[0]):
+            new = node("exp_nonpositive", it.dtype, *it.args)
+        elif it.op == "divide":
+            by_shared = it.args[1] in shared and it.args[0] not in shared
+            new = node("quick_" * (not inexact.isdisjoint(it.args)) + "divide" + "_by" * by_shared, it.dtype, *it.args)
+        if it.op in (*REDUCERS, "scalar", "constant") or (it.args and shared.issuperset(it.args)):
+            shared.add(new)
+        is_approximate = it.op in (*APPROXIMATE, "sqrt", "logsumexp") and it.args[-1].op != "constant"
+        if is_float(it.dtype) and (is_approximate or (it.op != "astype" and not inexact.isdisjoint(it.args))):
+            inexact.add(new)
+        return new
+
+    return rebuilt(results, replace)

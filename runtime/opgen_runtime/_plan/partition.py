@@ -1,0 +1,295 @@
+"""From a Graph to a Plan: which values are stored, which share a kernel, and in what order the kernels run."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
+from .._errors import InvalidArgument
+from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
+from .expansion import expanded
+from .formulas import problem_of
+from .groups import Group, Strategy, Unit, place
+from .ordered import cumsum_problems, top_k_problems
+from .problems import POSITION, Operand, Plan, Problem, problem
+from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
+from .tasks import ORDERED, Target, Task, Tasks, Unaligned, loads_of
+
+
+class Request(NamedTuple):
+    """`aliases` pairs each given output with the inputs that are the same array. `layouts` may fix new outputs'."""
+
+    results: tuple[Node, ...]
+    aliases: tuple[tuple[int, int], ...] = ()
+    strategy: Strategy = "fitted"
+    layouts: tuple[View | None, ...] = ()
+
+
+class _Ordered(Unit):
+    """A scan or a top-k, which has kernels of its own."""
+
+    def __init__(self, operation: Node, source: Node, walk: Walk) -> None:
+        super().__init__()
+        self.operation, self.source, self.walk = operation, source, walk
+
+
+def _copy(source: View, source_array: int, target: View, target_array: int) -> list[Problem]:
+    problems = []
+    for dtype, offset in fields(source.dtype):
+        ends = [it._replace(dtype=bits_dtype(dtype), offset=it.offset + offset) for it in (source, target)]
+        operands = [Operand("source", "input", ends[0], source_array), Operand("target", "output", ends[1], target_array)]
+        problems.append(problem("memory.copy", source.shape, operands, light=True))
+    return problems
+
+
+def _parts(value: Node, walk: Walk) -> Iterator[tuple[Node, Walk]]:
+    """A concatenation, perhaps reshaped or converted, is stored part by part."""
+    inner, casts = value, []
+    while inner.op in ("reshape", "astype"):
+        casts += [inner.dtype] * (inner.op == "astype")
+        inner = inner.args[0]
+    if inner.op == "concatenate":
+        whole, pieces = shapes.whole(inner.shape), shapes.piece_ranges(inner.args, inner.detail)
+        with contextlib.suppress(NoStrides):
+            ranges = [shapes.replaced(whole, inner.detail, it) for it in pieces]
+            walks = [moved(walk, Move("slice", inner.shape, it.shape, own)) for it, own in zip(inner.args, ranges)]
+            for part, own_walk in zip(inner.args, walks):
+                strides_over(own_walk, part.shape)
+            for part, own_walk in zip(inner.args, walks):
+                for dtype in reversed(casts):
+                    part = node("astype", dtype, part)
+                yield from _parts(part, own_walk)
+            return
+    yield value, walk
+
+
+def _stored_type(it: Node) -> np.dtype:
+    """A narrow float keeps the bits that it has as an intermediate, unless it has been rounded."""
+    shown = shapes.viewed(it)
+    while shown.op in ("max", "min", "top_k"):
+        shown = shapes.viewed(shown.args[0])
+    return it.dtype if shown.op in ("input", "astype", "view") else held_as(it.dtype)
+
+
+def _twin(it: Node) -> Node:
+    """A top-k's indices, from its values, or the other way round."""
+    op, dtype = ("top_k_indices", shapes.INDEX) if it.op == "top_k" else ("top_k", it.args[0].dtype)
+    return node(op, dtype, *it.args, detail=it.detail, shape=it.shape)
+
+
+class _Partition:
+    """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts."""
+
+    def __init__(
+        self, request: Request, inputs: tuple[View, ...], outputs: tuple[View, ...], copied: set[int], splits: bool
+    ) -> None:
+        self._request, self._inputs, self._outputs = request, inputs, outputs
+        self._arrays = [*inputs, *outputs]
+        self._before: list[Problem] = []
+        self._after: list[Problem] = []
+        self._stored: dict[Node, int] = {}
+        self._read = {n: self._copy_in(n) if n in copied else n for n in range(len(inputs))}
+        self._written = {n: self._copy_out(n) if self._arrays[n].blocks else n for n in self._output_numbers}
+        self._tasks = Tasks(self._view_of, request.strategy == "stepwise")
+        self._units: list[Unit] = []
+        self._makers: dict[Node, list[Unit]] = {}
+        self._group(*self._make_tasks(self._result_targets(splits)))
+
+    @property
+    def _output_numbers(self) -> range:
+        return range(len(self._inputs), len(self._inputs) + len(self._outputs))
+
+    def _temporary(self, view: View) -> int:
+        self._arrays.append(view)
+        return len(self._arrays) - 1
+
+    def _copy_in(self, array: int) -> int:
+        view = self._arrays[array]
+        plain = dense(view.shape, np.dtype([("", it) for it, _ in fields(view.dtype)], align=True))
+        copy = self._temporary(plain if view.dtype.names else dense(view.shape, view.dtype))
+        for field in range(len(fields(view.dtype))):
+            self._before += _copy(_field(view, field), array, _field(self._arrays[copy], field), copy)
+        return copy
+
+    def _copy_out(self, array: int) -> int:
+        view = self._arrays[array]
+        copy = self._temporary(dense(view.shape, view.dtype) if view.blocks else view.rebased())
+        self._after += _copy(self._arrays[copy], copy, view, array)
+        return copy
+
+    def _view_of(self, it: Node) -> View:
+        if it.op == "input":
+            return _field(self._arrays[self._read[it.detail[0]]], it.detail[1] or 0)
+        if it in self._stored:
+            return self._arrays[self._stored[it]]
+        if it.op == "iota":
+            return dense(it.shape, POSITION)
+        is_free = it.op not in (*REDUCERS, "reshape") and self._request.strategy != "stepwise"
+        return dense(it.shape, _stored_type(it), memory_order(it.shape, self._inputs) if is_free else None)
+
+    def _array_of(self, owner: int | Node) -> tuple[int | None, View]:
+        if isinstance(owner, int):
+            return self._written[owner], self._arrays[self._written[owner]]
+        if owner.op in ("input", "iota"):
+            return self._read[owner.detail[0]] if owner.op == "input" else None, self._view_of(owner)
+        if owner not in self._stored:
+            self._stored[owner] = self._temporary(self._view_of(owner))
+        return self._stored[owner], self._view_of(owner)
+
+    def _result_targets(self, splits: bool) -> list[tuple[Node, Target]]:
+        values, targets = [], []
+        for result, array in zip(self._request.results, self._output_numbers):
+            for place, value in enumerate(result.args if result.op == "record" else [result]):
+                view = _field(self._arrays[self._written[array]], place)
+                value = shapes.broadcast(value, view.shape)
+                for part, walk in (_parts(value, walk_of(view)) if splits else [(value, walk_of(view))]) if view.size else ():
+                    values.append(part)
+                    targets.append(Target(array, walk, view.dtype))
+        pairs = list(zip(expanded(values, selects=self._request.strategy != "stepwise"), targets))
+        used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
+        in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
+        for value, target in list(pairs):  # A scan or a top-k writes straight into its output.
+            is_exact = _stored_type(value) == value.dtype or (value.op == "cumsum" and value not in used)
+            is_whole = (view := self._array_of(target.owner)[1]).shape == value.shape and not view.dtype.names
+            if value.op in ORDERED and is_exact and is_whole and value not in self._stored and target.owner not in in_place:
+                self._stored[value] = self._written[target.owner]  # type: ignore[index]
+                pairs.remove((value, target))
+        return pairs
+
+    def _own_tasks(self, it: Node) -> list[Task]:
+        view = self._view_of(it)
+        if it.op != "concatenate":
+            return [self._tasks.make(it, Target(it, walk_of(view), view.dtype), is_own=True)]
+        parts = _parts(it, walk_of(view))
+        return [self._tasks.make(part, Target(it, walk, view.dtype), is_own=False) for part, walk in parts]
+
+    def _ordered(self, it: Node) -> _Ordered:
+        """Its input is read where it is, if strides reach it."""
+        (x,) = it.args
+        if it.op == "cumsum" and x.op == "astype" and x.dtype.itemsize == 8 and x.args[0].dtype.kind in "biu":
+            x = x.args[0] if x.dtype.kind in "iu" else x
+        shown = shapes.viewed(x)
+        if shown.op == "input" or shown.op in (*REDUCERS, *ORDERED):
+            load = self._tasks.make(x, Target(x, walk_of(dense(x.shape, POSITION)), x.dtype), is_own=False).value
+            with contextlib.suppress(NoStrides):
+                strides_over(load.detail[1], x.shape)
+                return _Ordered(it, *load.detail)
+        copy = node("positive", x.dtype, x) if x.op in ("iota", "scalar", "constant") else x
+        return _Ordered(it, copy, walk_of(self._view_of(copy)))
+
+    def _make_tasks(self, results: Sequence[tuple[Node, Target]]) -> tuple[dict[Node, list[Task] | _Ordered], list[Task]]:
+        last = [self._tasks.make(value, target, is_own=False) for value, target in results]
+        stored: dict[Node, list[Task] | _Ordered] = {}
+
+        def sources(it: Node) -> list[Node]:
+            if it.op in ("input", "iota"):
+                return []
+            work = stored[it] = self._ordered(it) if it.op in ORDERED else self._own_tasks(it)
+            return [work.source] if isinstance(work, _Ordered) else _sources(work)
+
+        order = [it for it in postorder([*self._stored, *_sources(last)], sources) if it in stored]
+        # What needs nothing comes first, so that sweeps which can run side by side meet in one group.
+        levels: dict[Node, int] = {}
+        for it in order:
+            work = stored[it]
+            needed = [work.source] if isinstance(work, _Ordered) else _sources(work)
+            levels[it] = 1 + max((levels.get(source, 0) for source in needed), default=0)
+        return {it: stored[it] for it in sorted(order, key=levels.__getitem__)}, last
+
+    def _group(self, stored: dict[Node, list[Task] | _Ordered], last: Sequence[Task]) -> None:
+        strategy = self._request.strategy
+        for it, work in stored.items():
+            if not isinstance(work, _Ordered):
+                self._makers[it] = [place(task, self._units, self._makers, strategy) for task in work]
+            elif it not in self._makers:
+                for maker in self._makers.get(work.source, ()):
+                    work.needs |= {maker, *maker.needs}
+                self._units.append(work)
+                self._makers |= {each: [work] for each in ([it] if it.op == "cumsum" else [it, _twin(it)])}
+        for task in last:
+            place(task, self._units, self._makers, strategy)
+        self._units.sort(key=lambda unit: len(unit.needs))
+
+    def _reads(self, unit: Unit) -> list[tuple[Node, Walk]]:
+        return [it.detail for it in unit.loads] if isinstance(unit, Group) else [(unit.source, unit.walk)]  # type: ignore[attr-defined]
+
+    def _is_safe_in_place(self, output: int, array: int) -> bool:
+        """Each element must be read for the last time by the thread that then overwrites it."""
+        shift, is_written = self._arrays[output].offset - self._arrays[array].offset, False
+        for unit in self._units:
+            reads = {walk for it, walk in self._reads(unit) if it.op == "input" and self._read[it.detail[0]] == array}
+            stores = [it for it in getattr(unit, "stores", ()) if it[1].owner == output]
+            own = {it.walk._replace(offset=it.walk.offset - shift) for _, it, per_row in stores if not per_row}
+            if reads and (is_written or (stores and (self._arrays[array].dtype.names or not reads <= own))):
+                return False
+            is_written = is_written or bool(stores)
+        return True
+
+    def _ordered_problems(self, unit: _Ordered) -> list[Problem]:
+        it, shape = unit.operation, unit.operation.args[0].shape
+        array, view = self._array_of(unit.source)
+        x = Operand("x", "input", View(shape, view.dtype, strides_over(unit.walk, shape), (), unit.walk.offset), array)
+        made = [it] if it.op == "cumsum" else sorted([it, _twin(it)], key=lambda each: each.op)
+        outputs = [Operand("y", "output", view, array) for array, view in map(self._array_of, made)]
+        return cumsum_problems(x, *outputs, it.detail) if it.op == "cumsum" else top_k_problems(x, *outputs, *it.detail)
+
+    def plan(self) -> Plan:
+        for output, array in self._request.aliases:
+            output += len(self._inputs)
+            if self._written[output] == output and not self._is_safe_in_place(output, array):
+                shift, self._written[output] = self._arrays[output].bounds()[0], self._copy_out(output)
+                for unit in self._units:
+                    for place, (value, target, per_row) in enumerate(getattr(unit, "stores", ())):
+                        if target.owner == output:
+                            walk = target.walk._replace(offset=target.walk.offset - shift)
+                            unit.stores[place] = value, target._replace(walk=walk), per_row  # type: ignore[attr-defined]
+        problems, read = list(self._before), {source for unit in self._units for source, _ in self._reads(unit)}
+        for unit in self._units:
+            if isinstance(unit, _Ordered):
+                problems += self._ordered_problems(unit)
+            elif isinstance(unit, Group):
+                stores = [it for it in unit.stores if isinstance(it[1].owner, int) or it[1].owner in read]
+                problems.append(problem_of(unit, stores, self._array_of, self._request.strategy == "stepwise"))
+        return Plan(self._outputs, (*problems, *self._after), tuple(self._arrays[self._output_numbers.stop :]))
+
+
+def _field(view: View, place: int) -> View:
+    dtype, offset = fields(view.dtype)[place]
+    return view._replace(dtype=dtype, offset=view.offset + offset)
+
+
+def _sources(tasks: Sequence[Task]) -> list[Node]:
+    return [it.detail[0] for it in loads_of([task.value for task in tasks])]
+
+
+def memory_order(shape: tuple[int, ...], inputs: Sequence[View]) -> tuple[int, ...] | None:
+    """A new array follows the first input of its shape."""
+    return next((view.order() for view in inputs if view.shape == shape), None)
+
+
+def _output(result: Node, given: View | None, inputs: Sequence[View]) -> View:
+    if given is None:
+        return dense(result.shape, result.dtype, memory_order(result.shape, inputs))
+    if (given.shape, given.dtype) != (result.shape, result.dtype):
+        found, wanted = (f"shape {shape_text(it.shape)} and type {dtype_name(it.dtype)}" for it in (given, result))
+        raise InvalidArgument(f"out has {found}, but the result has {wanted}")
+    return given
+
+
+def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
+    """The rule of a fused function."""
+    given = [out or layout for out, layout in zip(outs, request.layouts or outs)]
+    outputs = tuple(_output(result, out, inputs) for result, out in zip(request.results, given))
+    copied = {place for place, view in enumerate(inputs) if view.blocks}
+    while True:
+        try:
+            plan = _Partition(request, inputs, outputs, copied, splits=True).plan()
+            if len(plan.problems) == 1 or all(it.op != "concatenate" for it in postorder(request.results)):
+                return plan
+            # Choosing among the parts keeps the rows whole, so that it may save a kernel.
+            whole = _Partition(request, inputs, outputs, copied, splits=False).plan()
+            return whole if len(whole.problems) < len(plan.problems) else plan
+        except Unaligned as error:
+            copied.add(error.args[0].detail[0])

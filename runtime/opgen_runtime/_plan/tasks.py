@@ -1,0 +1,212 @@
+"""Each value that must be in memory as one expression of single elements, with the views pushed down to its loads.
+
+In such an expression a `load` has the detail (source, walk), and an argument if a gather moves it.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import Shape, View
+from .._graph import OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt
+from .expansion import INDEX, number
+from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
+
+# Bounds the compile time, in the units of `Operation.cost`.
+MAX_COST = 500
+MAX_LOADS = 32
+# Leaves bindings for the outputs.
+MAX_ARRAYS = 12
+# A value that is needed at more places than this is computed once, and stored.
+MAX_PATHS = 4
+
+NUMBERS = ("scalar", "number", "constant")
+ORDERED = ("cumsum", "top_k", "top_k_indices")
+_ALWAYS_STORED = (*REDUCERS, *ORDERED, "concatenate")
+
+Path = tuple[Move, ...]
+Use = tuple[Node, Path]
+
+
+class Unaligned(Exception):
+    """A gather reads an input whose elements are not a whole number of elements apart."""
+
+
+class Target(NamedTuple):
+    """Where a value goes: a place in one of the plan's arrays, by its number, or in a stored node's."""
+
+    owner: int | Node
+    walk: Walk
+    dtype: np.dtype
+
+
+class Task(NamedTuple):
+    """`value` for each of `rows` times `length` elements. A reduction has one result for each row; a map has one row.
+
+    `frame` is the transposition that put the reduced axes last; its source is the shape that the task runs over.
+    """
+
+    value: Node
+    target: Target
+    rows: int
+    length: int
+    frame: Move
+
+    @property
+    def reduces(self) -> bool:
+        return self.value.op in REDUCERS
+
+
+def cost_of(it: Node) -> int:
+    if it.op in VIEWS or not it.args:
+        return 0
+    is_fixed_power = it.op == "power" and it.args[1].op == "constant"
+    return 3 if is_fixed_power or it.op not in OPERATIONS else OPERATIONS[it.op].cost
+
+
+def loads_of(values: Sequence[Node]) -> list[Node]:
+    return [it for it in postorder(values) if it.op == "load"]
+
+
+def reframed(task: Task, move: Move) -> Task:
+    """The same work in another order."""
+
+    def replace(it: Node) -> Node:
+        if it.op != "load":
+            return it
+        return node("load", it.dtype, *it.args, detail=(it.detail[0], moved(it.detail[1], move)))
+
+    (value,) = rebuilt([task.value], replace)
+    return task._replace(value=value, target=task.target._replace(walk=moved(task.target.walk, move)))
+
+
+def _spread(x: Node, shape: Shape, path: Path) -> Use:
+    return x, (path if x.shape == shape or x.op in NUMBERS else (Move("broadcast", x.shape, shape), *path))
+
+
+def _operands(it: Node, path: Path) -> list[Use]:
+    if it.op == "reshape":
+        return [(it.args[0], path)]
+    if it.op in VIEWS:
+        return [(it.args[0], (Move(it.op, it.args[0].shape, it.shape, it.detail), *path))]
+    if it.op == "pick":
+        index = _spread(it.args[1], it.shape, path)
+        return [index, (it.args[0], (Move("pick", it.args[0].shape, it.shape, (it.detail, index)), *path))]
+    return [_spread(arg, it.shape, path) for arg in it.args]
+
+
+def _regroups(it: Node) -> bool:
+    """Only such a reshape can make strides fail."""
+    return it.op == "reshape" and [n for n in it.shape if n != 1] != [n for n in it.args[0].shape if n != 1]
+
+
+class Tasks:
+    """Makes tasks, and decides on the way which further nodes are stored.
+
+    `view_of` tells how a stored node or an input lies in memory. `stepwise` stores every node, and keeps each
+    formula the same whatever the extents.
+    """
+
+    def __init__(self, view_of: Callable[[Node], View], stepwise: bool) -> None:
+        self._view_of, self._stepwise = view_of, stepwise
+        self._cuts: set[Node] = set()
+
+    def _is_loaded(self, it: Node, root: Node | None) -> bool:
+        if it.op in ("input", "iota"):
+            return True
+        is_stored = it.op in _ALWAYS_STORED or it in self._cuts or (self._stepwise and it.op not in VIEWS)
+        return is_stored and it is not root and it.op not in NUMBERS
+
+    def _fits(self, uses: Sequence[Use], root: Node | None, cuts: bool) -> bool:
+        """Walk down from the top. With `cuts`, store whatever would take the task past a limit."""
+        paths: dict[Node, set[Path]] = {}
+        waiting: list[tuple[int, int, Node]] = []
+        order, cost, loads, arrays = itertools.count(), 0, 0, set[Node]()
+
+        def add(it: Node, path: Path) -> None:
+            if it not in paths and it.op not in NUMBERS:
+                heapq.heappush(waiting, (-it.depth, next(order), it))
+            paths.setdefault(it, set()).add(path)
+
+        for use in uses:
+            add(*use)
+        while waiting:
+            it = heapq.heappop(waiting)[2]
+            if not self._is_loaded(it, root) and it.op not in (*VIEWS, "pick") and it is not root:
+                ends = len(waiting) + len(it.args)
+                is_full = len(arrays) + ends > MAX_ARRAYS or loads + ends * len(paths[it]) > MAX_LOADS
+                is_full = is_full or cost + cost_of(it) * len(paths[it]) > MAX_COST
+                if len(paths[it]) > MAX_PATHS or (cuts and is_full and cost):
+                    self._cuts.add(it)
+            if self._is_loaded(it, root):
+                loads += len(paths[it])
+                arrays |= set() if it.op in (*REDUCERS, "iota") else {it}
+            else:
+                cost += cost_of(it) * len(paths[it])
+                for use in itertools.chain(*(_operands(it, path) for path in paths[it])):
+                    add(*use)
+            if not cuts and (cost > MAX_COST or loads > MAX_LOADS or len(arrays) > MAX_ARRAYS):
+                return False
+        return True
+
+    def _load(self, source: Node, path: Path, built: dict[Use, Node]) -> Node:
+        view = self._view_of(source)
+        walk = walk_of(view)
+        for move in path:
+            walk = moved(walk, move)
+        lookups = [it for it in walk.lookups if it[2] or self._stepwise]
+        if lookups and any(step % view.dtype.itemsize for step in (view.offset, *view.strides)):
+            raise Unaligned(source)
+        distance: list[Node] = []
+        for index, _, stride in lookups:
+            step = node("multiply", INDEX, built[index], number(stride // view.dtype.itemsize))
+            distance = [node("add", INDEX, *distance, step) if distance else step]
+        walk = walk._replace(lookups=tuple((None, extent, stride) for _, extent, stride in lookups))
+        return node("load", source.dtype, *distance, detail=(source, walk))
+
+    def _pushed(self, uses: Sequence[Use], root: Node | None, reshapes: list[Node]) -> list[Node]:
+        def operands(use: Use) -> list[Use]:
+            if self._is_loaded(use[0], root):
+                return []
+            reshapes.extend([use[0]] * (_regroups(use[0]) and use[0] is not root))
+            return _operands(*use)
+
+        built: dict[Use, Node] = {}
+        for use in postorder(uses, operands):
+            it, path = use
+            if self._is_loaded(it, root):
+                built[use] = self._load(it, path, built)
+            elif it.op in NUMBERS:
+                built[use] = it
+            else:
+                args = [built[operand] for operand in _operands(it, path)]
+                built[use] = args[-1] if it.op in (*VIEWS, "pick") else node(it.op, it.dtype, *args)
+        return [built[use] for use in uses]
+
+    def make(self, value: Node, target: Target, is_own: bool) -> Task:
+        """`is_own` says that `value` is the stored node that `target` belongs to, and is not to be loaded."""
+        root, reduces = (value if is_own else None), is_own and value.op in REDUCERS
+        shape, axes = (value.args[0].shape, value.detail[0]) if reduces else (value.shape, range(len(value.shape)))
+        frame = transposition(shape, [*(axis for axis in range(len(shape)) if axis not in axes), *axes])
+        length = math.prod(shape[axis] for axis in axes)
+        rows = math.prod(shape) // length
+        if reduces:
+            uses = [_spread(arg, shape, (frame,)) for arg in value.args]
+            target = target._replace(walk=moved(target.walk, Move("broadcast", (rows, 1), (rows, length))))
+        else:
+            uses = [(value, ())]
+        if not self._fits(uses, root, cuts=False):
+            self._fits(uses, root, cuts=True)
+        while True:
+            reshapes: list[Node] = []
+            try:
+                args = self._pushed(uses, root, reshapes)
+                common_axes([target.walk, *(it.detail[1] for it in loads_of(args))], rows, length)
+            except NoStrides:
+                self._cuts.add(reshapes[-1])
+            else:
+                return Task(node(value.op, value.dtype, *args) if reduces else args[0], target, rows, length, frame)

@@ -42,6 +42,9 @@ top_k = _operators.top_k
 cumsum = _operators.cumsum
 transform = _operators.transform
 transform_reduce = _operators.transform_reduce
+fuse = _operators.fuse
+vjp = _operators.vjp
+value_and_grad = _operators.value_and_grad
 
 __all__ = [
     "BundleError",
@@ -62,6 +65,7 @@ __all__ = [
     "cumsum",
     "discard",
     "empty",
+    "fuse",
     "log_softmax",
     "log_softmax_backward",
     "max",
@@ -80,6 +84,8 @@ __all__ = [
     "top_k",
     "transform",
     "transform_reduce",
+    "value_and_grad",
+    "vjp",
 ]
 
 

@@ -26,23 +26,22 @@ def _joined(runs: Sequence[Values], totals: Values) -> tuple[list[list[Value]], 
 
 class _Scan(Nest):
     def term(self, item: Item) -> Value:
-        (term,) = self.evaluate(self.program.terms, item)
+        (term,) = self.evaluate(self.program.passes[0].terms, item)
         return term if item.valid is None else select(item.valid, term, 0)
 
     def start(self) -> Values:
         """The running values before this chunk."""
-        reducer = self.program.reducer
-        assert reducer is not None
-        running = [self.running(it) for it in reducer.start(self.program.terms, self.target)]
-        return self.advanced(running, self._reduce(reducer)[0]) if self.stage == "finish" else running
+        reducer = self.program.passes[0].reducer
+        running = [self.running(it) for it in reducer.start(self.program.passes[0].terms, self.target)]
+        return (
+            self.advanced(running, self._reduce(self.program.passes[0], ())[0]) if self.stage == "finish" else running
+        )
 
     def advanced(self, running: Values, total: Value) -> Values:
-        assert self.program.reducer is not None
-        return self.program.reducer.step(running, [[total]], [None], lambda kind, values: values[0])
+        return self.program.passes[0].reducer.step(running, [[total]], [None], lambda kind, values: values[0])
 
     def store_prefixes(self, items: Sequence[Item], prefixes: Values, running: Values) -> None:
-        assert self.program.reducer is not None
-        (earlier,), stores = self.program.reducer.finish(running), self.program.late_outputs
+        (earlier,), stores = self.program.passes[0].reducer.finish(running), self.program.late_outputs
         for item, prefix in zip(items, prefixes, strict=True):
             self.store_all(stores, [item], [earlier + prefix])
 

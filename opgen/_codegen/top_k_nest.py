@@ -42,7 +42,7 @@ class _TopK(Nest):
 
     @property
     def key_type(self) -> str:
-        return self.program.terms[0].type
+        return self.program.passes[0].terms[0].type
 
     @property
     def slot_length(self) -> int:
@@ -65,7 +65,7 @@ class _TopK(Nest):
         return self.row_item._replace(at={**self.row_item.at, **coordinates})
 
     def key(self, item: Item) -> Value:
-        (key,) = self.evaluate(self.program.terms, item)
+        (key,) = self.evaluate(self.program.passes[0].terms, item)
         return key if item.valid is None else select(item.valid, key, identity("max", key.type))
 
     def enter_block(self, number: Value) -> None:

@@ -90,7 +90,9 @@ def _run_pass(program: Program, steps: _Steps, numbers: Sequence[int]) -> None:
     for number in (it for it in numbers if it not in followers):
         own = {it: kind for it, (kind, leader) in followers.items() if leader == number}
         term = steps[program.options[0][number][2]]
-        parts.append(_online(term, number, own) if own and program.online else _alone(program, steps, number, bool(own)))
+        parts.append(
+            _online(term, number, own) if own and program.online else _alone(program, steps, number, bool(own))
+        )
     _reduce(program, steps, parts)
     if followers and not program.online:
         _reduce(program, steps, [_alone(program, steps, number, False) for number in followers])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .._devices import Target, missing_cpu_features
 from .._errors import DeviceError, KernelNotFound
 from .._launch import Choice, KernelSource
-from .._plan import Formula, Geometry, Kernel, Problem, default_kernel, default_spread, misfit
+from .._plan import Formula, Geometry, Kernel, Problem, default_kernel, default_spread, geometry_of, misfit
 from .archive import Archive
 from .describe import formula_text, schedule_text
 from .fitting import likeness, objection
@@ -63,6 +63,16 @@ class BundleSource(KernelSource):
                 kernel = max(fitting, key=lambda it: likeness(it, wanted))
                 return Choice(kernel, default_spread(kernel, geometry, target), target)
         raise self._miss(problem.formula, geometry, usable[0])
+
+    def serves(self, problems: Sequence[Problem], targets: Sequence[Target]) -> bool:
+        usable = usable_targets(self.archive, targets)
+
+        def fits(problem: Problem) -> bool:
+            geometry = geometry_of(problem)
+            stored = ((it.kernel, target) for target in usable for it in self._stored(target, problem.formula))
+            return any(not objection(kernel, geometry, target) for kernel, target in stored)
+
+        return all(map(fits, problems))
 
     def module(self, kernel: Kernel, target: Target) -> bytes:
         stored = self._stored(target, kernel.formula)

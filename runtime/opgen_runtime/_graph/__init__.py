@@ -1,7 +1,9 @@
 """A user's function as a Graph: tracing it, differentiating it, writing it down, and evaluating it with NumPy."""
 
 from . import shapes
+from .arguments import axes_of
 from .bounds import Expected, Precision
+from .derivatives import Derivative
 from .evaluator import evaluate
 from .guards import is_constant
 from .intervals import Bounded, convert
@@ -23,9 +25,9 @@ from .nodes import (
     rebuilt,
 )
 from .operations import APPROXIMATE, OPERATIONS
+from .recorder import input_node, unrounded
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
 from .text import Written
-from .recorder import input_node
 from .tracing import (
     MAX_INPUTS,
     Counting,
@@ -54,6 +56,7 @@ __all__ = [
     "VIEWS",
     "Bounded",
     "Counting",
+    "Derivative",
     "Expected",
     "Expression",
     "Graph",
@@ -61,6 +64,7 @@ __all__ = [
     "Precision",
     "Results",
     "Written",
+    "axes_of",
     "check_element_type",
     "common_shape",
     "constant",
@@ -91,5 +95,6 @@ __all__ = [
     "stored_nodes",
     "trace",
     "trace_arrays",
+    "unrounded",
     "write",
 ]

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from .._errors import InvalidArgument
-from .composites import COMPOSITES, COMPOSITE_UFUNCS
+from .composites import COMPOSITE_UFUNCS, COMPOSITES
 from .indexing import GATHERS
 from .promotion import not_elementwise, numpy_dtype, unsupported
 from .rearranging import REARRANGEMENTS
-from .reductions import REDUCTIONS, accumulate, reduce
 from .recorder import Trace, Value
+from .reductions import REDUCTIONS, accumulate, reduce
 
 ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS
 FUNCTIONS = COMPOSITES | ON_ARRAYS

@@ -61,6 +61,30 @@ def _located(x: Bounded, largest: bool) -> Bounded:
     return Bounded(at, at, at, (rivals & loose | x.unsure).any(-1, keepdims=True))
 
 
+def _best(it: Node, x: Bounded) -> Bounded:
+    """The n-th best lies between the n-th best of the lows and that of the highs."""
+    (axis, largest), extent = it.detail, x.value.shape[it.detail[0]]
+
+    def order(part: np.ndarray) -> np.ndarray:
+        if not largest:
+            return np.argsort(part, axis, stable=True)
+        return extent - 1 - np.flip(np.argsort(np.flip(part, axis), axis, stable=True), axis)
+
+    def first(part: np.ndarray) -> np.ndarray:
+        return np.take(part, range(it.shape[axis]), axis)
+
+    at, unsure = order(x.value), x.unsure.any(axis, keepdims=True)
+    if it.op == "top_k":
+        return Bounded(*(first(np.take_along_axis(part, order(part), axis)) for part in x[:3]), unsure)
+    low, high = (np.moveaxis(np.take_along_axis(part, at, axis), axis, -1) for part in (x.low, x.high))
+    near = (low[..., :-1] <= high[..., 1:] if largest else high[..., :-1] >= low[..., 1:]) & (low < high).any(
+        -1, keepdims=True
+    )
+    edge = np.zeros((*near.shape[:-1], 1), bool)
+    doubt = np.moveaxis(np.concatenate([edge, near], -1) | np.concatenate([near, edge], -1), -1, axis)
+    return Bounded(first(at), first(at), first(at), first(doubt) | unsure)
+
+
 def _log_sum_exp(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The value, and the magnitudes of its terms."""
     top = x.max(-1, keepdims=True)
@@ -129,6 +153,8 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
         return Bounded(*(np.concatenate(parts, it.detail) for parts in zip(*args)))
     if it.op == "gather":
         return _gathered(it, *args)
+    if it.op in ("top_k", "top_k_indices"):
+        return _best(it, args[0])
     if it.op == "cumsum":
         unsure = np.logical_or.accumulate(args[0].unsure, it.detail)
         return _summed(args[0], functools.partial(np.cumsum, axis=it.detail), unsure)

@@ -159,7 +159,7 @@ def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Any:
     return trace.wrap(shapes.reshape(each, shapes.replaced(a.shape, axis, a.shape[axis] * count)))
 
 
-def _tile(trace: Trace, A: Any, reps: Any) -> Any:  # noqa: N803
+def _tile(trace: Trace, A: Any, reps: Any) -> Any:
     a = _at_least(trace, A, len(shape_of(reps)))
     pairs = list(zip((1,) * (a.ndim - len(shape_of(reps))) + shape_of(reps), a.shape))
     each = spread(_expand_dims(trace, a, range(0, 2 * a.ndim, 2)).node, tuple(itertools.chain(*pairs)))

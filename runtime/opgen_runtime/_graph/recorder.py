@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays import dtype_name
 from .._errors import InvalidArgument
 from .._tensors import Tensor, as_array
-from .nodes import Node, check_element_type, fields, node
+from .nodes import Node, check_element_type, fields, held_as, node
 from .promotion import (
     BOOL,
     Term,
@@ -18,6 +18,7 @@ from .promotion import (
     converted,
     is_record,
     operation,
+    promoted,
     remembered_operation,
     term_as,
     type_of,
@@ -128,6 +129,10 @@ class Trace:
     def promoted(self, term: Term, dtype: np.dtype) -> Node:
         return term_as(term, dtype, None if self.fixes_numbers else 0, self.scalars)
 
+    def run_time_number(self, value: Any, dtype: np.dtype) -> Any:
+        """One that the shapes decide, and that therefore stays out of the kernel."""
+        return self.wrap(term_as(value, dtype, 0, self.scalars))
+
     def value(self, value: Any, dtype: np.dtype | None = None) -> Any:
         """A new stand-in, which shares no memory with another."""
         return self.wrap(self.node(value, dtype))
@@ -169,6 +174,12 @@ class Trace:
             return self.each_field(functools.partial(self.where, condition), terms)
         dtype = common_type(np.where, BOOL, *map(type_of, terms))
         return self.wrap(node("where", dtype, self.node(condition, BOOL), *(self.promoted(it, dtype) for it in terms)))
+
+
+def unrounded(x: Any, dtype: np.dtype) -> Any:
+    """A traced float as one of another type. If that is narrow, it keeps the bits of f32 as any intermediate does."""
+    wide = promoted(x.node, held_as(dtype))
+    return x.trace.wrap(wide if wide.dtype == dtype else node("positive", dtype, wide))
 
 
 def _is_same(kept: Any, value: Any) -> bool:

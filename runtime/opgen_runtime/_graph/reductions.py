@@ -12,8 +12,8 @@ from .._errors import InvalidArgument
 from .arguments import axes_of, axis_of, integer, spread
 from .nodes import Node, check_element_type, node
 from .promotion import BOOL, converted, numpy_dtype, promoted, unsupported
-from .shapes import reduced, reshape
 from .recorder import Trace
+from .shapes import reduced, reshape
 
 # For each ufunc: the reduction, and what it gives for no elements.
 _UFUNCS: dict[np.ufunc, tuple[str, Any]] = {

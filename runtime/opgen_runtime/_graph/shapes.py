@@ -147,6 +147,18 @@ def reduced(op: str, x: Node, axes: Shape, correction: float = 0) -> Node:
     return node(op, INDEX if op.startswith("arg") else x.dtype, x, detail=(axes, correction), shape=shape)
 
 
+def top_k(x: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
+    """The values and their indices."""
+    options: dict[str, Any] = {"detail": (axis, largest), "shape": replaced(x.shape, axis, k)}
+    return node("top_k", x.dtype, x, **options), node("top_k_indices", INDEX, x, **options)
+
+
+def is_below_its_maximum(x: Node, axes: Shape | None = None) -> bool:
+    """Whether it is `y - y.max(axes, keepdims=True)`."""
+    is_shifted = x.op == "subtract" and x.args[1].op == "max" and x.args[1].args == x.args[:1]
+    return is_shifted and axes in (None, x.args[1].detail[0])
+
+
 def viewed(x: Node) -> Node:
     """What a chain of views shows."""
     while x.op in VIEWS:

@@ -3,7 +3,7 @@
     t0 = exp(x1); where(x0 > 0, t0, f32(x0) * t0), x1['y']
 
 Inputs are x0, x1, ..., or the parameters of a leading `lambda a, b:`. Calls are NumPy's functions, and the
-name of a type converts to it.
+name of a type converts to it. Types have opgen's names here, even in quotes.
 """
 
 import ast
@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import DTYPES
+from .._arrays import DTYPES, parse_dtype
 from .._errors import InvalidArgument, OpgenError, suggestion
 from . import reductions, shapes
+from .arguments import axis_of, integer
 from .dispatch import FUNCTIONS, METHODS, ON_ARRAYS
 from .nodes import constant
 from .operations import OPERATIONS, SYNONYMS
 from .promotion import number_as
+from .recorder import unrounded
 from .tracer import Traced
 from .tracing import MAX_INPUTS
 
@@ -48,14 +50,25 @@ _SYMBOLS: dict[type, Callable[..., Any]] = {
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
 }
+
+
+def _top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple:
+    axis = axis_of(axis, x.ndim)
+    if not 0 <= integer("k", k) <= x.shape[axis]:
+        raise ValueError(f"k must be from 0 to {x.shape[axis]}")
+    return tuple(map(x.trace.wrap, shapes.top_k(x.node, k, axis, bool(largest))))
+
+
 _TYPES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
 _CONSTANTS = {"inf": np.inf, "nan": np.nan, "pi": np.pi, "e": np.e, **_TYPES}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*OPERATIONS, *SYNONYMS, "where", "abs", "divmod") if hasattr(np, name)},
     **{function.__name__: function for function in (*FUNCTIONS, np.ldexp, np.logaddexp2)},
     **{name: lambda x, name=name: x.trace.apply(np.tanh, x, op=name) for name in ("erf", "expit")},
-    "view": lambda x, dtype: x.view(dtype),
-    "astype": lambda x, dtype: x.astype(dtype),
+    "view": lambda x, dtype: x.view(parse_dtype(dtype)),
+    "unrounded": unrounded,
+    "top_k": _top_k,
+    "astype": lambda x, dtype: x.astype(parse_dtype(dtype)),
     "mean": lambda x, *others, **options: reductions.mean(x.trace, x, *others, **options),
     "logsumexp": lambda x, axis=None, keepdims=False: np.logaddexp.reduce(x, axis, keepdims=keepdims),
 }

@@ -12,8 +12,8 @@ from .dispatch import METHODS, call_function, call_ufunc
 from .indexing import assign_items, items
 from .nodes import Node, common_shape, node
 from .promotion import BOOL, converted, not_elementwise, numpy_dtype, remembered_operation, unsupported
-from .shapes import broadcast
 from .recorder import Trace, Value
+from .shapes import broadcast
 
 _OPERATORS = {
     "add": np.add,
@@ -76,11 +76,11 @@ class Traced(Value):
         return math.prod(self.shape)
 
     @property
-    def T(self) -> Any:  # noqa: N802
+    def T(self) -> Any:
         return np.transpose(self)
 
     @property
-    def mT(self) -> Any:  # noqa: N802
+    def mT(self) -> Any:
         return np.swapaxes(self, -1, -2)
 
     @property

@@ -35,6 +35,10 @@ def _call(it: Node, operands: Sequence[str]) -> str:
     match it.op:
         case "astype":
             return f"{kind}({x})"
+        case "positive" if it.dtype != it.args[0].dtype:
+            return f"unrounded({x}, {kind})"
+        case "top_k" | "top_k_indices":
+            return f"top_k({x}, {it.shape[it.detail[0]]}, {it.detail[0]}, {it.detail[1]})[{int(it.op != 'top_k')}]"
         case "view":
             return f"view({x}, {kind})"
         case "broadcast" | "reshape":

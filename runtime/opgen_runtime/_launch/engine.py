@@ -37,6 +37,9 @@ class Caller(abc.ABC):
     # Whether `opgen.record()` hears of its calls.
     _observed = False
 
+    def _inlined(self, op: str, positional: tuple, keywords: dict[str, Any]) -> Any:  # noqa: B027
+        """The result of a call that a traced function makes on its own values; for any other call, None."""
+
     def _missed(self, miss: Exception, op: str, positional: tuple, keywords: dict[str, Any]) -> None:  # noqa: B027
         """A chance to add to the message of a `KernelNotFound` that this call raised."""
 
@@ -69,6 +72,17 @@ class Engine(Caller):
     def _forget(self) -> None:
         """Choose kernels afresh from the next call on."""
         self._calls = {}
+
+    def _plan(
+        self, rule: Rule, options: Any, inputs: tuple[View, ...], outs: tuple[View | None, ...], device: Device
+    ) -> Plan:
+        """The first of the rule's plans that the source has kernels for; failing that, the first."""
+        first = plan = make_plan(rule, options, inputs, outs)
+        while first.fallback is not None and not self._source.serves(plan.problems, device.targets):
+            if plan.fallback is None:
+                return first
+            plan = make_plan(rule, plan.fallback, inputs, outs)
+        return plan
 
     def _steps(self, plan: Plan, device: Device, launcher: Launcher | None = None) -> list[Step]:
         """Choose the kernels of a plan, and load them on the device or on another launcher for it."""
@@ -111,7 +125,7 @@ class Engine(Caller):
         def for_offsets(offsets: Sequence[int]) -> LibraryCall:
             remaining = iter(offsets)
             views = [it._replace(offset=next(remaining)) if isinstance(it, View) else view_of(it) for it in inputs]
-            plan = make_plan(rule, options, tuple(views), tuple(outputs))
+            plan = self._plan(rule, options, tuple(views), tuple(outputs), home)
             if not all(map(can_share, plan.outputs)):
                 raise Unimplemented("a torch tensor cannot hold records or a blocked layout")
             return self._library_call(plan, library, home)
@@ -123,7 +137,7 @@ class Engine(Caller):
     ) -> Callable[..., list]:
         views = tuple(None if out is None else view_of_array(out) for out in outs)
         home = _home(inputs, outs, device, self._device)
-        plan = make_plan(rule, options, tuple(view_on(it, home) for it in inputs), views)
+        plan = self._plan(rule, options, tuple(view_on(it, home) for it in inputs), views, home)
         check_overlap(inputs, outs)
         if self._is_scheduled and (library := open_library(plan, inputs, outs, home)):
             return self._library_call(plan, library, home).run

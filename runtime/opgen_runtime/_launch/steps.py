@@ -44,6 +44,10 @@ class KernelSource(abc.ABC):
     @abc.abstractmethod
     def module(self, kernel: Kernel, target: Target) -> bytes: ...
 
+    def serves(self, problems: Sequence[Problem], targets: Sequence[Target]) -> bool:
+        """Whether `choose` would find a kernel for each."""
+        return True
+
     def prefetch(self, wanted: Iterable[tuple[Kernel, Target]]) -> None:  # noqa: B027
         """A chance to make these modules side by side, before each is asked for."""
 

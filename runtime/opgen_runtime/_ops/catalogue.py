@@ -8,16 +8,20 @@ from .._graph import counting, discard
 from .._launch import Engine
 from . import cumsum as _cumsum
 from . import extreme, memory
+from . import fuse as _fuse
 from . import prelu as _prelu
 from . import rms_norm as _rms_norm
 from . import soft_margin as _soft_margin
 from . import softmax as _softmax
 from . import top_k as _top_k
 from . import transform as _transform
+from .inlined import inlined_call
 
 
 class Catalogue(Engine):
     """Each operator as a method."""
+
+    _is_stateless = True  # To a traced function that calls them.
 
     asarray = memory.asarray
     empty = memory.empty
@@ -40,8 +44,12 @@ class Catalogue(Engine):
     cumsum = _cumsum.cumsum
     transform = _transform.transform
     transform_reduce = _transform.transform_reduce
+    fuse = _fuse.fuse
+    vjp = _fuse.vjp
+    value_and_grad = _fuse.value_and_grad
     counting = staticmethod(counting)
     discard = discard
+    _inlined = staticmethod(inlined_call)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

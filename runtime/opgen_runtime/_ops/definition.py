@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays import View
 from .._errors import KernelNotFound, Unimplemented
-from .._graph import Expected
+from .._graph import Expected, running
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,6 +52,8 @@ def operator(definition: Definition) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def observed(*arguments: Any, **keywords: Any) -> Any:
+            if running and (inlined := arguments[0]._inlined(function.__name__, arguments[1:], keywords)) is not None:
+                return inlined
             try:
                 result = function(*arguments, **keywords)  # The caller stays in the tuple, which saves building two.
             except TypeError:

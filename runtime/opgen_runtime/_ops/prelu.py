@@ -19,7 +19,7 @@ TYPES = (*FLOATS, "s32", "s8", "u8")
 MAX_RANK = 5
 
 
-def _missing_axes(weights: Shape, x: Shape) -> list[int]:
+def missing_axes(weights: Shape, x: Shape) -> list[int]:
     """The axes to insert so that the weights have the rank of `x`."""
     if len(x) > MAX_RANK:
         raise InvalidArgument(f"PReLU takes at most {MAX_RANK} axes, not {len(x)}")
@@ -38,7 +38,7 @@ def _missing_axes(weights: Shape, x: Shape) -> list[int]:
 def _aligned(weights: View, x: View) -> View:
     if not x.shape and weights.shape == (1,):
         return weights._replace(shape=(), strides=(), blocks=())
-    for axis in _missing_axes(weights.shape, x.shape):
+    for axis in missing_axes(weights.shape, x.shape):
         weights = weights.with_axis(axis)
     return weights
 

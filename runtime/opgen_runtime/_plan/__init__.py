@@ -3,6 +3,7 @@
 from .cpu_rules import is_worth_the_pool
 from .geometry import Geometry, geometry_of
 from .gpu_rules import ACCESS_BYTES, MAX_TURNS, STAGED_UNROLLS
+from .groups import STRATEGIES
 from .kernel import (
     NARROW_REACH,
     Access,
@@ -27,6 +28,7 @@ from .parameters import (
     uses_table,
     word_count,
 )
+from .partition import Request, partition
 from .problems import (
     ALIGNMENT,
     POSITION,
@@ -57,6 +59,7 @@ __all__ = [
     "POSITION",
     "ROW",
     "STAGED_UNROLLS",
+    "STRATEGIES",
     "VALUES",
     "Access",
     "Formula",
@@ -68,6 +71,7 @@ __all__ = [
     "Operand",
     "Plan",
     "Problem",
+    "Request",
     "Scalar",
     "Schedule",
     "Slot",
@@ -88,6 +92,7 @@ __all__ = [
     "max_row_threads",
     "misfit",
     "parameter_names",
+    "partition",
     "position",
     "problem",
     "row_slots",

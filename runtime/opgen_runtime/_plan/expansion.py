@@ -67,12 +67,14 @@ def _selection(it: Node) -> Node:
 
 def _log_sum_exp(x: Node, axes: tuple[int, ...]) -> Node:
     """The terms below the maximum have a sum of their own: log1p of it is accurate where the log of all is not."""
-    kind, top = x.dtype, shapes.reduced("max", x, axes)
-    shift, zero = node("subtract", kind, x, top), constant(0, kind)
+    kind, top, zero = x.dtype, shapes.reduced("max", x, axes), constant(0, x.dtype)
+    is_shifted = shapes.is_below_its_maximum(x, axes)
+    shift = x if is_shifted else node("subtract", kind, x, top)
     term = node("exp_nonpositive", kind, shift)
     total, below = (shapes.reduced("sum", it, axes) for it in (term, _where(_less(shift, zero), term, zero)))
     others = _where(_less(total, constant(1.5, kind)), below, node("subtract", kind, total, constant(1, kind)))
-    return _where(node("isfinite", BOOL, top), node("add", kind, top, node("log1p", kind, others)), top)
+    excess = node("log1p", kind, others)
+    return excess if is_shifted else _where(node("isfinite", BOOL, top), node("add", kind, top, excess), top)
 
 
 def _reduction(it: Node) -> Node:
@@ -89,10 +91,6 @@ def _reduction(it: Node) -> Node:
     return it
 
 
-def _is_below_its_maximum(x: Node) -> bool:
-    return x.op == "subtract" and x.args[1].op == "max" and x.args[1].args == x.args[:1]
-
-
 def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
     """`selects` turns concatenations of a few parts into choices."""
     # Those that a row shares, and those whose last bit is arbitrary anyway.
@@ -107,7 +105,7 @@ def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
             new = _gather(it)
         elif it.op == "concatenate" and selects and len(it.args) <= MAX_SELECTED:
             new = _selection(it)
-        elif it.op == "exp" and _is_below_its_maximum(it.args[0]):
+        elif it.op == "exp" and shapes.is_below_its_maximum(it.args[0]):
             new = node("exp_nonpositive", it.dtype, *it.args)
         elif it.op == "divide":
             by_shared = it.args[1] in shared and it.args[0] not in shared

@@ -69,7 +69,7 @@ def problem_of(
 
     operands, lookups = [], {}
     for place, load in enumerate(statement.loads):
-        (source, walk), (array, view) = load.detail, array_of(load.detail[0])
+        walk, (array, view) = load.detail[1], array_of(load.detail[0])
         operands.append(operand(f"x{place}", "position" if array is None else "input", walk, view.dtype, array))
         lookups[f"x{place}"] = walk.lookups
     # Inputs past the last binding are copied side by side, which suits neither a table nor a large array.

@@ -53,6 +53,8 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
 
 def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """The smallest that holds the row."""
+    if schedule.ragged and len(geometry.swept) > 1:
+        return None
     slots, inputs = row_slots(geometry, schedule), input_streams(formula, geometry)
     if schedule.width == 1:
         sizes = [(256, 4)]

@@ -2,16 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from .._graph import Node, postorder, rebuilt
 from .problems import MAX_BINDINGS
-from .strides import Move, NoStrides, Walk, common_axes, moved, transposition
+from .strides import Move, NoStrides, Walk, common_axes, transposition
 from .tasks import MAX_COST, MAX_LOADS, Target, Task, cost_of, loads_of, reframed
 
 # fitted: reductions that need each other share a kernel if their rows suit one workgroup each.
 # chained: they do whenever a row's length allows. unchained: never. stepwise: each operation has its own kernel.
 Strategy = Literal["fitted", "chained", "unchained", "stepwise"]
+STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 _MAX_REDUCTIONS = 16
 # Looking further back would make a long graph take quadratic time.
@@ -35,7 +36,9 @@ def stable_form(reduction: Node) -> tuple[str, Node] | None:
     if reduction.op != "sum":
         return None
     is_below = term.op == "where" and term.args[0].op == "less" and term.args[0].args[:1] == term.args[1].args
-    is_below = is_below and all((it.op, it.detail) == ("constant", "0.0") for it in (term.args[0].args[1], term.args[2]))
+    is_below = is_below and all(
+        (it.op, it.detail) == ("constant", "0.0") for it in (term.args[0].args[1], term.args[2])
+    )
     power = term.args[1] if is_below else term
     if power.op == "exp_nonpositive" and (shift := power.args[0]).op == "subtract":
         is_own = shift.args[1].op == "max" and shift.args[1].args == shift.args[:1]
@@ -192,12 +195,14 @@ class Group(Unit):
         return False
 
 
-def place(task: Task, units: list[Unit], makers: dict[Node, list[Unit]], strategy: Strategy) -> Group:
+def join(task: Task, units: list[Unit], makers: dict[Node, list[Unit]], strategy: Strategy) -> Group:
     """Put a task into a group of `units`, or a new one. `makers` has the units that store each node."""
     loads = loads_of([task.value])
     direct = {unit for it in loads for unit in makers.get(it.detail[0], ())}
     indirect = set[Unit]().union(*(unit.needs for unit in direct))
-    candidates = [it for it in reversed(units) if it in direct] + [it for it in units[::-1][:_CANDIDATES] if it not in direct]
+    candidates = [it for it in reversed(units) if it in direct] + [
+        it for it in units[::-1][:_CANDIDATES] if it not in direct
+    ]
     for group in candidates if strategy != "stepwise" else ():
         if isinstance(group, Group) and group not in indirect and group.joined(task, loads, strategy):
             break

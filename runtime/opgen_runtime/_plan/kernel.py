@@ -201,6 +201,8 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
         if geometry.length > 2**18 and schedule.mode != "split":
             return "the rows are too long"
     if schedule.mode in ("resident", "staged"):
+        if len(geometry.swept) > 1 and (schedule.ragged or not target.is_gpu):
+            return "a row is several lines"
         if target.is_gpu:
             fits = row_slots(geometry, schedule) <= max_row_threads(schedule, target) * schedule.unroll
         else:

@@ -11,7 +11,7 @@ from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
 from .expansion import expanded
 from .formulas import problem_of
-from .groups import Group, Strategy, Unit, place
+from .groups import STRATEGIES, Group, Strategy, Unit, join
 from .ordered import cumsum_problems, top_k_problems
 from .problems import POSITION, Operand, Plan, Problem, problem
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
@@ -39,7 +39,10 @@ def _copy(source: View, source_array: int, target: View, target_array: int) -> l
     problems = []
     for dtype, offset in fields(source.dtype):
         ends = [it._replace(dtype=bits_dtype(dtype), offset=it.offset + offset) for it in (source, target)]
-        operands = [Operand("source", "input", ends[0], source_array), Operand("target", "output", ends[1], target_array)]
+        operands = [
+            Operand("source", "input", ends[0], source_array),
+            Operand("target", "output", ends[1], target_array),
+        ]
         problems.append(problem("memory.copy", source.shape, operands, light=True))
     return problems
 
@@ -73,10 +76,9 @@ def _stored_type(it: Node) -> np.dtype:
     return it.dtype if shown.op in ("input", "astype", "view") else held_as(it.dtype)
 
 
-def _twin(it: Node) -> Node:
-    """A top-k's indices, from its values, or the other way round."""
-    op, dtype = ("top_k_indices", shapes.INDEX) if it.op == "top_k" else ("top_k", it.args[0].dtype)
-    return node(op, dtype, *it.args, detail=it.detail, shape=it.shape)
+def _made_with(it: Node) -> tuple[Node, ...]:
+    """A top-k gives its values and their indices together."""
+    return (it,) if it.op == "cumsum" else shapes.top_k(it.args[0], it.shape[it.detail[0]], *it.detail)
 
 
 class _Partition:
@@ -144,7 +146,9 @@ class _Partition:
             for place, value in enumerate(result.args if result.op == "record" else [result]):
                 view = _field(self._arrays[self._written[array]], place)
                 value = shapes.broadcast(value, view.shape)
-                for part, walk in (_parts(value, walk_of(view)) if splits else [(value, walk_of(view))]) if view.size else ():
+                for part, walk in (
+                    (_parts(value, walk_of(view)) if splits else [(value, walk_of(view))]) if view.size else ()
+                ):
                     values.append(part)
                     targets.append(Target(array, walk, view.dtype))
         pairs = list(zip(expanded(values, selects=self._request.strategy != "stepwise"), targets))
@@ -153,7 +157,13 @@ class _Partition:
         for value, target in list(pairs):  # A scan or a top-k writes straight into its output.
             is_exact = _stored_type(value) == value.dtype or (value.op == "cumsum" and value not in used)
             is_whole = (view := self._array_of(target.owner)[1]).shape == value.shape and not view.dtype.names
-            if value.op in ORDERED and is_exact and is_whole and value not in self._stored and target.owner not in in_place:
+            if (
+                value.op in ORDERED
+                and is_exact
+                and is_whole
+                and value not in self._stored
+                and target.owner not in in_place
+            ):
                 self._stored[value] = self._written[target.owner]  # type: ignore[index]
                 pairs.remove((value, target))
         return pairs
@@ -179,7 +189,9 @@ class _Partition:
         copy = node("positive", x.dtype, x) if x.op in ("iota", "scalar", "constant") else x
         return _Ordered(it, copy, walk_of(self._view_of(copy)))
 
-    def _make_tasks(self, results: Sequence[tuple[Node, Target]]) -> tuple[dict[Node, list[Task] | _Ordered], list[Task]]:
+    def _make_tasks(
+        self, results: Sequence[tuple[Node, Target]]
+    ) -> tuple[dict[Node, list[Task] | _Ordered], list[Task]]:
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]
         stored: dict[Node, list[Task] | _Ordered] = {}
 
@@ -202,14 +214,14 @@ class _Partition:
         strategy = self._request.strategy
         for it, work in stored.items():
             if not isinstance(work, _Ordered):
-                self._makers[it] = [place(task, self._units, self._makers, strategy) for task in work]
+                self._makers[it] = [join(task, self._units, self._makers, strategy) for task in work]
             elif it not in self._makers:
                 for maker in self._makers.get(work.source, ()):
                     work.needs |= {maker, *maker.needs}
                 self._units.append(work)
-                self._makers |= {each: [work] for each in ([it] if it.op == "cumsum" else [it, _twin(it)])}
+                self._makers |= {each: [work] for each in _made_with(it)}
         for task in last:
-            place(task, self._units, self._makers, strategy)
+            join(task, self._units, self._makers, strategy)
         self._units.sort(key=lambda unit: len(unit.needs))
 
     def _reads(self, unit: Unit) -> list[tuple[Node, Walk]]:
@@ -231,8 +243,7 @@ class _Partition:
         it, shape = unit.operation, unit.operation.args[0].shape
         array, view = self._array_of(unit.source)
         x = Operand("x", "input", View(shape, view.dtype, strides_over(unit.walk, shape), (), unit.walk.offset), array)
-        made = [it] if it.op == "cumsum" else sorted([it, _twin(it)], key=lambda each: each.op)
-        outputs = [Operand("y", "output", view, array) for array, view in map(self._array_of, made)]
+        outputs = [Operand("y", "output", view, array) for array, view in map(self._array_of, _made_with(it))]
         return cumsum_problems(x, *outputs, it.detail) if it.op == "cumsum" else top_k_problems(x, *outputs, *it.detail)
 
     def plan(self) -> Plan:
@@ -283,13 +294,18 @@ def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | Non
     given = [out or layout for out, layout in zip(outs, request.layouts or outs)]
     outputs = tuple(_output(result, out, inputs) for result, out in zip(request.results, given))
     copied = {place for place, view in enumerate(inputs) if view.blocks}
+    following = STRATEGIES[STRATEGIES.index(request.strategy) + 1 :]
     while True:
         try:
             plan = _Partition(request, inputs, outputs, copied, splits=True).plan()
-            if len(plan.problems) == 1 or all(it.op != "concatenate" for it in postorder(request.results)):
-                return plan
-            # Choosing among the parts keeps the rows whole, so that it may save a kernel.
-            whole = _Partition(request, inputs, outputs, copied, splits=False).plan()
-            return whole if len(whole.problems) < len(plan.problems) else plan
+            if (
+                following
+                and len(plan.problems) > 1
+                and any(it.op == "concatenate" for it in postorder(request.results))
+            ):
+                # Choosing among the parts keeps the rows whole, so that it may save a kernel.
+                whole = _Partition(request, inputs, outputs, copied, splits=False).plan()
+                plan = whole if len(whole.problems) < len(plan.problems) else plan
+            return plan._replace(fallback=request._replace(strategy=following[0]) if following else None)
         except Unaligned as error:
             copied.add(error.args[0].detail[0])

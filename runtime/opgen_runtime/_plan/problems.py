@@ -109,6 +109,7 @@ class Plan(NamedTuple):
     problems: tuple[Problem, ...]
     temporaries: tuple[View, ...] = ()
     inputs: tuple[View, ...] = ()  # Filled in by `make_plan`.
+    fallback: Any = None  # Options under which the same rule gives another plan, for a bundle that lacks this one's.
 
 
 def _bind(operands: Sequence[Operand]) -> tuple[list[Operand], list[Binding], dict[int | None, int]]:

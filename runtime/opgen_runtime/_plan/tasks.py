@@ -55,10 +55,7 @@ class Task(NamedTuple):
     rows: int
     length: int
     frame: Move
-
-    @property
-    def reduces(self) -> bool:
-        return self.value.op in REDUCERS
+    reduces: bool
 
 
 def cost_of(it: Node) -> int:
@@ -209,4 +206,5 @@ class Tasks:
             except NoStrides:
                 self._cuts.add(reshapes[-1])
             else:
-                return Task(node(value.op, value.dtype, *args) if reduces else args[0], target, rows, length, frame)
+                pushed = node(value.op, value.dtype, *args) if reduces else args[0]
+                return Task(pushed, target, rows, length, frame, reduces)

@@ -3,7 +3,7 @@
 from .conversion import as_array, as_output
 from .foreign import Foreign, NotShareable, library_named, library_of
 from .libraries import OpenLibrary
-from .overlap import check_distinct_elements, check_overlap
+from .overlap import check_distinct_elements, check_overlap, is_same_array
 from .tensor import Array, Tensor, to_device, view_of_array, view_on
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "as_output",
     "check_distinct_elements",
     "check_overlap",
+    "is_same_array",
     "library_named",
     "library_of",
     "to_device",

@@ -62,6 +62,11 @@ def _overlap(one: Array, other: Array, identical_is_fine: bool) -> bool:
         return True
 
 
+def is_same_array(out: Array, array: Array) -> bool:
+    """For an output that `check_overlap` lets through, any shared byte means so."""
+    return _overlap(out, array, identical_is_fine=False)
+
+
 def check_overlap(inputs: Sequence[Array], outs: Sequence[Array | None]) -> None:
     given = [out for out in outs if out is not None]
     for place, out in enumerate(given):

@@ -1,0 +1,103 @@
+"""`vjp` and `value_and_grad` as functions of traced values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._arrays import dtype_name, is_float, shape_text
+from .._errors import InvalidArgument
+from .arguments import integers
+from .gradients import gradients
+from .nodes import Node, constant, node, rebuilt
+from .recorder import Trace, Value
+from .trees import flattened, nested
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Value) and is_float(value.node.dtype)
+
+
+def _leaves(tree: Any) -> list:
+    flattened(tree, leaves := [])
+    return leaves
+
+
+def _seeds(trace: Trace, dy: Any, results: Sequence[Node | None]) -> list[tuple[Node, Node]]:
+    """Each result that has a cotangent, with that."""
+    given, floats = _leaves(dy), [it for it in results if it is not None and is_float(it.dtype)]
+    if len(given) not in (len(results), len(floats)):
+        raise InvalidArgument(f"dy needs an array for each of the function's {len(results)} results, not {len(given)}")
+    pairs = []
+    for place, (result, value) in enumerate(zip(results if len(given) == len(results) else floats, given)):
+        if result is not None and value is not None and is_float(result.dtype):
+            seed, name = trace.node(value), "dy" if len(given) == 1 else f"dy[{place}]"
+            if seed.shape != result.shape or seed.op == "record":
+                shapes = f"{shape_text(seed.shape)}, but the result has {shape_text(result.shape)}"
+                raise InvalidArgument(f"{name} has the shape {shapes}")
+            pairs.append((result, seed))
+    return pairs
+
+
+class Derivative(NamedTuple):
+    """`argnums` is a position, a tuple of them, or None for each float array. `with_value` needs no `dy`."""
+
+    argnums: int | tuple[int, ...] | None
+    with_value: bool
+
+    @classmethod
+    def of(cls, argnums: Any, with_value: bool) -> "Derivative":
+        places = None if argnums is None else integers("argnums", argnums)
+        return cls(places if places is None or isinstance(argnums, Sequence) else places[0], with_value)
+
+    def _places(self, arguments: Sequence[Any]) -> list[int]:
+        if self.argnums is None:
+            places = [place for place, it in enumerate(arguments) if any(map(_is_float, _leaves(it)))]
+            if not places:
+                raise InvalidArgument(
+                    "no positional argument is an array of floats, so there is nothing to differentiate"
+                )
+            return places
+        places = list(integers("argnums", self.argnums))
+        for place in places:
+            if not -len(arguments) <= place < len(arguments):
+                raise InvalidArgument(f"argnums names argument {place}, but the call has {len(arguments)}")
+            if not any(map(_is_float, _leaves(value := arguments[place]))):
+                kind = f"has type {dtype_name(value.node.dtype)}" if isinstance(value, Value) else "is not an array"
+                raise InvalidArgument(f"argument {place} {kind}; only an array of floats has a gradient")
+        return [place % len(arguments) for place in places]
+
+    def __call__(self, function: Callable, /, *given: Any, **keywords: Any) -> Any:
+        if not given:
+            raise InvalidArgument("the call needs positional arrays" + ", after dy" * (not self.with_value))
+        dy, *arguments = (None, *given) if self.with_value else given
+        places = self._places(arguments)
+        trace: Trace = next(it.trace for it in _leaves(arguments) if isinstance(it, Value))
+        # A variable stands apart from every other use of the same array.
+        marked = {}
+        for place in set(places):
+            structure = flattened(arguments[place], leaves := [])
+            own = [node("variable", it.dtype, it.node, detail=object()) if _is_float(it) else None for it in leaves]
+            arguments[place] = nested(
+                structure, (it if new is None else trace.wrap(new) for it, new in zip(leaves, own))
+            )
+            marked[place] = structure, own
+        results = [None if it is None else trace.node(it) for it in _leaves(function(*arguments, **keywords))]
+        if self.with_value:
+            value = results[0] if len(results) == 1 else None
+            if value is None or value.shape or not is_float(value.dtype):
+                found = (
+                    f"{len(results)} results"
+                    if value is None
+                    else f"{shape_text(value.shape)} {dtype_name(value.dtype)}"
+                )
+                raise InvalidArgument(f"value_and_grad needs a function that returns one scalar float, not {found}")
+            pairs = [(value, constant(1, value.dtype))]
+        else:
+            pairs = _seeds(trace, dy, results)
+        variables = [it for place in marked for it in marked[place][1] if it is not None]
+        found_nodes = gradients(trace, [result for result, _ in pairs], [seed for _, seed in pairs], variables)
+        nodes = [*found_nodes, *(result for result, _ in pairs[: self.with_value])]
+        values = [trace.wrap(it) for it in rebuilt(nodes, lambda it: it.args[0] if it in variables else it)]
+        by_variable = dict(zip(variables, values))
+        each = tuple(nested(marked[place][0], map(by_variable.get, marked[place][1])) for place in places)
+        result = each[0] if isinstance(self.argnums, int) else each
+        return (values[-1], result) if self.with_value else result

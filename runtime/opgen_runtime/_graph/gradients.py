@@ -1,0 +1,171 @@
+"""Reverse-mode differentiation: a rule for each primitive, from Graph to Graph. Cotangents are f32 or f64."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Shape, is_float
+from .._errors import Unimplemented
+from . import shapes
+from .invariance import cancels
+from .nodes import REDUCERS, Node, constant, held_as, node, postorder
+from .operations import OPERATIONS
+from .promotion import promoted
+from .recorder import Trace
+
+# A gather's gradient compares each index with each position. Past both limits that takes too long.
+_FEW_INDICES = 1024
+_MAX_COMPARISONS = 2**33
+
+
+def _zeros(like: Node) -> Node:
+    return shapes.broadcast(constant(0, held_as(like.dtype)), like.shape)
+
+
+def _plus(a: Node, b: Node) -> Node:
+    shown = shapes.viewed(a)
+    return b if (shown.op, shown.detail) == ("constant", "0.0") else node("add", b.dtype, a, b)
+
+
+def _unbroadcast(g: Node, shape: Shape) -> Node:
+    added = len(g.shape) - len(shape)
+    axes = tuple(axis for axis, extent in enumerate(g.shape) if axis < added or extent != shape[axis - added])
+    if not g.size:
+        return shapes.broadcast(constant(0, g.dtype), shape)
+    return shapes.reshape(shapes.reduced("sum", g, axes) if axes else g, shape)
+
+
+def _times(g: Any, slope: Any) -> Any:
+    """A zero cotangent gives zero even where the slope is infinite or NaN."""
+    if isinstance(slope, int | float):
+        return g if slope == 1 else -g if slope == -1 else g * slope
+    return np.where(g == 0, 0, g * slope)
+
+
+def _flipped(x: Node, axis: int) -> Node:
+    return shapes.along(x, axis, range(x.shape[axis])[::-1])
+
+
+class _Rules:
+    """Each rule gives a cotangent for each argument, or None, in any shape that the argument broadcasts to."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def _value(self, it: Node) -> Any:
+        return self._trace.wrap(promoted(it, held_as(it.dtype)))
+
+    def _scalar(self, it: Node, g: Any, wanted: Sequence[bool]) -> Iterator[Any]:
+        y, *args = map(self._value, (it, *it.args))
+        if it.op == "where":
+            yield from (None, np.where(args[0], g, 0), np.where(args[0], 0, g))
+        elif it.detail == "clip":
+            is_out = args[0] < args[1] if it.op == "maximum" else args[0] > args[1]
+            yield from (np.where(is_out, 0, g), np.where(is_out, g, 0))
+        elif it.op == "power" and it.args[1].op == "constant":
+            exponent = float(it.args[1].detail)
+            yield _times(g, args[0] ** (exponent - 1) * exponent if exponent != 0.5 else 0.5 / y) if exponent else None
+        else:
+            for slope, is_wanted in zip(OPERATIONS[it.op].slopes, wanted):
+                yield _times(g, slope(y, *args)) if slope and is_wanted else None
+
+    def _reduction(self, it: Node, g: Any) -> Any:
+        (axes, correction), x = it.detail, self._value(it.args[0])
+
+        def over(op: str, terms: Any) -> Any:
+            return self._trace.wrap(shapes.reduced(op, terms.node, axes))
+
+        if it.op == "sum":
+            return g
+        if it.op == "mean":
+            count = max(math.prod(x.shape[axis] for axis in axes) - correction, 0)
+            return np.where(g == 0, 0, g / self._trace.run_time_number(count, g.dtype))
+        if it.op == "prod":
+            zeros, others = over("sum", (x == 0).astype(np.int32)), over("prod", np.where(x == 0, 1, x))
+            return _times(g, np.where(zeros == 0, others / x, np.where((zeros == 1) & (x == 0), others, 0)))
+        if it.op == "logsumexp":
+            own = self._trace.wrap(it.args[0])  # In its own type, so that the forward pass's sweep is shared.
+            is_shifted = shapes.is_below_its_maximum(own.node, axes)
+            terms = np.exp(own if is_shifted else own - over("max", own))
+            return _times(g, self._value((terms / over("sum", terms)).node))
+        wins = (x == self._value(it)) | np.isnan(x)
+        return np.where(wins, g / over("sum", wins.astype(g.dtype)), 0)
+
+    def _scatter(self, g: Node, indices: Node, extent: int, axis: int) -> Node:
+        """Each position sums the cotangents of the indices that name it, in a fixed order."""
+        count, wrap = g.shape[axis], self._trace.wrap
+        if count > _FEW_INDICES and g.size * extent > _MAX_COMPARISONS:
+            raise Unimplemented(
+                f"the gradient of gathering {count:,} of {extent:,} entries, as from an embedding table, is not "
+                "available; leave that array out of argnums"
+            )
+        at = wrap(promoted(indices, shapes.INDEX))
+        if indices.dtype.kind == "i":
+            at = np.where(at < 0, at + self._trace.run_time_number(extent, shapes.INDEX), at)
+        shape = shapes.replaced(g.shape, axis, extent)
+        if count == 1:
+            return np.where(at == wrap(shapes.positions(shape, axis)), wrap(g), 0).node  # type: ignore[attr-defined]
+        hits = np.expand_dims(at, axis + 1) == np.expand_dims(wrap(shapes.positions(shape, axis)), axis)
+        return np.where(hits, np.expand_dims(wrap(g), axis + 1), 0).sum(axis).node
+
+    def cotangents(self, it: Node, g: Node, wanted: Sequence[bool]) -> list[Node | None]:
+        x = it.args[0]
+        if it.op in ("astype", "variable"):
+            return [promoted(g, held_as(x.dtype))]
+        if it.op == "view":
+            return [g if x.dtype == it.dtype else None]
+        if it.op in ("broadcast", "reshape"):
+            return [g if it.op == "broadcast" else shapes.reshape(g, x.shape)]
+        if it.op == "transpose":
+            return [shapes.transpose(g, shapes.inverse(it.detail))]
+        if it.op == "concatenate":
+            return [shapes.along(g, it.detail, own) for own in shapes.piece_ranges(it.args, it.detail)]
+        if it.op == "cumsum":
+            return [_flipped(node("cumsum", g.dtype, _flipped(g, it.detail), detail=it.detail), it.detail)]
+        if it.op == "gather":
+            return [self._scatter(g, it.args[1], x.shape[it.detail], it.detail)]
+        if it.op == "top_k":
+            axis = it.detail[0]
+            return [self._scatter(g, shapes.top_k(x, it.shape[axis], *it.detail)[1], x.shape[axis], axis)]
+        if it.op in REDUCERS:
+            return [shapes.broadcast(self._reduction(it, self._trace.wrap(g)).node, x.shape)]
+        values = self._scalar(it, self._trace.wrap(g), wanted)
+        return [None if value is None else shapes.broadcast(value.node, it.shape) for value in values]
+
+
+def gradients(trace: Trace, results: Sequence[Node], seeds: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
+    """For each variable, the sum over the results of their seeds times their derivatives, in the variable's type."""
+    order, active = list(postorder(results)), set(variables)
+    for it in order:
+        if is_float(it.dtype) and not active.isdisjoint(it.args):
+            active.add(it)
+    terms: dict[Node, list[Node]] = {}
+    # The cotangents of slices are put side by side, which gives a concatenation and not a sum of padded arrays.
+    patched: dict[Node, Node] = {}
+    for result, seed in zip(results, seeds):
+        terms.setdefault(result, []).append(promoted(seed, held_as(result.dtype)))
+
+    def total(it: Node) -> Node:
+        return functools.reduce(_plus, [*terms.get(it, ()), *([patched[it]] if it in patched else ())], _zeros(it))
+
+    rules, trace.fixes_numbers = _Rules(trace), True
+    try:
+        for it in reversed(order):
+            is_reached = it in active and (it in terms or it in patched) and it not in variables and it.size
+            if not is_reached or (it.op == "max" and cancels(it, order, results)):
+                continue
+            if it.op == "slice":
+                so_far = patched.get(it.args[0]) or _zeros(it.args[0])
+                patched[it.args[0]] = shapes.updated(
+                    so_far, it.detail, _plus(shapes.sliced(so_far, it.detail), total(it))
+                )
+                continue
+            for arg, g in zip(it.args, rules.cotangents(it, total(it), [arg in active for arg in it.args])):
+                if g is not None and arg in active:
+                    terms.setdefault(arg, []).append(_unbroadcast(g, arg.shape))
+    finally:
+        trace.fixes_numbers = False
+    return [promoted(total(it), it.dtype) for it in variables]

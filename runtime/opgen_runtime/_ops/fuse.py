@@ -1,0 +1,195 @@
+"""Fused functions: any NumPy function of maps, views and reductions, as a few kernels."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from .._errors import InvalidArgument
+from .._graph import (
+    MAX_INPUTS,
+    Counting,
+    Derivative,
+    Graph,
+    flattened,
+    input_node,
+    is_constant,
+    is_number,
+    is_traced,
+    number_key,
+    remembered,
+    running,
+    trace_arrays,
+)
+from .._launch import Caller, make_plan
+from .._plan import Request, partition
+from .._tensors import Array, Tensor, as_array, as_output, is_same_array, library_of, view_of_array
+from .explanation import Explanation, explanation_of
+
+_MAX_ARRAYS = 16 * MAX_INPUTS
+_CONTAINERS = (tuple, list, dict)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Tensor) or library_of(type(value)) is not None  # type: ignore[arg-type]
+
+
+def _is_data(value: Any) -> bool:
+    """A list of numbers is an array, as it is for any operator. A tuple stays one, since it may name axes."""
+    return type(value) is list and all(is_number(it) or _is_data(it) for it in value)
+
+
+def _leaves(arguments: tuple, keywords: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
+    """How the arguments nest, and what they hold. The plainest calls are told by their number of arguments."""
+    for it in arguments:
+        if isinstance(it, _CONTAINERS):
+            break
+    else:
+        if not keywords:
+            return len(arguments), arguments
+    arguments = tuple(as_array("an argument", it) if _is_data(it) else it for it in arguments)
+    leaves: list[Any] = []
+    return flattened((arguments, keywords), leaves, lambda it: type(it) is Counting), leaves
+
+
+def _outputs(out: Any, count: int) -> list[Array | None]:
+    flattened(out, given := [])
+    if len(given) != count:
+        raise InvalidArgument(f"the function has {count} result{'s' * (count > 1)}, so out needs as many arrays")
+    return [as_output(it) for it in given]
+
+
+class Fused:
+    """A function that runs as generated kernels. It takes its own arguments, and `out=` and `device=`."""
+
+    _is_traced_wrapper = True
+
+    def __init__(
+        self, caller: Caller, function: Callable, device: str | None = None, derivative: Derivative | None = None
+    ) -> None:
+        if not callable(function):
+            raise InvalidArgument(f"the first argument must be a function, not {type(function).__name__}")
+        if isinstance(function, Fused):
+            device = function._device if device is None else device
+            if function._derivative is None or derivative is None:
+                function, derivative = function.__wrapped__, derivative or function._derivative
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__: Callable = function
+        self._caller, self._device, self._derivative = caller, device, derivative
+        self._plain = function if derivative is None else functools.partial(derivative, function)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<fused {'gradient of ' * (self._derivative is not None)}{getattr(self, '__name__', 'function')}>"
+
+    def __deepcopy__(self, memo: dict) -> "Fused":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A decorated function is pickled by its name, as a plain one is."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Fused, (self._caller, self.__wrapped__, self._device, self._derivative)
+
+    def _traced(self, structure: Any, leaves: Sequence[Any]) -> tuple[Graph, list[Array]]:
+        """The graph for these arguments, and its input arrays."""
+        signature, arrays, reached, given = [self._derivative, structure], [], [], list(leaves)
+        for place, value in enumerate(leaves):
+            if (type(value) is np.ndarray and value.dtype.isnative) or _is_array(value):
+                given[place] = value = as_array("an argument", value)
+                signature += (value.shape, value.dtype)
+                arrays.append(value)
+            elif is_constant(value) or type(value) is Counting:
+                signature.append(number_key(value))
+            else:
+                signature.append(id(value))
+                reached.append(value)
+        if not arrays and Counting not in map(type, leaves):
+            numbers = [np.asarray(it) if is_number(it) or isinstance(it, np.generic) else it for it in leaves]
+            if not any(map(_is_array, numbers)):
+                raise InvalidArgument("a fused function needs at least one array among its arguments")
+            return self._traced(structure, numbers)
+
+        def trace(is_kept: bool) -> Graph:
+            if len(arrays) > _MAX_ARRAYS:
+                raise InvalidArgument(f"a fused function takes at most {_MAX_ARRAYS:,} arrays, not {len(arrays):,}")
+            nesting = flattened(((None,) * structure, {}), []) if type(structure) is int else structure
+            places = iter(range(len(arrays)))
+            nodes = [input_node(next(places), it.dtype, it.shape) if _is_array(it) else it for it in given]
+            return trace_arrays(self._plain, nesting, nodes, is_kept)
+
+        graph = remembered(self.__wrapped__, tuple(signature), reached, trace)
+        return graph, arrays + [as_array("a captured array", it) for it in graph.captured]
+
+    def _inlined(self, arguments: tuple, keywords: dict[str, Any], out: Any) -> Any:
+        """Within another traced function, this one is just more of it."""
+        result = self._plain(*arguments, **keywords)
+        if out is None:
+            return result
+        flattened(out, targets := [])
+        flattened(result, values := [])
+        for target, value in zip(targets, [it.copy() for it in values], strict=True):
+            np.positive(value, out=target)
+        return out
+
+    def __call__(self, /, *arguments: Any, out: Any = None, device: str | None = None, **keywords: Any) -> Any:
+        structure, leaves = _leaves(arguments, keywords)
+        if running and any(map(is_traced, leaves)):
+            return self._inlined(arguments, keywords, out)
+        graph, arrays = self._traced(structure, leaves)
+        outs = [None] * len(graph.results) if out is None else _outputs(out, len(graph.results))
+        return graph.nest(run_graph(self._caller, graph, arrays, outs, self._device if device is None else device))
+
+    def explain(self, /, *arguments: Any, out: Any = None, device: str | None = None, **keywords: Any) -> Explanation:
+        """The kernels that this call would run, and the bytes that each moves. Nothing is compiled or run."""
+        graph, arrays = self._traced(*_leaves(arguments, keywords))
+        outs = [None] * len(graph.results) if out is None else _outputs(out, len(graph.results))
+        views = tuple(None if it is None else view_of_array(it) for it in outs)
+        return explanation_of(
+            make_plan(partition, _request(graph, arrays, outs), tuple(map(view_of_array, arrays)), views)
+        )
+
+
+def _request(graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None]) -> Request:
+    aliases = [
+        (output, place)
+        for output, out in enumerate(outs)
+        if out is not None
+        for place, array in enumerate(arrays)
+        if is_same_array(out, array)
+    ]
+    return Request(graph.results, tuple(aliases))
+
+
+def run_graph(
+    caller: Caller, graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None], device: str | None
+) -> list[Array]:
+    return caller._call(partition, _request(graph, arrays, outs), arrays, outs, device, graph.scalars)
+
+
+def fuse(caller: Caller, function: Callable | None = None, *, device: str | None = None) -> Any:
+    """Turn a NumPy function of maps, views and reductions into one that runs as a few kernels.
+
+    The result takes the function's own arguments, and `out=` and `device=`. Its `explain` shows the kernels of a call.
+    """
+    return functools.partial(fuse, caller, device=device) if function is None else Fused(caller, function, device)
+
+
+def vjp(caller: Caller, function: Callable, argnums: Any = None, *, device: str | None = None) -> Fused:
+    """The fused function `(dy, *arguments)` that gives the gradients of `function` for the cotangent `dy`.
+
+    It gives a tuple, with a gradient for each float array among the positional arguments or for each of `argnums`.
+    If `argnums` is one number, it gives that gradient alone. `dy` is a tuple if there are several results.
+    """
+    return Fused(caller, function, device, Derivative.of(argnums, with_value=False))
+
+
+def value_and_grad(caller: Caller, function: Callable, argnums: Any = 0, *, device: str | None = None) -> Fused:
+    """The fused function that gives the scalar `function(*arguments)` and its gradients, chosen as for `vjp`."""
+    return Fused(caller, function, device, Derivative.of(argnums, with_value=True))

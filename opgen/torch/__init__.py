@@ -3,22 +3,20 @@
 The custom ops themselves are `torch.ops.opgen.*`.
 """
 
-from ._elementwise import elementwise
-from ._functions import (
-    argmax,
-    argmin,
-    log_softmax,
-    log_softmax_backward,
-    max,
-    min,
-    prelu,
-    prelu_backward,
-    soft_margin_loss,
-    soft_margin_loss_backward,
-    softmax,
-    softmax_backward,
-)
-from ._modules import LogSoftmax, PReLU, SoftMarginLoss, Softmax
+import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from opgen_runtime.torch import bind as _bind
+
+from .._jit import operators as _operators
+
+_bind(_operators, "", _sys.modules[__name__])
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Any: ...
+
 
 __all__ = [
     "LogSoftmax",

@@ -12,6 +12,7 @@ import opgen
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("opgen.torch")
 F = torch.nn.functional
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 
 # An op's name, then a shape for each tensor, then its other arguments.
 CALLS = [
@@ -116,6 +117,44 @@ def test_numbers_and_other_types_as_arguments(place):
     torch.testing.assert_close(ours.soft_margin_loss_backward(x, x, 2.0, "sum"), -2 * x * torch.sigmoid(-x * x))
 
 
+def test_python_numbers_stand_for_tensors(place):
+    x = torch.randn(3, 5, device=place)
+    torch.testing.assert_close(ours.soft_margin_loss(x, 1), F.soft_margin_loss(x, torch.ones_like(x)))
+    torch.testing.assert_close(ours.prelu(-2, x[0, 0]), -2 * x[0, 0])
+    torch.testing.assert_close(ours.prelu(x, [1, 2, 3, 4, 5]), F.prelu(x, x.new_tensor([1, 2, 3, 4, 5])))
+    torch.testing.assert_close(ours.softmax([1, 2, 3]), torch.tensor([1.0, 2, 3]).softmax(0))
+    torch.testing.assert_close(ours.softmax_backward(x, 1.0), ours.softmax_backward(x, torch.ones_like(x)))
+
+
+@pytest.mark.parametrize("axes", [None, (0, 2)])
+def test_several_axes_and_named_results(place, axes):
+    (x,) = tensors([(3, 2, 5)], place)
+    dims = axes or (0, 1, 2)
+    torch.testing.assert_close(ours.softmax(x, dim=axes), x.exp() / x.exp().sum(dims, keepdim=True))
+    torch.testing.assert_close(ours.max(x, axes, keepdim=True).values, x.amax(dims, keepdim=True))
+    torch.testing.assert_close(ours.max(x, axes).indices, opgen.argmax(x.detach(), axes))
+
+
+def test_the_dispatcher_is_used_only_when_something_listens(place, monkeypatch):
+    (x,), seen = tensors([(3, 5)], place), []
+
+    class Listening(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            seen.append(function)
+            return function(*arguments, **(keywords or {}))
+
+    with Listening():
+        y = ours.softmax(x)
+    assert torch.ops.opgen.softmax.default in seen
+    assert ours.softmax(x.to("meta")).is_meta and GATED(x.to("meta"), 2.0).is_meta
+    torch.testing.assert_close(torch.vmap(ours.softmax)(x.detach()), y)
+    (rows,) = torch.autograd.grad(ours.softmax(x), x, torch.ones_like(x)[None], is_grads_batched=True)
+    torch.testing.assert_close(rows, torch.zeros_like(rows))
+    monkeypatch.setattr(torch.library.CustomOpDef, "__call__", None)
+    assert torch.equal(ours.softmax(x), y)
+    ours.softmax(GATED(x, x)).sum().backward()
+
+
 def test_autocast(place):
     x, weights = torch.randn(3, 5, device=place).bfloat16(), torch.tensor([0.25], device=place, requires_grad=True)
     results = []
@@ -149,9 +188,32 @@ def test_elementwise(place):
     x, g = tensors([(3, 5), (5,)], place)
     torch.testing.assert_close(GATED(x, g), x * g.tanh())
     assert torch.autograd.gradcheck(GATED, (x, g))
-    assert set(torch.library.opcheck(torch.ops.opgen.transform, ([x, g], 0, 0, x.dtype)).values()) == {"SUCCESS"}
+    text = "x0 * tanh(x1)\nx0 * tanh(x2)\nx0 * x1 / cosh(x2) ** 2"
+    assert set(torch.library.opcheck(torch.ops.opgen.transform, ([x, g], text, 0, x.dtype)).values()) == {"SUCCESS"}
     compiled = torch.compile(GATED, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(*(torch.autograd.grad(it(x, g).sum(), (x, g)) for it in (compiled, GATED)))
+
+
+def test_elementwise_takes_numbers(place):
+    (x,) = tensors([(3, 5)], place)
+
+    def function(v, number):
+        return GATED(number, v) + GATED(v, 2)
+
+    for run in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
+        for number in (0.5, 3.0):
+            y, expected = run(x, number), number * x.tanh() + x * np.tanh(2)
+            torch.testing.assert_close(y, expected)
+            torch.testing.assert_close(*(torch.autograd.grad(it.sum(), x) for it in (y, expected)))
+
+
+def test_a_compiled_elementwise_sees_what_it_captures_change(place):
+    x, factor = torch.ones(2, device=place), 3
+    scaled = ours.elementwise(lambda v: v * factor)
+    compiled = torch.compile(lambda v: scaled(v), fullgraph=True, backend="aot_eager")
+    assert compiled(x).tolist() == [3, 3]
+    factor = 5
+    assert compiled(x).tolist() == scaled(x).tolist() == [5, 5]
 
 
 def test_elementwise_without_gradients(place):

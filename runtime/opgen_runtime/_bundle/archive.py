@@ -55,6 +55,11 @@ class Archive:
         if comment != records.seal(zlib.crc32(memoryview(data)[: len(data) - len(comment)])):
             self.check()
 
+    @property
+    def checksum(self) -> str:
+        """Of the manifest, which holds the checksums of all else."""
+        return records.checksum(self._member(records.MANIFEST, records.MAX_JSON_BYTES))
+
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:

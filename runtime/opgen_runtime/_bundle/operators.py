@@ -1,5 +1,6 @@
 """Loading a bundle."""
 
+import functools
 import os
 from typing import Any
 
@@ -42,6 +43,13 @@ class Bundle(Operators):
     def target(self) -> str:
         """The bundle's best target for that device."""
         return str(usable_targets(self._archive, get_device(self._device).targets)[0])
+
+    @functools.cached_property
+    def torch(self) -> Any:
+        """All of `opgen.torch`, on the bundle's kernels."""
+        from ..torch import bundle_namespace  # Only this needs torch.
+
+        return bundle_namespace(self, self._archive.checksum[:16])
 
     def __repr__(self) -> str:
         return f"Bundle({self._archive.path!r}, device={self.device}, target={self.target})"

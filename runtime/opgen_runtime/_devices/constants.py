@@ -30,7 +30,7 @@ class Constants:
         low, high = np.lib.array_utils.byte_bounds(array)
         if high - low <= SMALL_BYTES:
             return self._small(host_bytes(array).tobytes(), place)
-        owner = array
+        owner: Any = array
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         if owner.flags.writeable:

@@ -89,7 +89,7 @@ class Gpu(Device):
         self._constants = Constants(lambda data, place: self.upload(np.frombuffer(data, np.uint8)))
         self._kind = targets[0].kind
         if self._kind == "rocm":  # IREE's HIP driver changes the thread's device in these too.
-            self._submit, self._wait = map(self._on_device, (self._submit, self._wait))  # type: ignore[method-assign]
+            self._submit, self._wait = self._on_device(self._submit), self._on_device(self._wait)  # type: ignore
 
     def __del__(self) -> None:
         # A semaphore does not keep its device open, and crashes if it is freed after it.

@@ -38,7 +38,8 @@ def making_room(run: Callable[..., Any], user: str, thread_count: Callable[[], i
         library.sem_init(semaphore, 0, 0)
         # Both are lazy and native throughout, so that Ctrl-C cannot leave the region half open.
         opening = map(start, [library.sem_wait], [semaphore], [threads])
-        closing = map(operator.call, [*[functools.partial(post, semaphore)] * (threads - 1), end])
+        endings: list[Callable[[], Any]] = [*[functools.partial(post, semaphore)] * (threads - 1), end]
+        closing = map(operator.call, endings)
         try:
             started += opening
             return run(*arguments)

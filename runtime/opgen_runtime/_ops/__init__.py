@@ -2,12 +2,13 @@
 
 from . import softmax_reference
 from .arguments import check_axis, real_number
-from .axes import read_axis, without_synonyms
+from .axes import LAST, Axis, check_axes, read_axis, without_synonyms
 from .cases import Case, Planner, SameAs, map_leaves, parse_shape
 from .catalogue import OPERATORS, find_operator
 from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
-from .function_entries import read_function
+from .extreme import Extremes
+from .function_entries import read_function, write_expression
 from .memory import reorder
 from .operators import Operators
 from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES
@@ -23,6 +24,7 @@ __all__ = [
     "ELTWISE",
     "FORWARD_TYPES",
     "KEY_STEPS",
+    "LAST",
     "MAX_POST_OPS",
     "MAX_RANK",
     "MULTIPLIERS",
@@ -30,10 +32,13 @@ __all__ = [
     "OPERATORS",
     "REDUCTIONS",
     "ROUNDS",
+    "Axis",
     "Case",
+    "Extremes",
     "Operators",
     "Planner",
     "SameAs",
+    "check_axes",
     "check_axis",
     "find_operator",
     "map_leaves",
@@ -45,4 +50,5 @@ __all__ = [
     "reorder",
     "softmax_reference",
     "without_synonyms",
+    "write_expression",
 ]

@@ -51,11 +51,16 @@ def _is_shipped(function: Callable) -> bool:
     return any(function is getattr(functions, name) for name in functions.__all__)
 
 
+def write_expression(function: Callable, inputs: Sequence[Any]) -> str:
+    """The function as it behaves now, on inputs of these types, as text for `Written`."""
+    return write(*trace(function, inputs), inputs)
+
+
 def write_function(function: Callable, inputs: Sequence[Any]) -> str:
     """Text that needs none of the user's code to be read back."""
     if _is_shipped(function):
         return f"{functions.__name__}:{function.__name__}"
-    return function.text if isinstance(function, Written) else write(*trace(function, inputs), inputs)
+    return function.text if isinstance(function, Written) else write_expression(function, inputs)
 
 
 def as_data(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +71,7 @@ def as_data(arguments: dict[str, Any]) -> dict[str, Any]:
         it if isinstance(it, Counting | View) or (is_number(it) and not numbers_only) else as_array("an input", it)
         for it in inputs
     )
-    frozen = function if _is_shipped(function) else Written(write(*trace(function, inputs), inputs))
+    frozen = function if _is_shipped(function) else Written(write_expression(function, inputs))
     return without_discards(arguments | {"function": frozen, "inputs": inputs})
 
 

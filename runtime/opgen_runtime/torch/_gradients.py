@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _ops as ops
 
 
-def _gradient(*custom_ops: Any, saves: Callable[[tuple, Any], tuple] = lambda inputs, output: inputs) -> Callable:
+def _gradient(*custom_ops: ops.Op, saves: Callable[[tuple, Any], tuple] = lambda inputs, output: inputs) -> Callable:
     """Register a function of (which inputs need a gradient, what was saved, the outputs' gradients).
 
     It returns the gradients of the op's tensors, which come before its other arguments.
@@ -26,41 +26,43 @@ def _gradient(*custom_ops: Any, saves: Callable[[tuple, Any], tuple] = lambda in
             return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
         for op in custom_ops:
-            op.register_autograd(backward, setup_context=setup)
+            op.register_autograd(backward, setup)
         return function
 
     return register
 
 
-@_gradient(ops.softmax, saves=lambda inputs, y: (y, inputs[1]))
-def _softmax(needed: tuple, y: Tensor, axis: int, g: Tensor) -> tuple:
-    return (ops.softmax_backward(y, g, axis),)
+@_gradient(ops.softmax, saves=lambda inputs, y: (y, *inputs[1:]))
+def _softmax(needed: tuple, y: Tensor, axis: int, source: str, g: Tensor) -> tuple:
+    return (ops.softmax_backward(y, g, axis, source),)
 
 
-@_gradient(ops.log_softmax, saves=lambda inputs, y: (y, inputs[1]))
-def _log_softmax(needed: tuple, y: Tensor, axis: int, g: Tensor) -> tuple:
-    return (ops.log_softmax_backward(y, g, axis),)
+@_gradient(ops.log_softmax, saves=lambda inputs, y: (y, *inputs[1:]))
+def _log_softmax(needed: tuple, y: Tensor, axis: int, source: str, g: Tensor) -> tuple:
+    return (ops.log_softmax_backward(y, g, axis, source),)
 
 
 @_gradient(ops.softmax_backward)
-def _softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, g: Tensor) -> tuple:
+def _softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, source: str, g: Tensor) -> tuple:
     by_y = g * (dy - (dy * y).sum(axis, keepdim=True)) - dy * (g * y).sum(axis, keepdim=True)
-    return by_y, ops.softmax_backward(y, g, axis)
+    return by_y, ops.softmax_backward(y, g, axis, source)
 
 
 @_gradient(ops.log_softmax_backward)
-def _log_softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, g: Tensor) -> tuple:
+def _log_softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, source: str, g: Tensor) -> tuple:
     weighted = g * y.exp()
     return -weighted * dy.sum(axis, keepdim=True), g - weighted.sum(axis, keepdim=True)
 
 
 @_gradient(ops.prelu)
-def _prelu(needed: tuple, x: Tensor, weights: Tensor, g: Tensor) -> tuple:
-    return ops.prelu_backward(x, weights, g)
+def _prelu(needed: tuple, x: Tensor, weights: Tensor, source: str, g: Tensor) -> tuple:
+    return ops.prelu_backward(x, weights, g, source)
 
 
 @_gradient(ops.prelu_backward)
-def _prelu_backward(needed: tuple, x: Tensor, weights: Tensor, dy: Tensor, g_dx: Tensor, g_dw: Tensor) -> tuple:
+def _prelu_backward(
+    needed: tuple, x: Tensor, weights: Tensor, dy: Tensor, source: str, g_dx: Tensor, g_dw: Tensor
+) -> tuple:
     shape = weights.shape
     if weights.ndim == 1 and x.ndim != 1:
         shape = (*shape, *[1] * (x.ndim - 2)) if x.ndim else ()
@@ -70,15 +72,17 @@ def _prelu_backward(needed: tuple, x: Tensor, weights: Tensor, dy: Tensor, g_dx:
 
 
 @_gradient(ops.soft_margin_loss)
-def _soft_margin_loss(needed: tuple, x: Tensor, target: Tensor, reduction: str, g: Tensor) -> tuple:
+def _soft_margin_loss(needed: tuple, x: Tensor, target: Tensor, reduction: str, source: str, g: Tensor) -> tuple:
     # The loss is symmetric in its two arguments.
     pairs = (x, target), (target, x)
-    return tuple(ops.soft_margin_loss_backward(*it, g, reduction) if need else None for it, need in zip(pairs, needed))
+    return tuple(
+        ops.soft_margin_loss_backward(*it, g, reduction, source) if need else None for it, need in zip(pairs, needed)
+    )
 
 
 @_gradient(ops.soft_margin_loss_backward)
 def _soft_margin_loss_backward(
-    needed: tuple, x: Tensor, target: Tensor, dy: Tensor, reduction: str, g: Tensor
+    needed: tuple, x: Tensor, target: Tensor, dy: Tensor, reduction: str, source: str, g: Tensor
 ) -> tuple:
     margin, g = x * target, g / x.numel() if reduction == "mean" else g
     slope, scaled = torch.sigmoid(-margin), g * (dy.reshape(()) if dy.numel() == 1 else dy)
@@ -88,7 +92,9 @@ def _soft_margin_loss_backward(
 
 
 @_gradient(ops.max, ops.min, saves=lambda inputs, output: (output[1], inputs[0].shape, *inputs[1:]))
-def _extreme(needed: tuple, index: Tensor, shape: tuple, axis: int, keepdims: bool, g: Tensor, _: Tensor) -> tuple:
+def _extreme(
+    needed: tuple, index: Tensor, shape: tuple, axis: int, keepdims: bool, source: str, g: Tensor, _: Tensor
+) -> tuple:
     if not keepdims:
         index, g = index.unsqueeze(axis), g.unsqueeze(axis)
     return (g.new_zeros(shape).scatter(axis, index, g),)

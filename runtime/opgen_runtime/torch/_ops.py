@@ -1,0 +1,149 @@
+"""The custom ops. Each is written as the function that allocates its outputs.
+
+That function is the op's shape function and also supplies `out=` to the real call, so the two agree on strides.
+Its last argument names the source of its kernels.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops import check_axis
+from .._tensors import NotShareable
+from ._dispatch import needs_dispatcher, operators_of, refuse_forward_mode
+
+
+class Op:
+    """A custom op, and a shorter way to its kernels for calls that do not need the dispatcher."""
+
+    def __init__(self, allocate: Callable[..., Any]) -> None:
+        self._allocate, self._name = allocate, allocate.__name__
+        parameters = inspect.signature(allocate).parameters.values()
+        self._tensors = sum(it.annotation is Tensor for it in parameters)
+        self._defaults = tuple(it.default for it in parameters)
+        self._keeps_dims = any(it.name == "keepdims" for it in parameters)
+        self._recorded: Any = None
+        self._casts = False
+        schema = torch.library.infer_schema(allocate, mutates_args=())
+        self._custom = torch.library.custom_op(f"opgen::{self._name}", self._dispatched, mutates_args=(), schema=schema)
+        self._custom.register_fake(allocate)
+
+    def register_autocast(self, device: str) -> None:
+        self._custom.register_autocast(device, torch.float32)
+        self._casts = True
+
+    def register_autograd(self, backward: Callable[..., tuple], setup: Callable[[Any, tuple, Any], None]) -> None:
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            setup(ctx, arguments, output := self._run(arguments))
+            return output
+
+        self._custom.register_autograd(backward, setup_context=setup)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._recorded = type(f"opgen_{self._name}", (torch.autograd.Function,), methods)
+
+    def _dispatched(self, *arguments: Any) -> Any:
+        refuse_forward_mode()
+        arguments += self._defaults[len(arguments) :]
+        with torch.no_grad():
+            return self._run(arguments, self._allocate(*arguments))
+
+    def _run(self, arguments: tuple, out: Any = None) -> Any:
+        for tensor in arguments[: self._tensors]:
+            if out is None and not tensor.is_contiguous():  # Only then might opgen choose other strides than the op.
+                out = self._allocate(*arguments)
+        operator = getattr(operators_of(arguments[-1]), self._name)
+        if self._keeps_dims:
+            result = operator(*arguments[:-2], keepdims=arguments[-2], out=out)
+            return result if isinstance(result, Tensor) else tuple(result)
+        return operator(*arguments[:-1], out=out)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Takes every argument, by position."""
+        tensors = arguments[: self._tensors]
+        if needs_dispatcher(tensors) or (self._casts and torch._C._is_any_autocast_enabled()):
+            return self._custom(*arguments)
+        try:
+            for tensor in tensors:
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    if self._recorded:
+                        return self._recorded.apply(*arguments)
+                    with torch.no_grad():
+                        return self._run(arguments)
+            return self._run(arguments)
+        except NotShareable:  # Such as a tensor on the meta device.
+            return self._custom(*arguments)
+
+
+@Op
+def softmax(x: Tensor, axis: int = -1, source: str = "") -> Tensor:
+    return torch.empty_like(x)
+
+
+@Op
+def log_softmax(x: Tensor, axis: int = -1, source: str = "") -> Tensor:
+    return torch.empty_like(x)
+
+
+@Op
+def softmax_backward(y: Tensor, dy: Tensor, axis: int = -1, source: str = "") -> Tensor:
+    return torch.empty_like(y)
+
+
+@Op
+def log_softmax_backward(y: Tensor, dy: Tensor, axis: int = -1, source: str = "") -> Tensor:
+    return torch.empty_like(y)
+
+
+@Op
+def prelu(x: Tensor, weights: Tensor, source: str = "") -> Tensor:
+    return torch.empty_like(x)
+
+
+@Op
+def prelu_backward(x: Tensor, weights: Tensor, dy: Tensor, source: str = "") -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(weights)
+
+
+@Op
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: str = "mean", source: str = "") -> Tensor:
+    return torch.empty_like(x) if reduction == "none" else x.new_empty(())
+
+
+@Op
+def soft_margin_loss_backward(
+    x: Tensor, target: Tensor, dy: Tensor, reduction: str = "mean", source: str = ""
+) -> Tensor:
+    return torch.empty_like(x)
+
+
+def _one_per_row(x: Tensor, axis: int, keepdims: bool, dtype: torch.dtype) -> Tensor:
+    axis = check_axis(axis, x.shape)
+    return x.new_empty((*x.shape[:axis], *[1] * keepdims, *x.shape[axis + 1 :]), dtype=dtype)
+
+
+@Op
+def max(x: Tensor, axis: int = -1, keepdims: bool = False, source: str = "") -> tuple[Tensor, Tensor]:
+    return _one_per_row(x, axis, keepdims, x.dtype), _one_per_row(x, axis, keepdims, torch.int64)
+
+
+@Op
+def min(x: Tensor, axis: int = -1, keepdims: bool = False, source: str = "") -> tuple[Tensor, Tensor]:
+    return _one_per_row(x, axis, keepdims, x.dtype), _one_per_row(x, axis, keepdims, torch.int64)
+
+
+@Op
+def argmax(x: Tensor, axis: int = -1, keepdims: bool = False, source: str = "") -> Tensor:
+    return _one_per_row(x, axis, keepdims, torch.int64)
+
+
+@Op
+def argmin(x: Tensor, axis: int = -1, keepdims: bool = False, source: str = "") -> Tensor:
+    return _one_per_row(x, axis, keepdims, torch.int64)
+
+
+# Where autocast runs torch's own versions in f32.
+for _op, _device in ((softmax, "cuda"), (log_softmax, "cuda"), (soft_margin_loss, "cuda"), (soft_margin_loss, "cpu")):
+    _op.register_autocast(_device)

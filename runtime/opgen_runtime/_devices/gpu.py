@@ -160,7 +160,7 @@ class Gpu(Device):
             self._held.append((self._step, owner))
 
     def load(self, module: bytes, parallel: bool) -> Runner:
-        with self._lock, self.streams.current():
+        with self._lock, self.streams.beside_captures():
             function = self.queue.load(module)
 
         def run(memories: Iterable[Memory], numbers: Sequence[int]) -> None:

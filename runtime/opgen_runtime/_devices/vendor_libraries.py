@@ -50,16 +50,13 @@ def _alias(name: str, needed: str) -> bytes:
 
 @functools.cache
 def cuda_library() -> ctypes.CDLL:
-    """IREE opens only `libcuda.so`, which many containers lack. The loader takes a loaded alias for it."""
+    """IREE opens only `libcuda.so`, which may be missing or a stub. The loader takes a loaded alias for it."""
     if sys.platform == "win32":
         return _first_of(["nvcuda.dll"])
     library = _first_of(["libcuda.so.1"])
-    try:
-        ctypes.CDLL("libcuda.so")
-    except OSError:
-        file = os.memfd_create("libcuda.so")  # Left open: the loader knows the alias by this path too.
-        os.write(file, _alias("libcuda.so", library._name))
-        ctypes.CDLL(f"/proc/self/fd/{file}")
+    file = os.memfd_create("libcuda.so")  # Left open: the loader knows the alias by this path too.
+    os.write(file, _alias("libcuda.so", library._name))
+    ctypes.CDLL(f"/proc/self/fd/{file}")
     return library
 
 

@@ -1,0 +1,286 @@
+"""The real launchers, IREE's and ours, on the mock driver. test_mock_drivers.py runs these in a process that has it.
+
+The mock's memory is the host's, and it records kernels without running them.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import threading
+import types
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import opgen
+import opgen_runtime
+from opgen_runtime._arrays import bytes_at, frozen, strided_array
+from opgen_runtime._devices import get_device, stream_launcher
+from opgen_runtime._devices.executables import read_exports
+from opgen_runtime._tensors import OpenLibrary, foreign
+
+KIND = os.environ["MOCK_KIND"]
+DEVICE, STREAM = f"{KIND}:1", 7 << 40
+MOCK = ctypes.CDLL(os.environ["MOCK_LIBRARY"])
+
+
+def variable(name, kind=ctypes.c_int):
+    return kind.in_dll(MOCK, f"mock_{name}")
+
+
+@contextlib.contextmanager
+def setting(name, value, kind=ctypes.c_int):
+    before, variable(name, kind).value = variable(name, kind).value, value
+    try:
+        yield
+    finally:
+        variable(name, kind).value = before
+
+
+def calls():
+    """What the driver was asked since the last look, as lists of words."""
+    log = variable("log", ctypes.c_char * 2**20)
+    text, log.value = log.value.decode(), b""
+    return [line.split(" ") for line in text.splitlines()]
+
+
+def kinds():
+    return [call[0] for call in calls()]
+
+
+class Launch(NamedTuple):
+    stream: int
+    pointers: list
+    rest: tuple  # The name, the grid, the block, the workgroup memory and the words.
+
+
+def launches():
+    found = (it for it in calls() if it[0] == "launch")
+    return [Launch(int(it[1]), [*map(int, it[6].split(",")[:-1])], (*it[2:6], it[7])) for it in found]
+
+
+class Array:
+    """An array of a library with a stream and an allocator, as PyTorch is."""
+
+    def __init__(self, values):
+        self.values, self.address = values, values.ctypes.data
+
+    def __dlpack__(self):
+        """Marks it as an array."""
+
+
+class Library(OpenLibrary):
+    current_stream, room = STREAM, 2**40
+    address = staticmethod(lambda array: array.address)
+
+    def locate(self, name, array):
+        values = array.values
+        steps = tuple(it // values.itemsize for it in values.strides)
+        return self.place(DEVICE, array.address, values.shape, values.dtype, steps), array.address, array
+
+    def stream(self, device):
+        return lambda: self.current_stream
+
+    def allocate(self, device, nbytes):
+        if nbytes > self.room:
+            raise MemoryError("the library's own")
+        kept.append(np.empty(nbytes, np.uint8))
+        return kept[-1].ctypes.data, kept[-1]
+
+    def allocator(self, view, device):
+        return lambda: Array(strided_array(view, self.allocate(device, view.nbytes)[1]))
+
+
+kept = []
+foreign._BY_PACKAGE[Array.__module__] = Library
+
+
+def array(*shape):
+    return Array(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+@pytest.fixture(autouse=True, params=[0, 1], ids=["another_is_current", "it_is_current"])
+def current(request):
+    """No call leaves the thread with another device, context or capture mode than it had."""
+    MOCK.mock_set_current(request.param)
+    calls()
+    yield request.param
+    assert (MOCK.mock_current(), MOCK.mock_depth()) == (request.param, 0)
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Has the mock record all arguments of the one module that the test goes on to use."""
+    source, module = opgen._operators._source, opgen._operators._source.module
+
+    def noting(kernel, target):
+        export = read_exports(module(kernel, target))[0]
+        variable("pointers").value, variable("words").value = export.bindings, export.constants
+        return module(kernel, target)
+
+    operators = type(opgen._operators)(source)
+    monkeypatch.setattr(source, "module", noting)
+    yield operators
+    variable("pointers").value = variable("words").value = 0
+
+
+def test_the_device_opens_with_only_the_versioned_library():
+    assert get_device(DEVICE).model == "Mock"
+    values = np.arange(6.0)
+    assert (opgen.asarray(values, device=DEVICE).numpy() == values).all()
+
+
+def total(*values):
+    return sum(values[1:], values[0])
+
+
+CALLS = {
+    "a view": (lambda ops, x: ops.softmax(x), [array(9, 41).values[1:, 3:]], 1),
+    "two dispatches": (lambda ops, x: ops.softmax(x), [array(2, 300007).values], 2),
+    "a size limit": (lambda ops, x: ops.transform(lambda v: v * 3.5, x, size_limit=9000), [array(40000).values], None),
+    "a table and packed inputs": (
+        lambda ops, *xs: ops.transform(total, *xs),
+        [array(6, 9, 7).values[::2, ::2, ::2] for _ in range(16)],
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_both_launchers_make_the_same_launches(recorded, name):
+    call, inputs, count = CALLS[name]
+    arrays = [Array(it) for it in inputs]
+    call(recorded, *map(opgen.asarray, arrays)).wait()
+    theirs, result, ours = launches(), call(recorded, *arrays), launches()
+    assert len(ours) == count or (count is None and len(ours) > 2)
+    assert [it.rest for it in ours] == [it.rest for it in theirs]
+    assert {it.stream for it in ours} == {STREAM}
+    assert ours[0].pointers[0] == theirs[0].pointers[0] == arrays[0].address // 16 * 16
+    assert result.address in ours[0].pointers
+    if len(inputs) > 1:
+        packed, table = (bytes_at(it, 256, None).tobytes() for it in ours[0].pointers[-2:])
+        assert [packed, table] == [bytes_at(it, 256, None).tobytes() for it in theirs[0].pointers[-2:]]
+
+
+def test_a_repeated_call_only_launches_on_the_stream_that_is_current(monkeypatch):
+    x, weights = array(8, 128), np.float32([0.25])
+    opgen.prelu(x, weights)
+    calls()
+    assert opgen.prelu(x, weights, out=x) is x
+    assert kinds() == ["launch"]
+    monkeypatch.setattr(Library, "current_stream", STREAM + 1)
+    opgen.prelu(x, weights)
+    assert {it[-1] if it[0] == "upload" else it[1] for it in calls() if it[0] != "allocate"} == {str(STREAM + 1)}
+
+
+def test_large_constants_are_uploaded_once_and_again_if_they_change(recorded):
+    x, values = array(4, 5000), array(1, 5000).values
+
+    def uploads(weights):
+        recorded.prelu(x, weights)
+        log = calls()
+        address = int(log[-1][6].split(",")[1])
+        assert bytes_at(address, weights.nbytes, None).tobytes() == weights.tobytes()
+        return [it[0] for it in log].count("upload")
+
+    assert [uploads(it) for it in [frozen(values)] * 3] == [1, 0, 0]
+    assert [uploads(values) for _ in range(2)] == [1, 1]
+    for _ in range(2):
+        values.flags.writeable = True
+        values += 1
+        values.flags.writeable = False
+        assert [uploads(values) for _ in range(2)] == [1, 0]
+
+
+def test_changing_constants_reuse_memory_and_wait_for_nothing(monkeypatch):
+    x = array(8, 128)
+    for count in (300, 600):
+        calls()
+        for number in range(count):
+            opgen.prelu(x, count + number / 1024)
+    assert set(kinds()) == {"upload", "launch"}
+    monkeypatch.setattr(stream_launcher, "IDLE_BYTES", 0)
+    before = variable("used", ctypes.c_size_t).value
+    for length in range(5000, 50000, 5000):
+        opgen.prelu(array(2, length), frozen(np.ones((1, length), np.float32)))
+    assert variable("used", ctypes.c_size_t).value - before < 2 * 4 * 50000
+
+
+def test_a_capture_survives_loading_and_keeps_its_constants(recorded, current):
+    x = array(8, 128)
+    stream_launcher._loaded.cache_clear()
+    with setting("capturing", STREAM, ctypes.c_void_p):
+        recorded.prelu(x, 7.5 + current)
+        log = calls()
+        with pytest.raises(opgen.DeviceError, match="capture of a graph"):
+            recorded.prelu(x, 0.5, out=np.empty((8, 128), np.float32))
+    assert [it[0] for it in log if str(STREAM) in it] == ["launch"]
+    for number in range(600):
+        recorded.prelu(x, float(number))
+    gc.collect()
+    assert bytes_at(int(log[-1][6].split(",")[1]), 4, None).view(np.float32) == 7.5 + current
+
+
+def test_the_two_launchers_wait_for_each_other_where_they_share_memory():
+    x, gpu = array(8, 128), get_device(DEVICE)
+    shared, private = opgen.asarray(x), opgen.asarray(x.values, device=DEVICE)
+    opgen.softmax(x, out=x)
+    opgen.softmax(private)
+    assert ["wait", "all"] not in calls()
+    opgen.softmax(shared, out=shared)
+    opgen.softmax(x)
+    log = calls()
+    assert gpu.finished >= gpu.shared_step
+    order = [it[1] for it in log if it[0] in ("wait", "launch")]
+    assert order[-1] == str(STREAM) and order.index("all") < len(order) - 2
+
+
+def test_a_failed_launch_gives_the_drivers_reason_and_changes_nothing():
+    x = array(8, 128)
+    with setting("launch_status", 701), pytest.raises(opgen.DeviceError, match=r"the mock's reason \(.*(MOCK|Mock)"):
+        opgen.softmax(x)
+    assert KIND == "cuda" or variable("last_error").value == 0
+    calls()
+    opgen.softmax(x)
+    assert kinds() == ["launch"]
+
+
+def test_running_out_of_memory_raises_the_librarys_error(monkeypatch):
+    monkeypatch.setattr(Library, "room", 100)
+    for call in (opgen.softmax, lambda x: opgen.softmax(x, out=x)):
+        with pytest.raises(MemoryError, match="library's own"):
+            call(array(2, 300007))
+
+
+def test_a_thread_that_never_chose_a_device():
+    x, seen = array(8, 128), types.SimpleNamespace()
+
+    def work():
+        seen.before = MOCK.mock_current()
+        opgen.softmax(x)
+        seen.after = MOCK.mock_current()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert seen.after == seen.before and kinds()[-1] == "launch"
+
+
+def test_the_retry_after_running_out_of_memory_waits_for_slow_frees():
+    get_device(DEVICE).release_idle()
+    opgen.empty((2**20,), device=DEVICE)
+    used = variable("used", ctypes.c_size_t).value
+    with setting("capacity", used + 2**20, ctypes.c_size_t), setting("free_microseconds", 100_000):
+        opgen.empty((2**19,), device=DEVICE)
+        with pytest.raises(opgen.DeviceError, match="cannot allocate"):
+            opgen.empty((2**24,), device=DEVICE)
+
+
+if KIND == "cuda":
+
+    def test_a_bundle_of_format_1_runs_on_the_stream():
+        opgen_runtime.load(Path(__file__).parents[2] / "data" / "format1.opgen", DEVICE).softmax(array(21, 40))
+        assert [it.stream for it in launches()] == [STREAM]

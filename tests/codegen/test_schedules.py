@@ -8,7 +8,7 @@ from opgen._jit.alternatives import candidates
 from opgen._tune.tuner import Forcing
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices.targets import parse_target
-from opgen_runtime._launch.engine import Choice
+from opgen_runtime._launch import Choice
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._ops.operators import Operators
 from opgen_runtime._plan.cpu_rules import is_worth_the_pool

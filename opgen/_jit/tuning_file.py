@@ -46,7 +46,9 @@ def read_entries() -> dict[str, dict[str, Any]]:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InvalidArgument(f"{path} is not a tuning file ({error!r}); delete it or tune again") from None
+        raise InvalidArgument(
+            f"{path} is not a tuning file ({error!r}); mend it, or delete it and tune again"
+        ) from None
     raise InvalidArgument(f"{path} has format {version!r}, and this opgen reads format {TUNING_FORMAT}")
 
 

@@ -72,7 +72,8 @@ def test_a_reversed_tensor_is_exported_as_a_read_only_copy():
     y = np.from_dlpack(tensor)
     np.testing.assert_array_equal(y, x[::-1, ::-2])
     assert min(y.strides) > 0 and not y.flags.writeable
-    assert np.from_dlpack(tensor, copy=True).flags.writeable
+    # In older NumPy nothing that comes through DLPack is writable.
+    assert np.from_dlpack(tensor, copy=True).flags.writeable == np.from_dlpack(x, copy=True).flags.writeable
     with pytest.raises(BufferError, match="negative stride"):
         np.from_dlpack(tensor, copy=False)
     assert np.shares_memory(np.from_dlpack(opgen.asarray(x[::-1][:1])), x)

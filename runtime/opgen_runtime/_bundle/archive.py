@@ -116,7 +116,7 @@ class Archive:
         if _series(self.iree) != _series(runtime_version()):
             raise BundleError(
                 f"{self.path} was compiled by IREE {self.iree}, but the runtime here is {runtime_version()}; "
-                f"install iree-base-runtime {_series(self.iree)}, or build the bundle again"
+                f"build the bundle again, or run it with opgen {self.opgen}, which built it"
             )
 
     def check(self) -> None:

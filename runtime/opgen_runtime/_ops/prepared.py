@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Descriptor, View, can_share, strided_array
+from .._arrays import Descriptor, View, can_share, strided_array, tag_of
 from .._devices import get_device
 from .._errors import InvalidArgument, KernelNotFound, Unimplemented, check_choice
 from .._launch import Engine, answer, workspace_bytes
@@ -193,6 +193,7 @@ def _matching(name: str, wanted: View, value: Any) -> Array:
         array = np.asarray(array).astype(wanted.dtype)
     view = view_of_array(array)
     if view[:2] != wanted[:2] or (view.size and view.placement() != wanted.placement()):
-        hint = "; asarray(..., layout=...) converts it" if view[:2] == wanted[:2] else ""
+        tag = tag_of(wanted)  # Strides with gaps have none, and asarray cannot make them.
+        hint = f"; asarray(..., layout={tag!r}) converts it" if tag and view[:2] == wanted[:2] else ""
         raise InvalidArgument(f"{name} is {Descriptor._of(view)}, but was prepared as {Descriptor._of(wanted)}{hint}")
     return array

@@ -33,7 +33,7 @@ class Torch(OpenLibrary):
 
     def locate(self, name: str, array: Any) -> tuple[Placement, int, Any]:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise InvalidArgument(f"{name} requires grad; call the operator through opgen.torch, or detach the tensor")
+            raise InvalidArgument(f"{name} requires grad; detach it, or for gradients use the functions of opgen.torch")
         if self._forward._current_level >= 0 and self._forward.unpack_dual(array).tangent is not None:
             raise Unimplemented(f"{name} has a tangent, and opgen has no forward-mode differentiation")
         if type(array) in self._plain_types:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import View
-from .._ops import BINARY, Case, Planner, find_operator, real_number
+from .._ops import BINARY, Case, Planner, SameAs, find_operator, real_number
 from .._tensors import view_of_array
 from .records import Entry
 
@@ -29,7 +29,9 @@ def entry_of_call(op: str, positional: Sequence[Any], keywords: Mapping[str, Any
     # In a recipe a list of types would multiply, and TOML has no None: the outputs' views say both.
     several = any(type(case.arguments.get(name)) in (list, tuple) for name in ("out", "dtype"))
     if several and hasattr(planner, "plan"):
-        outputs = planner.plan.outputs
+        given = case.arguments.get("out")
+        given = given if type(given) in (list, tuple) else [given] * len(planner.plan.outputs)
+        outputs = tuple(it if isinstance(it, SameAs) else view for it, view in zip(given, planner.plan.outputs))  # type: ignore[arg-type]
         case.arguments.pop("dtype", None)
         case.arguments["out"] = outputs if len(outputs) > 1 else outputs[0]
     return case.entry()

@@ -1,20 +1,49 @@
 """Formulas, kernels and recipe entries as text."""
 
+import collections
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import InvalidArgument
 from .._plan import Formula, Kernel
 
 _OPTIONS_SHOWN = 60
+_SOURCE_SHOWN = 160
+_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**", "less": "<", "greater": ">"}
+# What sets a kernel's quicker operations apart from NumPy's.
+_KERNEL_WORDS = re.compile("^quick_|_by$|_nonpositive$")
+
+
+def _source(steps: Sequence[tuple], results: Sequence[int]) -> str:
+    """A traced formula as an expression of its operands and its run-time numbers k0, k1, ..."""
+    uses = collections.Counter([*results, *(it for step in steps for it in step[2:] if isinstance(it, int))])
+    texts: list[str] = []
+    lines: list[str] = []
+    for number, (op, dtype, *args) in enumerate(steps):
+        operands = [texts[it] for it in args if isinstance(it, int)]
+        if isinstance(args[0], str):
+            text = args[0] + "".join(f"[{it}]" for it in operands)
+        else:
+            name = dtype if op == "astype" else _KERNEL_WORDS.sub("", op)
+            text = f"({f' {_SYMBOLS[name]} '.join(operands)})" if name in _SYMBOLS else f"{name}({', '.join(operands)})"
+        if operands and (uses[number] > 1 or len(text) > _SOURCE_SHOWN):
+            lines.append(f"t{len(lines)} = {text}")
+            text = f"t{len(lines) - 1}"
+        texts.append(text)
+    return "; ".join([*lines, ", ".join(texts[it] for it in results)])
 
 
 def formula_text(formula: Formula) -> str:
     slots = ", ".join(f"{slot.name}: {slot.dtype}" for slot in formula.slots if slot.role != "position")
-    options = json.dumps(formula.options, separators=(",", ":")) if any(formula.options) else ""
-    shown = options if len(options) <= _OPTIONS_SHOWN else options[: _OPTIONS_SHOWN - 3] + "..."
+    if formula.family in ("fused", "transform"):
+        options, limit = _source(*formula.options[:2]), _SOURCE_SHOWN
+        options = f"{formula.options[2]}({options})" if formula.op == "reduce" else options
+    else:
+        options = json.dumps(formula.options, separators=(",", ":")) if any(formula.options) else ""
+        limit = _OPTIONS_SHOWN
+    shown = options if len(options) <= limit else options[: limit - 3] + "..."
     return f"{formula.family}.{formula.op}({slots}) {shown}".rstrip()
 
 

@@ -61,7 +61,9 @@ class Bundle(Operators):
             entry = entry_text(entry_of_call(op, positional, keywords))
         except OpgenError:
             return
-        miss.args = (f"{miss}\nAdd this entry to the recipe, and build again:\n\n{entry}",)
+        where = "name the function as module:function, and write" if op == "fuse" else "write"
+        advice = f"# To serve other extents too, {where} ? in their place.\n"
+        miss.args = (f"{miss}\nAdd this entry to the recipe, and build again:\n\n{entry}{advice}",)
 
 
 def load(path: str | os.PathLike, device: str | None = None) -> Bundle:

@@ -1,5 +1,6 @@
 """The `run` command of both command lines."""
 
+import functools
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -79,7 +80,7 @@ def run_on_files(
         output_path("-")
     if inputs.count("-") > 1:
         raise InvalidArgument("only one input can be -, the standard input")
-    operator = getattr(operators, op)
+    operator = functools.partial(find_operator(op), operators)
     parameters = inspect.signature(operator).parameters
     given = {key: value for key, value in options.items() if value is not None} | parse_settings(settings)
     if "op" in parameters and "reduction" in given:  # As in a recipe.

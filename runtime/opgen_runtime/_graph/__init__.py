@@ -29,6 +29,7 @@ from .recorder import input_node, unrounded
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
 from .text import Written
 from .tracing import (
+    MAX_ARRAYS,
     MAX_INPUTS,
     Counting,
     Graph,
@@ -49,6 +50,7 @@ from .writing import write
 __all__ = [
     "APPROXIMATE",
     "LEAVES",
+    "MAX_ARRAYS",
     "MAX_INPUTS",
     "OPERATIONS",
     "REDUCERS",

@@ -23,7 +23,7 @@ from .operations import OPERATIONS, SYNONYMS
 from .promotion import number_as
 from .recorder import unrounded
 from .tracer import Traced
-from .tracing import MAX_INPUTS
+from .tracing import MAX_ARRAYS
 
 MAX_CHARACTERS = 100_000
 
@@ -91,7 +91,7 @@ class Written:
         if not isinstance(last, ast.Expr) or not all(map(_is_assignment, steps)):
             raise _unreadable(text, "it must be assignments to names, then one expression")
         self.text, self._steps, self._result = text, steps, last.value
-        self._names = [f"x{place}" for place in range(MAX_INPUTS)]
+        self._names = [f"x{place}" for place in range(MAX_ARRAYS)]
         if isinstance(self._result, ast.Lambda):
             self._names, self._result = [it.arg for it in self._result.args.args], self._result.body
             self.arity = len(self._names)

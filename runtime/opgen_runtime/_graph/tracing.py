@@ -18,6 +18,7 @@ from .tracer import Traced
 from .trees import Structure, flattened, nested
 
 MAX_INPUTS = 64
+MAX_ARRAYS = 1024  # Of a fused function.
 MAX_COUNT = 2**48
 
 Results = Node | tuple[Node, ...]

@@ -9,6 +9,7 @@ from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
 from .extreme import Extremes
 from .function_entries import read_function, write_expression
+from .fuse import announce
 from .memory import reorder
 from .operators import Operators
 from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES
@@ -38,6 +39,7 @@ __all__ = [
     "Operators",
     "Planner",
     "SameAs",
+    "announce",
     "check_axes",
     "check_axis",
     "find_operator",

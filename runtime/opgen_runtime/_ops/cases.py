@@ -3,7 +3,7 @@
 A case is written as an entry, a flat table: `op`; `shape`, `dtype`, `layout` or `strides`, and `offset`
 for the first input; and the operator's own arguments, where an array is a shape or a table of those
 same keys, and `out_dtype` and `out_layout` stand for `dtype=` and `layout=`.
-The keys of `transform` are described in docs/transform.md.
+The keys of `transform` and `fuse` are described in docs/transform.md.
 """
 
 import functools
@@ -27,15 +27,10 @@ from .axes import SYNONYMS, read_axis, without_synonyms, write_axis
 from .catalogue import find_operator
 from .definition import Definition
 from .extreme import Extremes
+from .function_entries import SameAs, stand_in
 
 VIEW_KEYS = ("shape", "dtype", "layout", "strides", "byte_strides", "offset")
 _RENAMED = {"dtype": "out_dtype", "layout": "out_layout", "op": "reduction"}
-
-
-class SameAs(NamedTuple):
-    """As `out`: the call works in place on this argument."""
-
-    argument: str
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -154,8 +149,9 @@ class Case(NamedTuple):
 
         bound = _signature(op).bind(*positional, **without_synonyms(keywords)).arguments
         if "inputs" in bound:
-            bound = entries.as_data(bound)
-        return cls(op, {name: map_leaves(describe, value) for name, value in bound.items() if name != "device"})
+            bound = entries.with_aliases(bound) if op == "fuse" else entries.as_data(bound)
+        arguments = {name: map_leaves(describe, value) for name, value in bound.items() if name != "device"}
+        return cls(op, entries.fused_as_text(arguments) if op == "fuse" else arguments)
 
     @classmethod
     def from_entry(cls, entry: Mapping[str, Any]) -> "Case":
@@ -208,7 +204,7 @@ class Case(NamedTuple):
             return value.item() if isinstance(value, np.generic) else value
 
         defaults = {name: parameter.default for name, parameter in _signature(self.op).parameters.items()}
-        arguments = dict(self.arguments)
+        arguments = dict(entries.fused_as_text(self.arguments) if self.op == "fuse" else self.arguments)
         if "axis" in arguments:
             arguments["axis"], defaults["axis"] = write_axis(arguments["axis"]), write_axis(defaults["axis"])
         if arguments.get("weights", ...) is None:
@@ -266,7 +262,7 @@ class Case(NamedTuple):
     def planned(self) -> tuple[Plan, Sequence[Any]]:
         """Validate the case as the call would be. Gives its plan and its run-time scalars."""
         planner = Planner()
-        self.bound(planner, self.with_arrays(lambda name, view: Tensor(view, None, "nowhere")))()
+        self.bound(planner, self.with_arrays(lambda name, view: stand_in(view)))()
         return planner.plan, planner.scalars
 
     def flags(self) -> str:

@@ -7,7 +7,7 @@ from .._errors import check_choice
 from .._graph import counting, discard
 from .._launch import Engine
 from . import cumsum as _cumsum
-from . import extreme, memory
+from . import extreme, fuse_operator, memory
 from . import fuse as _fuse
 from . import prelu as _prelu
 from . import rms_norm as _rms_norm
@@ -53,7 +53,8 @@ class Catalogue(Engine):
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    name: function for name, function in vars(Catalogue).items() if hasattr(function, "definition")
+    **{name: function for name, function in vars(Catalogue).items() if hasattr(function, "definition")},
+    "fuse": fuse_operator.fuse,  # The method of that name is the decorator.
 }
 
 

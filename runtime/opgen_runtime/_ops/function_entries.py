@@ -1,4 +1,4 @@
-"""What is particular to the cases of `transform` and `transform_reduce`: their function and their inputs."""
+"""What is particular to the cases of `transform`, `transform_reduce` and `fuse`: their function and their inputs."""
 
 import importlib
 import inspect
@@ -6,15 +6,27 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import functions
 from .._arrays import View
 from .._errors import InvalidArgument, suggestion
-from .._graph import Counting, Written, discard, grouped, is_number, trace, write
-from .._tensors import as_array
+from .._graph import Counting, Graph, Written, discard, graph_of, grouped, is_number, trace, write
+from .._tensors import Tensor, as_array, as_output, is_same_array, view_of_array
+
+
+class SameAs(NamedTuple):
+    """As `out`: the call works in place on this argument."""
+
+    argument: str
+
+
+def stand_in(view: View) -> Tensor:
+    """A tensor that can be planned with, and that shares memory with no other."""
+    return Tensor(view, SimpleNamespace(address=None), "nowhere")
 
 
 def _imported(module_name: str, path: str) -> Any:
@@ -75,7 +87,52 @@ def as_data(arguments: dict[str, Any]) -> dict[str, Any]:
     return without_discards(arguments | {"function": frozen, "inputs": inputs})
 
 
+def undecorated(function: Callable) -> Callable:
+    """What a fused function traces. Any other stays as it is."""
+    return getattr(function, "_plain", function)
+
+
+def written(graph: Graph, inputs: Sequence[Any]) -> Written:
+    """A function of these inputs, among which are the arrays that the graph captured, that traces to the graph."""
+    return Written(write(graph.results if len(graph.results) > 1 else graph.results[0], graph.scalars, inputs))
+
+
+def fused_as_text(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a case of `fuse`, with its numbers written into the function and what it captures as inputs."""
+    function, inputs = arguments["function"], arguments["inputs"]
+    if isinstance(function, Written) or _is_shipped(function):
+        return arguments
+    graph = graph_of(undecorated(function), inputs)
+    places = [place for place, it in enumerate(inputs) if isinstance(it, View)]
+    views = [inputs[it] for it in places] + [view_of_array(as_array("a captured array", it)) for it in graph.captured]
+    renamed = {SameAs(f"x{old}"): SameAs(f"x{new}") for new, old in enumerate(places)}
+    arguments = arguments | {"function": written(graph, views), "inputs": tuple(views) or inputs}
+    if type(out := arguments.get("out")) in (list, tuple):
+        return arguments | {"out": tuple(renamed.get(it, it) for it in out)}  # type: ignore[union-attr]
+    return arguments | ({"out": renamed[out]} if out in renamed else {})
+
+
+def with_aliases(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of `fuse`. Its plan depends on which outputs are inputs too, so those are named."""
+    inputs = [
+        it if isinstance(it, Counting) or is_number(it) else as_array("an input", it) for it in arguments["inputs"]
+    ]
+    arrays = {f"x{place}": it for place, it in enumerate(inputs) if isinstance(it, np.ndarray | Tensor)}
+
+    def named(out: Any) -> Any:
+        same = (name for name, it in arrays.items() if out is not None and is_same_array(as_output(out), it))  # type: ignore[arg-type]
+        return next(map(SameAs, same), out)
+
+    arguments = arguments | {"inputs": tuple(inputs)}
+    if "out" in arguments:
+        out = arguments["out"]
+        arguments["out"] = tuple(map(named, out)) if isinstance(out, tuple | list) else named(out)
+    return arguments
+
+
 def _arity(function: Callable) -> int:
+    if derivative := getattr(function, "_derivative", None):
+        return _arity(function.__wrapped__) + (not derivative.with_value)  # type: ignore[attr-defined]
     if isinstance(function, Written | np.ufunc):
         return function.arity if isinstance(function, Written) else function.nin
     try:

@@ -2,18 +2,21 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from .._errors import InvalidArgument
+from .._arrays import View
+from .._errors import InvalidArgument, KernelNotFound, OpgenError
 from .._graph import (
-    MAX_INPUTS,
+    MAX_ARRAYS,
     Counting,
     Derivative,
     Graph,
+    counting,
     flattened,
     input_node,
     is_constant,
@@ -27,9 +30,10 @@ from .._graph import (
 from .._launch import Caller, make_plan
 from .._plan import Request, partition
 from .._tensors import Array, Tensor, as_array, as_output, is_same_array, library_of, view_of_array
+from .definition import observers
 from .explanation import Explanation, explanation_of
+from .function_entries import stand_in, written
 
-_MAX_ARRAYS = 16 * MAX_INPUTS
 _CONTAINERS = (tuple, list, dict)
 
 
@@ -55,7 +59,9 @@ def _leaves(arguments: tuple, keywords: dict[str, Any]) -> tuple[Any, Sequence[A
     return flattened((arguments, keywords), leaves, lambda it: type(it) is Counting), leaves
 
 
-def _outputs(out: Any, count: int) -> list[Array | None]:
+def outputs_of(out: Any, count: int) -> list[Array | None]:
+    if out is None:
+        return [None] * count
     flattened(out, given := [])
     if len(given) != count:
         raise InvalidArgument(f"the function has {count} result{'s' * (count > 1)}, so out needs as many arrays")
@@ -117,8 +123,8 @@ class Fused:
             return self._traced(structure, numbers)
 
         def trace(is_kept: bool) -> Graph:
-            if len(arrays) > _MAX_ARRAYS:
-                raise InvalidArgument(f"a fused function takes at most {_MAX_ARRAYS:,} arrays, not {len(arrays):,}")
+            if len(arrays) > MAX_ARRAYS:
+                raise InvalidArgument(f"a fused function takes at most {MAX_ARRAYS:,} arrays, not {len(arrays):,}")
             nesting = flattened(((None,) * structure, {}), []) if type(structure) is int else structure
             places = iter(range(len(arrays)))
             nodes = [input_node(next(places), it.dtype, it.shape) if _is_array(it) else it for it in given]
@@ -143,20 +149,20 @@ class Fused:
         if running and any(map(is_traced, leaves)):
             return self._inlined(arguments, keywords, out)
         graph, arrays = self._traced(structure, leaves)
-        outs = [None] * len(graph.results) if out is None else _outputs(out, len(graph.results))
+        outs = outputs_of(out, len(graph.results))
         return graph.nest(run_graph(self._caller, graph, arrays, outs, self._device if device is None else device))
 
     def explain(self, /, *arguments: Any, out: Any = None, device: str | None = None, **keywords: Any) -> Explanation:
         """The kernels that this call would run, and the bytes that each moves. Nothing is compiled or run."""
         graph, arrays = self._traced(*_leaves(arguments, keywords))
-        outs = [None] * len(graph.results) if out is None else _outputs(out, len(graph.results))
+        outs = outputs_of(out, len(graph.results))
         views = tuple(None if it is None else view_of_array(it) for it in outs)
         return explanation_of(
-            make_plan(partition, _request(graph, arrays, outs), tuple(map(view_of_array, arrays)), views)
+            make_plan(partition, request_of(graph, arrays, outs), tuple(map(view_of_array, arrays)), views)
         )
 
 
-def _request(graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None]) -> Request:
+def request_of(graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None]) -> Request:
     aliases = [
         (output, place)
         for output, out in enumerate(outs)
@@ -170,7 +176,44 @@ def _request(graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None]
 def run_graph(
     caller: Caller, graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None], device: str | None
 ) -> list[Array]:
-    return caller._call(partition, _request(graph, arrays, outs), arrays, outs, device, graph.scalars)
+    try:
+        results = caller._call(partition, request_of(graph, arrays, outs), arrays, outs, device, graph.scalars)
+    except KernelNotFound as miss:
+        announce(caller, graph, arrays, outs, device, miss)
+        raise
+    if observers:
+        announce(caller, graph, arrays, outs, device)
+    return results
+
+
+def announce(
+    caller: Caller,
+    graph: Graph,
+    inputs: Sequence[View | Array],
+    outs: Sequence[View | Array | None],
+    device: str | None,
+    miss: KernelNotFound | None = None,
+) -> None:
+    """Tell `record()` of a call of a graph; or, with a `miss`, add the recipe entry for that call to its message.
+
+    `inputs` includes the arrays that the graph captured. A view stands for an array that shares memory with no other.
+    """
+    if miss is None and not (observers and caller._observed):
+        return
+    arrays, given = ([stand_in(it) if isinstance(it, View) else it for it in group] for group in (inputs, outs))
+    try:
+        function = written(graph, arrays)
+    except OpgenError as error:
+        if miss is None:
+            warnings.warn(f"a fused call is left out of the recording: {error}", stacklevel=4)
+        return
+    keywords = {"device": device} | ({"out": tuple(given)} if any(it is not None for it in given) else {})
+    positional = (function, *(arrays or [counting(1)]))
+    if miss is not None:
+        caller._missed(miss, "fuse", positional, keywords)
+    else:
+        for observer in tuple(observers):
+            observer("fuse", positional, keywords)
 
 
 def fuse(caller: Caller, function: Callable | None = None, *, device: str | None = None) -> Any:

@@ -74,16 +74,21 @@ def _as_record(parts: Sequence[Expected], dtype: np.dtype) -> Expected:
     return Expected(np.ma.masked_array(joined([it.value for it in parts]), unsure), joined(errors))
 
 
+def expected_values(values: Sequence[Bounded], dtypes: Sequence[np.dtype], shapes: Sequence[Shape]) -> list[Expected]:
+    """`values` has one entry for each field of each output."""
+    remaining, expected = iter(values), []
+    for dtype, shape in zip(dtypes, shapes):
+        parts = [_expected(*_judged(next(remaining), kind, shape)) for kind, _ in fields(dtype)]
+        expected.append(_as_record(parts, dtype) if dtype.names else parts[0])
+    return expected
+
+
 def each(function: Callable, inputs: Sequence[Any], *, dtypes: Sequence[np.dtype], **others: Any) -> list[Expected]:
     returned, scalars = trace(function, inputs)
     results = grouped(returned, dtypes[0] if len(dtypes) == 1 else tuple(dtypes), None)[0]
     nodes = [part for result, dtype in zip(results, dtypes) for part in stored_nodes(result, dtype)]
     values, shape = _evaluate(nodes, scalars, inputs)
-    expected = []
-    for dtype in dtypes:
-        parts = [_expected(*_judged(values.pop(0), kind, shape)) for kind, _ in fields(dtype)]
-        expected.append(_as_record(parts, dtype) if dtype.names else parts[0])
-    return expected
+    return expected_values(values, dtypes, [shape] * len(dtypes))
 
 
 def reduced(

@@ -93,7 +93,7 @@ def data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.
             {
                 "shape": "37x1000",
                 "inputs": [{}, "1000"],
-                "function": "t = x0 - mean(x0, -1, keepdims=True); t / sqrt(mean(t * t, -1, keepdims=True) + 1e-5) * x1",
+                "function": "t = x0 - x0.mean(-1, keepdims=True); t / sqrt((t * t).mean(-1)[:, None] + 1e-5) * x1",
             },
             {
                 "shape": "19x130",

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -118,7 +118,8 @@ class _Given:
 
 def _softmax(given: _Given, dtype: str) -> Directions:
     """The result is `alpha * softmax + beta * out`. What the operator cannot do of that, a transform does next."""
-    array = {"shape": [given.whole(name, 1) for name in ("batchsize", "in_channels", "in_h", "in_w")], "dtype": dtype}
+    shape = [given.whole(name, 1) for name in ("batchsize", "in_channels", "in_h", "in_w")]
+    array: dict[str, Any] = {"shape": shape, "dtype": dtype}
     op = "log_softmax" if given.whole("algorithm", 0, 2) == 2 else "softmax"
     rows = array | {"axis": 1 if given.whole("mode", 0, 1) else (1, 2, 3)}
     forward, backward = [rows | {"op": op}], [rows | {"op": f"{op}_backward"}]

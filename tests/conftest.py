@@ -28,6 +28,12 @@ settings.register_profile(
 settings.load_profile("opgen")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Vulkan's tests come last: once lavapipe is open, its spinning threads slow every later test."""
+    items.sort(key=lambda item: "vulkan" in item.nodeid)
+
+
 def pytest_terminal_summary(terminalreporter):
     """One line for each reason to skip. pytest's own summary has one for each test."""
     reasons = (report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ()))

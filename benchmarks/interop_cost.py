@@ -1,4 +1,4 @@
-"""What a call on torch tensors costs beside one on opgen's own: the median microseconds of a softmax.
+"""What a call on torch tensors costs beside torch's own: microseconds for a softmax, called back to back.
 
 python benchmarks/interop_cost.py [--device cuda]
 """
@@ -14,32 +14,47 @@ import opgen
 import opgen.torch
 
 SHAPES = {"cpu": [(8, 128), (1024, 1024)], "cuda": [(8, 128), (16384, 4096)]}
+ROUNDS = 15
 
 
-def microseconds(call: Callable[[], object], finish: Callable[[], object], calls: int = 100) -> float:
-    times = []
-    for _ in range(8):
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        finish()
-        times.append((time.perf_counter() - start) / calls * 1e6)
-    return statistics.median(times[1:])
+def microseconds(call: Callable[[], object], finish: Callable[[], object], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    finish()
+    return (time.perf_counter() - start) / count * 1e6
 
 
 def measure(shape: tuple[int, int], device: str) -> dict[str, float]:
-    x = torch.randn(shape, device=device)
-    tensor = opgen.asarray(x.cpu().numpy(), device=device)
+    x, leaf = torch.randn(shape, device=device), torch.randn(shape, device=device, requires_grad=True)
+    array = x.cpu().numpy()
+    tensor = opgen.asarray(array, device=device)
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    compiled = torch.compile(lambda v: torch.softmax(v, -1), dynamic=False)
     calls = {
-        "opgen on Tensors, queued": lambda: opgen.softmax(tensor),
-        "opgen on Tensors, waiting for each": lambda: opgen.softmax(tensor).wait(),
+        "torch": lambda: torch.softmax(x, -1),
         "opgen on torch tensors": lambda: opgen.softmax(x),
-        "opgen.torch": lambda: opgen.torch.softmax(x),
-        "torch, queued": lambda: torch.softmax(x, -1),
-        "torch, waiting for each": lambda: (torch.softmax(x, -1), synchronize()),
+        "`opgen.torch`": lambda: opgen.torch.softmax(x),
+        "opgen on Tensors": lambda: opgen.softmax(tensor),
     }
-    return {name: microseconds(call, lambda: (tensor.wait(), synchronize())) for name, call in calls.items()}
+    if device == "cpu":
+        calls["opgen on NumPy arrays"] = lambda: opgen.softmax(array)
+        calls["torch, then torch's `x + 1`"] = lambda: torch.softmax(x, -1) + 1
+        calls["opgen on torch tensors, then torch's `x + 1`"] = lambda: opgen.softmax(x) + 1
+    calls |= {
+        "forward and backward: torch": lambda: torch.autograd.grad(torch.softmax(leaf, -1), leaf, x),
+        "forward and backward: torch.compile": lambda: torch.autograd.grad(compiled(leaf), leaf, x),
+        "forward and backward: `opgen.torch`": lambda: torch.autograd.grad(opgen.torch.softmax(leaf), leaf, x),
+    }
+
+    def finish() -> None:
+        tensor.wait()
+        synchronize()
+
+    # The calls take turns, so that a change in the machine's load meets them all. The first round warms up.
+    count = 300 if x.numel() < 2**16 else 30
+    rounds = [[microseconds(call, finish, count) for call in calls.values()] for _ in range(ROUNDS + 1)]
+    return dict(zip(calls, map(statistics.median, zip(*rounds[1:]))))
 
 
 def main() -> None:
@@ -48,7 +63,7 @@ def main() -> None:
     device = parser.parse_args().device
     columns = [measure(shape, device) for shape in SHAPES[device]]
     print(f"| f32 softmax on {device}, us |", *(f"{rows}x{length} |" for rows, length in SHAPES[device]))
-    print("|---" * (1 + len(columns)) + "|")
+    print("|---" + "|--:" * len(columns) + "|")
     for name in columns[0]:
         print(f"| {name} |", *(f"{column[name]:.1f} |" for column in columns))
 

@@ -3,7 +3,10 @@
 python concurrent_calls.py SCENARIO DEVICE
 """
 
+import atexit
 import contextlib
+import ctypes
+import itertools
 import multiprocessing
 import os
 import signal
@@ -131,6 +134,49 @@ def interrupts(device):
                 opgen.softmax(x, device=device)
             time.sleep(0.1)
         check(4, device)
+
+
+def daemons(device):
+    """The process exits while they are in calls, small and large; an exit handler may still call."""
+    arrays = [opgen.asarray(np.zeros((rows, COLUMNS), np.float32), device=device) for rows in (2, 4 * ROWS[-1])]
+    started = threading.Barrier(len(arrays) + 1)
+
+    def work(x):
+        opgen.softmax(x)
+        started.wait()
+        while True:
+            opgen.softmax(x).wait()
+
+    for x in arrays:
+        threading.Thread(target=work, args=(x,), daemon=True).start()
+    started.wait()
+    atexit.register(check, 1, device)
+    time.sleep(0.05)
+
+
+def beside_torchs_threads(device):
+    """Calls on the pool have torch's threads sleep meanwhile. That survives Ctrl-C, other threads and a fork."""
+    import torch
+
+    torch.set_num_threads(2)
+    x = torch.zeros(ROWS[-1], COLUMNS)
+
+    def alternate(_=None):
+        assert torch.allclose(opgen.softmax(x + 1) * COLUMNS, x + 1)
+
+    alternate()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for seconds in np.linspace(1e-5, 2e-3, 100):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            while True:
+                opgen.softmax(x)
+    assert torch.get_num_threads() == 2 and not ctypes.CDLL(torch._C.__file__).omp_get_level()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(alternate, range(12)))
+    join([fork(lambda: opgen.softmax(x))])
+    threading.Thread(target=lambda: [opgen.softmax(x[:2]) for _ in itertools.count()], daemon=True).start()
+    time.sleep(0.05)
 
 
 def growth(call, count):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import opgen
+from opgen_runtime._devices import hal
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and process groups")
 
@@ -74,6 +75,51 @@ def test_memory_is_flat_with_changing_shapes():
 
 def test_interrupted_calls_leave_the_gpu_usable(gpu):
     run("interrupts", gpu)
+
+
+def test_daemon_threads_leave_the_exit_status_alone(device):
+    run("daemons", device)
+
+
+def test_calls_beside_torchs_threads():
+    pytest.importorskip("torch")
+    run("beside_torchs_threads")
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_nothing_overtakes_a_long_kernel_whose_call_was_interrupted(gpu, monkeypatch, queued):
+    """Ctrl-C falls just before or just after the submission of a kernel that runs for two seconds."""
+    total = opgen.asarray(np.zeros((), np.int64), device=gpu)
+
+    def count_to(length):
+        opgen.transform_reduce(
+            lambda row, at: np.sin(at.astype(np.float32) + row) < 2,
+            opgen.asarray(np.zeros((length, 1), np.float32), device=gpu),
+            opgen.counting(2**20, dtype="s32"),
+            out=total,
+        )
+
+    def seconds(length):
+        start = time.perf_counter()
+        count_to(length)
+        total.wait()
+        return time.perf_counter() - start
+
+    def interrupted(submission, log, record, submit=hal.submit):
+        is_kernel = submission.func.__name__ == "invoke"
+        if queued or not is_kernel:
+            submit(submission, log, record)
+        if is_kernel:
+            raise KeyboardInterrupt
+
+    length = 2
+    while min(seconds(length), taken := seconds(length)) < 0.1:
+        length *= 4
+    longer = int(length * 2 / taken) + 1
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(hal, "submit", interrupted)
+        count_to(longer)
+    assert total.item() == 2**20 * (longer if queued else length)
 
 
 def in_group(member, leader):

@@ -150,6 +150,42 @@ def test_recorded_calls_run_from_a_bundle(x, tmp_path):
     assert torch.equal(ops.softmax(x), y)
 
 
+def test_a_reversed_tensor_reaches_torch(x):
+    values = x.cpu().numpy()
+    assert torch.equal(torch.from_dlpack(opgen.asarray(values[::-1], device=x.device.type)), x.flip(0))
+    assert torch.equal(torch.from_dlpack(opgen.asarray(x)[::-1, ::-2][:1]), x[-1:].flip(1)[:, ::2])
+
+
+def test_a_tensor_follows_its_storage_when_torch_moves_it(x):
+    expected, tensor = torch.softmax(x[1:], -1), opgen.asarray(x)[1:]
+    x.resize_(10**8)
+    x.new_full((6, 37), 7)
+    torch.testing.assert_close(torch.from_dlpack(opgen.softmax(tensor)), expected)
+    opgen.softmax(tensor, out=tensor).wait()
+    torch.testing.assert_close(x[37:222].view(5, 37), expected)
+    x.set_(x.new_zeros(3))  # The old storage lives on in the tensor.
+    np.testing.assert_allclose(tensor.numpy(), expected.cpu(), rtol=2e-6)
+
+
+def test_a_storage_that_was_shrunk_is_refused(x):
+    tensor, part = opgen.asarray(x), x[1:]
+    opgen.softmax(part)
+    x.untyped_storage().resize_(0)
+    for use in (lambda: opgen.softmax(tensor), tensor.numpy, lambda: torch.from_dlpack(tensor)):
+        with pytest.raises(opgen.InvalidArgument, match="shrunk"):
+            use()
+    with pytest.raises(opgen.InvalidArgument, match="no memory"):
+        opgen.softmax(part)
+
+
+def test_memory_that_numpy_has_seen_cannot_be_resized():
+    x = torch.ones(5)
+    values = opgen.asarray(x).numpy()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        x.untyped_storage().resize_(10**8)
+    assert values.tolist() == [1] * 5
+
+
 def test_no_library_is_imported():
     script = "import sys, opgen; opgen.softmax([1.0]); assert not {'torch', 'jax', 'cupy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

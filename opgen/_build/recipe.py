@@ -16,11 +16,11 @@ from opgen_runtime._errors import InvalidArgument, Unimplemented, check_choice, 
 from opgen_runtime._ops import find_operator, without_synonyms
 
 from .._jit import resolve_target
-from .toml_file import read_toml
+from .toml_file import MAX_ENTRIES, read_toml
 
 FORMAT = 1
 MAX_KEYS = 40
-MAX_COMBINATIONS = 10_000
+MAX_COMBINATIONS = MAX_ENTRIES  # Each entry is at least one.
 KEYS = ("format", "targets", "variants", "kernel")
 _NUMBER_LISTS = ("strides", "byte_strides")
 _SHAPES = ("shape", "weights", "target", "dy")

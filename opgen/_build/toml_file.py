@@ -9,6 +9,7 @@ from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import reading
 
 MAX_BYTES = 4 << 20
+MAX_ENTRIES = 10_000
 MAX_TABLES = 60_000
 MAX_VALUES = 250_000
 MAX_KEY_PARTS = 8
@@ -21,6 +22,7 @@ _STRING_OR_COMMENT = re.compile(
 )
 _LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_KEY_PARTS}}}")
 _HEADER = re.compile(r"^[ \t]*+\[.*", re.MULTILINE)
+_ENTRY = re.compile(r"\[\[[ \t]*+kernel[ \t]*+\]\]")
 _KEY_DOT = re.compile(r"\.(?=[\w \t.-]*+=)")
 
 
@@ -31,6 +33,8 @@ def _check_size(text: str) -> None:
         raise InvalidArgument(f"it has more than the limit of {MAX_VALUES:,} values")
     if _LONG_KEY.search(bare):
         raise InvalidArgument(f"it has a dotted key of more than the limit of {MAX_KEY_PARTS} parts")
+    if len(_ENTRY.findall(bare)) > MAX_ENTRIES:
+        raise InvalidArgument(f"it has more than the limit of {MAX_ENTRIES:,} entries")
     headers = _HEADER.findall(bare)
     if len(headers) + "".join(headers).count(".") + bare.count("{") + len(_KEY_DOT.findall(bare)) > MAX_TABLES:
         raise InvalidArgument(f"it has more than the limit of {MAX_TABLES:,} tables")

@@ -73,7 +73,7 @@ def test_mistakes_are_reported_by_entry_and_key(tmp_path, text, message):
 
 HUGE = {
     "headers": (lambda: "".join(f"[t{n}]\n" for n in range(270_000)), "250,000 values"),
-    "entries": (lambda: ENTRY * 70_000, "250,000 values"),
+    "entries": (lambda: ENTRY * 40_000, "10,000 entries"),
     "inline tables": (lambda: ENTRY + f"out = [{'{},' * 70_000}]", "60,000 tables"),
     "dotted headers": (lambda: "".join(f"[t{n}.a.b.c]\nd.e.f = 1\n" for n in range(11_000)), "60,000 tables"),
     "one dotted key": (lambda: "'a'." * 650_000 + "a = 1", "8 parts"),
@@ -101,6 +101,11 @@ def test_a_huge_recipe_is_refused_before_it_takes_memory(tmp_path, kind):
         assert tracemalloc.get_traced_memory()[1] < 40e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_recipe_may_have_as_many_entries_as_combinations(tmp_path):
+    (path := tmp_path / "ops.toml").write_text((ENTRY + "out = { dtype = 'u8' }\nsrc_scale = 0.5\n") * 10_000)
+    assert len(read_recipe(path).requests) == 10_000
 
 
 def test_strings_and_comments_count_towards_no_limit(tmp_path):

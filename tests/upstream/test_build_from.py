@@ -1,4 +1,6 @@
+import io
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -84,6 +86,12 @@ def test_a_logs_layouts_and_attributes_are_kept(file):
     assert (forward["src_scale"], [op[0] for op in forward["post_ops"]]) == (1, ["add", "linear"])
     assert (backward["op"], backward["layout"], backward["out_dtype"]) == ("softmax_backward", "ba", "f16")
     assert backward["dy"] == {"shape": "8x40", "dtype": "f32"}
+
+
+def test_a_log_comes_through_a_pipe(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(LOG.encode())))
+    assert "2 distinct calls" in command("build --from - --dry-run")[1]
+    assert "name the bundle with -o" in command("build --from -")[2]
 
 
 def test_miopen_lines(file):

@@ -51,6 +51,8 @@ class CpuNest(Nest):
         end = minimum(first + self.parameter("team"), self.parameter("rows"))
         if self.schedule.column and self.stage == "whole" and not self.kernel.formula.revisits:
             self._columns_by_lines(first, end)
+        elif self.kernel.formula.tallies:
+            self.builder.loop(first, end, 1, self._one_band)
         else:
             self.builder.loop(first, end, 1, lambda row, _: self._one_row(row, self.row_coordinates(row)))
 
@@ -58,6 +60,15 @@ class CpuNest(Nest):
         active = None if whole or self.row_width == 1 else self.extent(1) - at[1]
         self.row, self.row_item = row, Item(at, self.row_width, active=active)
         self.compute_row()
+
+    def _one_band(self, band: Value, carried: Values) -> None:
+        self.band, first = band, band * self.parameter("band")
+
+        def one_row(turn: Value, carried: Values) -> None:
+            self.turn = turn
+            self._one_row(first + turn, self.row_coordinates(first + turn))
+
+        self.builder.loop(0, minimum(self.parameter("band"), self.parameter("all_rows") - first), 1, one_row)
 
     def _columns_by_lines(self, first: Value, end: Value) -> None:
         """Where a column is little work, dividing and masking for each would take as long."""

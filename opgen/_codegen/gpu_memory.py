@@ -81,6 +81,11 @@ def read_global(place: Place, width: int, hint: str = "") -> Value:
     return pack([(word >> shift if shift else word).to(type) for word in words for shift in shifts])
 
 
+def prefetch_global(builder: Builder, place: Place) -> None:
+    """Into the L2 cache, on CUDA."""
+    builder.effect("prefetch", _byte_address(place))
+
+
 def write_global(builder: Builder, place: Place, width: int, value: Value, target: Target, hint: str = "") -> None:
     values = unpack(value) * (width // value.lanes)
     if place.lanes != "vector":

@@ -191,12 +191,22 @@ class GpuNest(Nest):
 
         return self.builder.loop(low_bit, high_bit, 1, exchange, [value])[0]
 
+    def _butterfly_of_row(self, kind: Kind, value: Value, bits: Value, most: int) -> Value:
+        """A fused row may be reduced many times. Without a loop, steps that are not needed cost less than its turns."""
+        if self.kernel.formula.family != "fused" and not self.kernel.formula.tallies:
+            return self._butterfly(kind, value, 0, minimum(bits, most))
+        for bit in range(most):
+            theirs = shuffle(value, constant(1 << bit, "u32"), self.target.lanes)
+            value = select(bits > bit, combine(kind, [value, theirs]), value)
+        return value
+
     def _across_subgroups_of_row(self, kind: Kind, value: Value) -> Values:
         shared = Shared(self.builder, f"team{self._exchanges}", value.type, self.schedule.threads // self.target.lanes)
         shared.write([self.thread >> self.subgroup_bits], value)
         bits = self.team_bits - self.subgroup_bits
         mine = (self.thread >> self.team_bits << bits) + (self.thread & (1 << bits) - 1)
-        return [self._butterfly(kind, shared.read([mine], self.builder.barrier()), 0, bits)]
+        partial = shared.read([mine], self.builder.barrier())
+        return [self._butterfly_of_row(kind, partial, bits, self.thread_bits - self.subgroup_bits)]
 
     def _across_subgroups_of_column(self, kind: Kind, value: Value) -> Values:
         threads, type = self.schedule.threads, f"u{value.bits}"
@@ -221,7 +231,7 @@ class GpuNest(Nest):
             value = self._butterfly(kind, value, self.tile_bits, constant(self.subgroup_bits, "u32"))
             spans, exchange = self.team_bits > 0, self._across_subgroups_of_column
         else:
-            value = self._butterfly(kind, value, 0, minimum(self.team_bits, self.subgroup_bits))
+            value = self._butterfly_of_row(kind, value, self.team_bits, self.subgroup_bits)
             spans, exchange = self.team_bits > self.subgroup_bits, self._across_subgroups_of_row
         if self.schedule.mode == "staged":
             return value

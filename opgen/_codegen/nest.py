@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import FIELD_BYTES, Kernel, loop_name, strided_loops
+from opgen_runtime._plan import FIELD_BYTES, WRITTEN, Kernel, loop_name, strided_loops
 
 from .._lower import (
     Kind,
@@ -17,6 +17,7 @@ from .._lower import (
     State,
     Value,
     bits_type,
+    call,
     combine,
     constant,
     identity,
@@ -83,11 +84,14 @@ class Nest(abc.ABC):
         self.row_width = self.schedule.width if self.schedule.column else 1
         slots = kernel.formula.slots
         self.workspace = Buffer(1 + max(slot.binding or 0 for slot in slots), True)
-        self.written = {slot.binding for slot in slots if slot.role in ("output", "result")}
+        self.written = {slot.binding for slot in slots if slot.role in WRITTEN}
         # Set by `build` before it calls `compute_row`.
         self.row: Value
         self.row_item: Item
         self.split = self.index(0)
+        # Where there are tallies: the number of the band, and that of the row within it.
+        self.band: Value
+        self.turn: Value
 
     @abc.abstractmethod
     def build(self) -> None:
@@ -191,6 +195,9 @@ class Nest(abc.ABC):
         """Slow loops are added first, so that their part is computed outside the fast ones."""
         access, address = self.kernel.accesses[operand], self.parameter(f"offset_{operand}")
         strided = strided_loops(self.kernel, operand)
+        if self.kernel.formula.slots[operand].role == "tally":
+            address += self.band * self.parameter("length")
+            at = {loop: it for loop, it in at.items() if loop < 0}
         for loop in self.kernel.loop_numbers():
             if loop not in at or (loop < 0 and access.uniform):
                 continue
@@ -236,7 +243,17 @@ class Nest(abc.ABC):
             bits |= more << 8 * byte
         return widen(bits, slot.dtype)
 
+    def add_to_tally(self, operand: int, item: Item, value: Value) -> None:
+        (place,) = self.places(operand, item)
+        # The address is the same in every row, but what it holds is not.
+        again = place._replace(address=lambda lane: place.address(lane) + call("hidden_zero", self.turn))
+        so_far = widen(self.read(again, item), place.dtype)
+        self.write(place, item, select(self.turn.eq(0), 0, so_far) + value)
+
     def store(self, operand: int, item: Item, value: Value) -> None:
+        if self.kernel.formula.slots[operand].role == "tally":
+            self.add_to_tally(operand, item, value)
+            return
         if not self.kernel.accesses[operand].bytewise:
             self.write(self.places(operand, item)[0], item, value)
             return

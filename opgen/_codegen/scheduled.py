@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import Kernel, parameter_names, scalar_words, uses_table, word_count
+from opgen_runtime._plan import WRITTEN, Kernel, parameter_names, scalar_words, uses_table, word_count
 
-from .._lower import Program, Value, bits_type, constant, widen
+from .._lower import Program, Value, bits_type, constant, float8_chip, widen
 from .cpu_nest import CpuNest
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
@@ -14,6 +15,7 @@ from .nest import Buffer, Nest, Stage
 from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
+from .tally_nest import TallyNest
 from .top_k_nest import CpuTopK, GpuTopK
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
@@ -60,6 +62,8 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
         return (GpuScan if target.is_gpu else CpuScan)(kernel, target, program, stage)
     if kernel.formula.family == "top_k":
         return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, program, stage)
+    if kernel.formula.tallies and target.is_gpu:
+        return TallyNest(kernel, target, program, stage)
     on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 
@@ -70,9 +74,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
     online = schedule.mode == "split" or (schedule.mode == "stream" and (target.is_gpu or schedule.column))
     program = Program.of(formula, "u64" if kernel.wide else "u32", target, online)
     writable = {slot.binding: False for slot in formula.slots if slot.binding is not None}
-    writable |= {
-        slot.binding: True for slot in formula.slots if slot.role in ("output", "result") and slot.binding is not None
-    }
+    writable |= {slot.binding: True for slot in formula.slots if slot.role in WRITTEN and slot.binding is not None}
     bindings = [writable[number] for number in range(len(writable))] + [True] * (schedule.mode == "split")
     table = Buffer(len(bindings), False) if uses_table(kernel, target) else None
     parameters = _Parameters(kernel, target, table)
@@ -91,6 +93,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         target=target,
         device=_DEVICES[target.kind],
         schedule=schedule,
+        chip=float8_chip(target) if any(it.dtype in FLOAT8S and it.role in WRITTEN for it in formula.slots) else None,
         dispatches=dispatches,
         bindings=bindings + [False] * (table is not None),
         words=[] if table else parameters.words,

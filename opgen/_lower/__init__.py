@@ -1,6 +1,6 @@
 """From a formula to its arithmetic for one element."""
 
-from .elements import bits_type, converted_without_f16c, narrow, narrow_word, value_type, widen
+from .elements import bits_type, converted_without_f16c, float8_chip, narrow, narrow_word, value_type, widen
 from .maths import expand
 from .maths.strict import after
 from .program import Pass, Program, leaves
@@ -43,6 +43,7 @@ __all__ = [
     "converted_without_f16c",
     "elementwise",
     "expand",
+    "float8_chip",
     "identity",
     "leaves",
     "maximum",

@@ -5,7 +5,7 @@ import numpy as np
 from opgen_runtime._arrays import DTYPES, FLOAT8S
 from opgen_runtime._devices import Target
 
-from .values import Value, call, constant, elementwise, is_nan, maximum, minimum, rint, select
+from .values import Value, call, constant, elementwise, is_nan, maximum, minimum, pack, rint, select, unpack
 
 _NARROW_FLOATS = ("f16", "bf16", *FLOAT8S)
 _E4M3_TO_F32_BIAS = 120
@@ -32,13 +32,21 @@ def _widen_e4m3(bits: Value) -> Value:
     return (unsigned | (bits.to("u32") & 0x80) << 24).reinterpret("f32")
 
 
+def _widen_bf16(bits: Value) -> Value:
+    """The high half of a word needs only a mask, which CUDA's compilers do not see."""
+    shifted = bits.args[0] if bits.op == "convert" else bits
+    if shifted.op == "shr" and shifted.type == "u32" and (shifted.args[1].op, shifted.args[1].attr) == ("constant", 16):
+        return (shifted.args[0] & 0xFFFF0000).reinterpret("f32")
+    return (bits.to("u32") << 16).reinterpret("f32")
+
+
 def widen(bits: Value, dtype: str) -> Value:
     """Exact, subnormals included."""
     match dtype:
         case "bool":
             return bits.ne(0)
         case "bf16":
-            return (bits.to("u32") << 16).reinterpret("f32")
+            return pack([_widen_bf16(it) for it in unpack(bits)])
         case "f16":
             return bits.reinterpret("f16").to("f32")
         case "f8_e5m2":
@@ -121,10 +129,26 @@ def narrow(value: Value, dtype: str, target: Target | None) -> Value:
     return converted.reinterpret(bits_type(dtype))
 
 
+def float8_chip(target: Target) -> tuple[str, str] | None:
+    """The chip and the PTX version to compile for, if the target has an instruction that rounds to 8-bit floats."""
+    capability = int(target.arch.removeprefix("sm_")) if target.kind == "cuda" else 0
+    return ("sm_90", "ptx78") if capability >= 90 else ("sm_89", "ptx81") if capability == 89 else None
+
+
+def _e4m3_pair(low: Value, high: Value) -> Value:
+    """The instruction saturates, so what would round past the largest number becomes NaN first."""
+    pair = (select(abs(it) <= 464.125, it, np.nan) for it in (low, high))
+    halves = ptx("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", "u32", *pair)
+    return ptx("cvt.rn.satfinite.e4m3x2.f16x2 $0, $1;", "=h,r", "u16", halves)
+
+
 def narrow_word(values: tuple[Value, ...], dtype: str, target: Target) -> Value:
     """Several narrow elements in one word, the first lowest."""
     if target.kind == "cuda" and dtype in ("f16", "bf16") and values[0].type == "f32":
         return ptx(f"cvt.rn.{dtype}x2.f32 $0, $2, $1;", "=r,f,f", "u32", *values)
+    if dtype == "f8_e4m3" and len(values) > 1 and values[0].type == "f32" and float8_chip(target):
+        pairs = [_e4m3_pair(*values[start : start + 2]) for start in range(0, len(values), 2)]
+        return pairs[0] if len(pairs) == 1 else pairs[0].to("u32") | pairs[1].to("u32") << 16
     width = DTYPES[dtype].itemsize * 8
     first, *others = (narrow(value, dtype, target).to(f"u{width * len(values)}") for value in values)
     for place, bits in enumerate(others, 1):

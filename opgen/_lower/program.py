@@ -86,8 +86,8 @@ class Program:
         """Rounded to the operand's type as `elements.narrow` says."""
         self.stores[self._operands[name]] = value
 
-    def _outputs(self, role: str) -> dict[int, Value]:
-        return {number: it for number, it in self.stores.items() if self.formula.slots[number].role == role}
+    def _outputs(self, *roles: str) -> dict[int, Value]:
+        return {number: it for number, it in self.stores.items() if self.formula.slots[number].role in roles}
 
     def _is_late(self, value: Value) -> bool:
         return any(leaf.op == "reduced" and leaf.attr >= self.last_pass_start for leaf in leaves([value]))
@@ -95,11 +95,11 @@ class Program:
     @property
     def early_outputs(self) -> dict[int, Value]:
         """Those that can be written during the last pass."""
-        return {number: it for number, it in self._outputs("output").items() if not self._is_late(it)}
+        return {number: it for number, it in self._outputs("output", "tally").items() if not self._is_late(it)}
 
     @property
     def late_outputs(self) -> dict[int, Value]:
-        return {number: it for number, it in self._outputs("output").items() if self._is_late(it)}
+        return {number: it for number, it in self._outputs("output", "tally").items() if self._is_late(it)}
 
     @property
     def results(self) -> dict[int, Value]:

@@ -175,7 +175,8 @@ class Moments(Reducer):
 
     @staticmethod
     def _mean(count: Value, total: Value) -> Value:
-        return call("opaque", total / maximum(count, 1))
+        is_one = unpack(count)[0].op == "constant"
+        return total if is_one else call("opaque", total * call("reciprocal", maximum(count, 1)))
 
     def fold(self, states: Sequence[State], over: Over) -> State:
         count, total = (over("add", [state[field] for state in states]) for field in (0, 1))

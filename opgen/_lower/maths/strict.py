@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from opgen_runtime._devices import Target
 
 from ..elements import ptx
-from ..values import Value, call, constant, is_nan, parameter, select
+from ..values import Value, call, constant, parameter, select
 
 __all__ = [
-    "greatest",
     "hidden_zero",
-    "least",
     "product",
     "quick_quotient",
     "quick_quotient_by",
@@ -89,21 +87,3 @@ def quotient_by(target: Target | None, a: Value, b: Value) -> Value:
     rough = call("product", a, inverse)
     better = call("fma", call("fma", rough, -scaled, a), inverse, rough)
     return call("product", select(abs(better) > 0, better, rough), scale)
-
-
-def has_nan_extremes(target: Target | None, value: Value) -> bool:
-    """Whether `greatest` and `least` are one instruction, which also orders zeros and subnormals."""
-    return target is not None and target.kind == "cuda" and value.type == "f32"
-
-
-def greatest(target: Target | None, a: Value, b: Value) -> Value:
-    """The larger, or a NaN if there is one."""
-    if has_nan_extremes(target, a):
-        return ptx("max.NaN.f32 $0, $1, $2;", "=f,f,f", "f32", a, b)
-    return select((a > b) | is_nan(a), a, b)
-
-
-def least(target: Target | None, a: Value, b: Value) -> Value:
-    if has_nan_extremes(target, a):
-        return ptx("min.NaN.f32 $0, $1, $2;", "=f,f,f", "f32", a, b)
-    return select((a < b) | is_nan(a), a, b)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 
-from ..maths.strict import after, has_nan_extremes
+from ..maths.extremes import has_nan_extremes
+from ..maths.strict import after
 from ..program import Program, leaves
 from ..reducers import ExpSum, Extreme, Moments, Plain, Reducer, State, Together
 from ..values import Value, constant, select
@@ -119,7 +120,7 @@ def run(program: Program) -> None:
         _run_pass(program, steps, numbers)
     stores = {f"y{place}": lowered.stored(program, place, number, steps) for place, number in enumerate(results)}  # type: ignore[arg-type]
     outputs = [slot.name for slot in program.formula.slots if slot.role == "output"]
-    others = [stores[name] for name in outputs]
+    others = [stores[slot.name] for slot in program.formula.slots if slot.role in ("output", "tally")]
     others += program.passes[-1].terms if passes and not program.formula.revisits else ()
     is_alone = len(stores) == 1
     for name, value in stores.items():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..elements import value_type
+from ..maths.extremes import flip_negatives
 from ..program import Program
 from ..reducers import Kind, Plain, Reducer
 from ..values import Value, call, constant, is_nan, select
@@ -49,9 +50,9 @@ def plain_reduction(op: str, term: Value) -> tuple[Reducer, Value]:
     if term.is_float and op in ("min", "max"):
         # As integers, in which both ends stand for a NaN.
         bits, highest = term.reinterpret(f"s{term.bits}"), 2 ** (term.bits - 1) - 1
-        return Plain(kind), select(is_nan(term), highest + (op == "min"), ufuncs.flip_negatives(bits))
+        return Plain(kind), select(is_nan(term), highest + (op == "min"), flip_negatives(bits))
     return Plain(kind), term.to("s32") if term.bits < 32 else term
 
 
 def reduced_value(total: Value, type: str) -> Value:
-    return ufuncs.flip_negatives(total).reinterpret(type) if type[0] == "f" and not total.is_float else total.to(type)
+    return flip_negatives(total).reinterpret(type) if type[0] == "f" and not total.is_float else total.to(type)

@@ -53,21 +53,6 @@ def _signed_bits(x: Value) -> Value:
     return x.reinterpret(f"s{x.bits}")
 
 
-def flip_negatives(bits: Value) -> Value:
-    """Turns a float's bits into an integer of the same order, and back. Hardware would flush subnormals."""
-    return bits ^ ((bits >> bits.bits - 1) & (2 ** (bits.bits - 1) - 1))
-
-
-def _extreme(beats: Callable[[Value, Value], Value], keeps_nan: bool) -> Callable[[Value, Value], Value]:
-    def extreme(a: Value, b: Value) -> Value:
-        ordered = select(beats(flip_negatives(_signed_bits(a)), flip_negatives(_signed_bits(b))), a, b)
-        if keeps_nan:
-            return select(is_nan(a), a, select(is_nan(b), b, ordered))
-        return select(is_nan(a), b, select(is_nan(b), a, ordered))
-
-    return extreme
-
-
 def _copysign(magnitude: Value, sign: Value) -> Value:
     top = 2 ** (sign.bits - 1)
     return ((_signed_bits(magnitude) & (top - 1)) | (_signed_bits(sign) & top)).reinterpret(sign.type)
@@ -130,10 +115,6 @@ _FLOATS: Table = {
     "ceil": lambda x: _copysign(floor(-x), x),
     "trunc": lambda x: _copysign(floor(abs(x)), x),
     "rint": lambda x: _copysign(rint(x), x),
-    "minimum": _extreme(operator.lt, True),
-    "maximum": _extreme(operator.gt, True),
-    "fmin": _extreme(operator.lt, False),
-    "fmax": _extreme(operator.gt, False),
     "isnan": is_nan,
     "isinf": lambda x: abs(x).eq(math.inf),
     "isfinite": lambda x: abs(x) < math.inf,

@@ -11,7 +11,7 @@ from .._devices import Target
 from .._errors import InvalidArgument
 from .._files import STANDARD_STREAM, replacing
 from .._launch import Step
-from .._plan import Problem, uses_table
+from .._plan import WRITTEN, Problem, uses_table
 from .._verify import Forced, witness_cases
 
 _DRIVERS = {"cpu": "local-sync", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
@@ -69,7 +69,7 @@ def extract(archive: Archive, name: str, folder: Path) -> str:
     command += ["--function=run"]
     command += [f"--input=&{it.size}xi8=@{folder / f'buffer{n}.bin'}" for n, it in enumerate(buffers)]
     command += [f"--input={number}" for number in (*step.launch.counts, *words)]
-    written = sorted({it.binding or 0 for it in step.problem.formula.slots if it.role in ("output", "result")})
+    written = sorted({it.binding or 0 for it in step.problem.formula.slots if it.role in WRITTEN})
     command += [f"--output=@{folder / f'result{n}.bin'}" for n in written]
     command += ["--output="] * bool(step.launch.workspace_bytes)
     notes = [f"{formula_text(stored.kernel.formula)} for {case.flags()}"] + [

@@ -58,6 +58,9 @@ class _Rules:
     def _value(self, it: Node) -> Any:
         return self._trace.wrap(promoted(it, held_as(it.dtype)))
 
+    def _summed(self, g: Any, like: Any) -> Any:
+        return self._trace.wrap(_unbroadcast(g.node, like.shape))
+
     def _scalar(self, it: Node, g: Any, wanted: Sequence[bool]) -> Iterator[Any]:
         y, *args = map(self._value, (it, *it.args))
         if it.op == "where":
@@ -67,7 +70,15 @@ class _Rules:
             yield from (np.where(is_out, 0, g), np.where(is_out, g, 0))
         elif it.op == "power" and it.args[1].op == "constant":
             exponent = float(it.args[1].detail)
-            yield _times(g, args[0] ** (exponent - 1) * exponent if exponent != 0.5 else 0.5 / y) if exponent else None
+            yield _times(g * exponent, args[0] ** (exponent - 1) if exponent != 0.5 else 1 / y) if exponent else None
+        # What a whole row shares is applied before its cotangent is spread, or after it has been summed.
+        elif it.op == "square" or (it.op == "multiply" and it.args[0] is it.args[1]):
+            yield _times(g * 2, args[0])
+        elif it.op == "subtract":
+            yield from (g, -self._summed(g, args[1]) if wanted[1] else None)
+        elif it.op == "divide" and args[1].size < y.size:
+            yield _times(g, 1 / args[1]) if wanted[0] else None
+            yield _times(self._summed(_times(g, y), args[1]), -1 / args[1]) if wanted[1] else None
         else:
             for slope, is_wanted in zip(OPERATIONS[it.op].slopes, wanted):
                 yield _times(g, slope(y, *args)) if slope and is_wanted else None
@@ -132,8 +143,7 @@ class _Rules:
             return [self._scatter(g, shapes.top_k(x, it.shape[axis], *it.detail)[1], x.shape[axis], axis)]
         if it.op in REDUCERS:
             return [shapes.broadcast(self._reduction(it, self._trace.wrap(g)).node, x.shape)]
-        values = self._scalar(it, self._trace.wrap(g), wanted)
-        return [None if value is None else shapes.broadcast(value.node, it.shape) for value in values]
+        return [None if value is None else value.node for value in self._scalar(it, self._trace.wrap(g), wanted)]
 
 
 def gradients(trace: Trace, results: Sequence[Node], seeds: Sequence[Node], variables: Sequence[Node]) -> list[Node]:

@@ -159,7 +159,7 @@ def assign_items(x: Any, key: Any, value: Any) -> None:
 
 def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     x = trace.node(a)
-    x = shapes.reshape(x, (x.size,)) if axis is None else x
+    x = shapes.reshape(x, (x.size,)) if axis is None or not x.shape else x
     axis, at = axis_of(axis or 0, len(x.shape)), trace.wrap(_indices(trace, indices))
     if mode not in ("raise", "wrap", "clip"):
         raise InvalidArgument(f"mode must be raise, wrap or clip, not {mode!r}")

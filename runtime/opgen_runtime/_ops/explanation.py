@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._arrays import shape_text
-from .._plan import Plan, Problem
+from .._arrays import ceil_div, shape_text
+from .._plan import WRITTEN, Plan, Problem
 
 _UNNAMED = ("input", "position", "scalar", "constant")
 
@@ -59,6 +59,7 @@ def _touched(plan: Plan, problems: Iterable[Problem], roles: tuple[str, ...]) ->
                 is_table = any(it.slot == place for it in problem.lookups)
                 shape = view.shape if not is_table or not _is_per_row(problem, place) else _kept(problem)
                 count = math.prod(extent for extent, stride in zip(shape, view.strides) if stride or is_table)
+                count *= ceil_div(view.size // count, problem.band) if slot.role == "tally" else 1
                 touched[array] += count * view.dtype.itemsize
     stored = [math.prod(n for n, stride in zip(it.shape, it.strides) if stride) * it.dtype.itemsize for it in arrays]
     return {array: min(count, stored[array]) for array, count in touched.items()}
@@ -91,7 +92,7 @@ def _summary(plan: Plan, problem: Problem) -> KernelSummary:
         math.prod(problem.shape) // rows,
         reductions or ((formula.op,),) * formula.reduces,
         sum(step[0] not in _UNNAMED for step in steps),
-        *(sum(_touched(plan, [problem], roles).values()) for roles in (("input",), ("output", "result"))),
+        *(sum(_touched(plan, [problem], roles).values()) for roles in (("input",), WRITTEN)),
     )
 
 

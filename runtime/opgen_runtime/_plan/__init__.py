@@ -32,6 +32,7 @@ from .partition import Request, partition
 from .problems import (
     ALIGNMENT,
     POSITION,
+    WRITTEN,
     Formula,
     Lookup,
     Operand,
@@ -61,6 +62,7 @@ __all__ = [
     "STAGED_UNROLLS",
     "STRATEGIES",
     "VALUES",
+    "WRITTEN",
     "Access",
     "Formula",
     "Geometry",

@@ -30,13 +30,15 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
         streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
         narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)
         return Schedule("stream", False, 1, wide if narrow and (line >= 1024 or line % wide == 0) else width, 2)
+    if formula.tallies:
+        return Schedule("stream", False, 1, width, 2)
     if geometry.column:
         columns, is_long = geometry.kept[-1].extent, length > GROUP_ELEMENTS and not formula.revisits
         width *= 4 if is_long and columns >= 4 * width else 2 if columns > width else 1
         width = wide if formula.revisits and columns >= 4 * wide else width
         schedule = Schedule("stream", True, 1, width, 4 if formula.revisits else 2)
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
-        return schedule._replace(mode="split") if few and not formula.chains else schedule
+        return schedule._replace(mode="split") if few and formula.can_split else schedule
     one_line, one_input = len(geometry.swept) == 1, input_streams(formula, geometry) == 1
     # Combining a vector's lanes takes longer than gathering a tiny row, unless masks are cheap, as in AVX-512.
     tiny = length <= (0 if width >= 16 else 12) if formula.revisits else length <= 24
@@ -48,12 +50,12 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
     interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * GROUP_ELEMENTS
     unroll = 4 if not formula.revisits or length < 64 * width else 16 if one_input and length >= 256 * width else 8
-    return Schedule("split" if (few or interleaved) and not formula.chains else "stream", False, 1, width, unroll)
+    return Schedule("split" if (few or interleaved) and formula.can_split else "stream", False, 1, width, unroll)
 
 
 def cpu_spread(kernel: Kernel, geometry: Geometry) -> Spread:
     schedule = kernel.schedule
-    row = geometry.length * (schedule.width if schedule.column else 1)
+    row = geometry.length * (schedule.width if schedule.column else geometry.band)
     # Threads that write a fresh output side by side would wait for each other's huge pages.
     share = min(max(geometry.rows * geometry.length // 32, GROUP_ELEMENTS), 2**20)
     if not kernel.chunked:

@@ -78,7 +78,8 @@ def problem_of(
     if not operands:  # Something must count the elements.
         operands.append(Operand("at", "position", View(shape, POSITION, (0,) * len(shape))))
     for place, (_, (owner, walk, dtype), per_row) in enumerate(stores):
-        operands.append(operand(f"y{place}", "result" if per_row else "output", walk, dtype, array_of(owner)[0]))
+        role: Role = "result" if per_row else "tally" if getattr(owner, "op", None) == "tally" else "output"
+        operands.append(operand(f"y{place}", role, walk, dtype, array_of(owner)[0]))
 
     sweeps = sorted({sweep for it, sweep in group.passes.items() if it in statement.numbers})
     used = [it for it in statement.numbers if it in group.passes]
@@ -104,4 +105,4 @@ def problem_of(
     )
     bindings = tuple(Binding(arrays[it.array]) for it in stated.bindings) if apart else stated.bindings  # type: ignore[index]
     moved = (Lookup(slot, *it[1:]) for slot, each in enumerate(operands) for it in lookups.get(each.name, ()))
-    return stated._replace(bindings=bindings, lookups=tuple(moved))
+    return stated._replace(bindings=bindings, lookups=tuple(moved), band=group.band)

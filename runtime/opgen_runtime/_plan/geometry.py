@@ -34,6 +34,7 @@ class Geometry(NamedTuple):
     bytewise: tuple[bool, ...]
     reach: int
     lookups: tuple[tuple[int, int], ...] = ()
+    band: int = 1
 
     @property
     def rows(self) -> int:
@@ -127,9 +128,10 @@ def geometry_of(problem: Problem) -> Geometry:
     return Geometry(
         kept=tuple(_merge([loop for swept, loop in by_memory if not swept]) or unit),
         swept=tuple(_merge([loop for swept, loop in (loops if in_order else by_memory) if swept]) or unit),
-        column=bool(by_memory) and not by_memory[-1][0],
+        column=bool(by_memory) and not by_memory[-1][0] and not problem.formula.tallies,
         offsets=tuple(view.offset // unit for view, unit in zip(views, units)),
         bytewise=bytewise,
         reach=max(math.prod(problem.shape), *(end // unit for end, unit in zip(ends, units))),
         lookups=tuple((slot, stride // units[slot]) for slot, _, stride in problem.lookups),
+        band=problem.band,
     )

@@ -28,7 +28,7 @@ def _power_of_two(at_least: float) -> int:
 
 def _looping(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """Split rows if they are too few to fill the device, or too long for one workgroup."""
-    if not formula.reduces or formula.chains:
+    if not formula.can_split:
         return schedule
     team = _looping_team(formula, geometry, schedule, target)
     turns = row_slots(geometry, schedule) / (team * schedule.unroll)
@@ -109,6 +109,21 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
     return schedule._replace(unroll=max(4, schedule.unroll)) if schedule.mode == "split" else schedule
 
 
+def _tallying_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
+    """A thread's share of each tally stays in registers too, so it holds less of the row."""
+    streams, schedule = streams_of(formula, geometry), Schedule("stream", False, min(256, target.max_threads), width, 2)
+    is_whole = geometry.swept[-1].extent % width == 0 and not any(phase(geometry, streams[0], schedule))
+    if not (is_whole and is_adjacent(geometry, streams[0], False)):
+        schedule = schedule._replace(width=1)
+    unit = max(1, 8 // max(schedule.width, 4))
+    for threads, unroll in ((256, 2 * unit), (256, 3 * unit), (512, 2 * unit), (512, 3 * unit)):
+        held = schedule._replace(mode="resident", threads=min(threads, target.max_threads), unroll=unroll)
+        slots = row_slots(geometry, held)
+        if slots <= min(held.threads, _power_of_two(slots / (3 * unit))) * unroll or slots == held.threads * unroll:
+            return held
+    return schedule._replace(threads=min(1024, target.max_threads))
+
+
 def _column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     streams, length, columns = streams_of(formula, geometry), geometry.length, geometry.kept[-1].extent
     scalar = Schedule("stream", True, min(256, target.max_threads), 1, 8)
@@ -145,7 +160,7 @@ def _column_schedule(formula: Formula, geometry: Geometry, width: int, target: T
 
 def gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
     widest = max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
-    rule = _column_schedule if geometry.column else _row_schedule
+    rule = _tallying_schedule if formula.tallies else _column_schedule if geometry.column else _row_schedule
     return rule(formula, geometry, ACCESS_BYTES // widest, target)
 
 
@@ -156,7 +171,7 @@ def _looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targ
     if not formula.reduces or schedule.solo:
         return max_row_threads(schedule, target)
     if not schedule.column:
-        if formula.revisits:
+        if formula.revisits or formula.tallies:
             return useful
         return min(useful, max(target.lanes, _power_of_two(4 * GPU_THREADS / items)))
     across = _power_of_two(geometry.kept[-1].extent / schedule.width)

@@ -10,13 +10,12 @@ from .strides import Move, NoStrides, Walk, common_axes, transposition
 from .tasks import MAX_COST, MAX_LOADS, Target, Task, cost_of, loads_of, reframed
 
 # fitted: reductions that need each other share a kernel if their rows suit one workgroup each.
-# chained: they do whenever a row's length allows. unchained: never. stepwise: each operation has its own kernel.
-Strategy = Literal["fitted", "chained", "unchained", "stepwise"]
+# tallied and chained: they do whenever a row's length allows, with and without tallies. unchained: they never do.
+# stepwise: each operation has its own kernel.
+Strategy = Literal["fitted", "tallied", "chained", "unchained", "stepwise"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 _MAX_REDUCTIONS = 16
-# Looking further back would make a long graph take quadratic time.
-_CANDIDATES = 8
 # Beyond these, a few workgroups would do all the work of a chain while the rest of the device idles.
 _SHORT_ROW, _MANY_ROWS, _LONGEST_ROW = 2**15, 64, 2**20
 _SHORT_COLUMN, _MANY_COLUMNS, _LONGEST_COLUMN = 2**8, 2**14, 2**13
@@ -64,6 +63,7 @@ class Group(Unit):
         self.passes: dict[Node, int] = {}
         self.followers: dict[Node, tuple[str, Node]] = {}
         self.nodes: dict[Node, None] = {}
+        self.band = 1
 
     @property
     def loads(self) -> list[Node]:
@@ -87,7 +87,7 @@ class Group(Unit):
         self.stores.append((task.value, task.target, per_row))
         self.nodes |= dict.fromkeys(postorder([task.value]))
 
-    def _is_across_columns(self) -> bool:
+    def is_across_columns(self) -> bool:
         def fastest(load: Node) -> tuple[int, bool]:
             """How many elements it reads, and whether its neighbours in memory belong to different rows."""
             weight, count, nearest = 1, 1, (float("inf"), False)
@@ -101,8 +101,8 @@ class Group(Unit):
 
     def _may_chain(self, strategy: Strategy) -> bool:
         if strategy != "fitted":
-            return strategy == "chained" and self.length <= _LONGEST_ROW
-        across = self._is_across_columns()
+            return strategy in ("tallied", "chained") and self.length <= _LONGEST_ROW
+        across = self.is_across_columns()
         short, many = (_SHORT_COLUMN, _MANY_COLUMNS) if across else (_SHORT_ROW, _MANY_ROWS)
         is_many = self.rows >= many and self.length <= (_LONGEST_COLUMN if across else _LONGEST_ROW)
         return self.length <= short or is_many or self.rows * self.length <= _SMALL
@@ -143,7 +143,7 @@ class Group(Unit):
             with contextlib.suppress(NoStrides):
                 yield reframed(task, self._alignment(load.detail[1], self.members[load.detail[0]][1])), per_row
 
-    def _inlined(self, task: Task) -> Task | None:
+    def inlined(self, task: Task) -> Task | None:
         """With this group's reductions in place of their loads, if each row reads only its own."""
 
         def replace(it: Node) -> Node:
@@ -158,7 +158,7 @@ class Group(Unit):
             return task._replace(value=rebuilt([task.value], replace)[0])
         return None
 
-    def _has_room(self, task: Task) -> bool:
+    def has_room(self, task: Task) -> bool:
         nodes = self.nodes | dict.fromkeys(postorder([task.value]))
         loads = [it.detail for it in nodes if it.op == "load"]
         targets = [task.target, *(target for _, target, _ in self.stores)]
@@ -177,40 +177,23 @@ class Group(Unit):
             and sum(map(cost_of, nodes)) <= 3 * MAX_COST // 2
         )
 
+    def stores_any(self, loads: Sequence[Node]) -> bool:
+        """Whether one of them reads what this group writes to memory, which only a later kernel may."""
+        sources = {it.detail[0] for it in loads}
+        return any(target.owner in sources and target.owner not in self.members for _, target, _ in self.stores)
+
     def joined(self, task: Task, loads: Sequence[Node], strategy: Strategy) -> bool:
         """Add the task if it fits and gains something here."""
-        sources = {it.detail[0] for it in loads}
-        if any(target.owner in sources and target.owner not in self.members for _, target, _ in self.stores):
+        if self.stores_any(loads):
             return False
-        needs_this = not sources.isdisjoint(self.members)
+        needs_this = any(it.detail[0] in self.members for it in loads)
         is_alike = any(it == task.frame if task.reduces else it.source == task.frame.source for it in self.frames)
         for framed, per_row in self._framings(task, loads):
-            if (inlined := self._inlined(framed)) is None:
+            if (inlined := self.inlined(framed)) is None:
                 continue
             gains = needs_this or is_alike or not self.nodes.keys().isdisjoint(loads_of([framed.value]))
             chains = task.reduces and self._pass_of(inlined.value)[0] > 0
-            if gains and (not chains or self._may_chain(strategy)) and self._has_room(inlined):
+            if gains and (not chains or self._may_chain(strategy)) and self.has_room(inlined):
                 self.add(inlined, per_row)
                 return True
         return False
-
-
-def join(task: Task, units: list[Unit], makers: dict[Node, list[Unit]], strategy: Strategy) -> Group:
-    """Put a task into a group of `units`, or a new one. `makers` has the units that store each node."""
-    loads = loads_of([task.value])
-    direct = {unit for it in loads for unit in makers.get(it.detail[0], ())}
-    indirect = set[Unit]().union(*(unit.needs for unit in direct))
-    candidates = [it for it in reversed(units) if it in direct] + [
-        it for it in units[::-1][:_CANDIDATES] if it not in direct
-    ]
-    for group in candidates if strategy != "stepwise" else ():
-        if isinstance(group, Group) and group not in indirect and group.joined(task, loads, strategy):
-            break
-    else:
-        units.append(group := Group(task))
-        group.add(task, task.reduces)
-    needs = (direct | indirect) - {group}
-    for unit in units:
-        if unit is group or group in unit.needs:
-            unit.needs |= needs
-    return group

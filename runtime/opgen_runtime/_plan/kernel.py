@@ -188,8 +188,11 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     schedule = kernel.schedule
     if len(geometry.kept) > kernel.kept_rank or len(geometry.swept) > kernel.swept_rank:
         return "the call has more axes that cannot be merged"
-    if schedule.mode == "split" and kernel.formula.chains:
-        return "one reduction needs another, so a row cannot be split"
+    if schedule.mode == "split" and not kernel.formula.can_split:
+        return "this formula's rows cannot be split"
+    holds_tally = schedule.mode == "stream" or (schedule.mode == "resident" and target.is_gpu)
+    if kernel.formula.tallies and (schedule.column or schedule.ragged or not holds_tally):
+        return "a tally needs each thread to keep its columns from row to row"
     if geometry.reach > NARROW_REACH and not kernel.wide:
         return "the call needs 64-bit indices"
     for operand, slot in enumerate(kernel.formula.slots):
@@ -248,7 +251,7 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
 
 def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
     """A kernel for any extents, strides and offsets of up to `rank` axes, with the geometry's blocks."""
-    mode: Mode = "split" if formula.reduces and not formula.chains else "stream"
+    mode: Mode = "split" if formula.can_split else "stream"
     threads, width = (min(256, target.max_threads), 1) if target.is_gpu else (1, target.lanes)
     accesses = tuple(
         Access("strided", slot.role == "result", geometry.bytewise[n], operand_blocks(geometry, n))

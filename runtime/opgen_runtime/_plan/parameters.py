@@ -36,6 +36,8 @@ def parameter_names(kernel: Kernel) -> list[str]:
         names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
     if kernel.schedule.mode == "split":
         names += ["partials", "groups"]
+    if kernel.formula.tallies:
+        names += ["band", "all_rows", "length"]
     loops, inner = kernel.loop_numbers(), 1 if kernel.schedule.column else -1
     slowest = (kernel.kept_rank, -kernel.swept_rank)
     names += [f"extent_{loop_name(loop)}" for loop in loops if loop == inner or loop not in slowest]
@@ -123,6 +125,8 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "length": geometry.length,
         "partials": partials,
         "groups": groups,
+        "band": geometry.band,
+        "all_rows": geometry.rows,
     }
     indices = np.array([values[name] for name in parameter_names(kernel)], np.int64)
     words = indices.view(np.int32) if kernel.wide else indices.astype(np.int32)

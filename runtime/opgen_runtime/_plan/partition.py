@@ -11,7 +11,8 @@ from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
 from .expansion import expanded
 from .formulas import problem_of
-from .groups import STRATEGIES, Group, Strategy, Unit, join
+from .groups import STRATEGIES, Group, Strategy, Unit
+from .joining import join
 from .ordered import cumsum_problems, top_k_problems
 from .problems import POSITION, Operand, Plan, Problem, problem
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
@@ -128,7 +129,7 @@ class _Partition:
             return self._arrays[self._stored[it]]
         if it.op == "iota":
             return dense(it.shape, POSITION)
-        is_free = it.op not in (*REDUCERS, "reshape") and self._request.strategy != "stepwise"
+        is_free = it.op not in (*REDUCERS, "reshape", "tally") and self._request.strategy != "stepwise"
         return dense(it.shape, _stored_type(it), memory_order(it.shape, self._inputs) if is_free else None)
 
     def _array_of(self, owner: int | Node) -> tuple[int | None, View]:
@@ -204,10 +205,16 @@ class _Partition:
         order = [it for it in postorder([*self._stored, *_sources(last)], sources) if it in stored]
         # What needs nothing comes first, so that sweeps which can run side by side meet in one group.
         levels: dict[Node, int] = {}
+        inner: set[Node] = set()
         for it in order:
             work = stored[it]
             needed = [work.source] if isinstance(work, _Ordered) else _sources(work)
             levels[it] = 1 + max((levels.get(source, 0) for source in needed), default=0)
+            inner.update(needed)
+        # A sum down the columns that only results need waits for the sweeps along the rows, which may tally it.
+        for it in order:
+            if it not in inner and it.op == "sum" and len(it.shape) - 1 not in it.detail[0]:
+                levels[it] = len(order) + 1
         return {it: stored[it] for it in sorted(order, key=levels.__getitem__)}, last
 
     def _group(self, stored: dict[Node, list[Task] | _Ordered], last: Sequence[Task]) -> None:

@@ -10,7 +10,9 @@ from .._errors import Unimplemented
 
 # input: read at each index. position: the index's own offset, with no memory behind it.
 # output: written at each index. result: written once for each reduction.
-Role = Literal["input", "position", "output", "result"]
+# tally: the sum of each band of rows, as one row of a dense array.
+Role = Literal["input", "position", "output", "result", "tally"]
+WRITTEN = ("output", "result", "tally")
 
 # CUDA and HIP bind 16 buffers; the workspace and the parameter table take one each.
 MAX_BINDINGS = 14
@@ -47,8 +49,17 @@ class Formula(NamedTuple):
 
     @property
     def chains(self) -> bool:
-        """Whether one reduction needs another, so that workgroups cannot share a row."""
+        """Whether one reduction needs another."""
         return len(self.passes) > 1
+
+    @property
+    def tallies(self) -> bool:
+        return any(slot.role == "tally" for slot in self.slots)
+
+    @property
+    def can_split(self) -> bool:
+        """Whether workgroups can share a row."""
+        return self.reduces and not self.chains and not self.tallies
 
 
 class Operand(NamedTuple):
@@ -100,6 +111,7 @@ class Problem(NamedTuple):
     size_limit: int | None
     light: bool  # A few instructions an element.
     lookups: tuple[Lookup, ...] = ()
+    band: int = 1  # How many rows go into each row of a tally.
 
 
 class Plan(NamedTuple):

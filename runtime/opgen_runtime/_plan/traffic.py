@@ -30,8 +30,8 @@ def input_streams(formula: Formula, geometry: Geometry) -> int:
 
 
 def kept_items(geometry: Geometry, schedule: Schedule) -> int:
-    """How many rows there are, where a vector across columns counts as one."""
+    """How many rows there are, where a vector across columns or a tally's band counts as one."""
     if not schedule.column:
-        return geometry.rows
+        return ceil_div(geometry.rows, geometry.band)
     extent = geometry.kept[-1].extent
     return geometry.rows // extent * ceil_div(extent, schedule.width)

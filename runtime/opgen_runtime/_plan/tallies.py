@@ -1,0 +1,66 @@
+"""Summing down the columns in a kernel that sweeps the rows, as the gradient of a norm's weights needs.
+
+The kernel adds up each band of rows, and a small second task adds up the bands. The order is fixed, with no atomics.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+from .._arrays import ceil_div, dense, round_up
+from .._graph import Node, held_as, node
+from .groups import Group, Strategy
+from .strides import Move, NoStrides, Walk, merged, moved, transposition, walk_of
+from .tasks import Target, Task, loads_of, reframed
+
+# A band is summed one row after another, so a longer one would err too much. Narrow types, for which a tally's
+# bytes count double, get the most that is safe.
+_BAND, _NARROW_BAND, _SHORTEST_BAND = 32, 64, 8
+_FEWEST_ROWS = 256
+# Rows that vectors divide and that a workgroup's registers hold.
+_LENGTHS = range(64, 2**14 + 1, 8)
+# Bands take equally long, so their number should be a multiple of the multiprocessors of a large GPU.
+_MULTIPROCESSORS = 132
+
+
+def _suits(group: Group, strategy: Strategy) -> bool:
+    if strategy == "fitted":
+        return group.rows >= _FEWEST_ROWS and group.length in _LENGTHS and not group.is_across_columns()
+    return strategy == "tallied" and group.length <= _LENGTHS[-1]
+
+
+def _band(group: Group) -> int:
+    streams = [it for it in group.loads if all(stride for _, stride in it.detail[1].digits)]
+    longest = _NARROW_BAND if all(it.dtype.itemsize < 4 for it in streams) else _BAND
+    bands = ceil_div(group.rows, min(longest, max(_SHORTEST_BAND, group.rows * group.length >> 20)))
+    return ceil_div(group.rows, round_up(bands, _MULTIPROCESSORS) if bands > _MULTIPROCESSORS else bands)
+
+
+def _tally(group: Group, task: Task) -> Task | None:
+    shape, dtype = (task.rows, task.length), held_as(task.value.dtype)
+    turned = reframed(task._replace(value=task.value.args[0], reduces=False), transposition(shape, (1, 0)))
+    gains = any(it in group.nodes or it.detail[0] in group.members for it in loads_of([turned.value]))
+    if not gains or (term := group.inlined(turned)) is None:
+        return None
+    band = group.band if group.band > 1 else _band(group)
+    sums = node("tally", dtype, detail=object(), shape=(ceil_div(group.rows, band), group.length))
+    term = term._replace(target=Target(sums, Walk(merged([(group.rows, 0), (group.length, dtype.itemsize)])), dtype))
+    frame = transposition(sums.shape, (1, 0))
+    totals = moved(task.target.walk, Move("slice", shape, (task.rows, 1), (range(task.rows), range(1))))
+    target = task.target._replace(walk=moved(totals, Move("broadcast", (task.rows, 1), frame.shape)))
+    if not group.has_room(term):
+        return None
+    group.band = band
+    group.add(term._replace(frame=group.frames[0]), per_row=False)
+    load = node("load", dtype, detail=(sums, moved(walk_of(dense(sums.shape, dtype)), frame)))
+    return Task(node("sum", task.value.dtype, load), target, *frame.shape, frame, reduces=True)  # type: ignore[call-arg]
+
+
+def tallied(group: Group, task: Task, loads: Sequence[Node], strategy: Strategy) -> Task | None:
+    """If the group takes on the task's sum, the task of adding up its bands."""
+    keeps_last_axis = task.frame.detail[-1:] != (len(task.frame.source) - 1,)
+    is_across = group.reduces and keeps_last_axis and (task.rows, task.length) == (group.length, group.rows)
+    is_wide_sum = task.reduces and task.value.op == "sum" and held_as(task.value.dtype).itemsize >= 4
+    if is_across and is_wide_sum and _suits(group, strategy) and not group.stores_any(loads):
+        with contextlib.suppress(NoStrides):
+            return _tally(group, task)
+    return None

@@ -1,0 +1,59 @@
+"""Random graphs against NumPy. OPGEN_TEST_GRAPHS=2000 runs that many, and `100:200` a range of seeds."""
+
+import os
+
+import numpy as np
+import pytest
+from random_graphs import RandomFunction, check
+
+import opgen
+from opgen_runtime._graph import graph_of
+from opgen_runtime._plan import Request, partition
+
+SEEDS = range(*map(int, os.environ.get("OPGEN_TEST_GRAPHS", "8").split(":")))
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_gives_numpys_result(seed, device):
+    function = RandomFunction(seed)
+    try:
+        found = opgen.fuse(function, device=device)(*function.inputs)
+    except opgen.Unimplemented as error:
+        if device != "vulkan" or "f64" not in str(error):
+            raise
+        pytest.skip(str(error))
+    check(function, function.inputs, found)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+@pytest.mark.parametrize("strategy", ["tallied", "unchained", "stepwise"])
+def test_the_plans_that_bundles_fall_back_on_are_right(seed, strategy):
+    function = RandomFunction(seed)
+    graph = graph_of(function, function.inputs)
+    inputs, outs = [*function.inputs, *graph.captured], [None] * len(graph.results)
+    found = opgen._operators._call(partition, Request(graph.results, (), strategy), inputs, outs, "cpu", graph.scalars)
+    check(function, function.inputs, tuple(found))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_random_graphs_gradient_matches_central_differences(seed):
+    function, numbers = RandomFunction(seed, smooth=True), np.random.default_rng(seed)
+    inputs = function.inputs
+    dy = tuple(numbers.standard_normal(np.shape(it)) for it in function(*inputs))
+    gradients = opgen.vjp(function)(dy, *inputs)
+    for place, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
+        direction = numbers.standard_normal(x.shape)
+
+        def terms(step, place=place, x=x, direction=direction):
+            moved = function(*inputs[:place], x + step * direction, *inputs[place + 1 :])
+            return np.concatenate([np.ravel(y * weight) for y, weight in zip(moved, dy)])
+
+        ahead, behind = terms(1e-7), terms(-1e-7)
+        finite = np.isfinite(ahead) & np.isfinite(behind)
+        if finite.all():
+            slopes = (ahead - behind) / 2e-7
+            room = 1e-5 * abs(slopes).sum() + 1e-7 * abs(ahead).sum() + 1e-7
+            assert abs((gradient * direction).sum() - slopes.sum()) <= room

@@ -29,7 +29,9 @@ def problem_key(formula: Formula, geometry: Geometry, target: Target) -> str:
     placed = geometry._replace(
         offsets=tuple(it % ALIGNMENT for it in geometry.offsets), reach=geometry.reach > NARROW_REACH
     )
-    return hashlib.sha256(json.dumps([str(target), formula, placed]).encode()).hexdigest()[:32]
+    # Fields that most geometries leave at their defaults are no part of those geometries' keys.
+    fields = placed if placed.lookups or placed.band > 1 else placed[:-2]
+    return hashlib.sha256(json.dumps([str(target), formula, fields]).encode()).hexdigest()[:32]
 
 
 def _described(choice: Choice) -> dict[str, Any]:

@@ -61,8 +61,23 @@ def dw(program: Program) -> None:
     program.store("dw", *program.reduce(Plain(), dy * _unit(x, shift, inverse)))
 
 
-def dx(program: Program) -> None:
-    x, w, dy, shift, inverse = _load(program, program.element("inverse"), "x", "w", "dy", "shift", "inverse")
-    unit, gradient = _unit(x, shift, inverse), dy * w
+def _store_dx(program: Program, unit: Value, gradient: Value, shift: Value, inverse: Value) -> None:
     (total,) = program.reduce(Plain(), gradient * unit)
     program.store("dx", _times(gradient - unit * (total / program.scalar("count")), inverse) * shift)
+
+
+def dx(program: Program) -> None:
+    x, w, dy, shift, inverse = _load(program, program.element("inverse"), "x", "w", "dy", "shift", "inverse")
+    _store_dx(program, _unit(x, shift, inverse), dy * w, shift, inverse)
+
+
+def backward(program: Program) -> None:
+    """`factors`, `dw` and `dx` in one kernel, which leaves `bands` to finish dw."""
+    x, w, dy = _load(program, program.scalar("eps"), "x", "w", "dy")
+    unit = _unit(x, *(both := _factors(program, x)))
+    program.store("dw", dy * unit)
+    _store_dx(program, unit, dy * w, *both)
+
+
+def bands(program: Program) -> None:
+    program.store("dw", *program.reduce(Plain(), program.element("bands")))

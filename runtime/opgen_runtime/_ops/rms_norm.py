@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import FLOATS, Shape, View, bits_dtype, check_dtype, computing_dtype, dense, dtype_name
+from .._arrays import FLOATS, Shape, View, bits_dtype, ceil_div, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument
 from .._graph import Expected, Precision
 from .._launch import Caller
-from .._plan import Operand, Plan, Scalar, fill, problem
+from .._plan import Operand, Plan, Scalar, band_for, fill, is_worth_a_tally, problem
 from .._tensors import Array, as_output
 from .arguments import (
     check_same_dtype,
@@ -51,8 +51,21 @@ def _plan_forward(options: None, inputs: tuple[View, ...], outs: tuple[View | No
     return Plan((y,), (rows,))
 
 
-def _plan_backward(options: None, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
-    """dx may overwrite what dw needs, and dw what dx needs, so dw comes first and waits in a temporary."""
+def _one_sweep(inputs: tuple[View, ...], dx: View, dw: View) -> Plan:
+    """The kernel of dx tallies dw by bands of rows, and a second one adds the bands up."""
+    (x, weights, _), length = inputs, dw.size
+    band = band_for(x.size // length, length, [x.dtype])
+    bands = dense((ceil_div(x.size // length, band), length), computing_dtype(x.dtype, weights.dtype))
+    operands = [Operand(name, "input", view, array) for array, (name, view) in enumerate(zip(("x", "w", "dy"), inputs))]
+    operands += [Operand("dx", "output", dx, 3), Operand("dw", "tally", dense((length,), bands.dtype), 5)]
+    axes = (len(x.shape) - 1,)
+    rows = problem("rms_norm.backward", x.shape, operands, scalars=_scalars(x, weights), reduced=axes, revisits=True)
+    sums = [Operand("bands", "input", bands, 5), Operand("dw", "result", dw, 4)]
+    problems = (rows._replace(band=band), problem("rms_norm.bands", bands.shape, sums, reduced=(0,)))
+    return Plan((dx, dw), problems, (bands,), fallback=False)
+
+
+def _plan_backward(may_tally: bool, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     x, weights, dy = inputs
     axis = _last_axis(x, weights)
     dx, dw = outs[0] or x.like(), outs[1] or weights.like()
@@ -61,7 +74,11 @@ def _plan_backward(options: None, inputs: tuple[View, ...], outs: tuple[View | N
         check_same_dtype(name, view, model.dtype)
     if x.size == 0:
         return Plan((dx, dw), (fill(dw, 4, 0),))
+    is_along_rows = x.order()[-1] == axis and not any(it.blocks for it in (*inputs, dx))
+    if may_tally and is_along_rows and is_worth_a_tally(x.size // dw.size, dw.size):
+        return _one_sweep(inputs, dx, dw)
 
+    # dx may overwrite what dw needs, and dw what dx needs, so dw comes first and waits in a temporary.
     factor = dense(one_per_row(x, (axis,)), computing_dtype(x.dtype, weights.dtype))
     waiting, bits = dense(dw.shape, dw.dtype), bits_dtype(dw.dtype)
     source, (count, eps) = Operand("x", "input", x, 0), _scalars(x, weights)
@@ -160,5 +177,5 @@ def rms_norm_backward(
     """The gradients `(dx, dw)` of `rms_norm`. `out` is a pair."""
     x, weights, eps = _arguments(x, weights, eps)
     inputs = x, weights, weak_array("dy", dy, x.dtype)
-    dx, dw = caller._call(_plan_backward, None, inputs, outputs(out, 2), device, (eps,))
+    dx, dw = caller._call(_plan_backward, True, inputs, outputs(out, 2), device, (eps,))
     return dx, dw

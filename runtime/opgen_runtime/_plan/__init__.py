@@ -45,6 +45,7 @@ from .problems import (
     problem,
 )
 from .rules import check_reach, default_kernel, default_schedule, default_spread
+from .tallies import band_for, is_worth_a_tally
 from .top_k_rules import BLOCK_LOADS
 from .traffic import Spread
 
@@ -78,6 +79,7 @@ __all__ = [
     "Schedule",
     "Slot",
     "Spread",
+    "band_for",
     "check_k",
     "check_reach",
     "cumsum_problems",
@@ -87,6 +89,7 @@ __all__ = [
     "fill",
     "general_kernel",
     "geometry_of",
+    "is_worth_a_tally",
     "is_worth_the_pool",
     "kernel_for",
     "launch_for",

@@ -4,7 +4,9 @@ The kernel adds up each band of rows, and a small second task adds up the bands.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from .._arrays import ceil_div, dense, round_up
 from .._graph import Node, held_as, node
@@ -22,17 +24,21 @@ _LENGTHS = range(64, 2**14 + 1, 8)
 _MULTIPROCESSORS = 132
 
 
+def is_worth_a_tally(rows: int, length: int) -> bool:
+    return rows >= _FEWEST_ROWS and length in _LENGTHS
+
+
+def band_for(rows: int, length: int, dtypes: Iterable[np.dtype]) -> int:
+    """`dtypes` are those of the large inputs."""
+    longest = _NARROW_BAND if all(it.itemsize < 4 for it in dtypes) else _BAND
+    bands = ceil_div(rows, min(longest, max(_SHORTEST_BAND, rows * length >> 20)))
+    return ceil_div(rows, round_up(bands, _MULTIPROCESSORS) if bands > _MULTIPROCESSORS else bands)
+
+
 def _suits(group: Group, strategy: Strategy) -> bool:
     if strategy == "fitted":
-        return group.rows >= _FEWEST_ROWS and group.length in _LENGTHS and not group.is_across_columns()
+        return is_worth_a_tally(group.rows, group.length) and not group.is_across_columns()
     return strategy == "tallied" and group.length <= _LENGTHS[-1]
-
-
-def _band(group: Group) -> int:
-    streams = [it for it in group.loads if all(stride for _, stride in it.detail[1].digits)]
-    longest = _NARROW_BAND if all(it.dtype.itemsize < 4 for it in streams) else _BAND
-    bands = ceil_div(group.rows, min(longest, max(_SHORTEST_BAND, group.rows * group.length >> 20)))
-    return ceil_div(group.rows, round_up(bands, _MULTIPROCESSORS) if bands > _MULTIPROCESSORS else bands)
 
 
 def _tally(group: Group, task: Task) -> Task | None:
@@ -41,7 +47,8 @@ def _tally(group: Group, task: Task) -> Task | None:
     gains = any(it in group.nodes or it.detail[0] in group.members for it in loads_of([turned.value]))
     if not gains or (term := group.inlined(turned)) is None:
         return None
-    band = group.band if group.band > 1 else _band(group)
+    streams = (it.dtype for it in group.loads if all(stride for _, stride in it.detail[1].digits))
+    band = group.band if group.band > 1 else band_for(group.rows, group.length, streams)
     sums = node("tally", dtype, detail=object(), shape=(ceil_div(group.rows, band), group.length))
     term = term._replace(target=Target(sums, Walk(merged([(group.rows, 0), (group.length, dtype.itemsize)])), dtype))
     frame = transposition(sums.shape, (1, 0))

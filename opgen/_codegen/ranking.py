@@ -16,9 +16,6 @@ from .._lower import Operand, Value, broadcast, constant, identity, maximum, min
 from .listing import mlir_type
 from .statements import Builder, Values
 
-# How many keys a GPU thread fetches before it uses the first.
-BATCH = 4
-
 # From a number in the sequence to its key, and whether it has an element. On a CPU both are vectors that start there.
 Keys = Callable[[Value], tuple[Value, Value | None]]
 # A key and its number, as words that compare in order, so that the lower number wins a tie.
@@ -182,8 +179,32 @@ class Ranking(abc.ABC):
 class GpuRanking(Ranking):
     """Threads append in any order, which the sort undoes."""
 
+    @property
+    def _batch(self) -> int:
+        """How many keys a thread fetches before it uses the first. A software device would only compile longer."""
+        return 2 if self.target.arch == "llvmpipe" else 8
+
     def synchronise(self) -> None:
         self.builder.barrier()
+
+    def sort(self, count: Value) -> None:
+        self.builder.when(count <= self.threads, lambda: self._sort_by_counting(count))
+        self.builder.when(count > self.threads, lambda: Ranking.sort(self, count))
+
+    def _sort_by_counting(self, count: Value) -> None:
+        """Each thread counts the entries that beat its own: more comparisons than the network, but few barriers."""
+        builder, has_entry = self.builder, self.thread < count
+        builder.when(self.thread < self._batch, lambda: self.write(count + self.thread, self._worst))
+        self.synchronise()
+        mine = self.read(self.thread)
+
+        def turn(first: Value, ahead: Values) -> Values:
+            return [sum((_beats(self.read(first + place), mine).to("s32") for place in range(self._batch)), ahead[0])]
+
+        (rank,) = builder.loop(0, select(has_entry, count, 0), self._batch, turn, [constant(0, "s32")])
+        self.synchronise()
+        builder.when(has_entry, lambda: self.write(rank, mine))
+        self.synchronise()
 
     def _entry(self, keys: Keys, number: Value) -> Entry:
         key, exists = keys(number)
@@ -192,23 +213,26 @@ class GpuRanking(Ranking):
     def _deal(self, keys: Keys, length: Value, groups: Value) -> None:
         def best_of(group: Value) -> None:
             def turn(base: Value, best: Values) -> Values:
-                numbers = [base + groups * place for place in range(BATCH)]
+                numbers = [base + groups * place for place in range(self._batch)]
                 entries = [self._entry(keys, select(it < length, it, base)) for it in numbers]
                 return functools.reduce(_better, entries, best)
 
-            self.write(group, self.builder.loop(group, length, groups * BATCH, turn, self._worst))
+            # Groups without an element differ too, as the sort needs.
+            nothing = entry_of(key_of(self._worst), ~group)
+            self.write(group, self.builder.loop(group, length, groups * self._batch, turn, nothing))
 
         self.each(groups, best_of)
 
     def _collect(self, keys: Keys, begin: Value, end: Value, floor: Entry, count: Value) -> Value:
         builder, counter = self.builder, Scratch(self.builder, self.target, "count", "s32", 1)
+        batch = min(self._batch, self.capacity // self.threads)
 
         def append(entry: Entry) -> None:
             place = counter.increment(0)
             builder.when(place < 2 * self.capacity, lambda: self.write(place, entry))
 
         def turn(base: Value, _: Values) -> None:
-            numbers = [base + self.thread + self.threads * place for place in range(BATCH)]
+            numbers = [base + self.thread + self.threads * place for place in range(batch)]
             entries = [self._entry(keys, minimum(it, end - 1)) for it in numbers]
             builder.compute([word for entry in entries for word in entry])
             for number, entry in zip(numbers, entries):
@@ -217,7 +241,7 @@ class GpuRanking(Ranking):
         builder.when(self.thread.eq(0), lambda: counter.write(0, count))
         self.synchronise()
         # Mesa 22's software driver loses subgroups that pass an atomic more often than the first one does.
-        builder.loop(begin, end, self.threads * BATCH, turn)
+        builder.loop(begin, end, self.threads * batch, turn)
         self.synchronise()
         count = counter.read(0)
         self.synchronise()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .._lower import Operand, Value, broadcast, constant, maximum, minimum, pack, select, unpack
+from .._lower import Operand, Pass, Value, broadcast, constant, maximum, minimum, pack, select, unpack
 from .cpu_nest import CpuNest
 from .gpu_memory import Shared
 from .gpu_nest import GpuNest, Locate, shuffle
@@ -25,23 +25,25 @@ def _joined(runs: Sequence[Values], totals: Values) -> tuple[list[list[Value]], 
 
 
 class _Scan(Nest):
+    @property
+    def sum(self) -> Pass:
+        (only,) = self.program.passes
+        return only
+
     def term(self, item: Item) -> Value:
-        (term,) = self.evaluate(self.program.passes[0].terms, item)
+        (term,) = self.evaluate(self.sum.terms, item)
         return term if item.valid is None else select(item.valid, term, 0)
 
     def start(self) -> Values:
         """The running values before this chunk."""
-        reducer = self.program.passes[0].reducer
-        running = [self.running(it) for it in reducer.start(self.program.passes[0].terms, self.target)]
-        return (
-            self.advanced(running, self._reduce(self.program.passes[0], ())[0]) if self.stage == "finish" else running
-        )
+        running = [self.running(it) for it in self.sum.reducer.start(self.sum.terms, self.target)]
+        return self.advanced(running, self._reduce(self.sum, ())[0]) if self.stage == "finish" else running
 
     def advanced(self, running: Values, total: Value) -> Values:
-        return self.program.passes[0].reducer.step(running, [[total]], [None], lambda kind, values: values[0])
+        return self.sum.reducer.step(running, [[total]], [None], lambda kind, values: values[0])
 
     def store_prefixes(self, items: Sequence[Item], prefixes: Values, running: Values) -> None:
-        (earlier,), stores = self.program.passes[0].reducer.finish(running), self.program.late_outputs
+        (earlier,), stores = self.sum.reducer.finish(running), self.program.late_outputs
         for item, prefix in zip(items, prefixes, strict=True):
             self.store_all(stores, [item], [earlier + prefix])
 

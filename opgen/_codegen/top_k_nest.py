@@ -233,8 +233,8 @@ class CpuTopK(_TopK, CpuNest):
         first = self.group() * share
         self.builder.loop(first, minimum(first + share, total), 1, lambda number, _: work(number))
 
-    def _ranked_row(self, row: Value) -> None:
-        self.row, self.row_item = row, Item(self.row_coordinates(row), 1)
+    def _ranked_row(self, number: Value) -> None:
+        self.row, self.row_item = number, Item(self.row_coordinates(number), 1)
         self.rank_row()
 
     def _block(self, number: Value) -> None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from .._arrays import DTYPES
 from .._devices import Target
 from .geometry import Geometry, Loop
-from .ordered import MAX_K, K
+from .ordered import LONGEST_RANKED, MAX_K, K
 from .problems import Formula
 
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
@@ -201,7 +201,7 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     if kernel.formula.family == "top_k":
         if geometry.offsets[K] > (most := max_row_threads(schedule, target) * schedule.unroll):
             return f"k is more than {most}"
-        if geometry.length > 2**18 and schedule.mode != "split":
+        if geometry.length > LONGEST_RANKED and schedule.mode != "split":
             return "the rows are too long"
     if schedule.mode in ("resident", "staged"):
         if len(geometry.swept) > 1 and (schedule.ragged or not target.is_gpu):

@@ -5,6 +5,8 @@ from .._errors import InvalidArgument, Unimplemented
 from .problems import POSITION, Operand, Problem, Scalar, problem
 
 MAX_K = 1024
+# A longer row is always cut into blocks.
+LONGEST_RANKED = 2**16
 # The operands of a top-k problem.
 ROW, VALUES, INDICES, K = range(4)
 

@@ -6,6 +6,7 @@ from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule, gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for
+from .ordered import K
 from .problems import Formula
 from .scan_rules import scan_schedule, scan_spread
 from .top_k_rules import top_k_kernel, top_k_spread
@@ -20,6 +21,9 @@ def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
         and any(it.binding is not None and it.role != "result" for it in formula.slots)
     ):
         raise Unimplemented(f"Vulkan reaches {NARROW_REACH:,} elements of an array, not {geometry.reach:,}")
+    # Mesa's software driver silently ends long loops, and some data would make the ranking's that long.
+    if target.arch == "llvmpipe" and formula.family == "top_k" and geometry.length * geometry.offsets[K] > 2**31:
+        raise Unimplemented("on Mesa's software driver, top_k takes rows whose length times k is at most 2^31")
 
 
 def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:

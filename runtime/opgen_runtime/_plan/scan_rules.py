@@ -40,6 +40,8 @@ def _gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sched
     elif line % width or any(phase(geometry, _OUTPUT, schedule)):
         is_long_line = not column and len(geometry.swept) == 1 and line >= 64 * width
         schedule = schedule._replace(ragged=True) if is_long_line else scalar
+    if not column and line >= 16 * schedule.threads * width:
+        schedule = schedule._replace(unroll=8)
     team = _team(geometry, schedule, target)
     turns = row_slots(geometry, schedule) / (team * schedule.unroll)
     few = kept_items(geometry, schedule) * team < FEW_THREADS and turns > 4 and geometry.length >= 2 * SHORTEST_CHUNK

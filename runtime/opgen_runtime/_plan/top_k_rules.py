@@ -14,7 +14,7 @@ from .cpu_rules import GROUP_ELEMENTS
 from .geometry import Geometry
 from .gpu_rules import ACCESS_BYTES, _power_of_two
 from .kernel import Access, Kernel, Schedule, is_adjacent, itemsize, kernel_for, phase
-from .ordered import MAX_K, ROW, K
+from .ordered import LONGEST_RANKED, MAX_K, ROW, K
 from .problems import Formula
 from .traffic import Spread
 
@@ -49,12 +49,13 @@ def _with_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) -> S
 
 
 def _is_split(formula: Formula, geometry: Geometry) -> bool:
-    return geometry.length >= max(SHORTEST_SPLIT, 2 * geometry.offsets[K] * _block_length(formula, geometry))
+    read_again = geometry.offsets[K] * _block_length(formula, geometry)
+    return geometry.length >= min(max(SHORTEST_SPLIT, 2 * read_again), LONGEST_RANKED)
 
 
 def _gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
     rows, length, column = geometry.rows, geometry.length, _is_column(geometry)
-    k, threads = geometry.offsets[K], min(256, target.max_threads)
+    k, threads = geometry.offsets[K], min(128 if geometry.offsets[K] <= 64 else 256, target.max_threads)
     if k <= SOLO_K and (length <= 32 or (rows >= 16 * length and length <= (4096 if column else 512))):
         return _with_vectors(formula, geometry, Schedule("stream", False, min(128, threads), 1, SOLO_K, solo=True))
     if _is_split(formula, geometry):

@@ -13,6 +13,10 @@ CASES = [
     ({"op": "softmax", "dtype": "bf16"}, 2048, (131072,)),
     ({"op": "soft_margin_loss", "reduction": "sum"}, 182403, (4, 91)),
     ({"op": "prelu_backward", "dtype": "bf16", "layout": "nhwc"}, 128, (64, 112, 112)),
+    ({"op": "top_k", "k": 50}, 1024, (128256,)),
+    ({"op": "top_k", "k": 50, "axis": 0}, 2**27, ()),
+    ({"op": "cumsum"}, 4096, (32000,)),
+    ({"op": "cumsum"}, 2**27, ()),
 ]
 
 

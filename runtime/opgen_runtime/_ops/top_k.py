@@ -15,7 +15,7 @@ from .._plan import Operand, Plan, check_k, top_k_problems
 from .._tensors import as_array
 from .arguments import check_axis, flag, optional_dtype, output_view, outputs, whole_number
 from .axes import LAST, given_axis
-from .definition import Definition, alike, operator
+from .definition import Definition, operator
 from .extreme import Extremes
 from .samples import per_row, sprinkle, stored_as
 
@@ -75,13 +75,19 @@ def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random
     return stored_as(sprinkle(values, specials, min(0.1, 2 / (shape[axis] + 1)), random), view.dtype)
 
 
+def _arrays(x: View, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    if "k" not in arguments:
+        raise InvalidArgument("k is missing: write k = 50 in a recipe, or --set k=50")
+    return {"x": x}
+
+
 _EXAMPLES: list[dict[str, Any]] = [
     {"shape": "19x9001", "k": 50},
     {"shape": "300x24", "k": 8, "dtype": "bf16", "largest": False},
 ]
 
 
-@operator(Definition(alike("x"), _reference, _data, _EXAMPLES, ("values", "indices")))
+@operator(Definition(_arrays, _reference, _data, _EXAMPLES, ("values", "indices")))
 def top_k(
     caller: Caller,
     x: Any,

@@ -22,7 +22,7 @@ GPU_THREADS = 2**18
 MAX_TURNS = 4096
 
 
-def _power_of_two(at_least: float) -> int:
+def power_of_two(at_least: float) -> int:
     return 1 << max(0, math.ceil(at_least) - 1).bit_length()
 
 
@@ -44,7 +44,7 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
     streams = streams_of(formula, geometry)
     if not all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in streams):
         return None
-    team = _power_of_two(geometry.length / STAGED_UNROLLS[-1])
+    team = power_of_two(geometry.length / STAGED_UNROLLS[-1])
     unroll = next(count for count in STAGED_UNROLLS if team * count >= geometry.length)
     schedule = Schedule("staged", False, min(128, target.max_threads), width, unroll)
     staged_bytes = schedule.threads * round_up(unroll, width) * sum(itemsize(formula, n) for n in streams)
@@ -62,7 +62,7 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
         sizes = [(256, 2), (256, 3), (256, 4), (256, 8) if schedule.width <= 4 else (512, 4)][schedule.ragged :]
     for threads, unroll in sizes:
         threads = min(threads, target.max_threads)
-        team = min(threads, max(2, _power_of_two(slots / 4)))
+        team = min(threads, max(2, power_of_two(slots / 4)))
         if slots <= team * unroll and unroll * schedule.width * inputs <= 64:
             return schedule._replace(mode="resident", threads=threads, unroll=unroll)
     return None
@@ -119,7 +119,7 @@ def _tallying_schedule(formula: Formula, geometry: Geometry, width: int, target:
     for threads, unroll in ((256, 2 * unit), (256, 3 * unit), (512, 2 * unit), (512, 3 * unit)):
         held = schedule._replace(mode="resident", threads=min(threads, target.max_threads), unroll=unroll)
         slots = row_slots(geometry, held)
-        if slots <= min(held.threads, _power_of_two(slots / (3 * unit))) * unroll or slots == held.threads * unroll:
+        if slots <= min(held.threads, power_of_two(slots / (3 * unit))) * unroll or slots == held.threads * unroll:
             return held
     return schedule._replace(threads=min(1024, target.max_threads))
 
@@ -144,7 +144,7 @@ def _column_schedule(formula: Formula, geometry: Geometry, width: int, target: T
             unroll = 8 if length <= 8 else 24
             return narrow._replace(mode="resident", unroll=unroll, solo=True, lockstep=target.is_nvidia)
         if (
-            length <= 24 * (scalar.threads // min(target.lanes, _power_of_two(columns / narrow.width)))
+            length <= 24 * (scalar.threads // min(target.lanes, power_of_two(columns / narrow.width)))
             and narrow.width <= 2
         ):
             return narrow._replace(mode="resident", unroll=24)
@@ -167,24 +167,24 @@ def gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
 def _looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
     """Few threads to a row keep the combining cheap; more are taken while the device is not full."""
     slots, items = row_slots(geometry, schedule), kept_items(geometry, schedule)
-    useful = min(schedule.threads, _power_of_two(slots / schedule.unroll))
+    useful = min(schedule.threads, power_of_two(slots / schedule.unroll))
     if not formula.reduces or schedule.solo:
         return max_row_threads(schedule, target)
     if not schedule.column:
         if formula.revisits or formula.tallies:
             return useful
-        return min(useful, max(target.lanes, _power_of_two(4 * GPU_THREADS / items)))
-    across = _power_of_two(geometry.kept[-1].extent / schedule.width)
+        return min(useful, max(target.lanes, power_of_two(4 * GPU_THREADS / items)))
+    across = power_of_two(geometry.kept[-1].extent / schedule.width)
     most = max(1, schedule.threads // min(across, target.lanes if schedule.width == 1 else target.lanes // 4))
     narrow = target.lanes // across
-    return min(useful, most, max(narrow, _power_of_two(2 * GPU_THREADS / items)))
+    return min(useful, most, max(narrow, power_of_two(2 * GPU_THREADS / items)))
 
 
 def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     formula, schedule = kernel.formula, kernel.schedule
     slots = row_slots(geometry, schedule)
     if schedule.mode in ("resident", "staged"):
-        team = _power_of_two(slots / schedule.unroll)
+        team = power_of_two(slots / schedule.unroll)
         return Spread(max(team, 2 * schedule.width) if schedule.ragged else team)
     team = _looping_team(formula, geometry, schedule, target)
     turns = ceil_div(slots, team * schedule.unroll)

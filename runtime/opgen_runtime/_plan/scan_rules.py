@@ -8,7 +8,7 @@ from .._arrays import ceil_div
 from .._devices import Target
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
-from .gpu_rules import ACCESS_BYTES, GPU_THREADS, MAX_TURNS, _power_of_two
+from .gpu_rules import ACCESS_BYTES, GPU_THREADS, MAX_TURNS, power_of_two
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, phase, row_slots
 from .problems import Formula
 from .traffic import Spread, kept_items
@@ -21,12 +21,12 @@ SHORTEST_CHUNK = 512
 
 
 def _team(geometry: Geometry, schedule: Schedule, target: Target) -> int:
-    useful = min(schedule.threads, _power_of_two(row_slots(geometry, schedule) / schedule.unroll))
+    useful = min(schedule.threads, power_of_two(row_slots(geometry, schedule) / schedule.unroll))
     if not schedule.column:
         return useful
-    across = _power_of_two(geometry.kept[-1].extent / schedule.width)
+    across = power_of_two(geometry.kept[-1].extent / schedule.width)
     most = max(1, schedule.threads // min(across, target.lanes if schedule.width == 1 else target.lanes // 4))
-    wanted = _power_of_two(GPU_THREADS / kept_items(geometry, schedule))
+    wanted = power_of_two(GPU_THREADS / kept_items(geometry, schedule))
     return min(useful, most, max(target.lanes // across, wanted))
 
 

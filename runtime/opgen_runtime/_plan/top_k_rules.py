@@ -12,7 +12,7 @@ from .._arrays import ceil_div
 from .._devices import Target
 from .cpu_rules import GROUP_ELEMENTS
 from .geometry import Geometry
-from .gpu_rules import ACCESS_BYTES, _power_of_two
+from .gpu_rules import ACCESS_BYTES, power_of_two
 from .kernel import Access, Kernel, Schedule, is_adjacent, itemsize, kernel_for, phase
 from .ordered import LONGEST_RANKED, MAX_K, ROW, K
 from .problems import Formula
@@ -28,7 +28,7 @@ BLOCK_LOADS = 4
 
 def _block_length(formula: Formula, geometry: Geometry) -> int:
     """Balances the two rankings. A block's key takes at most a sixteenth of the block's memory."""
-    balanced = _power_of_two(math.sqrt(geometry.length / geometry.offsets[K] / 2))
+    balanced = power_of_two(math.sqrt(geometry.length / geometry.offsets[K] / 2))
     return min(max(balanced, 16, 64 // itemsize(formula, ROW)), LONGEST_BLOCK)
 
 
@@ -107,7 +107,7 @@ def top_k_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
 
 def block_launch(kernel: Kernel, rows: int, slots: int, spread: Spread, target: Target) -> tuple[int, ...]:
     """The slots of a block, the blocks of a row, the workgroups of each dispatch, and the bytes of a block's key."""
-    chunk = _power_of_two(ceil_div(slots, spread.splits))
+    chunk = power_of_two(ceil_div(slots, spread.splits))
     splits = ceil_div(slots, chunk)
     blocks_each = kernel.schedule.threads // spread.team if target.is_gpu else spread.team
     rows_each = 1 if target.is_gpu else ceil_div(blocks_each, splits)

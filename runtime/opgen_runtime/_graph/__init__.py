@@ -25,9 +25,10 @@ from .nodes import (
     rebuilt,
 )
 from .operations import APPROXIMATE, OPERATIONS
-from .recorder import input_node, unrounded
+from .recorder import Trace, input_node, unrounded
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
 from .text import Written
+from .tracer import Traced
 from .tracing import (
     MAX_ARRAYS,
     MAX_INPUTS,
@@ -65,6 +66,8 @@ __all__ = [
     "Node",
     "Precision",
     "Results",
+    "Trace",
+    "Traced",
     "Written",
     "axes_of",
     "check_element_type",

@@ -8,6 +8,7 @@ from .catalogue import OPERATORS, find_operator
 from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
 from .extreme import Extremes
+from .explanation import explanation_of
 from .function_entries import read_function, write_expression
 from .fuse import announce
 from .memory import reorder
@@ -42,6 +43,7 @@ __all__ = [
     "announce",
     "check_axes",
     "check_axis",
+    "explanation_of",
     "find_operator",
     "map_leaves",
     "observers",

@@ -1,0 +1,59 @@
+"""The operators that torch takes apart for us, into those that `aten` translates."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+# Nothing here draws random numbers, since a decomposition would draw others than eager does.
+_WITH_GRADIENTS = """
+    binary_cross_entropy cudnn_batch_norm elu gelu glu hardsigmoid hardswish hardtanh huber_loss leaky_relu logit mish
+    mse_loss native_batch_norm native_group_norm native_layer_norm silu smooth_l1_loss soft_margin_loss softplus
+    threshold _fused_rms_norm _prelu_kernel
+"""
+_OTHERS = """
+    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training batch_norm_backward miopen_batch_norm
+    miopen_batch_norm_backward _weight_norm_interface linalg_vector_norm norm renorm
+    _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data logsumexp
+    binary_cross_entropy_with_logits nll_loss_forward nll_loss2d_forward multi_margin_loss
+    multilabel_margin_loss_forward
+    celu hardshrink softshrink log_sigmoid_backward log_sigmoid_forward sigmoid_backward tanh_backward
+    native_dropout_backward
+    addcdiv addcmul clamp_max clamp_min deg2rad rad2deg frac heaviside isneginf isposinf lerp logaddexp2 masked_fill
+    nan_to_num rsub sgn sinc special_entr special_xlog1py xlogy
+    aminmax count_nonzero nansum std std_mean
+    fill new_full new_ones new_zeros ones ones_like zero zeros zeros_like eye tril triu
+    roll stack select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle unsafe_split
+    _reshape_alias
+"""
+_MEAN = 1
+
+
+def _nll_loss_backward(
+    dy: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+) -> Any:
+    """One choice for each element, which a following sum sees through. torch's multiplies whole rows."""
+    if x.dim() < 2:
+        return NotImplemented if target.dim() else _nll_loss_backward(
+            dy, x[None], target[None], weight, reduction, ignore_index, total
+        )[0]
+    is_kept = target != ignore_index
+    labels = torch.where(is_kept, target, 0).long()
+    slope = -(dy / total if reduction == _MEAN else dy)
+    if weight is not None:
+        slope = slope * weight.index_select(0, labels.flatten()).view(labels.shape)
+    slope = torch.where(is_kept, slope, 0).to(x.dtype)
+    return x.new_zeros(x.shape).scatter(1, labels.unsqueeze(1), slope.unsqueeze(1))
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    names = [*_OTHERS.split(), *(name + end for name in _WITH_GRADIENTS.split() for end in ("", "_backward"))]
+    table = get_decompositions([getattr(aten, name) for name in names])
+    return table | dict.fromkeys((aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), _nll_loss_backward)

@@ -1,0 +1,120 @@
+"""From the graph that Dynamo captured to a function, by way of AOTAutograd."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+
+from ..._devices import get_device
+from ..._launch import Step
+from ..._ops import observers
+from .decompositions import decompositions
+from .kinds import Kinds
+from .options import Options, read_options
+from .padding import pad_products
+from .program import Program
+from .regions import Region, Remembering
+from .report import report_of
+from .rewrites import merge_repeats, tidy
+from .schedule import schedule
+from .values import tensors_of, value_of
+
+
+class _Heard(Remembering):
+    """Stands in for a region during one call of a graph, and tells `record()` of it."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__()
+        self._region = region
+
+    def learn(self, key: Any, *arguments: Any) -> Any:
+        self.known[key] = self._region.known.get(key) or self._region.learn(key, *arguments)
+        self._region.announce(arguments)
+        return self.known[key]
+
+
+def _donated(module: GraphModule) -> set[Node]:
+    """The saved tensors that only this backward graph holds.
+
+    torch forgets them here. Otherwise it would refuse `retain_graph`, which the regions allow for themselves.
+    """
+    context, inputs = torch._guards.TracingContext.try_get(), module.graph.find_nodes(op="placeholder")
+    places = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
+    storages = {it: tensor.untyped_storage()._cdata for it in inputs for tensor in tensors_of(it) if tensor.layout is torch.strided}
+    uses = collections.Counter(storages.values())
+    donated = {inputs[place] for place in places if uses[storages.get(inputs[place])] == 1}
+    places.clear()
+    return donated
+
+
+class _Compiled:
+    """A graph of ATen operators, ready to run. Its first call compiles the kernels of all regions side by side."""
+
+    def __init__(self, module: GraphModule, kind: str, options: Options) -> None:
+        self._graph, self._kind, self._options = module.graph, kind, options
+        tidy(module.graph)
+        self._kinds = Kinds(module.graph)
+        donated = _donated(module) if kind == "backward" else set()
+        items = schedule(module.graph, self._kinds)
+        self._program = Program(module, self._kinds, items, options.source, () if options.cuda_graphs else donated)
+        self._run: Callable[[list], Any] | None = None
+
+    def _prepare(self) -> None:
+        launches, source = self._program.launches, self._options.source.operators._source
+        firsts = {it.region: it.arguments for it in reversed(launches)}
+        plans = {region: region.plan([*map(value_of, arguments)]) for region, arguments in firsts.items()}
+        if self._options.report:
+            self._options.report(report_of(self._kind, self._graph, self._kinds, launches, plans))
+        wanted = set()
+        for region, plan in plans.items():
+            if source.serves(plan.problems, targets := get_device(region.device).targets):
+                choices = (Step(problem, source, targets).choice for problem in plan.problems)
+                wanted |= {(it.kernel, it.target) for it in choices}
+        source.prefetch(wanted)
+
+    def __call__(self, inputs: list) -> Any:
+        if self._run is None:
+            self._prepare()
+            self._run = self._program.function()
+        return (self._program.function(_Heard) if observers else self._run)(inputs)
+
+
+def _split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
+    """Into a forward and a backward graph, saving the fewest bytes."""
+    merge_repeats(joint.graph)
+    pad_products(joint.graph)
+    with config.patch(cse=False):
+        return min_cut_rematerialization_partition(joint, inputs, **keywords)
+
+
+def compile_graph(
+    module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """What `torch.compile` calls for each graph that it captures."""
+    chosen, graphs = read_options(mode, options), None
+    if chosen.cuda_graphs:
+        from .cuda_graphs import CudaGraphs  # It imports much of Inductor.
+
+        graphs = CudaGraphs()
+
+    def compile_aten(kind: str, module: GraphModule, inputs: Sequence[Any]) -> Callable[[list], Any]:
+        if kind == "inference":
+            pad_products(module.graph)
+        run: Any = _Compiled(module, kind, chosen)
+        run = graphs.captured(run, module, inputs, kind) if graphs else run
+        run._boxed_call = True
+        return run
+
+    return aot_autograd(
+        inference_compiler=functools.partial(compile_aten, "inference"),
+        fw_compiler=functools.partial(compile_aten, "forward"),
+        bw_compiler=functools.partial(compile_aten, "backward"),
+        decompositions=decompositions(),
+        partition_fn=_split,
+    )(module, inputs)

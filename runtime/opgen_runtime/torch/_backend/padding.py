@@ -1,0 +1,67 @@
+"""Padding large matrix products, whose fast kernels need rows that are a multiple of 16 bytes.
+
+A vocabulary of 50,257 makes them several times slower. The padding of a computed operand costs nothing, since its
+region writes it.
+"""
+
+import functools
+
+import torch
+from torch.fx import Graph, Node
+
+from .rewrites import added
+from .values import identity, nominal, value_of
+
+aten = torch.ops.aten
+
+_MULTIPLE = 8
+# In a smaller product the copies cost more than they save.
+_LEAST_EXTENT = 512
+
+
+def _missing(extent: int | torch.SymInt) -> int:
+    return -extent % _MULTIPLE if type(extent) is int else 0
+
+
+def _is_transposition(node: Node) -> bool:
+    return node.target is aten.t.default or (node.target is aten.permute.default and list(node.args[1]) == [1, 0])  # type: ignore[arg-type]
+
+
+def _is_misaligned(matrix: torch.Tensor) -> bool:
+    return any(_missing(extent) and step == 1 for extent, step in zip(matrix.shape, identity(matrix.stride())))
+
+
+def _gains(node: Node) -> bool:
+    matrices = [value_of(it) for it in (*node.args[-2:], node)]  # type: ignore[arg-type]
+    is_large = all(nominal(extent) >= _LEAST_EXTENT for it in matrices for extent in it.shape)
+    is_half = matrices[-1].dtype in (torch.float16, torch.bfloat16)
+    return is_half and is_large and not node.kwargs and any(map(_is_misaligned, matrices))
+
+
+def pad_products(graph: Graph) -> None:
+    copies: dict[Node, Node] = {}
+
+    def padded(operand: Node, user: Node) -> Node:
+        amounts = [it for extent in reversed(value_of(operand).shape) for it in (0, _missing(extent))]
+        if not any(amounts):
+            return operand
+        if _is_transposition(operand):
+            return added(graph, user, aten.t.default, padded(operand.args[0], user))  # type: ignore[arg-type]
+        if operand not in copies:
+            copies[operand] = added(graph, user, aten.constant_pad_nd.default, operand, amounts)
+        return copies[operand]
+
+    for node in list(graph.nodes):
+        is_product = node.target is aten.mm.default or (
+            node.target is aten.addmm.default and identity(value_of(node.args[0]).shape) == identity(value_of(node).shape[1:])  # type: ignore[arg-type]
+        )
+        if is_product and _gains(node):
+            add, (rows, columns) = functools.partial(added, graph, node), value_of(node).shape
+            product = add(node.target, *(padded(it, node) for it in node.args))  # type: ignore[arg-type]
+            if _missing(rows):
+                product = add(aten.slice.Tensor, product, 0, 0, rows)
+            if _missing(columns):
+                narrowed = add(aten.slice.Tensor, product, 1, 0, columns)
+                product = add(aten.clone.default, narrowed, memory_format=torch.contiguous_format)
+            node.replace_all_uses_with(product)
+            graph.erase_node(node)

@@ -1,0 +1,218 @@
+"""A region at run time: traced, planned and loaded once for each set of extents and strides that it meets."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._arrays import View, dense, never_free
+from ..._devices import get_device
+from ..._errors import KernelNotFound
+from ..._graph import Graph, Trace, Traced, flattened, input_node
+from ..._launch import make_plan
+from ..._ops import Operators, announce
+from ..._plan import Plan, Request, partition
+from ..._tensors import library_named
+from .aten import Declined, element_type
+from .steps import Step, run_steps
+from .values import hint, hints
+
+MAX_REMEMBERED = 1024
+# Writing over a dead input lowers the peak of memory, but takes a second plan.
+LEAST_REUSED_BYTES = 16 << 20
+
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+_partition = functools.lru_cache(256)(partition)  # A call is planned to compile its kernels, and again to load them.
+
+
+class Remembering:
+    """`known` has what `work_out` gave, by a key that the generated code makes of the same arguments."""
+
+    def __init__(self) -> None:
+        self.known: dict[Any, Any] = {}
+        _all.add(self)
+
+    def work_out(self, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    def learn(self, key: Any, *arguments: Any) -> Any:
+        if len(self.known) >= MAX_REMEMBERED:
+            self.known.pop(next(iter(self.known)), None)
+        found = self.known[key] = self.work_out(*arguments)
+        return found
+
+
+_all: weakref.WeakSet[Remembering] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for it in _all:
+        never_free(it.known.copy())
+        it.known.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class ViewChain(Remembering):
+    """Views of views, as one shape, strides and offset."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def work_out(self, *arguments: Any) -> tuple:
+        view = run_steps(self._steps, arguments)[-1]
+        return tuple(view.shape), view.stride(), view.storage_offset() - arguments[0].storage_offset()
+
+
+class Output(NamedTuple):
+    """The value of a place among a region's inputs and steps. With symbolic extents only its `order` is known."""
+
+    place: int
+    order: tuple[int, ...]
+    strides: tuple[int, ...] | None
+
+
+class Outline(NamedTuple):
+    """Regions with equal outlines are one. The inputs are `tensors`, then tensors of rank 0 on the host, then numbers.
+
+    `dead` has the places of the tensors that nothing reads afterwards, and `saved` of those among them that autograd
+    may have been asked to keep.
+    """
+
+    steps: list[Step]
+    outputs: list[Output]
+    device: torch.device
+    tensors: int
+    dead: tuple[int, ...]
+    saved: tuple[int, ...]
+
+
+class Source(NamedTuple):
+    """Whose kernels run. `may_miss` lets a region that lacks them run in eager."""
+
+    operators: Operators
+    may_miss: bool
+
+
+class _Call(NamedTuple):
+    """The first of the graph's scalars are the values of the tensors on the host."""
+
+    graph: Graph
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+
+def keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def _view(shape: tuple[int, ...], dtype: Any, strides: Sequence[int]) -> View:
+    return View(shape, dtype, tuple(it * dtype.itemsize for it in strides))
+
+
+class Region(Remembering):
+    """`names` has the name of each step's node, and `title` describes the whole."""
+
+    def __init__(self, outline: Outline, source: Source, names: Sequence[str], title: str) -> None:
+        super().__init__()
+        self.outline, self._source, self._names, self.title = outline, source, names, title
+        self.device = library_named("torch").device_name(outline.device)
+
+    def _traced(self, arguments: Sequence[Any]) -> _Call:
+        """For real arguments, or for fake ones as they were when torch traced the model."""
+        outline, values = self.outline, []
+        tensors = arguments[: outline.tensors]
+        inputs = tuple(_view(hints(it.shape), element_type(it.dtype), hints(it.stride())) for it in tensors)
+        trace = Trace(Traced, [], len(inputs))
+        values += (trace.wrap(input_node(place, it.dtype, it.shape)) for place, it in enumerate(inputs))
+        for it in arguments[outline.tensors :]:
+            is_tensor = isinstance(it, torch.Tensor)
+            values.append(trace.run_time_number(1, element_type(it.dtype)) if is_tensor else hint(it))
+        for step, name in zip(outline.steps, self._names):
+            values.append(step.translate(trace, values, name))
+            # The region's own readers get the rounded value too, as later ones do.
+            if any(it.place == len(values) - 1 for it in outline.outputs):
+                values[-1] = values[-1].astype(values[-1].dtype)
+        results = tuple(values[it.place].node for it in outline.outputs)
+        outputs = tuple(
+            dense(result.shape, result.dtype, order) if strides is None else _view(result.shape, result.dtype, strides)
+            for result, (_, order, strides) in zip(results, outline.outputs)
+        )
+        return _Call(Graph(results, tuple(trace.scalars), (), _nesting(len(results))), inputs, outputs)
+
+    def plan(self, arguments: Sequence[Any]) -> Plan:
+        graph, inputs, outputs = self._traced(arguments)
+        return self._source.operators._plan(_partition, Request(graph.results), inputs, outputs, get_device(self.device))
+
+    def announce(self, arguments: Sequence[Any], miss: KernelNotFound | None = None) -> None:
+        announce(self._source.operators, *self._traced(arguments), self.device, miss)
+
+    def _reuses(self, call: _Call) -> Iterator[tuple[int, int]]:
+        """The largest output, with each dead input that could hold it."""
+        output = max(range(len(call.outputs)), key=lambda it: call.outputs[it].nbytes)
+        wanted = call.outputs[output]
+        for place in self.outline.dead if wanted.nbytes >= LEAST_REUSED_BYTES else ():
+            view = call.inputs[place]
+            is_alike = (view.dtype, view.size, view.nbytes) == (wanted.dtype, wanted.size, wanted.nbytes)
+            if is_alike and not (place in self.outline.saved and keeps_graph()):
+                yield output, place
+
+    def _bound(self, call: _Call) -> Callable[..., list]:
+        graph, inputs, outputs = call
+
+        def formulas(request: Request) -> list:
+            return [it.formula for it in make_plan(_partition, request, inputs, outputs).problems]
+
+        def bind(request: Request) -> Any:
+            return self._source.operators._bind(_partition, request, inputs, outputs, self.outline.device, graph.scalars)
+
+        plain = Request(graph.results)
+        for output, place in self._reuses(call):
+            if formulas(request := Request(graph.results, ((output, place),))) == formulas(plain):
+                shape, dtype, strides, *_ = outputs[output]
+                steps = tuple(it // dtype.itemsize for it in strides)
+                return bind(request).overwriting(place, output, lambda it: reinterpret(it, shape, steps, 0))
+        return bind(plain)
+
+    def _in_eager(self, numbers: Sequence[Any]) -> Callable[..., list]:
+        def run(*tensors: torch.Tensor) -> list:
+            values = run_steps(self.outline.steps, [*tensors, *numbers])
+            return [_fresh(values[it.place], it) for it in self.outline.outputs]
+
+        return run
+
+    def work_out(self, *arguments: Any) -> Callable[..., list]:
+        """A function of the tensors among the arguments."""
+        count, numbers = self.outline.tensors, [it for it in arguments if not isinstance(it, torch.Tensor)]
+        try:
+            call = self._traced(arguments)
+            bound = self._bound(call)
+        except Declined:  # These extents rule out what those of the first call allowed.
+            return self._in_eager(numbers)
+        except KernelNotFound as miss:
+            if self._source.may_miss:
+                return self._in_eager(numbers)
+            raise KernelNotFound(
+                f"{self.title} has no kernels. Run the compiled model within opgen.record(), save the recipe with "
+                'dynamic=True and build the bundle again; or pass options={"missing": "eager"} to torch.compile.\n'
+                f"{miss}"
+            ) from None
+        if not (on_host := len(arguments) - len(numbers) - count):
+            return bound
+        others = call.graph.scalars[on_host:]
+        return lambda *tensors: bound(*tensors[:count], scalars=(*(it.item() for it in tensors[count:]), *others))
+
+
+def _nesting(count: int) -> Any:
+    return flattened((None,) * count, []), (True,) * count
+
+
+def _fresh(tensor: torch.Tensor, output: Output) -> torch.Tensor:
+    """As a kernel would have stored it."""
+    return torch.empty_permuted(tensor.shape, output.order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

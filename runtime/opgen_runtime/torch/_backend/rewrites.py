@@ -1,0 +1,117 @@
+"""Changes to an ATen graph that leave its results, their strides and their aliases as they were."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.node import map_arg
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from ..._graph import postorder
+from .aten import TRANSLATIONS, VIEWS
+from .values import SYMBOLS, identity, is_mutating, origin, tensors_of, value_of
+
+aten = torch.ops.aten
+
+_MEASURES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+_COPIES = (aten.clone.default, aten._to_copy.default, aten.cat.default)
+# These see where a tensor lies in its storage.
+_PRYING = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
+
+
+def _may_alias(node: Node) -> bool:
+    """Whether its result may share an argument's memory."""
+    schema = getattr(node.target, "_schema", None)
+    return node.target in VIEWS or schema is None or any(it.alias_info for it in schema.returns)
+
+
+def _returned(graph: Graph) -> set[Node]:
+    """The nodes whose memory the caller may get."""
+    return set(postorder([graph.output_node()], lambda it: it.all_input_nodes if _may_alias(it) else ()))
+
+
+def _is_pure(graph: Graph) -> bool:
+    return not any(is_mutating(it) or it.target in _PRYING for it in graph.nodes)
+
+
+def merge_repeats(graph: Graph) -> None:
+    """Compute equal nodes once. torch's own pass would also merge some random draws."""
+    if not _is_pure(graph):
+        return
+    returned, first = _returned(graph), dict[str, Node]()
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.target in TRANSLATIONS and node not in returned:
+            # A checkpoint marks the nodes that it recomputes.
+            key = repr((node.target, node.args, node.kwargs, origin(node) is node.target, node.meta.get("recompute")))
+            if first.setdefault(key, node) is not node:
+                node.replace_all_uses_with(first[key])
+                graph.erase_node(node)
+
+
+def _layout(node: Node) -> list[tuple]:
+    return [(it.dtype, it.device, identity(it.shape), identity(it.stride())) for it in tensors_of(node)]
+
+
+def _drop_copies(graph: Graph) -> None:
+    """Dropout in evaluation is one, as is joining keys to an empty cache."""
+    returned = _returned(graph)
+    for node in list(graph.nodes):
+        if node.target in _COPIES and node not in returned and not node.kwargs.get("pin_memory"):
+            tensors = [it for it in node.all_input_nodes if _layout(it) == _layout(node)]
+            if tensors and not value_of(tensors[0]).is_neg() and not value_of(tensors[0]).is_conj():
+                node.replace_all_uses_with(tensors[0])
+
+
+def _compute_extents(graph: Graph) -> None:
+    """From the graph's symbols, so that no tensor is stored only to be measured."""
+    given = [it for it in graph.find_nodes(op="placeholder") if isinstance(value_of(it), torch.SymInt)]
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    known: dict[Any, Any] = {value_of(it).node.expr: Proxy(it, tracer) for it in given}
+    for node in list(graph.nodes):
+        if node.target in _MEASURES and isinstance(value_of(node), torch.SymInt):
+            expression = value_of(node).node.expr
+            if expression.free_symbols and expression.free_symbols <= known.keys():
+                with graph.inserting_before(node):
+                    computed = sympy_interp(PythonReferenceAnalysis, known, expression).node
+                computed.meta["val"] = value_of(node)
+                node.replace_all_uses_with(computed)
+
+
+def _hoist_numbers(graph: Graph) -> None:
+    """Constants, and arithmetic on extents, go first, so that they hold back no region."""
+    early = set(graph.find_nodes(op="placeholder"))
+    body = [it for it in graph.nodes if it not in early]
+    first = None
+    for node in body:
+        is_number = isinstance(value_of(node), SYMBOLS) or getattr(node.target, "__module__", "") == "_operator"
+        is_number = is_number and node.target is not aten._local_scalar_dense.default and not tensors_of(node)
+        if node.op == "get_attr" or (is_number and early.issuperset(node.all_input_nodes)):
+            early.add(node)
+            if first is not None:
+                first.prepend(node)
+        elif first is None:
+            first = node
+
+
+def _is_needed(node: Node) -> bool:
+    return node.target is not aten._assert_tensor_metadata.default and node.is_impure()
+
+
+def tidy(graph: Graph) -> None:
+    """Prepare a graph that is about to be scheduled."""
+    if _is_pure(graph):
+        _drop_copies(graph)
+    _compute_extents(graph)
+    graph.eliminate_dead_code(_is_needed)
+    merge_repeats(graph)
+    _hoist_numbers(graph)
+
+
+def added(graph: Graph, like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node before `like`, with its fake value."""
+    with graph.inserting_before(like), value_of(like).fake_mode:
+        node = graph.call_function(target, args, kwargs)
+        node.meta = like.meta | {"val": target(*map_arg(args, value_of), **kwargs)}
+    node.meta.pop("tensor_meta", None)
+    return node

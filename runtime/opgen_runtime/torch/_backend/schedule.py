@@ -1,0 +1,156 @@
+"""Gathering the nodes that opgen runs into regions, and ordering those among torch's calls.
+
+A node is computed when something needs it in memory. Its region takes along the later work on the same data that
+could run by then. torch's calls keep their order, and so do its random draws.
+"""
+
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch.fx import Graph, Node
+
+from ..._graph import postorder
+from .aten import COSTLY, REDUCTIONS
+from .kinds import Kinds
+from .values import is_mutating, nominal_bytes, nominal_size, tensors_of
+
+# Work is moved up past at most this many of torch's calls, since its results then live longer.
+_CALLS_AHEAD = 6
+_NODES_AHEAD = 600
+# A costly value that is broadcast this many times is stored first.
+_REPEATS = 8
+_MAX_RECOMPUTED = 24
+
+
+class Cut(NamedTuple):
+    """A region: its nodes in order, views included; what it reads from outside; and what it stores."""
+
+    nodes: list[Node]
+    inputs: list[Node]
+    outputs: list[Node]
+
+
+def _is_reduction(node: Node) -> bool:
+    return node.target in REDUCTIONS or node.target is operator.getitem
+
+
+def _reads_all(node: Node, source: Node) -> bool:
+    is_here = any(it.device == tensors_of(node)[0].device for it in tensors_of(source))
+    return is_here and nominal_size(source) >= nominal_size(node)
+
+
+class _Scheduler:
+    def __init__(self, graph: Graph, kinds: Kinds) -> None:
+        self._kinds, self._fused = kinds, kinds.fused
+        self._nodes = [it for it in graph.nodes if it not in kinds.views]
+        self._places = {node: place for place, node in enumerate(graph.nodes)}
+        self._sources = {it: self._sources_of(it) for it in self._nodes}
+        self._readers: dict[Node, list[Node]] = {it: [] for it in self._nodes}
+        # Nothing moves past a call that writes into a tensor.
+        self._epochs: dict[Node, int] = {}
+        epoch = 0
+        for node in self._nodes:
+            self._epochs[node] = epoch = epoch + is_mutating(node)
+            for source in self._sources[node]:
+                self._readers[source].append(node)
+        self._stored: set[Node] = set()
+        self._done: set[Node] = set()  # Computed by some region, if only in registers.
+        self._early = self._costly_broadcasts()
+        self._needed = {it for it in self._fused if it in self._early or self._leaves_opgen(it)}
+        self._wanted = self._needed | {it for it in self._fused if _is_reduction(it)}
+
+    def _sources_of(self, node: Node) -> list[Node]:
+        """What it reads, through any views, and the numbers that those take."""
+        views = self._kinds.views
+        reached = postorder(node.all_input_nodes, lambda it: it.all_input_nodes if it in views else ())
+        return [it for it in reached if it not in views]
+
+    def _leaves_opgen(self, node: Node) -> bool:
+        return any(it not in self._fused or self._epochs[it] != self._epochs[node] for it in self._readers[node])
+
+    def _costly_broadcasts(self) -> set[Node]:
+        """What follows a reduction is left alone, since a kernel computes it once for each row."""
+        costly, reduced, found = set(), set(), set()
+        for node in filter(self._fused.__contains__, self._nodes):
+            if _is_reduction(node) or not reduced.isdisjoint(self._sources[node]):
+                reduced.add(node)
+            elif node.target in COSTLY or not costly.isdisjoint(self._sources[node]):
+                readers = [it for it in self._readers[node] if it in self._fused]
+                is_repeated = any(nominal_size(it) >= _REPEATS * nominal_size(node) for it in readers)
+                (found if is_repeated else costly).add(node)
+        return found
+
+    def _ancestors(self, nodes: Iterable[Node]) -> list[Node]:
+        return list(postorder(nodes, lambda it: [each for each in self._sources[it] if each not in self._stored]))
+
+    def _ready(self, start: int) -> list[Node]:
+        """The wanted nodes from here on that wait for no call of torch's."""
+        ready, waiting, calls = [], set(), 0
+        for node in self._nodes[start : start + _NODES_AHEAD]:
+            calls += node in self._kinds.left
+            if calls > _CALLS_AHEAD or is_mutating(node):
+                break
+            if node in self._stored or node in self._done:
+                continue
+            is_ready = node in self._fused and waiting.isdisjoint(self._sources[node])
+            if is_ready and node in self._wanted:
+                ready.append(node)
+            if not is_ready or node in self._early:
+                waiting.add(node)
+        return ready
+
+    def _connected(self, seed: Node, candidates: list[Node]) -> set[Node]:
+        """Nodes belong together if one reads the other, or both read all of the same tensor."""
+        neighbours: dict[Node, list[Node]] = {it: [] for it in candidates}
+        for node in candidates:
+            for source in self._sources[node]:
+                if source not in self._stored or _reads_all(node, source):
+                    neighbours[node].append(source)
+                    neighbours.setdefault(source, []).append(node)
+        found, fresh = {seed}, [seed]
+        while fresh:
+            new = set(neighbours[fresh.pop()]) - found
+            found |= new
+            fresh += new
+        return found - self._stored
+
+    def _is_worth_storing(self, node: Node) -> bool:
+        """Otherwise the later regions compute it again, from no more bytes."""
+        redone = self._ancestors([node])
+        if len(redone) > _MAX_RECOMPUTED or any(_is_reduction(it) or it.target in COSTLY for it in redone):
+            return True
+        read = {source for it in redone for source in self._sources[it] if source in self._stored}
+        return sum(map(nominal_bytes, read)) > nominal_bytes(node)
+
+    def _is_read_later(self, node: Node) -> bool:
+        return not self._done.issuperset(self._readers[node])
+
+    def _cut(self, start: int) -> Cut:
+        seed = self._nodes[start]
+        members = self._connected(seed, self._ancestors(self._ready(start)))
+        members |= {user for it in members for user in it.users if user.target is operator.getitem and user in self._fused}
+        ordered, outside = sorted(members, key=self._places.__getitem__), set(self._stored)
+        self._stored |= members & self._needed
+        self._done |= members
+        for node in ordered:
+            if node not in self._stored and self._is_read_later(node) and self._is_worth_storing(node):
+                self._stored.add(node)
+        outputs = [it for it in ordered if it in self._stored]
+        nodes = list(postorder(outputs, lambda it: () if it in outside else it.all_input_nodes))
+        return Cut([it for it in nodes if it not in outside], [it for it in nodes if it in outside], outputs)
+
+    def order(self) -> list[Node | Cut]:
+        items: list[Node | Cut] = []
+        for place, node in enumerate(self._nodes):
+            if node not in self._fused:
+                items.append(node)
+                self._stored.add(node)
+            elif node in self._wanted and node not in self._done:
+                items.append(self._cut(place))
+        return items
+
+
+def schedule(graph: Graph, kinds: Kinds) -> list[Node | Cut]:
+    """Every node but the views, alone or in a region, in the order of running."""
+    return _Scheduler(graph, kinds).order()

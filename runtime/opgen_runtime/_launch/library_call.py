@@ -69,9 +69,12 @@ class LibraryCall:
         self._launch(memories, scalars)
         return results
 
-    def on_memories(self, memories: list[Memory], scalars: Sequence[Any]) -> list:
-        """Run on the inputs' addresses, for fresh results."""
-        results = [allocate() for allocate in self._allocators]
+    def on_memories(self, memories: list[Memory], scalars: Sequence[Any], given: dict[int, Any] | None = None) -> list:
+        """Run on the inputs' addresses. The results are fresh, but for those that are `given` by their places."""
+        if given:
+            results = [given[place] if place in given else make() for place, make in enumerate(self._allocators)]
+        else:
+            results = [allocate() for allocate in self._allocators]
         memories += map(self._address, results)
         self._launch(memories, scalars)
         return results
@@ -96,14 +99,19 @@ class BoundCall:
         self._aligned = for_offsets([0] * len(inputs))
         self._address, self._mask, self._scalars = self._aligned.library.address, alignment - 1, tuple(scalars)
 
-    def __call__(self, *tensors: Any, scalars: Sequence[Any] | None = None) -> list:
-        """One tensor for each input that was bound as a view. `scalars` replace those that were bound."""
+    def __call__(
+        self, *tensors: Any, scalars: Sequence[Any] | None = None, given: dict[int, Any] | None = None
+    ) -> list:
+        """One tensor for each input that was bound as a view. `scalars` replace those that were bound.
+
+        `given` offers inputs' memory for outputs, by the outputs' places. It is taken if all inputs are aligned.
+        """
         call, memories = self._aligned, [*map(self._address, tensors)]
         for address in memories:
             if address & self._mask:
                 call = self._for_offsets(tuple(it & self._mask for it in memories))
-                memories = [it & ~self._mask for it in memories]
+                memories, given = [it & ~self._mask for it in memories], None
                 break
         for place, array in self._constants:
             memories.insert(place, call.constant(array))
-        return call.on_memories(memories, self._scalars if scalars is None else scalars)
+        return call.on_memories(memories, self._scalars if scalars is None else scalars, given)

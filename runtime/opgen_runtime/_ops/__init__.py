@@ -7,8 +7,8 @@ from .cases import Case, Planner, SameAs, map_leaves, parse_shape
 from .catalogue import OPERATORS, find_operator
 from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
-from .extreme import Extremes
 from .explanation import explanation_of
+from .extreme import Extremes
 from .function_entries import read_function, write_expression
 from .fuse import announce
 from .memory import reorder

@@ -10,7 +10,8 @@ from torch._decomp import get_decompositions
 
 aten = torch.ops.aten
 
-# Nothing here draws random numbers, since a decomposition would draw others than eager does.
+# Nothing here draws random numbers, since a decomposition would draw others than eager does. The last views
+# become those that the partitioner of forward and backward graphs sees through.
 _WITH_GRADIENTS = """
     binary_cross_entropy cudnn_batch_norm elu gelu glu hardsigmoid hardswish hardtanh huber_loss leaky_relu logit mish
     mse_loss native_batch_norm native_group_norm native_layer_norm silu smooth_l1_loss soft_margin_loss softplus
@@ -30,7 +31,7 @@ _OTHERS = """
     aminmax count_nonzero nansum std std_mean
     fill new_full new_ones new_zeros ones ones_like zero zeros zeros_like eye tril triu
     roll stack select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle unsafe_split
-    _reshape_alias
+    _reshape_alias detach t transpose
 """
 _MEAN = 1
 
@@ -40,9 +41,11 @@ def _nll_loss_backward(
 ) -> Any:
     """One choice for each element, which a following sum sees through. torch's multiplies whole rows."""
     if x.dim() < 2:
-        return NotImplemented if target.dim() else _nll_loss_backward(
-            dy, x[None], target[None], weight, reduction, ignore_index, total
-        )[0]
+        return (
+            NotImplemented
+            if target.dim()
+            else _nll_loss_backward(dy, x[None], target[None], weight, reduction, ignore_index, total)[0]
+        )
     is_kept = target != ignore_index
     labels = torch.where(is_kept, target, 0).long()
     slope = -(dy / total if reduction == _MEAN else dy)

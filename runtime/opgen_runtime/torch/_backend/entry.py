@@ -20,7 +20,7 @@ from .options import Options, read_options
 from .padding import pad_products
 from .program import Program
 from .regions import Region, Remembering
-from .report import report_of
+from .report import number_calls, report_of
 from .rewrites import merge_repeats, tidy
 from .schedule import schedule
 from .values import tensors_of, value_of
@@ -46,7 +46,12 @@ def _donated(module: GraphModule) -> set[Node]:
     """
     context, inputs = torch._guards.TracingContext.try_get(), module.graph.find_nodes(op="placeholder")
     places = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
-    storages = {it: tensor.untyped_storage()._cdata for it in inputs for tensor in tensors_of(it) if tensor.layout is torch.strided}
+    storages = {
+        it: tensor.untyped_storage()._cdata
+        for it in inputs
+        for tensor in tensors_of(it)
+        if tensor.layout is torch.strided
+    }
     uses = collections.Counter(storages.values())
     donated = {inputs[place] for place in places if uses[storages.get(inputs[place])] == 1}
     places.clear()
@@ -87,6 +92,7 @@ class _Compiled:
 
 def _split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
     """Into a forward and a backward graph, saving the fewest bytes."""
+    number_calls(joint.graph)
     merge_repeats(joint.graph)
     pad_products(joint.graph)
     with config.patch(cse=False):
@@ -105,6 +111,7 @@ def compile_graph(
 
     def compile_aten(kind: str, module: GraphModule, inputs: Sequence[Any]) -> Callable[[list], Any]:
         if kind == "inference":
+            number_calls(module.graph)
             pad_products(module.graph)
         run: Any = _Compiled(module, kind, chosen)
         run = graphs.captured(run, module, inputs, kind) if graphs else run

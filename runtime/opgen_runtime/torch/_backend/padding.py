@@ -53,7 +53,8 @@ def pad_products(graph: Graph) -> None:
 
     for node in list(graph.nodes):
         is_product = node.target is aten.mm.default or (
-            node.target is aten.addmm.default and identity(value_of(node.args[0]).shape) == identity(value_of(node).shape[1:])  # type: ignore[arg-type]
+            node.target is aten.addmm.default
+            and identity(value_of(node.args[0]).shape) == identity(value_of(node).shape[1:])  # type: ignore[arg-type]
         )
         if is_product and _gains(node):
             add, (rows, columns) = functools.partial(added, graph, node), value_of(node).shape

@@ -109,7 +109,9 @@ class Program:
             return f"{{{', '.join(f'{self._spelt(key)}: {self._spelt(it)}' for key, it in value.items())}}}"
         return repr(value) if value is None or type(value) in (int, bool, str) else self._constant(value)
 
-    def _lookup(self, outline: Any, make: Callable[[], Remembering], arguments: list[Node], more: str = "") -> tuple[Any, str]:
+    def _lookup(
+        self, outline: Any, make: Callable[[], Remembering], arguments: list[Node], more: str = ""
+    ) -> tuple[Any, str]:
         """The one object for equal outlines, and code that finds what it knows of the arguments.
 
         Strides are read, since a fake tensor's need not be those that torch's kernel gives.
@@ -126,7 +128,9 @@ class Program:
         key = repr((outline, facts))
         shared = self._shared[key] = self._shared.get(key) or make()
         name, listed = self._constant(shared, type(shared).__name__.lower()), ", ".join(map(_variable, arguments))
-        return shared, f"(find_{name}(key := ({', '.join([*parts, more])})) or learn_{name}(key, {listed}))".replace("(, ", "(")
+        return shared, f"(find_{name}(key := ({', '.join([*parts, more])})) or learn_{name}(key, {listed}))".replace(
+            "(, ", "("
+        )
 
     def _view(self, node: Node) -> None:
         """A view is made when torch first needs it."""
@@ -151,7 +155,8 @@ class Program:
         else:
             named = [f"**{self._spelt(node.kwargs)}"] * bool(node.kwargs)
             function = _QUICKER.get(target) or (target._op if type(target) is torch._ops.OpOverload else target)
-            text = f"{self._constant(function, getattr(target, '_opname', 'call'))}({', '.join([*map(self._spelt, node.args), *named])})"
+            arguments = ", ".join([*map(self._spelt, node.args), *named])
+            text = f"{self._constant(function, getattr(target, '_opname', 'call'))}({arguments})"
         self._lines.append((f"{_variable(node)} = {text}", node.all_input_nodes, [node]))
 
     def _launch(self, cut: Cut) -> None:

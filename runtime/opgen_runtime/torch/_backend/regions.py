@@ -148,7 +148,9 @@ class Region(Remembering):
 
     def plan(self, arguments: Sequence[Any]) -> Plan:
         graph, inputs, outputs = self._traced(arguments)
-        return self._source.operators._plan(_partition, Request(graph.results), inputs, outputs, get_device(self.device))
+        return self._source.operators._plan(
+            _partition, Request(graph.results), inputs, outputs, get_device(self.device)
+        )
 
     def announce(self, arguments: Sequence[Any], miss: KernelNotFound | None = None) -> None:
         announce(self._source.operators, *self._traced(arguments), self.device, miss)
@@ -170,14 +172,16 @@ class Region(Remembering):
             return [it.formula for it in make_plan(_partition, request, inputs, outputs).problems]
 
         def bind(request: Request) -> Any:
-            return self._source.operators._bind(_partition, request, inputs, outputs, self.outline.device, graph.scalars)
+            return self._source.operators._bind(
+                _partition, request, inputs, outputs, self.outline.device, graph.scalars
+            )
 
         plain = Request(graph.results)
         for output, place in self._reuses(call):
             if formulas(request := Request(graph.results, ((output, place),))) == formulas(plain):
                 shape, dtype, strides, *_ = outputs[output]
                 steps = tuple(it // dtype.itemsize for it in strides)
-                return bind(request).overwriting(place, output, lambda it: reinterpret(it, shape, steps, 0))
+                return functools.partial(_overwrite, bind(request), output, place, (shape, steps, 0))
         return bind(plain)
 
     def _in_eager(self, numbers: Sequence[Any]) -> Callable[..., list]:
@@ -207,6 +211,10 @@ class Region(Remembering):
             return bound
         others = call.graph.scalars[on_host:]
         return lambda *tensors: bound(*tensors[:count], scalars=(*(it.item() for it in tensors[count:]), *others))
+
+
+def _overwrite(bound: Callable[..., list], output: int, place: int, view: tuple, *tensors: Any, **named: Any) -> list:
+    return bound(*tensors, given={output: reinterpret(tensors[place], *view)}, **named)
 
 
 def _nesting(count: int) -> Any:

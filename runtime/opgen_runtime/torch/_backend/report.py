@@ -15,6 +15,8 @@ from .program import Launch
 from .regions import Region
 from .values import hints, origin, tensors_of
 
+_CALL = "opgen_call"
+
 
 class Report(NamedTuple):
     """One graph at the extents of its first call. `kind` is inference, forward or backward.
@@ -62,10 +64,14 @@ def _bytes(nodes: Iterable[Node]) -> int:
     return total
 
 
-def _call_of(node: Node) -> tuple:
-    """Equal for the nodes that one operator was decomposed into."""
-    is_whole = origin(node) is node.target
-    return origin(node), node.meta.get("seq_nr"), node if is_whole else node.meta.get("stack_trace")
+def number_calls(graph: Graph) -> None:
+    """Note which nodes one operator was decomposed into, while they still follow each other."""
+    nodes = (it for it in graph.nodes if it.op == "call_function" and tensors_of(it))
+    previous, number = None, 0
+    for node in nodes:
+        call = origin(node), node.meta.get("stack_trace")
+        number += node.target is not operator.getitem and (call != previous or origin(node) is node.target)
+        previous, node.meta[_CALL] = call, number
 
 
 def report_of(
@@ -73,8 +79,9 @@ def report_of(
 ) -> Report:
     calls: dict[tuple, set[Node]] = collections.defaultdict(set)
     for node in graph.nodes:
-        if node in kinds.fused or node in kinds.views:
-            calls[_call_of(node.args[0] if node.target is operator.getitem else node)].add(node)
+        is_recomputed = kind == "backward" and node.meta.get("partitioner_tag") == "is_forward"
+        if (node in kinds.fused or node in kinds.views) and not is_recomputed:
+            calls[origin(node), node.meta.get(_CALL)].add(node)
     fused = {call: nodes for call, nodes in calls.items() if not kinds.views.issuperset(nodes)}
     unfused = 0
     for nodes in fused.values():

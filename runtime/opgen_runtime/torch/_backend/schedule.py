@@ -129,7 +129,9 @@ class _Scheduler:
     def _cut(self, start: int) -> Cut:
         seed = self._nodes[start]
         members = self._connected(seed, self._ancestors(self._ready(start)))
-        members |= {user for it in members for user in it.users if user.target is operator.getitem and user in self._fused}
+        members |= {
+            user for it in members for user in it.users if user.target is operator.getitem and user in self._fused
+        }
         ordered, outside = sorted(members, key=self._places.__getitem__), set(self._stored)
         self._stored |= members & self._needed
         self._done |= members

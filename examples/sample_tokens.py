@@ -15,31 +15,17 @@ import numpy as np
 import opgen
 
 
-def _weight(logit: Any, best: Any, temperature: Any) -> Any:
-    return np.exp((logit - best) / temperature)
-
-
-def _if_enough(running: Any, total: Any, top_p: Any) -> Any:
-    return np.where(running >= top_p * total, running, total)
-
-
-def _if_reached(running: Any, mass: Any, uniform: Any, rank: Any, token: Any) -> Any:
-    """The rank lies above the token's bits, so that a minimum finds the first token to reach the draw."""
-    return np.where(running >= uniform * mass, rank << 32 | token, 2**62)
-
-
-def _token(code: Any) -> Any:
-    return code & 0xFFFFFFFF
-
-
+@opgen.fuse
 def sample(logits: Any, uniform: Any, temperature: float = 0.8, top_k: int = 50, top_p: float = 0.95) -> Any:
     """`logits` is rows x vocabulary and `uniform` rows x 1, from 0 to 1. Gives a token for each row."""
     best, tokens = opgen.top_k(logits, top_k)
-    running = opgen.cumsum(opgen.transform(_weight, best, best[:, :1], temperature, dtype="f32"))
-    # The nucleus ends with the first token that brings its share to top_p.
-    mass = opgen.min(opgen.transform(_if_enough, running, running[:, -1:], top_p), keepdims=True).values
-    codes = opgen.transform(_if_reached, running, mass, uniform, opgen.counting(top_k, dtype="s64"), tokens)
-    return opgen.transform(_token, opgen.min(codes).values)
+    best = best.astype(np.float32)
+    running = np.cumsum(np.exp((best - best[:, :1]) / temperature), -1)
+    # The nucleus ends with the first token that brings its share of the total to top_p.
+    total = running[:, -1:]
+    mass = np.where(running >= top_p * total, running, total).min(-1, keepdims=True)
+    rank = (running < uniform * mass).sum(-1, keepdims=True)
+    return np.take_along_axis(tokens, rank, -1)[:, 0]
 
 
 def sample_with_numpy(row: np.ndarray, uniform: float, temperature: float, top_k: int, top_p: float) -> int:

@@ -1,5 +1,6 @@
 """Element types and their names."""
 
+import functools
 import re
 from collections.abc import Collection
 from typing import Any
@@ -89,6 +90,7 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype_name(dtype) in FLOATS + FLOAT8S
 
 
+@functools.cache
 def computing_dtype(*dtypes: np.dtype) -> np.dtype:
     """The type in which an operator works on data of these types."""
     return DTYPES["f64" if DTYPES["f64"] in dtypes else "f32"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from .targets import Target
 
-# Host memory is an array, a GPU's is an `Allocation`, and on another library's stream it is an address.
+# Host memory is a NumPy array and a GPU's an `Allocation`. In a call on another library's arrays it may be an address.
 Memory = Any
 Runner = Callable[[Iterable[Memory], Sequence[int]], None]
 

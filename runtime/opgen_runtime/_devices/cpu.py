@@ -25,6 +25,10 @@ def thread_count() -> int:
     return int(setting)
 
 
+def _bytes(memory: Memory, start: int, nbytes: int) -> np.ndarray:
+    return bytes_at(memory + start, nbytes, None) if type(memory) is int else host_bytes(memory)[start : start + nbytes]
+
+
 class Cpu(Device):
     def __init__(self) -> None:
         self.threads = thread_count()
@@ -61,7 +65,7 @@ class Cpu(Device):
         self.copy(memory, start, into, 0, into.size)
 
     def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None:
-        host_bytes(np.asarray(target))[at : at + nbytes] = host_bytes(np.asarray(source))[start : start + nbytes]
+        _bytes(target, at, nbytes)[:] = _bytes(source, start, nbytes)
 
     def synchronize(self) -> None:
         pass

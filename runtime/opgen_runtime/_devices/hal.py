@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import operator
@@ -21,6 +22,7 @@ _MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
 _DEFAULT_USAGE = int(_USAGE.DEFAULT)
 _HOST_MEMORY = int(_MEMORY.HOST_LOCAL) | int(_MEMORY.DEVICE_VISIBLE)
 _HOST_USAGE = _DEFAULT_USAGE | int(_USAGE.MAPPING)
+_ALL_THAT_FOLLOWS = ctypes.c_uint8 * 2**48
 _IREE_ERRORS = (RuntimeError, ValueError, NotImplementedError, IndexError, MemoryError)
 
 Buffer = Any
@@ -102,8 +104,8 @@ class Driver:
 class Function:
     """The `main` of a loaded module."""
 
-    def __init__(self, context: Any, function: Any, allocator: Any) -> None:
-        self._import = allocator.import_host_allocation
+    def __init__(self, context: Any, function: Any, allocator: Any, at: Callable[[int], Buffer]) -> None:
+        self._import, self._at = allocator.import_host_allocation, at
         self._invoke, self._function = context.invoke, function
         self._no_results = iree.VmVariantList(0)
 
@@ -119,14 +121,15 @@ class Function:
         return functools.partial(self._invoke, self._function, arguments, self._no_results)
 
     def on_arrays(self, arrays: Iterable[Any], numbers: Sequence[int]) -> None:
-        """Call on the memory of NumPy's or ctypes' arrays, which only the buffer objects keep alive."""
+        """Call on NumPy's arrays, which only the buffer objects keep alive, or on addresses."""
         # Not by way of __call__: this is most of what a small call costs.
         arguments, buffers = iree.VmVariantList(len(numbers) + 8), []
         import_array, push_ref, push_int = self._import, arguments.push_ref, arguments.push_int
         for array in arrays:
-            if isinstance(array, np.ndarray) and not array.flags.carray:
-                array = host_bytes(array)
-            buffer = import_array(array, _HOST_MEMORY, _HOST_USAGE)
+            if type(array) is int:
+                buffer = self._at(array)
+            else:
+                buffer = import_array(array if array.flags.carray else host_bytes(array), _HOST_MEMORY, _HOST_USAGE)
             buffers.append(buffer)
             push_ref(buffer)
         for number in numbers:
@@ -163,12 +166,17 @@ class Queue:
         self._device, self._allocator = device, device.allocator
         self._hal_module = iree.create_hal_module(_instance(), device)
         self._capsules, self._capsule_lock = BareCapsules(), threading.Lock()
+        # Such a buffer owns nothing and its length is never used, so it serves whatever lies at its address later.
+        import_array = self._allocator.import_host_allocation
+        self._host_buffer = functools.lru_cache(1024)(
+            lambda address: import_array(_ALL_THAT_FOLLOWS.from_address(address or 1), _HOST_MEMORY, _HOST_USAGE)
+        )
 
     def load(self, module: bytes) -> Function:
         with no_fork, _reporting("the module does not load"):
             loaded = iree.VmModule.copy_buffer(_instance(), module)
             context = iree.VmContext(_instance(), [self._hal_module, loaded])
-            return Function(context, loaded.lookup_function("main"), self._allocator)
+            return Function(context, loaded.lookup_function("main"), self._allocator, self._host_buffer)
 
     def buffer_at(self, address: int, nbytes: int) -> Buffer:
         """A buffer over device memory that it does not own."""

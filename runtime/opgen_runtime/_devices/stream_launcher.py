@@ -47,12 +47,14 @@ class _Arguments:
         bindings, constants = exports[0].bindings, exports[0].constants
         values = (ctypes.c_uint64 * (bindings + constants))()
         offsets = [*range(0, 8 * bindings, 8), *range(8 * bindings, 8 * bindings + 4 * constants, 4)]
-        self._pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(values) + at for at in offsets))
+        pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(values) + at for at in offsets))
+        self._pointers = ctypes.byref(pointers)
         self.set_bindings = functools.partial(struct.Struct(f"={bindings}Q").pack_into, values, 0)
         self._set_words = functools.partial(struct.Struct(f"={constants - 1}i").pack_into, values, 8 * bindings + 4)
-        self.first_group = ctypes.c_uint32.from_buffer(values, 8 * bindings)  # type: ignore[arg-type]
-        self.stream, self.current = ctypes.c_void_p(), ctypes.c_size_t()
-        self.current_pointer = ctypes.byref(self.current)
+        self.first_group = memoryview(values).cast("B").cast("I")[2 * bindings :]
+        self.stream, self.handle = ctypes.c_void_p(), 0
+        self.current = memoryview(bytearray(8)).cast("Q")
+        self.current_pointer = ctypes.byref(ctypes.c_uint64.from_buffer(self.current))
         self.numbers: Sequence[int] = ()
         self.launches: list[tuple[int, tuple]] = []
 
@@ -98,7 +100,7 @@ class StreamLauncher(Launcher):
                 arguments = spare.pop()
             except IndexError:
                 arguments = _Arguments(exports, functions)
-            if not entered and (read_current(arguments.current_pointer) or arguments.current.value != identity):
+            if not entered and (read_current(arguments.current_pointer) or arguments.current[0] != identity):
                 spare.append(arguments)
                 with vendor.current():
                     return run(memories, numbers, True)
@@ -107,10 +109,11 @@ class StreamLauncher(Launcher):
             if numbers is not arguments.numbers:
                 arguments.set_numbers(numbers)
             arguments.set_bindings(*memories)
-            arguments.stream.value = current_stream()
+            if (handle := current_stream()) != arguments.handle:
+                arguments.stream.value = arguments.handle = handle
             try:
                 for first_group, values in arguments.launches:
-                    arguments.first_group.value = first_group
+                    arguments.first_group[0] = first_group
                     if status := launch(*values):
                         raise DeviceError(f"a kernel could not be launched: {vendor.reason(status)}")
             finally:

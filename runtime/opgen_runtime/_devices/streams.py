@@ -149,7 +149,9 @@ class Cuda(Vendor):
         self.call("cuDeviceGet", byref(device), number)
         self.call("cuDevicePrimaryCtxRetain", byref(self._context), device)
         self.identity = self._context.value or 0
-        self.read_current, self.launch = self._library.cuCtxGetCurrent, self._library.cuLaunchKernel
+        self.launch = self._library.cuLaunchKernel
+        # It only reads a thread's variable, which takes less time than letting other threads run.
+        self.read_current = ctypes.PyDLL(self._library._name).cuCtxGetCurrent
 
     def reason(self, status: int) -> str:
         name, text = c_char_p(), c_char_p()

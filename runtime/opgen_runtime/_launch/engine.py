@@ -132,6 +132,18 @@ class Engine(Caller):
 
         return BoundCall(for_offsets, inputs, home.alignment, scalars)
 
+    def _remember(self, key: tuple, call: Callable[..., list]) -> None:
+        with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # Another thread is making room.
+            while len(self._calls) >= MAX_REMEMBERED_CALLS:
+                del self._calls[next(iter(self._calls))]
+        self._calls[key] = call
+
+    def _remembered(self, key: tuple, make: Callable[..., Callable[..., list]], *arguments: Any) -> Callable[..., list]:
+        """What `make(self, *arguments)` gave for this key, for as long as the engine's own plans are good."""
+        if (call := self._calls.get(key := (key, _process))) is None:
+            self._remember(key, call := make(self, *arguments))
+        return call
+
     def _first_call(
         self, rule: Rule, options: Hashable, inputs: Sequence[Array], outs: Sequence[Array | None], device: str | None
     ) -> Callable[..., list]:
@@ -167,10 +179,7 @@ class Engine(Caller):
         call = self._calls.get(key)
         if call is None:
             call = self._first_call(rule, options, inputs, outs, device)
-            with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # Another thread is making room.
-                while len(self._calls) >= MAX_REMEMBERED_CALLS:
-                    del self._calls[next(iter(self._calls))]
-            self._calls[key] = call
+            self._remember(key, call)
         elif outs[0] is not None or (len(outs) > 1 and any(out is not None for out in outs)):
             check_overlap(inputs, outs)
         return call(inputs, outs, scalars)

@@ -1,6 +1,5 @@
 """Calls that run as a library's own do: in memory from its allocator and, on a GPU, on its current stream."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,22 +41,15 @@ class LibraryCall:
         self.library, self.constant, self._address = library, launcher.constant, library.address
         self._allocators = [library.allocator(view, device.name) for view in plan.outputs]
         self._launch = in_sequence(plan, steps, launcher)
-        if not device.is_gpu:
-            self._on_host = self._launch
-            self._spans = [(ctypes.c_uint8 * view.bounds()[1]).from_address for view in plan.inputs + plan.outputs]
-            self._launch = self._launch_on_host
-            if any(is_worth_the_pool(problem, device.threads) for problem in plan.problems):
-                self._launch = library.making_room(self._launch)
-
-    def _launch_on_host(self, memories: list[Memory], scalars: Sequence[Any]) -> None:
-        """IREE takes host memory as buffers, not as addresses."""
-        self._on_host([span(it) if type(it) is int else it for span, it in zip(self._spans, memories)], scalars)
+        if not device.is_gpu and any(is_worth_the_pool(problem, device.threads) for problem in plan.problems):
+            self._launch = library.making_room(self._launch)
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any], scalars: Sequence[Any]) -> list:
         memories, results = [], []
         for array in inputs:
             memories.append(array._base if type(array) is Foreign else self.constant(array))
-        for out, allocate in zip(outs, self._allocators):
+        for allocate in self._allocators:
+            out = outs[len(results)]
             if out is None:
                 result = allocate()
                 memories.append(self._address(result))
@@ -71,11 +63,10 @@ class LibraryCall:
 
     def on_memories(self, memories: list[Memory], scalars: Sequence[Any], given: dict[int, Any] | None = None) -> list:
         """Run on the inputs' addresses. The results are fresh, but for those that are `given` by their places."""
-        if given:
-            results = [given[place] if place in given else make() for place, make in enumerate(self._allocators)]
-        else:
-            results = [allocate() for allocate in self._allocators]
-        memories += map(self._address, results)
+        results: list = []
+        for allocate in self._allocators:
+            results.append(result := given[len(results)] if given and len(results) in given else allocate())
+            memories.append(self._address(result))
         self._launch(memories, scalars)
         return results
 

@@ -1,7 +1,6 @@
 """From a plan to its launches."""
 
 import abc
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -125,7 +124,7 @@ def in_sequence(plan: Plan, steps: Sequence[Step], launcher: Launcher) -> Callab
     Each temporary is allocated for its first use and dropped after its last.
     """
     if len(steps) == 1 and not plan.temporaries:
-        return functools.partial(steps[0].run, launcher)
+        return lambda memories, scalars: steps[0].run(launcher, memories, scalars)
     stages: list[tuple[list, Step, list]] = [([], step, []) for step in steps]
     for array, (born, last, nbytes) in _lifetimes(plan).items():
         stages[born][0].append((array, nbytes))

@@ -20,6 +20,8 @@ def whole_number(name: str, value: Any) -> int:
 
 
 def real_number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     try:
         if np.size(value) == 1 and np.asarray(value).dtype.kind in "biufV":
             return float(np.asarray(value).reshape(()))
@@ -71,14 +73,14 @@ def real_array(name: str, value: Any) -> Array:
     if (type(value) is np.ndarray and value.dtype.isnative) or type(value) is Tensor:
         return value
     array = as_array(name, value)
-    is_untyped = type(value) in (int, bool, list, tuple, range) and isinstance(array, np.ndarray)
+    is_untyped = type(array) is np.ndarray and type(value) in (int, bool, list, tuple, range)
     return np.asarray(array, np.float64) if is_untyped and array.dtype in (np.int64, np.bool_) else array
 
 
 def weak_array(name: str, value: Any, dtype: np.dtype) -> Array:
     """Python numbers and lists have no type of their own: they get `dtype`."""
     array = as_array(name, value)
-    if type(value) not in (int, float, list, tuple) or not isinstance(array, np.ndarray) or array.dtype.kind == "c":
+    if type(array) is not np.ndarray or type(value) not in (int, float, list, tuple) or array.dtype.kind == "c":
         return array
     if not is_float(dtype) and dtype.kind not in "iu":
         return array  # The operator refuses that type.

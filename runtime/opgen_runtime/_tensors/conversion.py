@@ -15,10 +15,12 @@ def _is_masked(value: object) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """What a user may pass for an array: a tensor, another library's array, or what NumPy makes numbers of."""
-    if (type(value) is np.ndarray and value.dtype.isnative) or isinstance(value, Tensor):
+    if type(value) is np.ndarray and value.dtype.isnative:
         return value
     if library := library_of(type(value)):  # type: ignore[arg-type]
         return Foreign(name, value, library)
+    if isinstance(value, Tensor):
+        return value
     if _is_masked(value):
         raise InvalidArgument(f"{name} is a masked array; fill the masked entries first")
     try:

@@ -1,6 +1,7 @@
 """Other libraries' arrays, seen as tensors."""
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,8 @@ def library_named(package: str) -> Any:
 
 @functools.lru_cache(256)
 def library_of(kind: type) -> Library | None:
-    """The library whose arrays have this type, unless it is NumPy or has no DLPack."""
-    if issubclass(kind, np.ndarray | np.generic) or not hasattr(kind, "__dlpack__"):
+    """The library whose arrays have this type, unless it is NumPy or opgen, or has no DLPack."""
+    if issubclass(kind, np.ndarray | np.generic | Tensor) or not hasattr(kind, "__dlpack__"):
         return None
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return library_named(next((name for name in packages if name in _BY_PACKAGE), ""))
@@ -45,18 +46,22 @@ def _borrow(device: str, base: int, nbytes: int, owner: object, writable: bool) 
 class Foreign(Tensor):
     """Another library's array, for the length of one call. Its view counts from the address `_base`."""
 
-    __slots__ = ("_array", "_base", "_borrowed", "_library", "_owner", "_placement")
+    __slots__ = ("_array", "_base", "_borrowed", "_owner", "_placement")
 
     def __init__(self, name: str, array: Any, library: Library) -> None:
         try:
-            placement, address, self._owner = library.locate(name, array)
+            self._placement, self._base, self._owner = library.locate(name, array)
         except OpgenError:
             raise
         except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
             raise NotShareable(f"{name} cannot be shared through DLPack: {error}") from None
-        self._placement, self._array, self._library = placement, array, library
-        self._view, self._device, self._writable = placement.view, placement.device, placement.writable
-        self._base = address - self._view.offset
+        self._array = array
+
+    # Most calls need none of these.
+    _view, _device, _writable, _library, shape, dtype = (  # type: ignore[assignment]
+        property(operator.attrgetter(f"_placement.{name}"))
+        for name in ("view", "device", "writable", "library", "view.shape", "view.dtype")
+    )
 
     @property
     def _memory(self) -> Memory:  # type: ignore[override]

@@ -39,9 +39,9 @@ class Library:
     """Any library that speaks DLPack."""
 
     def locate(self, name: str, array: Any) -> tuple[Placement, int, Any]:
-        """The array's placement, the address of its first element, and what keeps its memory alive."""
+        """The array's placement, the address that its view counts from, and what keeps its memory alive."""
         device, address, shape, dtype, steps, writable, owner = read_capsule(self._capsule(array))
-        return self.place(device, address, shape, dtype, steps, writable and self._is_mutable), address, owner
+        return *self.place(device, address, shape, dtype, steps, writable and self._is_mutable), owner
 
     _is_mutable = True
 
@@ -54,9 +54,11 @@ class Library:
 
     def place(
         self, device: str, address: int, shape: Shape, dtype: np.dtype, steps: Shape, writable: bool = True
-    ) -> Placement:
+    ) -> tuple[Placement, int]:
+        """The first two results of `locate`, for an array whose first element is at `address`."""
         alignment = get_device(device).alignment
-        return _placement(self, device, _view(shape, dtype, steps, address % alignment, alignment), writable)
+        view = _view(shape, dtype, steps, address % alignment, alignment)
+        return _placement(self, device, view, writable), address - view.offset
 
     def wait(self, device: str) -> None:
         """Block until the library's work on the arrays located so far is done."""
@@ -117,7 +119,7 @@ class CuPy(OpenLibrary):
         if any(stride % size for stride in array.strides):
             raise BufferError("its strides are not whole elements")
         steps = tuple([stride // size for stride in array.strides])
-        return self.place(f"{self._gpu}:{data.device_id}", data.ptr, array.shape, dtype, steps), data.ptr, array
+        return *self.place(f"{self._gpu}:{data.device_id}", data.ptr, array.shape, dtype, steps), array
 
     def stream(self, device: str) -> Callable[[], int]:
         current, number = self._cupy.cuda.get_current_stream, device_number(device)

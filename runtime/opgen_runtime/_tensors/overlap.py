@@ -6,6 +6,7 @@ import numpy as np
 
 from .._arrays import View, strided_array
 from .._errors import InvalidArgument
+from .foreign import Foreign
 from .tensor import Array, Tensor, phantom
 
 # How hard NumPy may try to show that interleaved arrays share no byte.
@@ -48,8 +49,17 @@ def _may_meet(one: Array, other: Array) -> bool:
     return not (type(one) is type(other) is np.ndarray) or np.may_share_memory(one, other)
 
 
+def _are_the_same(one: Array, other: Array) -> bool:
+    return (
+        type(one) is Foreign
+        and type(other) is Foreign
+        and one._base == other._base
+        and one._placement is other._placement
+    )
+
+
 def _overlap(one: Array, other: Array, identical_is_fine: bool) -> bool:
-    if one is other:
+    if one is other or _are_the_same(one, other):
         return not identical_is_fine and one.size > 0
     if not _may_meet(one, other):
         return False

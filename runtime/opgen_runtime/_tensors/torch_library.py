@@ -21,7 +21,7 @@ class Torch(OpenLibrary):
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
         self._forward = torch.autograd.forward_ad
         self._gpu = "rocm" if torch.version.hip else "cuda"
-        self._placements: dict[tuple, tuple[Placement, int]] = {}
+        self._placements: dict[tuple, tuple[Placement, int, int]] = {}
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
         self.address = torch.Tensor.data_ptr
 
@@ -40,9 +40,9 @@ class Torch(OpenLibrary):
             try:
                 address = array.data_ptr()
                 key = array.shape, array.stride(), array.dtype, array.device, address & _ALIGNMENT_MASK
-                placement, itemsize = self._placements[key]
+                placement, offset, itemsize = self._placements[key]
                 if address != array.storage_offset() * itemsize and not array.is_neg():  # Else it has no memory.
-                    return placement, address, array
+                    return placement, address - offset, array
             except (KeyError, RuntimeError):
                 pass
         return self._examine(name, array)
@@ -60,13 +60,13 @@ class Torch(OpenLibrary):
         storage, address = array.untyped_storage(), array.data_ptr()
         if array.numel() and not (address and storage.nbytes()):
             raise BufferError("it has no memory of its own; under torch.compile and the like, use opgen.torch")
-        placement = self.place(device, address, tuple(array.shape), dtype, array.stride(), not lazy)
+        placement, base = self.place(device, address, tuple(array.shape), dtype, array.stride(), not lazy)
         if not lazy:
             if len(self._placements) >= _MAX_PLACEMENTS:
                 self._placements.clear()
             key = array.shape, array.stride(), array.dtype, array.device, address & _ALIGNMENT_MASK
-            self._placements[key] = placement, dtype.itemsize
-        return placement, address, array
+            self._placements[key] = placement, address - base, dtype.itemsize
+        return placement, base, array
 
     def stream(self, device: str) -> Callable[[], int]:
         return functools.partial(self._torch._C._cuda_getCurrentRawStream, device_number(device))

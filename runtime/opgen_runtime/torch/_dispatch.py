@@ -31,8 +31,8 @@ def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return True
-    return bool(
-        _native._len_torch_dispatch_stack()
+    return (
+        _native._len_torch_dispatch_stack() > 0
         or _native._is_torch_function_mode_enabled()
         or _native._are_functorch_transforms_active()
         or _native._is_tracing()

@@ -13,6 +13,8 @@ from . import _gradients  # noqa: F401
 from . import _ops as ops
 from ._elementwise import Elementwise, restored
 
+_SEVERAL = (tuple, list)
+
 
 def _tensor(value: Any, like: Any = None) -> Tensor:
     """Python's numbers, and lists of them, become floats on the device of `like`, and at least as wide as it."""
@@ -34,7 +36,7 @@ def _as_rows(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def _along(op: Callable[..., Tensor], source: str, axis: Axis, *tensors: Tensor) -> Tensor:
     x = tensors[0]
-    if not isinstance(axis, tuple | list | None):
+    if type(axis) is int or (axis is not None and not isinstance(axis, _SEVERAL)):
         # To torch, a scalar is a row of one.
         return op(*tensors, axis, source) if x.ndim else op(*(it.reshape(1) for it in tensors), axis, source)[0]
     axes = check_axes(axis, x.shape)
@@ -45,7 +47,7 @@ def _along(op: Callable[..., Tensor], source: str, axis: Axis, *tensors: Tensor)
 
 def _reduced(op: Callable[..., Any], source: str, x: Any, axis: Axis, keepdims: bool) -> Any:
     x = x if isinstance(x, Tensor) else torch.as_tensor(x)
-    if not isinstance(axis, tuple | list | None):
+    if axis is not None and not isinstance(axis, _SEVERAL):
         return op(x, axis, keepdims, source)
     axes = check_axes(axis, x.shape)
     results = op(_as_rows(x, axes), -1, False, source)

@@ -11,9 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import check_axis
-from .._tensors import NotShareable
+from .._devices import get_device
+from .._errors import CompileError, DeviceError, OpgenError
+from .._launch import Caller
+from .._ops import OPERATORS, Operators, Planner, check_axis, observers
+from .._tensors import NotShareable, library_named
 from ._dispatch import needs_dispatcher, operators_of, refuse_forward_mode
+
+_library = library_named("torch")
 
 
 class Op:
@@ -48,17 +53,39 @@ class Op:
         refuse_forward_mode()
         arguments += self._defaults[len(arguments) :]
         with torch.no_grad():
-            return self._run(arguments, self._allocate(*arguments))
+            return self._run(arguments)
 
-    def _run(self, arguments: tuple, out: Any = None) -> Any:
-        for tensor in arguments[: self._tensors]:
-            if out is None and not tensor.is_contiguous():  # Only then might opgen choose other strides than the op.
-                out = self._allocate(*arguments)
-        operator = getattr(operators_of(arguments[-1]), self._name)
+    def _checked(self, caller: Caller, arguments: tuple) -> Any:
+        """The operator's own call, with the outputs that the op declares."""
+        operator, out = OPERATORS[self._name], self._allocate(*arguments)
         if self._keeps_dims:
-            result = operator(*arguments[:-2], keepdims=arguments[-2], out=out)
-            return result if isinstance(result, Tensor) else tuple(result)
-        return operator(*arguments[:-1], out=out)
+            operator(caller, *arguments[:-2], keepdims=arguments[-2], out=out)
+        else:
+            operator(caller, *arguments[:-1], out=out)
+        return out
+
+    def _bound(self, operators: Operators, arguments: tuple) -> Callable[..., list]:
+        self._checked(planner := Planner(), arguments)
+        (device,) = {_library.device_name(it.device) for it in arguments[: self._tensors]}
+        call = operators._library_call(planner.plan, _library, get_device(device))
+        return lambda addresses: call.on_memories(addresses, planner.scalars)
+
+    def _run(self, arguments: tuple) -> Any:
+        operators, key, addresses, owners = operators_of(arguments[-1]), [self, *arguments], [], []
+        try:
+            for tensor in arguments[: self._tensors]:
+                key[len(addresses) + 1], address, owner = _library.locate("", tensor)
+                addresses.append(address)
+                owners.append(owner)
+            call = None if observers else operators._remembered(tuple(key), self._bound, arguments)
+        except (CompileError, DeviceError):
+            raise
+        except (OpgenError, BufferError, RuntimeError, TypeError, ValueError):
+            call = None  # The checked call says what is wrong.
+        if call is None:
+            return self._checked(operators, arguments)
+        results = call(addresses)
+        return tuple(results) if len(results) > 1 else results[0]
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes every argument, by position."""

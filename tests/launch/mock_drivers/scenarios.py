@@ -79,7 +79,7 @@ class Library(OpenLibrary):
     def locate(self, name, array):
         values = array.values
         steps = tuple(it // values.itemsize for it in values.strides)
-        return self.place(DEVICE, array.address, values.shape, values.dtype, steps), array.address, array
+        return *self.place(DEVICE, array.address, values.shape, values.dtype, steps), array
 
     def stream(self, device):
         return lambda: self.current_stream

@@ -32,6 +32,10 @@ prelu = _operators.prelu
 prelu_backward = _operators.prelu_backward
 rms_norm = _operators.rms_norm
 rms_norm_backward = _operators.rms_norm_backward
+layer_norm = _operators.layer_norm
+layer_norm_backward = _operators.layer_norm_backward
+cross_entropy = _operators.cross_entropy
+cross_entropy_backward = _operators.cross_entropy_backward
 soft_margin_loss = _operators.soft_margin_loss
 soft_margin_loss_backward = _operators.soft_margin_loss_backward
 min = _operators.min
@@ -62,10 +66,14 @@ __all__ = [
     "asarray",
     "build",
     "counting",
+    "cross_entropy",
+    "cross_entropy_backward",
     "cumsum",
     "discard",
     "empty",
     "fuse",
+    "layer_norm",
+    "layer_norm_backward",
     "log_softmax",
     "log_softmax_backward",
     "max",

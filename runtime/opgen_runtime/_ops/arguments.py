@@ -1,5 +1,6 @@
 """Checks that several operators share."""
 
+import functools
 import numbers
 import operator
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 from .._arrays import Shape, View, dtype_name, is_float, make_view, parse_dtype, shape_text
 from .._errors import InvalidArgument
 from .._tensors import Array, Tensor, as_array, as_output
+
+_NORMAL_RANGES = {np.dtype(it): (float(np.finfo(it).tiny), float(np.finfo(it).max)) for it in ("f4", "f8")}
 
 
 def whole_number(name: str, value: Any) -> int:
@@ -28,6 +31,14 @@ def real_number(name: str, value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise InvalidArgument(f"{name} must be one real number, not {value!r}")
+
+
+def checked_eps(value: Any, computing: np.dtype) -> float:
+    """One that became 0 in the kernel would turn a row of zeros into NaN."""
+    eps, (lowest, highest) = real_number("eps", value), _NORMAL_RANGES[computing]
+    if eps != 0 and not lowest <= eps <= highest:
+        raise InvalidArgument(f"eps must be 0, or from {lowest:.3g} to {highest:.3g}, not {eps!r}")
+    return eps
 
 
 def flag(name: str, value: Any) -> bool:
@@ -89,6 +100,12 @@ def weak_array(name: str, value: Any, dtype: np.dtype) -> Array:
     if not is_float(dtype) and not np.array_equal(converted, array):
         raise InvalidArgument(f"{name} holds values that {dtype_name(dtype)} cannot")
     return converted
+
+
+@functools.lru_cache(64)
+def repeated(value: float, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """For an argument that is left out. It is one element in memory, so the same kernels serve and read no more."""
+    return np.broadcast_to(np.array(value, dtype), shape)
 
 
 def output_view(out: View | None, default: View, layout: str | None = None) -> View:

@@ -31,6 +31,7 @@ from .function_entries import SameAs, stand_in
 
 VIEW_KEYS = ("shape", "dtype", "layout", "strides", "byte_strides", "offset")
 _RENAMED = {"dtype": "out_dtype", "layout": "out_layout", "op": "reduction"}
+_OMISSIBLE = ("weights", "bias")  # An entry writes "none" for None.
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -170,7 +171,7 @@ class Case(NamedTuple):
             default = arrays.get(name) if isinstance(arrays.get(name), View) else first
             if isinstance(value, str) and name == "out":
                 return discard if value == "discard" else SameAs(value)
-            if name == "weights" and value == "none":
+            if name in _OMISSIBLE and value == "none":
                 return None
             if isinstance(value, str) and name in arrays:
                 value = {"shape": value}
@@ -182,7 +183,8 @@ class Case(NamedTuple):
         inputs = given.pop("inputs", None)
         if "axis" in given:
             given["axis"] = read_axis(given["axis"])
-        arguments = arrays | {name: map_leaves(functools.partial(read, name), given[name]) for name in given}
+        arguments = {name: it for name, it in arrays.items() if name not in function.definition.optional}
+        arguments |= {name: map_leaves(functools.partial(read, name), given[name]) for name in given}
         if inputs is not None:
             if type(inputs) not in (list, tuple) or all(map(is_number, inputs)):
                 raise InvalidArgument("inputs must be a list with at least one shape or table")
@@ -207,14 +209,16 @@ class Case(NamedTuple):
         arguments = dict(entries.fused_as_text(self.arguments) if self.op == "fuse" else self.arguments)
         if "axis" in arguments:
             arguments["axis"], defaults["axis"] = write_axis(arguments["axis"]), write_axis(defaults["axis"])
-        if arguments.get("weights", ...) is None:
-            arguments["weights"] = "none"
+        for name in _OMISSIBLE:
+            if name in defaults and arguments.get(name) is None and name not in self.definition.optional:
+                arguments[name] = "none"
         if "function" in arguments:
             arguments = {
                 "function": entries.write_function(arguments.pop("function"), arguments["inputs"]),
                 **arguments,
             }
-        defaults |= self.definition.arrays(self.first, arguments)
+        arrays = self.definition.arrays(self.first, arguments)
+        defaults |= {name: it for name, it in arrays.items() if name not in self.definition.optional}
         rest = {name: value for name, value in arguments.items() if not _same(value, defaults[name])}
         if "inputs" in rest:
             rest["inputs"] = [_write_input(it, self.first) for it in rest["inputs"]]

@@ -6,9 +6,11 @@ from typing import Any
 from .._errors import check_choice
 from .._graph import counting, discard
 from .._launch import Engine
+from . import cross_entropy as _cross_entropy
 from . import cumsum as _cumsum
 from . import extreme, fuse_operator, memory
 from . import fuse as _fuse
+from . import layer_norm as _layer_norm
 from . import prelu as _prelu
 from . import rms_norm as _rms_norm
 from . import soft_margin as _soft_margin
@@ -34,6 +36,10 @@ class Catalogue(Engine):
     prelu_backward = _prelu.prelu_backward
     rms_norm = _rms_norm.rms_norm
     rms_norm_backward = _rms_norm.rms_norm_backward
+    layer_norm = _layer_norm.layer_norm
+    layer_norm_backward = _layer_norm.layer_norm_backward
+    cross_entropy = _cross_entropy.cross_entropy
+    cross_entropy_backward = _cross_entropy.cross_entropy_backward
     soft_margin_loss = _soft_margin.soft_margin_loss
     soft_margin_loss_backward = _soft_margin.soft_margin_loss_backward
     min = extreme.min

@@ -24,6 +24,7 @@ class Definition(NamedTuple):
     `data` takes an argument's name, its view, all arguments with views for arrays, and a generator.
     `examples` are recipe entries, less `op`, that `opgen verify` runs.
     `results` name the outputs, where `y`, or `y0`, `y1`, ..., will not do.
+    `optional` names the arrays that a case has only if its entry mentions them.
     """
 
     arrays: Callable[[View, Mapping[str, Any]], dict[str, Any]]
@@ -31,6 +32,7 @@ class Definition(NamedTuple):
     data: Callable[[str, View, Mapping[str, Any], np.random.Generator], np.ndarray]
     examples: Sequence[Mapping[str, Any]]
     results: Sequence[str] = ()
+    optional: Sequence[str] = ()
 
 
 def alike(*names: str) -> Callable[[View, Mapping[str, Any]], dict[str, Any]]:

@@ -8,29 +8,16 @@ import numpy as np
 
 from .._arrays import computing_dtype, is_float, parse_dtype
 from .._errors import InvalidArgument, Unimplemented, check_choice
-from .._graph import axes_of, flattened, is_traced, shapes, unrounded
+from .._graph import axes_of, flattened, is_traced, shapes
 from .._plan import check_k
 from .arguments import check_axis, whole_number
 from .axes import without_synonyms
 from .extreme import Extremes
+from .losses import cross_entropy, cross_entropy_backward
+from .norms import layer_norm, layer_norm_backward
+from .on_graph import typed, widened
 from .prelu import missing_axes
 from .rms_norm import EPS
-
-
-def widened(*values: Any) -> list[Any]:
-    """As traced values of the computing type. The first decides the result's type, and must hold floats."""
-    trace = next(it.trace for it in values if is_traced(it))
-    if not is_float((first := trace.value(values[0])).dtype):
-        raise Unimplemented(f"inside a fused function this operator takes floats, not {first.dtype}")
-    dtype = computing_dtype(*(it.dtype for it in values if hasattr(it, "dtype")))
-    return [it if is_traced(it) and it.dtype == dtype else trace.value(it, dtype) for it in values]
-
-
-def _typed(result: Any, like: Any, dtype: Any = None) -> Any:
-    kind = like.dtype if dtype is None else parse_dtype(dtype)
-    if not is_float(kind):
-        raise Unimplemented("inside a fused function this operator gives floats; convert its result with astype")
-    return unrounded(result, kind)
 
 
 def softmax(x: Any, axis: Any = -1, *, dtype: Any = None, inf_as_zero: bool = False) -> Any:
@@ -38,25 +25,25 @@ def softmax(x: Any, axis: Any = -1, *, dtype: Any = None, inf_as_zero: bool = Fa
     top = wide.max(axis, keepdims=True) if x.size else wide
     terms = np.exp(wide - top)
     y = terms / terms.sum(axis, keepdims=True)
-    return _typed(np.where(top == -np.inf, 0, y) if inf_as_zero else y, x, dtype)
+    return typed(np.where(top == -np.inf, 0, y) if inf_as_zero else y, x, dtype)
 
 
 def log_softmax(x: Any, axis: Any = -1, *, dtype: Any = None) -> Any:
     (wide,) = widened(x)
     if not x.size:
-        return _typed(wide, x, dtype)
+        return typed(wide, x, dtype)
     shifted = wide - wide.max(axis, keepdims=True)
-    return _typed(shifted - np.logaddexp.reduce(shifted, axis, keepdims=True), x, dtype)
+    return typed(shifted - np.logaddexp.reduce(shifted, axis, keepdims=True), x, dtype)
 
 
 def softmax_backward(y: Any, dy: Any, axis: Any = -1, *, dtype: Any = None) -> Any:
     p, g = widened(y, dy)
-    return _typed(p * (g - (g * p).sum(axis, keepdims=True)), dy, dtype)
+    return typed(p * (g - (g * p).sum(axis, keepdims=True)), dy, dtype)
 
 
 def log_softmax_backward(y: Any, dy: Any, axis: Any = -1, *, dtype: Any = None) -> Any:
     logs, g = widened(y, dy)
-    return _typed(g - np.exp(logs) * g.sum(axis, keepdims=True), dy, dtype)
+    return typed(g - np.exp(logs) * g.sum(axis, keepdims=True), dy, dtype)
 
 
 def _aligned(weights: Any, x: Any) -> Any:
@@ -67,7 +54,7 @@ def _aligned(weights: Any, x: Any) -> Any:
 
 def prelu(x: Any, weights: Any) -> Any:
     wide, slopes = widened(x, weights)
-    return _typed(np.where(wide > 0, wide, wide * _aligned(slopes, x)), x)
+    return typed(np.where(wide > 0, wide, wide * _aligned(slopes, x)), x)
 
 
 def prelu_backward(x: Any, weights: Any, dy: Any) -> Any:
@@ -75,7 +62,7 @@ def prelu_backward(x: Any, weights: Any, dy: Any) -> Any:
     aligned = _aligned(slopes, x)
     axes = tuple(axis for axis in range(x.ndim) if not aligned.shape or aligned.shape[axis] == 1)
     dw = np.where(wide > 0, 0, g * wide).sum(axes).reshape(slopes.shape)
-    return _typed(np.where(wide > 0, g, g * aligned), x), _typed(dw, weights if hasattr(weights, "dtype") else slopes)
+    return typed(np.where(wide > 0, g, g * aligned), x), typed(dw, weights if hasattr(weights, "dtype") else slopes)
 
 
 def _inverse_root(x: Any, eps: Any) -> Any:
@@ -85,7 +72,7 @@ def _inverse_root(x: Any, eps: Any) -> Any:
 def rms_norm(x: Any, weights: Any = None, eps: Any = EPS) -> Any:
     wide, *scales = widened(x, *[weights] * (weights is not None))
     unit = wide * _inverse_root(wide, eps)
-    return _typed(unit * scales[0] if scales else unit, x)
+    return typed(unit * scales[0] if scales else unit, x)
 
 
 def rms_norm_backward(x: Any, weights: Any, dy: Any, eps: Any = EPS) -> Any:
@@ -93,20 +80,20 @@ def rms_norm_backward(x: Any, weights: Any, dy: Any, eps: Any = EPS) -> Any:
     inverse = _inverse_root(wide, eps)
     unit, scaled = wide * inverse, g * scales
     dx = (scaled - unit * (scaled * unit).mean(-1, keepdims=True)) * inverse
-    return _typed(dx, x), _typed((g * unit).sum(tuple(range(x.ndim - 1))), weights if hasattr(weights, "dtype") else x)
+    return typed(dx, x), typed((g * unit).sum(tuple(range(x.ndim - 1))), weights if hasattr(weights, "dtype") else x)
 
 
 def soft_margin_loss(x: Any, target: Any, reduction: str = "mean") -> Any:
     wide, signs = widened(x, target)
     losses = np.logaddexp(0, -(wide * signs))
     is_each = check_choice("reduction", reduction, ("none", "sum", "mean")) == "none"
-    return _typed(losses if is_each else getattr(losses, reduction)(), x)
+    return typed(losses if is_each else getattr(losses, reduction)(), x)
 
 
 def soft_margin_loss_backward(x: Any, target: Any, dy: Any, reduction: str = "mean") -> Any:
     wide, signs, g = widened(x, target, dy)
     count = x.size if check_choice("reduction", reduction, ("none", "sum", "mean")) == "mean" else 1
-    return _typed(-signs * wide.trace.apply(np.tanh, -(wide * signs), op="expit") * (g / count), x)
+    return typed(-signs * wide.trace.apply(np.tanh, -(wide * signs), op="expit") * (g / count), x)
 
 
 def _indices(at: Any, index_dtype: Any) -> Any:
@@ -138,7 +125,7 @@ def _choosing(function: Callable, locate: Callable) -> Callable:
 def cumsum(x: Any, axis: Any = -1, *, dtype: Any = None) -> Any:
     if dtype is None or not is_float(parse_dtype(dtype)):
         return np.cumsum(x, axis, None if dtype is None else parse_dtype(dtype))
-    return _typed(np.cumsum(x, axis, computing_dtype(x.dtype, parse_dtype(dtype))), x, dtype)
+    return typed(np.cumsum(x, axis, computing_dtype(x.dtype, parse_dtype(dtype))), x, dtype)
 
 
 def top_k(x: Any, k: int, axis: int = -1, largest: bool = True, *, index_dtype: Any = None) -> Extremes:
@@ -168,6 +155,7 @@ def transform_reduce(function: Callable, *inputs: Any, op: str = "sum", dtype: A
 INLINED: dict[str, Callable] = {
     **{it.__name__: it for it in (softmax, log_softmax, softmax_backward, log_softmax_backward, prelu, prelu_backward)},
     **{it.__name__: it for it in (rms_norm, rms_norm_backward, soft_margin_loss, soft_margin_loss_backward)},
+    **{it.__name__: it for it in (layer_norm, layer_norm_backward, cross_entropy, cross_entropy_backward)},
     **{it.__name__: it for it in (cumsum, top_k, transform, transform_reduce)},
     "argmin": argmin,
     "argmax": argmax,

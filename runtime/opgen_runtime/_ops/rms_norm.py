@@ -1,12 +1,11 @@
 """RMS normalisation over the last axis, forward and backward."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._arrays import FLOATS, Shape, View, bits_dtype, ceil_div, check_dtype, computing_dtype, dense, dtype_name
+from .._arrays import FLOATS, View, bits_dtype, ceil_div, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument
 from .._graph import Expected, Precision
 from .._launch import Caller
@@ -15,18 +14,18 @@ from .._tensors import Array, as_output
 from .arguments import (
     check_same_dtype,
     check_shape,
+    checked_eps,
     one_per_row,
     output_view,
     outputs,
     real_array,
-    real_number,
+    repeated,
     weak_array,
 )
 from .definition import Definition, operator
 from .samples import per_row, sprinkle, stored_as
 
 EPS = 1e-6
-_NORMAL_RANGES = {np.dtype(it): (float(np.finfo(it).tiny), float(np.finfo(it).max)) for it in ("f4", "f8")}
 
 
 def _last_axis(x: View, weights: View) -> int:
@@ -98,22 +97,12 @@ def _plan_backward(may_tally: bool, inputs: tuple[View, ...], outs: tuple[View |
     return Plan((dx, dw), problems, (factor, factor, waiting))
 
 
-@functools.lru_cache(64)
-def _ones(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """One element in memory, so that the kernels with weights serve, and read nothing more."""
-    return np.broadcast_to(np.ones((), dtype), shape)
-
-
 def _arguments(x: Any, weights: Any, eps: Any) -> tuple[Array, Array, float]:
     x = real_array("x", x)
     if weights is None:
-        weights = _ones(x.shape[-1:], x.dtype)
-    weights, eps = weak_array("weights", weights, computing_dtype(x.dtype)), real_number("eps", eps)
-    # One that became 0 in the kernel would turn a row of zeros into NaN.
-    lowest, highest = _NORMAL_RANGES[computing_dtype(x.dtype, weights.dtype)]
-    if eps != 0 and not lowest <= eps <= highest:
-        raise InvalidArgument(f"eps must be 0, or from {lowest:.3g} to {highest:.3g}, not {eps!r}")
-    return x, weights, eps
+        weights = repeated(1.0, x.shape[-1:], x.dtype)
+    weights = weak_array("weights", weights, computing_dtype(x.dtype))
+    return x, weights, checked_eps(eps, computing_dtype(x.dtype, weights.dtype))
 
 
 def _widened(x: Any, weights: Any, eps: float) -> tuple[Precision, np.ndarray, np.ndarray, np.ndarray]:

@@ -18,6 +18,8 @@ SUITES = (
     "large-index",
     "top-k",
     "cumsum",
+    "layer-norm",
+    "cross-entropy",
 )
 
 

@@ -107,9 +107,8 @@ def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random
         if arguments.get("reduction") == "none":
             specials += [-1, count, 2**32, whole.min, whole.max]
         labels = random.integers(0, min(count - 1, whole.max), view.shape, view.dtype, endpoint=True)
-        return sprinkle(
-            labels, np.array([it for it in specials if whole.min <= it <= whole.max], view.dtype), 0.3, random
-        )  # type: ignore[arg-type]
+        fitting: Any = np.array([it for it in specials if whole.min <= it <= whole.max], view.dtype)
+        return sprinkle(labels, fitting, 0.3, random)
     if name != "logits" or not view.shape:
         return stored_as(random.uniform(0.2, 2, view.shape) * (1 if name == "weights" else -1), view.dtype)
 
@@ -175,7 +174,7 @@ def cross_entropy_backward(
     out: Any = None,
     device: str | None = None,
 ) -> Any:
-    """The gradient of `cross_entropy` for the logits. `dy` is a scalar, or has the loss's shape. `out` may be `logits`."""
+    """The gradient of `cross_entropy` for the logits, which `out` may be. `dy` is a scalar or has the loss's shape."""
     scalars = checked_ignore_index(ignore_index), checked_smoothing(label_smoothing)
     settings = _settings(scalars[1] > 0, check_choice("reduction", reduction, REDUCTIONS))
     inputs = _inputs(logits, labels, weights)

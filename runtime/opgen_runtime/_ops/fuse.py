@@ -29,10 +29,11 @@ from .._graph import (
 )
 from .._launch import Caller, make_plan
 from .._plan import Request, partition
-from .._tensors import Array, Tensor, as_array, as_output, is_same_array, library_of, view_of_array
+from .._tensors import Array, Tensor, as_array, as_output, library_of, view_of_array
 from .definition import observers
 from .explanation import Explanation, explanation_of
 from .function_entries import stand_in, written
+from .on_graph import aliases_of
 
 _CONTAINERS = (tuple, list, dict)
 
@@ -163,14 +164,7 @@ class Fused:
 
 
 def request_of(graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None]) -> Request:
-    aliases = [
-        (output, place)
-        for output, out in enumerate(outs)
-        if out is not None
-        for place, array in enumerate(arrays)
-        if is_same_array(out, array)
-    ]
-    return Request(graph.results, tuple(aliases))
+    return Request(graph.results, aliases_of(arrays, outs))
 
 
 def run_graph(

@@ -14,10 +14,9 @@ from .arguments import check_axis, whole_number
 from .axes import without_synonyms
 from .extreme import Extremes
 from .losses import cross_entropy, cross_entropy_backward
-from .norms import layer_norm, layer_norm_backward
+from .norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from .on_graph import typed, widened
 from .prelu import missing_axes
-from .rms_norm import EPS
 
 
 def softmax(x: Any, axis: Any = -1, *, dtype: Any = None, inf_as_zero: bool = False) -> Any:
@@ -63,24 +62,6 @@ def prelu_backward(x: Any, weights: Any, dy: Any) -> Any:
     axes = tuple(axis for axis in range(x.ndim) if not aligned.shape or aligned.shape[axis] == 1)
     dw = np.where(wide > 0, 0, g * wide).sum(axes).reshape(slopes.shape)
     return typed(np.where(wide > 0, g, g * aligned), x), typed(dw, weights if hasattr(weights, "dtype") else slopes)
-
-
-def _inverse_root(x: Any, eps: Any) -> Any:
-    return 1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
-
-
-def rms_norm(x: Any, weights: Any = None, eps: Any = EPS) -> Any:
-    wide, *scales = widened(x, *[weights] * (weights is not None))
-    unit = wide * _inverse_root(wide, eps)
-    return typed(unit * scales[0] if scales else unit, x)
-
-
-def rms_norm_backward(x: Any, weights: Any, dy: Any, eps: Any = EPS) -> Any:
-    wide, scales, g = widened(x, 1 if weights is None else weights, dy)
-    inverse = _inverse_root(wide, eps)
-    unit, scaled = wide * inverse, g * scales
-    dx = (scaled - unit * (scaled * unit).mean(-1, keepdims=True)) * inverse
-    return typed(dx, x), typed((g * unit).sum(tuple(range(x.ndim - 1))), weights if hasattr(weights, "dtype") else x)
 
 
 def soft_margin_loss(x: Any, target: Any, reduction: str = "mean") -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import View, computing_dtype, dense, dtype_name
+from .._arrays import View, computing_dtype, dense, dtype_name, is_float
 from .._graph import Expected, Precision
 from .._launch import Caller
 from .._tensors import Array, as_output
@@ -27,7 +27,7 @@ def _arguments(x: Any, weights: Any, bias: Any) -> tuple[Array, Array, Array]:
     if bias is not None:
         bias = weak_array("bias", bias, computing_dtype(x.dtype))
     if weights is None:
-        weights = repeated(1.0, x.shape[-1:], x.dtype if bias is None else bias.dtype)
+        weights = repeated(1.0, x.shape[-1:], bias.dtype if bias is not None and is_float(bias.dtype) else x.dtype)
     return x, weights, repeated(-0.0, x.shape[-1:], weights.dtype) if bias is None else bias
 
 
@@ -68,7 +68,7 @@ def _backward_reference(x: np.ndarray, weights: Any, dy: Any, eps: float = EPS, 
     dx = g - _mean(g) - unit * _mean(g * unit)
     sizes = abs(g) + _mean(abs(g)) + terms * _mean(abs(g * unit)) + abs(unit) * _mean(abs(g) * terms)
     return [
-        Expected(dx * inverse, allowed * sizes * inverse + abs(dx) * precision.tiny * (inverse < precision.tiny)),
+        Expected(dx * inverse, allowed * sizes * inverse),
         Expected((dy * unit).sum(columns), allowed * (abs(dy) * terms).sum(columns)),
         Expected(dy.sum(columns), allowed * abs(dy).sum(columns)),
     ]

@@ -1,5 +1,7 @@
-"""Layer normalisation as NumPy functions, for rows of any size that their type can hold."""
+"""Layer and RMS normalisation as NumPy functions, for rows of any size that their type can hold."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,13 +9,16 @@ import numpy as np
 from .._arrays import DTYPES, FLOATS, check_dtype, dtype_name
 from .._errors import InvalidArgument
 from .._graph import shapes
-from .arguments import check_shape
+from .arguments import check_shape, checked_eps
 from .on_graph import run_time, traced_arrays, typed, widened, with_constants
 
-LAYER_EPS = 1e-5
+LAYER_EPS, RMS_EPS = 1e-5, 1e-6
 
 # Huge rows are divided by at most this power of two, which leaves room for sums of 2^48 squares.
 _MOST_SHRINKING = {"f32": 90, "f64": 600}
+# A mean square beyond the first power of two, or its inverse, is taken from a scaled row. The second power is split
+# off the inverse of its root, which might itself be out of range.
+_ROOT_POWERS = {"f32": (100, 48), "f64": (960, 128)}
 
 
 def check_rows(x: Any, **along_rows: Any) -> None:
@@ -39,6 +44,10 @@ def _has_room_for_squares(x: Any, wide: Any) -> bool:
     return dtype_name(x.dtype) == "f16" or (wide.dtype == np.float64 and x.dtype != np.float64)
 
 
+def _eps(wide: Any, eps: Any) -> Any:
+    return run_time(wide, checked_eps(eps, wide.dtype) if np.isscalar(eps) else eps)
+
+
 def _power_near(size: Any, eps: Any) -> tuple[Any, Any]:
     """A power of two near the larger of `size` and the root of `eps`, and its inverse. Both are normal numbers."""
     info, integer = np.finfo(size.dtype), DTYPES[f"s{8 * size.itemsize}"]
@@ -53,13 +62,14 @@ def _power_near(size: Any, eps: Any) -> tuple[Any, Any]:
 class _Standardised(NamedTuple):
     """`gaps - error` is a row less its mean, in some scale, and `inverse` turns that into unit variance.
 
-    `error` is None where it is too small to matter. `true_inverse` is `1 / sqrt(variance + eps)`, in no scale.
+    `error` is None where it is too small to matter. `factors` multiply to `1 / sqrt(variance + eps)`, which itself
+    may be out of range.
     """
 
     gaps: Any
     error: Any
     inverse: Any
-    true_inverse: Any
+    factors: tuple
 
     @property
     def unit(self) -> Any:
@@ -81,11 +91,11 @@ def _centred(x: Any, rows: Any, mean: Any) -> tuple[Any, Any, Any]:
 
 def _standardised(x: Any, wide: Any, eps: Any) -> _Standardised:
     """In two sweeps: one for the mean and the size of a row, and one for its variance."""
-    eps = run_time(wide, eps)
+    eps = _eps(wide, eps)
     if _has_room_for_squares(x, wide):
         gaps, error, variance = _centred(x, wide, _mean(wide))
         inverse = 1 / np.sqrt(variance + eps)
-        return _Standardised(gaps, error, inverse, inverse)
+        return _Standardised(gaps, error, inverse, (inverse,))
     size, scale = _power_near(_mean(abs(wide)), eps)
     total = np.where(np.isfinite(_sum(wide)), _sum(wide) * scale, _sum(wide * 2.0**-64) * (scale * 2.0**64))
     gaps, error, variance = _centred(x, wide * scale, _mean(wide, total))
@@ -94,7 +104,7 @@ def _standardised(x: Any, wide: Any, eps: Any) -> _Standardised:
     is_flat = square < float(np.finfo(wide.dtype).tiny) * 2.0**8
     inverse = 1 / np.sqrt(np.where(is_flat, eps, square))
     scaled = np.where(is_flat & np.isfinite(inverse * size), inverse * size, inverse)
-    return _Standardised(gaps, error, scaled, np.where(is_flat, inverse, inverse * scale))
+    return _Standardised(gaps, error, scaled, (inverse, np.where(is_flat, 1, scale)))
 
 
 @with_constants
@@ -117,6 +127,46 @@ def layer_norm_backward(x: Any, weights: Any, dy: Any, eps: Any = LAYER_EPS) -> 
     row, g = _standardised(x, wide, eps), dy if weights is None else dy * weights
     # From the gaps and not from the unit row, so that this sum shares the variance's sweep.
     along = _mean(g * row.gaps) if row.error is None else _mean(g * row.gaps) - _mean(g) * row.error
-    dx = (g - _mean(g) - row.unit * (along * row.inverse)) * row.true_inverse
+    dx = math.prod(row.factors, start=g - _mean(g) - row.unit * (along * row.inverse))
     columns = tuple(range(x.ndim - 1))
     return typed(dx, x), typed((dy * row.unit).sum(columns), like), typed(dy.sum(columns), like)
+
+
+def _by_root(x: Any, wide: Any, eps: Any) -> Callable[[Any], Any]:
+    """What divides by each row's root mean square. Scaled squares are summed in the same sweep as the plain ones."""
+    plain, given, eps = _mean(wide * wide), eps, _eps(wide, eps)
+    if _has_room_for_squares(x, wide):
+        return lambda rows: rows * (1 / np.sqrt(plain + eps))
+    name = dtype_name(wide.dtype)
+    limit, shift, scale = (2.0**it for it in (*_ROOT_POWERS[name], _MOST_SHRINKING[name]))
+    may_be_tiny, one = not np.isscalar(given) or float(given) < 1 / limit, np.ones_like(plain)  # type: ignore[arg-type]
+
+    def by_size(huge: Any, ordinary: Any, tiny: Any) -> Any:
+        rest = np.where(plain + eps < 1 / limit, tiny, ordinary) if may_be_tiny else ordinary
+        return np.where(plain + eps > limit, huge, rest)
+
+    squares = by_size(_mean(np.square(wide * (1 / scale))), plain, _mean(np.square(wide * scale)))
+    used = by_size(1 / scale, one, scale)
+    inverse = by_size(shift / scale, one, scale / shift) / np.sqrt(squares + eps * used * used)
+    return lambda rows: rows * by_size(1 / shift, one, shift) * inverse
+
+
+@with_constants
+def rms_norm(x: Any, weights: Any = None, eps: Any = RMS_EPS) -> Any:
+    x, weights = traced_arrays(x, weights)
+    check_rows(x, weights=weights)
+    wide, weights = widened(x, weights)
+    unit = _by_root(x, wide, eps)(wide)
+    return typed(unit if weights is None else unit * weights, x)
+
+
+@with_constants
+def rms_norm_backward(x: Any, weights: Any, dy: Any, eps: Any = RMS_EPS) -> Any:
+    x, weights, dy = traced_arrays(x, weights, dy)
+    check_rows(x, weights=weights)
+    check_shape("dy", dy, x.shape)
+    like = x if weights is None else weights
+    wide, weights, dy = widened(x, weights, dy)
+    by_root, g = _by_root(x, wide, eps), dy if weights is None else dy * weights
+    unit = by_root(wide)
+    return typed(by_root(g - unit * _mean(g * unit)), x), typed((dy * unit).sum(tuple(range(x.ndim - 1))), like)

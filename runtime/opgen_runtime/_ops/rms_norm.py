@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import FLOATS, View, bits_dtype, ceil_div, check_dtype, computing_dtype, dense, dtype_name
-from .._errors import InvalidArgument
+from .._arrays import View, bits_dtype, ceil_div, computing_dtype, dense, dtype_name
 from .._graph import Expected, Precision
 from .._launch import Caller
 from .._plan import Operand, Plan, Scalar, band_for, fill, is_worth_a_tally, problem
@@ -23,17 +22,13 @@ from .arguments import (
     weak_array,
 )
 from .definition import Definition, operator
+from .norms import RMS_EPS as EPS
+from .norms import check_rows
 from .samples import per_row, sprinkle, stored_as
-
-EPS = 1e-6
 
 
 def _last_axis(x: View, weights: View) -> int:
-    if not x.shape:
-        raise InvalidArgument("x must have at least one axis, but is a scalar")
-    check_shape("weights, one for each index of the last axis of x,", weights, x.shape[-1:])
-    check_dtype("x", x.dtype, FLOATS)
-    check_dtype("weights", weights.dtype, FLOATS)
+    check_rows(x, weights=weights)
     return len(x.shape) - 1
 
 

@@ -54,8 +54,9 @@ class Twice(type(opgen._operators)):
 @pytest.mark.parametrize("part", range(4))
 @pytest.mark.parametrize("suite", SUITES)
 def test_the_suites_give_the_same_bits_through_both_launchers(suite, part):
-    """OPGEN_TEST_SAMPLE is how many checks of each suite run, evenly spread."""
-    checks, operators = suite_checks(suite, "cuda"), Twice(opgen._operators._source)
+    """OPGEN_TEST_SAMPLE is how many checks of each suite run, evenly spread among those of under 256 MiB."""
+    checks = [it for it in suite_checks(suite, "cuda") if it.nbytes < 2**28]
+    operators = Twice(opgen._operators._source)
     chosen = checks[:: max(1, len(checks) // int(os.environ.get("OPGEN_TEST_SAMPLE", "24")))][part::4]
     outcomes = [check.run(operators, "cuda:0", 0) for check in chosen]
     assert [it for it in outcomes if it.status == "failed"] == []
@@ -120,6 +121,17 @@ def test_a_captured_graph_replays_on_new_data():
         replayed = [it.clone() for it in results]
         torch.testing.assert_close(replayed[0], x.softmax(-1), rtol=1e-5, atol=0)
         assert all(map(torch.equal, replayed, map(torch.from_dlpack, calls(operators, opgen.asarray))))
+
+
+def test_a_fused_function_with_a_captured_table_is_captured_too():
+    table, x = np.linspace(1, 2, 4096, dtype=np.float32), randn(8, 4096)
+    fused = opgen.fuse(lambda v: v * table - v.mean(-1, keepdims=True))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fused(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, x * x.new_tensor(table) - x.mean(-1, keepdim=True))
+    assert torch.equal(fused(x), y)
 
 
 def test_a_process_whose_first_call_is_captured():

@@ -50,7 +50,8 @@ def host_bytes(array: np.ndarray) -> np.ndarray:
 
 def frozen(array: np.ndarray) -> np.ndarray:
     """A copy that can never change, so that a GPU's copy of it is reused without a look at its values."""
-    return np.ndarray(array.shape, array.dtype, array.tobytes())
+    packed = np.array(array)
+    return np.ndarray(array.shape, array.dtype, host_bytes(packed).tobytes(), strides=packed.strides)
 
 
 def strided_array(view: View, memory: np.ndarray) -> np.ndarray:

@@ -173,14 +173,14 @@ class Queue:
         )
 
     def load(self, module: bytes) -> Function:
-        with no_fork, _reporting("the module does not load"):
+        with _reporting("the module does not load"), no_fork:
             loaded = iree.VmModule.copy_buffer(_instance(), module)
             context = iree.VmContext(_instance(), [self._hal_module, loaded])
             return Function(context, loaded.lookup_function("main"), self._allocator, self._host_buffer)
 
     def buffer_at(self, address: int, nbytes: int) -> Buffer:
         """A buffer over device memory that it does not own."""
-        with self._capsule_lock, _reporting("cannot use the array's memory"):
+        with _reporting("cannot use the array's memory"), self._capsule_lock:
             return self._device.from_dlpack_capsule(self._capsules.make(address, nbytes)).get_buffer()
 
     def address_of(self, buffer: Buffer) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import dtype_name
+from .._arrays import dtype_name, frozen
 from .._errors import InvalidArgument
 from .._tensors import Tensor, as_array
 from .nodes import Node, check_element_type, fields, held_as, node
@@ -83,9 +83,7 @@ class Trace:
             value = array
             if self._copies or array.nbytes <= MAX_COMPARED_BYTES:
                 stored = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-                frozen = np.array(stored)
-                frozen.flags.writeable = False
-                value = np.broadcast_to(frozen, array.shape)
+                value = np.broadcast_to(frozen(stored), array.shape)
         if place is None or not _is_same(self.captured[place], value):
             place = self._places[id(array)] = len(self.captured)
             self.captured.append(value)

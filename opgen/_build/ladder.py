@@ -20,10 +20,10 @@ from .patterns import ANY, Pattern, broadcasts, instance, other_shapes, parse_pa
 ANY_RANK = 5
 
 # Aligned and odd, at and between the powers of two.
-_LENGTHS = sorted(
+LENGTHS = sorted(
     {n for power in range(1, 19) for base in (2**power, 3 << power >> 2) for n in (base, base - 1)} - {0, 1}
 )
-_LONG = (2**20 - 1, 2**20, 2**25 - 1, 2**25)
+LONG = (2**20 - 1, 2**20, 2**25 - 1, 2**25)
 _COLUMN_LENGTHS = (2, 3, 6, 10, 16, 21, 32, 64, 127, 256, 1000, 4096, 2**17)
 _INNER = (3, 8, 49, 196, 1024, 3136, 4098, 12545)
 _SMALL, _MEDIUM, _LARGE = 2**11, 2**22, 2**26
@@ -50,7 +50,7 @@ def _around(pattern: Pattern, focus: int) -> Iterator[Shape]:
     """Short and long extents along one axis, with few and many elements before and after it."""
     after = [axis for axis, it in enumerate(pattern) if it is None and axis > focus]
     ones = dict.fromkeys(after, 1)
-    for length, total in itertools.product((*_LENGTHS, *_LONG), (_SMALL, _MEDIUM, _LARGE)):
+    for length, total in itertools.product((*LENGTHS, *LONG), (_SMALL, _MEDIUM, _LARGE)):
         yield _filled(pattern, ones | {focus: length}, total)
     for length in _COLUMN_LENGTHS if after else ():
         for inner, total in itertools.product(_INNER, (_SMALL, _LARGE)):
@@ -114,6 +114,10 @@ def typical(entry: Entry, total: int = _BENCHMARK_ELEMENTS) -> Entry:
     return instance(entry, _filled(pattern, extents, total), focus, (focus,))
 
 
+def weight_of(shape: Shape) -> float:
+    return min(1.0, math.prod(shape) / _MEDIUM) ** 0.5
+
+
 def samples(entry: Entry, flat: bool) -> Iterator[Sample]:
     """Some may be invalid. `flat` says that the axes merge into one, so that only the size matters."""
     main, patterns = _patterns(entry)
@@ -132,9 +136,9 @@ def samples(entry: Entry, flat: bool) -> Iterator[Sample]:
         shapes = _around(main, focus)
         if flat:
             free = [axis for axis, it in enumerate(main) if it is None]
-            shapes = (_filled(main, dict.fromkeys(free, 1) | {free[-1]: it}, 0) for it in (*_LENGTHS, *_LONG))
+            shapes = (_filled(main, dict.fromkeys(free, 1) | {free[-1]: it}, 0) for it in (*LENGTHS, *LONG))
         for number, shape in enumerate(dict.fromkeys(shapes)):
-            weight = min(1.0, math.prod(shape) / _MEDIUM) ** 0.5
+            weight = weight_of(shape)
             yield Sample(instance(entry, shape, focus, (focus,)), weight)
             if any_broadcast and number % 4 == 0:
                 yield from (Sample(instance(entry, shape, focus, mask), weight) for mask in ((), range(len(main))))

@@ -18,20 +18,24 @@ from opgen_runtime._ops import find_operator, without_synonyms
 from .._jit import resolve_target
 from .toml_file import MAX_ENTRIES, read_toml
 
-FORMAT = 1
+FORMAT = 2
 MAX_KEYS = 40
 MAX_COMBINATIONS = MAX_ENTRIES  # Each entry is at least one.
-KEYS = ("format", "targets", "variants", "kernel")
+KEYS = ("format", "targets", "variants", "dynamic", "kernel")
 _NUMBER_LISTS = ("strides", "byte_strides")
 _SHAPES = ("shape", "weights", "target", "dy")
 
 
 class Request(NamedTuple):
-    """An entry without lists. `variants` limits, by kind of device, the kernels made for its `?` extents."""
+    """An entry without lists. `variants` limits, by kind of device, the kernels made for its `?` extents.
+
+    `dynamic` asks for every other extent too.
+    """
 
     where: str
     entry: Entry
     variants: Mapping[str, int] = {}
+    dynamic: bool = False
 
 
 class Recipe(NamedTuple):
@@ -102,7 +106,13 @@ def _variants(value: Any) -> dict[str, int]:
     return limits
 
 
-def _requests(where: str, table: Any, variants: Mapping[str, int]) -> Iterator[Request]:
+def _is_dynamic(table: Mapping[str, Any], default: bool) -> bool:
+    if type(value := table.get("dynamic", default)) is not bool:
+        raise InvalidArgument(f"dynamic is true or false, not {value!r}")
+    return value
+
+
+def _requests(where: str, table: Any, variants: Mapping[str, int], dynamic: bool) -> Iterator[Request]:
     with blaming(where):
         if not isinstance(table, Mapping):
             raise InvalidArgument("it is not a table; write [[kernel]] above its keys")
@@ -111,11 +121,13 @@ def _requests(where: str, table: Any, variants: Mapping[str, int]) -> Iterator[R
         if "targets" in table:
             raise InvalidArgument("targets belongs at the top of the recipe, before the first [[kernel]]")
         variants = {**variants, **_variants(table.get("variants", {}))}
-        rest = {key: value for key, value in without_synonyms(table).items() if key not in ("op", "variants")}
+        rest = {
+            key: value for key, value in without_synonyms(table).items() if key not in ("op", "variants", "dynamic")
+        }
         entries = functools.cache(functools.partial(_combinations, rest))
         for op in _choices("op", table["op"]):
             for entry in entries(_list_keys(find_operator(op))):
-                yield Request(f"{where} ({op})", {"op": op, **entry}, variants)
+                yield Request(f"{where} ({op})", {"op": op, **entry}, variants, _is_dynamic(table, dynamic))
 
 
 def read_targets(names: Any) -> list[Target]:
@@ -132,16 +144,16 @@ def read_recipe(source: str | os.PathLike | Mapping[str, Any], targets: Sequence
     name = "the recipe" if isinstance(source, Mapping) else str(source)
     with blaming(name):
         recipe = source if isinstance(source, Mapping) else read_toml(Path(source))
-        if recipe.get("format", FORMAT) != FORMAT:
-            raise InvalidArgument(f"it has format {recipe['format']!r}, but this opgen reads format {FORMAT}")
+        if recipe.get("format", FORMAT) not in range(1, FORMAT + 1):
+            raise InvalidArgument(f"it has format {recipe['format']!r}, but this opgen reads formats up to {FORMAT}")
         for key in recipe.keys() - set(KEYS):
             raise InvalidArgument(f"unknown key {key!r}; {suggestion(key, KEYS)}")
         if not isinstance(tables := recipe.get("kernel"), list | tuple) or not tables:
             raise InvalidArgument("it has no [[kernel]] entries; mind the double brackets")
-        variants = _variants(recipe.get("variants", {}))
+        defaults = _variants(recipe.get("variants", {})), _is_dynamic(recipe, False)
     with blaming("the targets" if targets else f"{name}, targets"):
         chosen = read_targets(targets or recipe.get("targets", "cpu"))
-    everything = (it for n, table in enumerate(tables, 1) for it in _requests(f"{name}, entry {n}", table, variants))
+    everything = (it for n, table in enumerate(tables, 1) for it in _requests(f"{name}, entry {n}", table, *defaults))
     requests = list(itertools.islice(everything, MAX_COMBINATIONS + 1))
     if len(requests) > MAX_COMBINATIONS:
         raise InvalidArgument(f"{name}: its lists multiply to more than the limit of {MAX_COMBINATIONS:,} combinations")

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import os
+import sys
+import textwrap
 import tomllib
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opgen_runtime._bundle import Entry, entry_of_call, entry_text, formula_key, problem_key, toml_value
-from opgen_runtime._devices import get_device
+from opgen_runtime._devices import excluded, get_device
 from opgen_runtime._errors import OpgenError
 from opgen_runtime._files import replacing
 from opgen_runtime._ops import Case, map_leaves, observers
@@ -18,12 +20,15 @@ from opgen_runtime._tensors import Tensor, as_array, library_of
 
 from .recipe import FORMAT, read_targets
 
+_DYNAMIC = "dynamic = true  # Each entry serves other extents too, as if it had ? for each of its own."
+
 
 class Recording:
     """The distinct calls made so far, as recipe entries. Iterate over it to see them."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple, Entry] = {}
+        self._texts: set[str] = set()
         self._devices: set[str] = set()
 
     def _hear(self, op: str, positional: tuple, keywords: dict[str, Any]) -> None:
@@ -33,11 +38,14 @@ class Recording:
         homes = [it.device for it in arrays if isinstance(it, Tensor)]
         self._devices.add(keywords.get("device") or (homes[0] if homes else "cpu"))
         try:
-            entry = tomllib.loads(entry_text(entry_of_call(op, positional, keywords)))["kernel"][0]
+            if (text := entry_text(entry_of_call(op, positional, keywords))) in self._texts:
+                return
+            entry = tomllib.loads(text)["kernel"][0]
             problems = Case.from_entry(entry).planned()[0].problems
         except OpgenError as error:  # The call itself has succeeded, so the program goes on.
             warnings.warn(f"a call of {op} is left out of the recording: {error}", stacklevel=3)
             return
+        self._texts.add(text)
         # Calls that differ only in run-time numbers, such as a scale, share an entry.
         self._entries.setdefault(tuple((formula_key(it.formula), problem_key(it)) for it in problems), entry)
 
@@ -47,12 +55,26 @@ class Recording:
     def __iter__(self) -> Iterator[Entry]:
         return iter(copy.deepcopy(list(self._entries.values())))
 
-    def save(self, path: str | os.PathLike, targets: Sequence[str] | None = None) -> None:
-        """Write the recipe. Its targets are by default those of the devices that the calls ran on."""
-        used = [str(get_device(name).targets[0]) for name in self._devices or ["cpu"]]
-        header = f"format = {FORMAT}\ntargets = {toml_value([*map(str, read_targets(targets or used))])}\n"
+    def save(self, path: str | os.PathLike, targets: Sequence[str] | None = None, *, dynamic: bool = False) -> None:
+        """Write the recipe. With `dynamic`, its bundle will serve every other extent at the same ranks too.
+
+        The targets are by default those of the devices that the calls ran on; that choice is told on standard error.
+        """
+        chosen = read_targets(targets or [str(get_device(name).targets[0]) for name in self._devices or ["cpu"]])
+        names, limits = (
+            toml_value([*map(str, chosen)]),
+            f"The bundle will not run on {', or on '.join(excluded(chosen))}.",
+        )
+        is_new = dynamic or any(entry["op"] == "fuse" for entry in self._entries.values())
+        lines = [
+            f"format = {FORMAT if is_new else 1}",
+            *textwrap.wrap(limits, 118, initial_indent="# ", subsequent_indent="# "),
+        ]
+        lines += [f"targets = {names}", *[_DYNAMIC] * bool(dynamic), ""]
         with replacing(Path(path)) as file:
-            file.write("\n".join([header, *map(entry_text, self)]).encode())
+            file.write("\n".join([*lines, *map(entry_text, self)]).encode())
+        if not targets:
+            print(f"{path} has targets = {names}, as used here. {limits} Give targets= for others.", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -7,20 +7,22 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from opgen_runtime._bundle import MAX_KERNELS, Entry, likeness, objection, problem_key
+from opgen_runtime._bundle import MAX_KERNELS, Entry, formula_key, likeness, objection, problem_key, write_problem
 from opgen_runtime._devices import KINDS, Target
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._launch import KernelSource
-from opgen_runtime._ops import Case
-from opgen_runtime._plan import Geometry, Kernel, Problem, Spread, check_reach, general_kernel, geometry_of
+from opgen_runtime._ops import Case, find_operator
+from opgen_runtime._plan import STRATEGIES, Geometry, Kernel, Problem, Spread, check_reach, general_kernel, geometry_of
 
-from . import ladder, patterns
+from . import dynamic, ladder, patterns, resizing
 from .recipe import Request, blaming
 
 WITNESSES = 3
 WITNESS_ELEMENTS = 2**17
 # A fixed shape up to this size is verified as it is.
 EXACT_WITNESS_ELEMENTS = 2**22
+# Up to this size, on a CPU and on a GPU, a call takes as long as its launch with any of the specialised kernels.
+_LAUNCH_ELEMENTS = (2**12, 2**17)
 
 
 class Call(NamedTuple):
@@ -46,6 +48,32 @@ def calls_of(entry: Entry, weight: float = 1.0) -> list[Call]:
     case = Case.from_entry(entry)
     problems = case.planned()[0].problems
     return [Call(entry, weight * (it.formula.op != "fill"), it, geometry_of(it)) for it in problems]
+
+
+def _alone(problem: Problem, weight: float | None = None) -> Call:
+    """A fused problem is its own witness. By default its weight follows from its size."""
+    weight = ladder.weight_of(problem.shape) if weight is None else weight
+    return Call(write_problem(problem), weight, problem, geometry_of(problem))
+
+
+def _smaller(call: Call) -> list[Call]:
+    """The call as a witness, and then smaller ones until one is small enough."""
+    if call.problem.formula.family == "fused":
+        found, others = [_alone(call.problem)], map(_alone, resizing.shrinking(call.problem))
+        while found[-1].size > WITNESS_ELEMENTS and (other := next(others, None)):
+            found.append(other)
+        return found
+    found = [call]
+    for entry in patterns.shrinking(call.entry):
+        if found[-1].size <= EXACT_WITNESS_ELEMENTS:
+            break
+        with contextlib.suppress(InvalidArgument, Unimplemented):
+            found += [it for it in calls_of(entry) if it.problem.formula == call.problem.formula]
+    return found
+
+
+def _is_fused(entry: Entry) -> bool:
+    return find_operator(entry["op"]).__name__ == "fuse"
 
 
 def _sample_calls(entry: Entry) -> list[Call]:
@@ -85,6 +113,11 @@ def _size(call: Call) -> int:
     return call.size
 
 
+def _small(calls: Sequence[Call]) -> list[Call]:
+    """Those that may be witnesses, the longest rows first."""
+    return sorted((it for it in calls if it.size <= WITNESS_ELEMENTS), key=lambda it: -it.geometry.length)
+
+
 def _most_useful(own: Mapping[Kernel, Sequence[Call]], limit: int, target: Target) -> list[Kernel]:
     """Greedily, the kernels that bring the calls closest to the speed of their own."""
     probes = [
@@ -104,6 +137,16 @@ def _most_useful(own: Mapping[Kernel, Sequence[Call]], limit: int, target: Targe
         chosen.append(max(worths, key=lambda kernel: math.fsum(map(max, best, worths[kernel]))))
         best = list(map(max, best, worths.pop(chosen[-1])))
     return chosen
+
+
+def _without_needless(own: Mapping[Kernel, list[Call]], target: Target) -> dict[Kernel, list[Call]]:
+    """Without the kernels that only small calls get, where another fits those."""
+    kept: dict[Kernel, list[Call]] = {}
+    for kernel, calls in sorted(own.items(), key=lambda it: -max(map(_size, it[1]))):
+        is_small = max(map(_size, calls)) <= _LAUNCH_ELEMENTS[target.is_gpu]
+        if not is_small or any(all(objection(it, call.geometry, target) for it in kept) for call in calls):
+            kept[kernel] = calls
+    return kept
 
 
 def _general(call: Call, target: Target) -> Kernel:
@@ -140,7 +183,10 @@ class Selection:
         with blaming(request.where):
             if self._add(request):
                 entry = request.entry
-                self.benchmarks += [ladder.typical(entry)] if patterns.is_open(entry) else patterns.fixed_entries(entry)
+                if not patterns.is_open(entry):
+                    self.benchmarks += patterns.fixed_entries(entry)
+                else:
+                    self.benchmarks.append(dynamic.instances(entry)[0] if _is_fused(entry) else ladder.typical(entry))
             for conversion in _conversions(request):
                 self._add(conversion)
         if sum(map(len, self._kernels.values())) > MAX_KERNELS:
@@ -148,17 +194,70 @@ class Selection:
 
     def _add(self, request: Request) -> bool:
         """Whether the request is new."""
-        key = json.dumps(request.entry, sort_keys=True, default=repr)
+        key = json.dumps([request.entry, request.dynamic, request.variants], sort_keys=True, default=repr)
         if key in self._seen:
             return False
         self._seen.add(key)
-        if patterns.is_open(request.entry):
+        if patterns.is_open(request.entry) and _is_fused(request.entry):
+            self._add_resized(request, *map(Case.from_entry, dynamic.instances(request.entry)))
+        elif patterns.is_open(request.entry):
             self._add_open(_sample_calls(request.entry), request.variants)
         else:
             for entry in patterns.fixed_entries(request.entry):
                 for call in calls_of(entry):
                     self._pin(call, self._kernels)
+                if request.dynamic and _is_fused(entry):
+                    self._add_resized(request, Case.from_entry(entry))
+                elif request.dynamic:
+                    self._add(request._replace(entry=dynamic.opened(entry), dynamic=False))
         return True
+
+    def _add_resized(self, request: Request, case: Case, other: Case | None = None) -> None:
+        """A fused call at every extent; or, with `other`, at every extent along the axes where that one differs."""
+        nodes = dynamic.graph_nodes(case)
+        rank = max(len(it.shape) for it in nodes)
+        twins = {it.formula: it.shape for plan in (other.plans() if other else ()) for it in plan.problems}
+        for strategy, plan in zip(STRATEGIES, case.plans(), strict=True):
+            is_stepwise = plan.fallback is None
+            for problem in [*plan.problems, *dynamic.spare_problems(nodes if is_stepwise else ())]:
+                for entry, matters in dynamic.built_in_entries(problem):
+                    self._add(Request(request.where, entry, request.variants if matters else dict.fromkeys(KINDS, 0)))
+                if problem.formula.family == "fused" and not problem.formula.tallies:
+                    self._add_fused_general(problem, rank, is_stepwise)
+                if problem.formula.family == "fused" and not is_stepwise:
+                    is_single = not other and case.first.shape[:1] == (1,)
+                    problem, twin = resizing.unfolded(problem, is_single), twins.get(problem.formula, ())
+                    twin = twin if len(twin) == len(problem.shape) else (0,) * len(problem.shape)
+                    free = [axis for axis, extent in enumerate(problem.shape) if extent not in (1, twin[axis])]
+                    self._add_fused_ladder(problem, free, strategy != "unchained", is_single, request.variants)
+
+    def _is_new(self, problem: Problem, *facts: object) -> bool:
+        """Problems that differ only in their extents count as one."""
+        views = resizing.resized(problem, (2,) * len(problem.shape)).views
+        key = repr((formula_key(problem.formula), views, problem.reduced, facts))
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+    def _add_fused_general(self, problem: Problem, rank: int, is_stepwise: bool) -> None:
+        """The last plan has loops to spare, since nothing follows it."""
+        swept, kept = len(problem.reduced), len(problem.shape) - len(problem.reduced)
+        if problem.formula.reduces:
+            kept, swept = (max(kept, rank), max(swept, rank)) if is_stepwise else (max(kept, rank - swept), swept)
+        else:
+            swept = max(swept, rank + is_stepwise)
+        if self._is_new(problem, kept, swept):
+            problems = [resizing.deepened(problem, kept, swept), *resizing.small_ones(problem)[::2]]
+            calls = [_alone(it) for it in problems]
+            for target in self._kernels:
+                self._add_general(target, calls)
+
+    def _add_fused_ladder(
+        self, problem: Problem, free: list[int], is_likely: bool, is_single: bool, variants: Mapping[str, int]
+    ) -> None:
+        if self._is_new(problem, free, is_single, variants):
+            calls = [_alone(it) for it in resizing.samples(problem, free, is_likely, is_single)]
+            self._add_specialised(calls + [_alone(it, 0) for it in resizing.small_ones(problem)], variants)
 
     def add_tuned(self, target_name: object, entry: Entry) -> None:
         """Pin a tuned problem if the recipe has its formula with run-time extents."""
@@ -174,20 +273,20 @@ class Selection:
         return wanted
 
     def _pin(self, call: Call, targets: Iterable[Target]) -> None:
-        smaller = [call]
-        for entry in patterns.shrinking(call.entry):
-            if smaller[-1].size <= EXACT_WITNESS_ELEMENTS:
-                break
-            with contextlib.suppress(InvalidArgument, Unimplemented):
-                smaller += [it for it in calls_of(entry) if it.problem.formula == call.problem.formula]
+        smaller = _smaller(call)
         for target in targets:
             check_reach(call.problem.formula, call.geometry, target)
             kernel, spread, _ = self._source.choose(call.problem, call.geometry, [target])
-            witness = next((it for it in reversed(smaller) if not objection(kernel, it.geometry, target)), call)
+            witness = next((it for it in reversed(smaller) if not objection(kernel, it.geometry, target)), smaller[0])
             self._wanted(target, kernel, [witness.entry]).pins[problem_key(call.problem)] = spread
 
     def _add_open(self, calls: Sequence[Call], variants: Mapping[str, int]) -> None:
-        small = sorted((it for it in calls if it.size <= WITNESS_ELEMENTS), key=lambda it: -it.geometry.length)
+        self._add_specialised(calls, variants)
+        for target in self._kernels:
+            self._add_general(target, [it for it in calls if not it.weight] + _small(calls)[:1])
+
+    def _add_specialised(self, calls: Sequence[Call], variants: Mapping[str, int]) -> None:
+        small = _small(calls)
         for target in self._kernels:
             own: dict[Kernel, list[Call]] = collections.defaultdict(list)
             for call in calls:
@@ -195,10 +294,11 @@ class Selection:
                     if call.weight:
                         check_reach(call.problem.formula, call.geometry, target)
                         own[self._source.choose(call.problem, call.geometry, [target]).kernel].append(call)
+            if all(it.formula.family == "fused" for it in own):
+                own = _without_needless(own, target)
             limit = variants.get(target.kind, len(own))
             for kernel in own if len(own) <= limit else _most_useful(own, limit, target):
                 self._wanted(target, kernel, _witnesses(kernel, target, own[kernel], small))
-            self._add_general(target, [it for it in calls if not it.weight] + small[:1])
 
     def _add_general(self, target: Target, calls: Sequence[Call]) -> None:
         groups = collections.defaultdict(list)

@@ -45,7 +45,7 @@ def _json(name: str, value: Any) -> bytes:
 
 def _as_data(entry: Entry) -> str:
     """A user's function becomes its expression, so that the entry is read without the user's code."""
-    return json.dumps(Case.from_entry(entry).entry())
+    return json.dumps(entry if "problem" in entry else Case.from_entry(entry).entry())
 
 
 def zipped(members: Mapping[str, bytes]) -> bytes:
@@ -84,7 +84,7 @@ def bundle_bytes(
     cases: dict[str, Mapping] = {"witnesses": witnesses, "benchmarks": dict.fromkeys(map(_as_data, benchmarks))}
     parts[CASES] = _json(CASES, {name: [*map(json.loads, texts)] for name, texts in cases.items()})
     header = {
-        "format": FORMAT,
+        "format": FORMAT if any(it.family == "fused" for it in formulas.values()) else 1,
         "opgen": __version__,
         "iree": compiler_version(),
         "targets": [*map(str, kernels)],

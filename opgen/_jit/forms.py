@@ -1,13 +1,14 @@
 """The three ways in which a call is stated to the compiler."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from opgen_runtime._devices import Device, Launcher, Target
 from opgen_runtime._errors import Unimplemented, check_choice
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case, Operators
-from opgen_runtime._plan import MAX_TURNS, K, Plan, check_reach, geometry_of
+from opgen_runtime._plan import MAX_TURNS, K, Plan, Problem, check_reach, geometry_of
 
 from .._codegen import Statement, TopKStatement, linalg_form, stablehlo_form, top_k_form
 from ..compile import Source, target_flags
@@ -52,11 +53,22 @@ def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statemen
     return [(it, Source(_plain_form(it, form, target, launcher), flags)) for it in _statements(plan)]
 
 
+class _WithoutTallies(Compiler):
+    """A tally is a matter of scheduling, which the plain forms leave to the compiler."""
+
+    def serves(self, problems: Sequence[Problem], targets: Sequence[Target] = ()) -> bool:
+        return not any(it.formula.tallies for it in problems)
+
+
+def _plain_plan(case: Case) -> Plan:
+    return next(plan for plan in case.plans() if _WithoutTallies().serves(plan.problems))
+
+
 class _PlainOperators(Operators):
     _is_scheduled = False
 
     def __init__(self, form: str) -> None:
-        super().__init__(Compiler())
+        super().__init__(_WithoutTallies())
         self._form = form
 
     def _steps(self, plan: Plan, device: Device, launcher: Launcher | None = None) -> list[Any]:
@@ -76,10 +88,10 @@ def operators_for(form: str) -> Operators:
 
 def sources(case: Case, form: str, target: Target) -> list[Source]:
     """What is compiled when the case runs through the form: one source for each launch."""
-    form, (plan, _) = check_choice("form", form, FORMS), case.planned()
+    form = check_choice("form", form, FORMS)
     if form != "scheduled":
-        return [source for _, source in _plain_sources(plan, form, target)]
-    choices = (Step(problem, Compiler(), [target]).choice for problem in plan.problems)
+        return [source for _, source in _plain_sources(_plain_plan(case), form, target)]
+    choices = (Step(problem, Compiler(), [target]).choice for problem in case.planned()[0].problems)
     return [kernel_source(choice.kernel, choice.target) for choice in choices]
 
 
@@ -88,4 +100,4 @@ def modules(case: Case, form: str, target: Target) -> list[str]:
     form = check_choice("form", form, FORMS)
     if form == "scheduled":
         return [source.ir for source in sources(case, form, target)]
-    return [_plain_form(statement, form, target, None) for statement in _statements(case.planned()[0])]
+    return [_plain_form(statement, form, target, None) for statement in _statements(_plain_plan(case))]

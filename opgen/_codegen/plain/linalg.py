@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opgen_runtime._arrays import DTYPES, Shape
 
-from ..._lower import Value, bits_type, combine, identity, leaves, minimum, narrow, select, widen
+from ..._lower import Value, bits_type, combine, identity, leaves, minimum, narrow, select, substitute, widen
 from ..listing import Listing, Name, Operation, literal
 from ..render import render
 from .ports import Port
@@ -51,6 +51,14 @@ def _narrowed(value: Value, dtype: str) -> Value:
     return narrow(value, dtype, None)
 
 
+def _extracted(port: Port, address: Value) -> Value:
+    return Value("extract", (Value("index", (address,), "index"),), _held_as(port.element), boundary(port, True))
+
+
+def _looked_up(port: Port, address: Value) -> Value:
+    return _widened(_extracted(port, address), port.dtype)
+
+
 class _Function:
     def __init__(self, statement: Statement, unrolled: bool) -> None:
         self.statement, self._unrolled = statement, unrolled
@@ -59,7 +67,7 @@ class _Function:
         # The tensor behind each port and reduction, and the axes that index it.
         self._tensors: dict[Port | int, tuple[Tensor, Shape]] = {}
         for port in statement.ports:
-            if port.role != "output":
+            if port.role != "output" and not port.is_table:
                 self._tensors[port] = self._input(port), port.axes
         for number, reduction in enumerate(statement.reductions):
             if reduction.running:
@@ -90,6 +98,8 @@ class _Function:
 
     def _map(self, axes: Shape, values: Sequence[Value], dtypes: Sequence[str], order: Shape = ()) -> list[Tensor]:
         """One generic over `axes`. `order` is that of the results' axes, if it is another."""
+        if any(port.is_table for port in self.statement.ports):
+            values = substitute(values, lambda it: _looked_up(it.attr, *it.args) if it.op == "lookup" else it)
         keys = dict.fromkeys(leaf.attr for leaf in leaves(values) if leaf.op in ("port", "reduction"))
         types = [_held_as(it.dtype) if isinstance(it, Port) else self.statement.reductions[it].term.type for it in keys]
         variables = {key: Value("variable", (), type) for key, type in zip(keys, types)}
@@ -120,10 +130,7 @@ class _Function:
         argument = boundary(port, True)
         if port.view is None:
             return self._reshape(argument, self.statement.extents(port.axes))
-        value, *others = (
-            Value("extract", (Value("index", (address,), "index"),), _held_as(port.element), argument)
-            for address in self._addresses(port)
-        )
+        value, *others = (_extracted(port, address) for address in self._addresses(port))
         for place, byte in enumerate(others, 1):
             value = value.to(bits_type(port.dtype)) | byte.to(bits_type(port.dtype)) << 8 * place
         return self._map(port.axes, [value], [port.dtype])[0]

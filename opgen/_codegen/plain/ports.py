@@ -28,6 +28,7 @@ class Port(NamedTuple):
     source: int
     start: int = 0
     view: View | None = None
+    is_table: bool = False  # The function computes where it reads.
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +61,9 @@ def _port(problem: Problem, number: int, slot: Slot, arrays: Sequence[View]) -> 
     axes = tuple(axis for axis, extent in enumerate(view.shape) if extent > 1 and view.strides[axis])
     own = view._replace(shape=tuple(extent if axis in axes else 1 for axis, extent in enumerate(view.shape)))
     low, high = view.bounds()
-    if own.is_row_major():
+    spans = [(extent - 1) * stride for place, extent, stride in problem.lookups if place == number]
+    low, high = low + sum(min(it, 0) for it in spans), high + sum(max(it, 0) for it in spans)
+    if own.is_row_major() and not spans:
         shape = arrays[array].shape if arrays[array].size == own.size else tuple(view.shape[axis] for axis in axes)
         return Port(name, role, slot.dtype, axes, shape, slot.dtype, array, low)  # type: ignore[arg-type]
     # An output is bound where it lies; an input is copied to the start of a buffer.
@@ -69,7 +72,7 @@ def _port(problem: Problem, number: int, slot: Slot, arrays: Sequence[View]) -> 
     steps = (view.offset, *(view.strides[axis] for axis in axes))
     element = "u8" if any(step % view.dtype.itemsize for step in steps) else slot.dtype
     shape = ((high - start) // DTYPES[element].itemsize,)
-    return Port(name, role, slot.dtype, axes, shape, element, array, start, view)  # type: ignore[arg-type]
+    return Port(name, role, slot.dtype, axes, shape, element, array, start, view, bool(spans))  # type: ignore[arg-type]
 
 
 def ports_of(problem: Problem, arrays: Sequence[View]) -> dict[int | str, Port]:

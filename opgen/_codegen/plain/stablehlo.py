@@ -10,6 +10,7 @@ from opgen_runtime._errors import Unimplemented
 from ..._lower import Value, bits_type, expand, identity, narrow, postorder, value_type, widen
 from ..listing import literal
 from ..render import render
+from .ports import Port
 from .statement import SUM_FAN_IN, Reduction, Statement, Tensor, boundary, element_type, tree
 
 _OPERATIONS = {
@@ -70,10 +71,31 @@ class _Function:
         self._known: dict[Value, _Known] = {}
         self._seen: dict[tuple, Tensor] = {}
         self.results = [
-            self._reshape(self._spread(_narrowed(statement.stores[port], port.dtype), port.axes), port.shape)
+            self._output(port, self._spread(_narrowed(statement.stores[port], port.dtype), port.axes))
             for port in statement.ports
             if port.role == "output"
         ]
+
+    def _address(self, port: Port) -> Value:
+        assert port.view is not None
+        return self.statement.address(port.view, port.view.dtype.itemsize)
+
+    def _indices(self, address: Value, axes: Shape) -> Tensor:
+        signed = address.to(address.type.replace("u", "s"))
+        return self._reshape(self._spread(signed, axes), (math.prod(self.statement.extents(axes)), 1))
+
+    def _gather(self, port: Port, address: Value) -> _Known:
+        storage, axes = boundary(port, False), self._evaluate(address).axes
+        indices = self._indices(address, axes)
+        flat = self._add("gather", indices.shape[:1], storage.element, storage, indices)
+        return _Known(self._reshape(flat, self.statement.extents(axes)), axes)
+
+    def _output(self, port: Port, tensor: Tensor) -> Tensor:
+        if port.view is None:
+            return self._reshape(tensor, port.shape)
+        indices = self._indices(self._address(port), port.axes)
+        updates = self._reshape(tensor, indices.shape[:1])
+        return self._add("scatter", port.shape, tensor.element, boundary(port, False), indices, updates)
 
     def _add(self, macro: str, shape: Shape, element: str, *args: Tensor, attr: Any = None) -> Tensor:
         key = (macro, shape, element, args, attr)
@@ -108,6 +130,8 @@ class _Function:
     def _stands_for(self, value: Value) -> Value | None:
         if value.op == "port":
             return _widened(Value("argument", (), value.attr.dtype, value.attr))
+        if value.op == "lookup":
+            return _widened(Value("argument", value.args, value.attr.dtype, value.attr))
         if value.op == "unordered":
             return value.args[0].ne(value.args[1])
         if value.op == "call" and value.attr == "opaque":
@@ -119,6 +143,8 @@ class _Function:
     def _emit(self, value: Value) -> _Known:
         extents, element = self.statement.extents, element_type(value.type, False)
         match value.op:
+            case "argument" if value.attr.view is not None:
+                return self._gather(value.attr, value.args[0] if value.args else self._address(value.attr))
             case "argument":
                 return _Known(self._reshape(boundary(value.attr, False), extents(value.attr.axes)), value.attr.axes)
             case "constant":
@@ -171,8 +197,9 @@ class _Function:
 
 
 def check_row_major(statement: Statement) -> None:
+    """A view that the function itself takes of a row-major array is gathered or scattered."""
     for port in statement.ports:
-        if port.view is not None:
+        if port.view is not None and (port.element != port.dtype or not statement.arrays[port.source].is_row_major()):
             raise Unimplemented(f"the StableHLO form takes row-major tensors only, and {port.name} is not one")
 
 

@@ -64,17 +64,19 @@ def tree(length: int, fan_in: int) -> Shape:
 class Statement:
     """The leaves of its expressions are `port` (a `Port`, widened), `axis` (the index along one) and `reduction`.
 
+    A `lookup` is the element of a port's storage at the address that is its argument, widened.
     Axes of extent 1 are left out of `axes`, `kept` and `swept`.
     """
 
     def __init__(self, problem: Problem, arrays: Sequence[View]) -> None:
         self._problem, self._ports = problem, ports_of(problem, arrays)
         self.name = f"{problem.formula.family}_{problem.formula.op}"
-        self.ports = list(self._ports.values())
+        self.ports, self.arrays = list(self._ports.values()), arrays
         self.axes = tuple(axis for axis, extent in enumerate(problem.shape) if extent > 1)
         self.kept = tuple(axis for axis in self.axes if axis not in problem.reduced)
         self.swept = tuple(axis for axis in self.axes if axis in problem.reduced)
         reach = max(math.prod(problem.shape), *(view.bounds()[1] for view in problem.views))
+        reach = max([reach, *(port.nbytes for port in self.ports if port.is_table)])
         self.index_type = "u32" if reach < 2**31 else "u64"
         self.reductions: list[Reduction] = []
         program = Program.of(problem.formula, self.index_type)
@@ -115,6 +117,11 @@ class Statement:
         def replace(leaf: Value) -> Value:
             if leaf.op in ("element", "parameter") and leaf.attr in self._ports:
                 return Value("port", (), leaf.type, self._ports[leaf.attr])
+            if leaf.op == "lookup":
+                port = self._ports[leaf.attr]
+                assert port.view is not None
+                address = self.address(port.view, port.view.dtype.itemsize) + leaf.args[0].to(self.index_type)
+                return Value("lookup", (address,), leaf.type, port)
             if leaf.op == "element":
                 return self.address(self._problem.views[leaf.attr], 1)
             if leaf.op == "parameter":

@@ -74,12 +74,11 @@ class _StableHlo(stablehlo._Function):
         # IREE would keep the sorted keys, which nothing reads, on a stack that is too small for a long row.
         results = [it._replace(name=f"{ranked}#{number}") for number, it in enumerate(tensors)]
         ranked = self._add("barrier", statement.shape, "", *results)
-        self.results = []
+        self.results, self._known = [], {}
         for number, port in ((2, values), (1, indices)):
             whole = tensors[number]._replace(name=f"{ranked}#{number}")
-            self.results.append(
-                self._reshape(self._add("slice", statement.ranked_shape, whole.element, whole), port.shape)
-            )
+            self.statement = statement.ranked
+            self.results.append(self._output(port, self._add("slice", statement.ranked_shape, whole.element, whole)))
 
     def _stands_for(self, value: Value) -> Value | None:
         return self._x.reinterpret(value.type) if value.op == "port" else super()._stands_for(value)

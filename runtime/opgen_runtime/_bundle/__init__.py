@@ -21,9 +21,11 @@ from .records import (
     kernels_member,
     module_member,
     problem_key,
+    read_problem,
     seal,
     write_formula,
     write_kernel,
+    write_problem,
 )
 from .source import BundleSource, usable_targets
 
@@ -55,6 +57,7 @@ __all__ = [
     "numbered_kernels",
     "objection",
     "problem_key",
+    "read_problem",
     "schedule_text",
     "seal",
     "summary",
@@ -62,4 +65,5 @@ __all__ = [
     "usable_targets",
     "write_formula",
     "write_kernel",
+    "write_problem",
 ]

@@ -91,9 +91,9 @@ class Archive:
     def _read_manifest(self) -> None:
         text = self._member(records.MANIFEST, records.MAX_JSON_BYTES)
         manifest = json.loads(text)
-        if manifest["format"] != records.FORMAT:
+        if manifest["format"] not in range(1, records.FORMAT + 1):
             raise BundleError(
-                f"{self.path} has bundle format {manifest['format']!r}, but opgen {__version__} reads format "
+                f"{self.path} has bundle format {manifest['format']!r}, but opgen {__version__} reads formats up to "
                 f"{records.FORMAT}; upgrade the runtime, or build the bundle with this version"
             )
         self.format, self.opgen, self.iree = manifest["format"], str(manifest["opgen"]), str(manifest["iree"])
@@ -152,5 +152,5 @@ class Archive:
 
     @functools.cached_property
     def cases(self) -> dict[str, list[Entry]]:
-        """Recipe entries with fixed shapes: the kernels' `witnesses`, and the `benchmarks`."""
+        """The kernels' `witnesses` and the `benchmarks`: recipe entries with fixed shapes, or fused problems."""
         return self._json(records.CASES)

@@ -61,9 +61,8 @@ class Bundle(Operators):
             entry = entry_text(entry_of_call(op, positional, keywords))
         except OpgenError:
             return
-        where = "name the function as module:function, and write" if op == "fuse" else "write"
-        advice = f"# To serve other extents too, {where} ? in their place.\n"
-        miss.args = (f"{miss}\nAdd this entry to the recipe, and build again:\n\n{entry}{advice}",)
+        advice = "To serve extents that vary, write ? for them in a recipe, or add dynamic = true to an entry."
+        miss.args = (f"{miss}\n{advice}\nAdd this entry to the recipe, and build again:\n\n{entry}",)
 
 
 def load(path: str | os.PathLike, device: str | None = None) -> Bundle:

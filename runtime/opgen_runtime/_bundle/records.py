@@ -4,9 +4,10 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-from .._plan import Access, Formula, Kernel, Problem, Schedule, Slot, Spread
+from .._arrays import DTYPES, View
+from .._plan import POSITION, Access, Binding, Formula, Kernel, Problem, Schedule, Slot, Spread
 
-FORMAT = 1
+FORMAT = 2  # The newest. A bundle without fused kernels is still written in format 1.
 MAX_KERNELS = 50_000
 MAX_JSON_BYTES = 32 << 20
 MAX_MODULE_BYTES = 64 << 20
@@ -57,6 +58,23 @@ def problem_key(problem: Problem) -> str:
     """All of a problem, apart from its formula, that a choice of kernel can depend on."""
     views = [(view.strides, view.blocks, view.offset % 64) for view in problem.views]
     return checksum(json.dumps([problem.shape, problem.reduced, views]).encode())[:16]
+
+
+def write_problem(problem: Problem) -> Entry:
+    """The witness of a fused kernel. The formula is the kernel's, and the data is made up when it is checked."""
+    places = {"strides": [it.strides for it in problem.views], "offsets": [it.offset for it in problem.views]}
+    return {"problem": {"shape": problem.shape, "reduced": problem.reduced, "band": problem.band, **places}}
+
+
+def read_problem(witness: Entry, formula: Formula) -> Problem:
+    record, slots = _frozen(witness["problem"]), formula.slots
+    views = (
+        View(record["shape"], POSITION if slot.binding is None else DTYPES[slot.dtype], strides, (), offset)
+        for slot, strides, offset in zip(slots, record["strides"], record["offsets"], strict=True)
+    )
+    bindings = map(Binding, range(len({slot.binding for slot in slots} - {None})))
+    shape, reduced = record["shape"], record["reduced"]
+    return Problem(formula, shape, reduced, tuple(views), tuple(bindings), (), None, False, band=record["band"])
 
 
 def _frozen(value: Any) -> Any:

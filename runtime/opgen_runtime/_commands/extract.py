@@ -1,18 +1,20 @@
 """Taking one module out of a bundle, with the files and the stock IREE command that run it."""
 
+import math
 import shlex
 from pathlib import Path
 
 import numpy as np
 
-from .._arrays import round_up, strided_array
+from .._arrays import round_up, shape_text, strided_array
 from .._bundle import Archive, Stored, formula_text, numbered_kernels
 from .._devices import Target
 from .._errors import InvalidArgument
 from .._files import STANDARD_STREAM, replacing
 from .._launch import Step
+from .._ops import Case
 from .._plan import WRITTEN, Problem, uses_table
-from .._verify import Forced, witness_cases
+from .._verify import Forced, staged, witnesses_of
 
 _DRIVERS = {"cpu": "local-sync", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 # GPU kernels may read the whole of a last, partly used vector.
@@ -43,17 +45,26 @@ def _buffers(problem: Problem) -> list[np.ndarray]:
     return buffers
 
 
+def _size(witness: Case | Problem) -> float:
+    return math.prod(witness.shape if isinstance(witness, Problem) else witness.first.shape) or math.inf
+
+
 def extract(archive: Archive, name: str, folder: Path) -> str:
     """Write the module and its smallest witness's buffers, and return the command, as a shell script."""
     if folder == STANDARD_STREAM:
         raise InvalidArgument("--extract writes several files, so -o names a folder and cannot be -")
     target, stored = _find(archive, name)
     source = Forced(archive, stored, target)
-    case = min(witness_cases(archive, stored), key=lambda it: it.first.size or np.inf)
-    plan, scalars = case.planned()
-    steps = (Step(problem, source, [target]) for problem in plan.problems)
-    step = next(it for it in steps if it.choice.kernel is stored.kernel)
-    buffers, words = _buffers(step.problem), step.words(scalars)
+    witness = min(witnesses_of(archive, stored), key=_size)
+    if isinstance(witness, Problem):
+        problem, buffers, _ = staged(witness)
+        step, call = Step(problem, source, [target]), f"the shape {shape_text(problem.shape)}"
+        buffers, words = [np.pad(it, (0, -it.size % _BUFFER_STEP)) for it in buffers], step.words(())
+    else:
+        plan, scalars = witness.planned()
+        steps = (Step(problem, source, [target]) for problem in plan.problems)
+        step, call = next(it for it in steps if it.choice.kernel is stored.kernel), witness.flags()
+        buffers, words = _buffers(step.problem), step.words(scalars)
     if step.launch.workspace_bytes:
         buffers.append(np.zeros(step.launch.workspace_bytes, np.uint8))
     if uses_table(stored.kernel, target):
@@ -72,7 +83,7 @@ def extract(archive: Archive, name: str, folder: Path) -> str:
     written = sorted({it.binding or 0 for it in step.problem.formula.slots if it.role in WRITTEN})
     command += [f"--output=@{folder / f'result{n}.bin'}" for n in written]
     command += ["--output="] * bool(step.launch.workspace_bytes)
-    notes = [f"{formula_text(stored.kernel.formula)} for {case.flags()}"] + [
+    notes = [f"{formula_text(stored.kernel.formula)} for {call}"] + [
         f"{slot.name}: {'result' if slot.binding in written else 'buffer'}{slot.binding}.bin, {slot.dtype}, "
         f"byte strides {view.strides} from byte {view.offset}"
         for slot, view in zip(step.problem.formula.slots, step.problem.views)

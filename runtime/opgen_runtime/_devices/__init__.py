@@ -7,7 +7,7 @@ from .hal import runtime_version
 from .openmp import making_room
 from .registry import DEVICE_NAMES, canonical_name, get_device, list_devices
 from .stream_launcher import StreamLauncher
-from .targets import KINDS, Target, missing_cpu_features, parse_target
+from .targets import KINDS, Target, excluded, missing_cpu_features, parse_target
 
 __all__ = [
     "DEVICE_NAMES",
@@ -20,6 +20,7 @@ __all__ = [
     "StreamLauncher",
     "Target",
     "canonical_name",
+    "excluded",
     "get_device",
     "list_devices",
     "making_room",

@@ -9,8 +9,9 @@ from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
 from .explanation import explanation_of
 from .extreme import Extremes
-from .function_entries import read_function, write_expression
+from .function_entries import read_function, undecorated, write_expression
 from .fuse import announce
+from .fuse_operator import moderate_values
 from .memory import reorder
 from .operators import Operators
 from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES
@@ -18,6 +19,7 @@ from .prelu import MAX_RANK
 from .prepared import ARGUMENT_IDS
 from .soft_margin import REDUCTIONS
 from .softmax import FORWARD_TYPES
+from .transform_reference import expected_values
 
 __all__ = [
     "ARGUMENT_IDS",
@@ -43,9 +45,11 @@ __all__ = [
     "announce",
     "check_axes",
     "check_axis",
+    "expected_values",
     "explanation_of",
     "find_operator",
     "map_leaves",
+    "moderate_values",
     "observers",
     "parse_shape",
     "read_axis",
@@ -53,6 +57,7 @@ __all__ = [
     "real_number",
     "reorder",
     "softmax_reference",
+    "undecorated",
     "without_synonyms",
     "write_expression",
 ]

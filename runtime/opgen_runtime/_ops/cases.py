@@ -11,7 +11,7 @@ import inspect
 import json
 import re
 import shlex
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +115,7 @@ class Planner(Caller):
     """Takes a call as far as its plan, on tensors without memory."""
 
     plan: Plan
+    rule: Rule
     scalars: Sequence[Any]
 
     def _call(
@@ -128,6 +129,7 @@ class Planner(Caller):
     ) -> list[Array]:
         views = tuple(None if out is None else view_of_array(out) for out in outs)
         self.plan, self.scalars = make_plan(rule, options, tuple(map(view_of_array, inputs)), views), scalars
+        self.rule = rule
         return [Tensor(view, None, "nowhere") for view in self.plan.outputs]
 
 
@@ -268,6 +270,14 @@ class Case(NamedTuple):
         planner = Planner()
         self.bound(planner, self.with_arrays(lambda name, view: stand_in(view)))()
         return planner.plan, planner.scalars
+
+    def plans(self) -> Iterator[Plan]:
+        """Its plan, and then those that it falls back on where kernels are missing."""
+        planner = Planner()
+        self.bound(planner, self.with_arrays(lambda name, view: stand_in(view)))()
+        yield (plan := planner.plan)
+        while plan.fallback is not None:
+            yield (plan := make_plan(planner.rule, plan.fallback, plan.inputs, plan.outputs))
 
     def flags(self) -> str:
         """The case as arguments of `opgen verify`, `emit` or `bench`."""

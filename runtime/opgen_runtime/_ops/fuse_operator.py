@@ -59,12 +59,12 @@ def _must_be_positive(graph: Graph, place: int) -> bool:
     return place in _inputs_behind([it.args[0] for it in postorder(graph.results) if is_root(it)], keeps_sign)
 
 
-def values_for(
+def moderate_values(
     shape: tuple[int, ...], dtype: np.dtype, random: np.random.Generator, positive: bool = False
 ) -> np.ndarray:
     """Moderate and finite, since one NaN or overflow would hide every other element of a reduction."""
     if dtype.names:
-        parts = [values_for(shape, kind, random, positive) for kind, _ in fields(dtype)]
+        parts = [moderate_values(shape, kind, random, positive) for kind, _ in fields(dtype)]
         return np.rec.fromarrays(parts, dtype).view(np.ndarray)
     if dtype == np.bool_:
         return np.asarray(random.random(shape) < 0.7)
@@ -81,7 +81,7 @@ def data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.
     if view.dtype.kind in "iu" and (span := _index_range(graph, place)):
         limits = np.iinfo(view.dtype)
         return random.integers(max(span[0], limits.min), min(span[1], limits.max), view.shape).astype(view.dtype)
-    return values_for(view.shape, view.dtype, random, _must_be_positive(graph, place))
+    return moderate_values(view.shape, view.dtype, random, _must_be_positive(graph, place))
 
 
 @operator(

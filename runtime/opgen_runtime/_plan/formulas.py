@@ -73,7 +73,7 @@ def problem_of(
         operands.append(operand(f"x{place}", "position" if array is None else "input", walk, view.dtype, array))
         lookups[f"x{place}"] = walk.lookups
     # Inputs past the last binding are copied side by side, which suits neither a table nor a large array.
-    is_small = {f"x{place}": it.detail[0].op != "input" for place, it in enumerate(statement.loads)}
+    is_small = {f"x{place}": not apart and it.detail[0].op != "input" for place, it in enumerate(statement.loads)}
     operands.sort(key=lambda it: (not lookups[it.name], is_small[it.name]))
     if not operands:  # Something must count the elements.
         operands.append(Operand("at", "position", View(shape, POSITION, (0,) * len(shape))))

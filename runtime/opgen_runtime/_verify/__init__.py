@@ -1,8 +1,9 @@
 """Checking kernels against their NumPy references."""
 
-from .bundled import Forced, bundle_checks, witness_cases
+from .bundled import Forced, bundle_checks, witnesses_of
 from .check import Data, Outcome, check_case, reporting_outcome
 from .compare import rounded
+from .fused_problem import staged
 from .periodic import period_of
 from .pieces import boxes, for_each
 from .report import Report, Result
@@ -34,8 +35,9 @@ __all__ = [
     "run_checks",
     "seconds_per_call",
     "select",
+    "staged",
     "suite_checks",
     "time_case",
     "timing_arguments",
-    "witness_cases",
+    "witnesses_of",
 ]

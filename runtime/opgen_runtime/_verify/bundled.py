@@ -4,6 +4,7 @@ import functools
 import shlex
 from collections.abc import Sequence
 
+from .._arrays import shape_text
 from .._bundle import (
     Archive,
     BundleSource,
@@ -13,6 +14,7 @@ from .._bundle import (
     numbered_kernels,
     objection,
     problem_key,
+    read_problem,
     schedule_text,
     usable_targets,
 )
@@ -21,6 +23,7 @@ from .._launch import Choice
 from .._ops import Case, Operators
 from .._plan import Geometry, Problem, default_spread
 from .check import Outcome, check_case
+from .fused_problem import check_problem
 from .runner import Check, case_check
 
 
@@ -40,22 +43,27 @@ class Forced(BundleSource):
         return Choice(kernel, spread, target)
 
 
-def witness_cases(archive: Archive, stored: Stored) -> tuple[Case, ...]:
-    return tuple(Case.from_entry(archive.cases["witnesses"][number]) for number in stored.witnesses)
+def witnesses_of(archive: Archive, stored: Stored) -> list[Case | Problem]:
+    entries = (archive.cases["witnesses"][number] for number in stored.witnesses)
+    return [read_problem(it, stored.kernel.formula) if "problem" in it else Case.from_entry(it) for it in entries]
 
 
 def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check:
-    cases = witness_cases(archive, stored)
+    witnesses = witnesses_of(archive, stored)
+    cases = tuple(it for it in witnesses if isinstance(it, Case))
 
     def run(_: Operators, device: str, seed: int) -> Outcome:
         source = Forced(archive, stored, target)
         operators = Operators(source, device)
 
-        def one(case: Case) -> Outcome:
-            outcome = check_case(operators, case, device, seed)
-            return outcome._replace(message=f"{case.flags()}: {outcome.message}") if outcome.message else outcome
+        def one(it: Case | Problem) -> Outcome:
+            if isinstance(it, Case):
+                outcome, where = check_case(operators, it, device, seed), it.flags()
+            else:
+                outcome, where = check_problem(operators, it, device, seed), f"over {shape_text(it.shape)}"
+            return outcome._replace(message=f"{where}: {outcome.message}") if outcome.message else outcome
 
-        outcome = functools.reduce(Outcome.worse, map(one, cases), Outcome("passed"))
+        outcome = functools.reduce(Outcome.worse, map(one, witnesses), Outcome("passed"))
         if outcome.status == "passed" and not source.uses:
             return Outcome("failed", message="the kernel was not run, since none of its witnesses fits it")
         return outcome

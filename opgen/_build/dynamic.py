@@ -1,0 +1,130 @@
+"""What an entry needs beside its own kernels, to serve every other extent at the same ranks."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from opgen_runtime._arrays import DTYPES, Shape, View, dtype_name, is_float, shape_text, tag_of
+from opgen_runtime._bundle import Entry
+from opgen_runtime._errors import InvalidArgument, Unimplemented
+from opgen_runtime._graph import Node, constant, graph_of, held_as, input_node, node, postorder, shapes
+from opgen_runtime._launch import make_plan
+from opgen_runtime._ops import Case, parse_shape, undecorated
+from opgen_runtime._plan import K, Problem, Request, partition
+
+from . import patterns
+
+_PLACEMENT = ("strides", "byte_strides", "offset")
+# Extents to trace a fused function with. They divide well, and are unlike each other and what is usually fixed.
+_TRIED = ((120, 168, 264, 312, 408), (168, 264, 312, 408, 120), (384,), (768,), (6,), (10,))
+
+
+def _formulas(entry: Entry) -> list:
+    return [it.formula for it in Case.from_entry(entry).planned()[0].problems]
+
+
+def opened(entry: Entry) -> Entry:
+    """An entry of a built-in operator with `?` for its extents."""
+    case = Case.from_entry(entry)
+    shape, defaults = case.first.shape, case.definition.arrays(case.first, case.arguments)
+    # An extent of 1 that another input spreads over stays.
+    spread = [it.shape for it in case.arguments.get("inputs", ()) if hasattr(it, "shape")]
+    fixed = {at for other in spread for at in range(-min(len(shape), len(other)), 0) if shape[at] < other[at]}
+
+    def pattern(own: Shape, start: int) -> str:
+        places = range(start, start + len(own))
+        free = [-len(shape) <= at < 0 and at not in fixed and shape[at] == it for at, it in zip(places, own)]
+        return "x".join("?" if is_free else str(it) for is_free, it in zip(free, own)) or "()"
+
+    def loosened(key: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [loosened(key, it) for it in value]
+        if not isinstance(value, Mapping):
+            return value
+        table = {name: it for name, it in value.items() if name not in (*_PLACEMENT, "shape")}
+        own = parse_shape(value["shape"]) if "shape" in value else None
+        if own is None or own == getattr(defaults.get(key), "shape", None):
+            return table
+        return table | {"shape": pattern(own, 1 - len(shape) if key == "weights" and len(own) == 1 else -len(own))}
+
+    written = case.entry()
+    loose = {key: loosened(key, it) for key, it in written.items() if key not in _PLACEMENT}
+    loose["shape"] = pattern(shape, -len(shape))
+    if "inputs" in loose or "out" not in loose:
+        return loose
+    # An output's extents need not be the first input's, so its types are given by keywords where that is possible.
+    types, wanted = [dtype_name(it.dtype) for it in case.planned()[0].outputs], _formulas(entry)
+    plain = {key: it for key, it in loose.items() if key != "out"}
+    for keywords in ({}, {"out_dtype": types[0]}, {"index_dtype": types[-1]}):
+        with contextlib.suppress(InvalidArgument, Unimplemented):
+            if _formulas(patterns.instance(plain | keywords, shape)) == wanted:
+                return plain | keywords
+    return loose
+
+
+def instances(entry: Entry) -> list[Entry]:
+    """Two calls, or else one, of an entry of `fuse` with `?`."""
+    if entry["shape"].strip() == patterns.ANY:
+        raise InvalidArgument("a fused function has fixed ranks, so write ? for each extent, as in ?x?")
+    pattern, found, errors = patterns.parse_pattern(entry["shape"]), [], []
+    for extents in _TRIED:
+        remaining = itertools.cycle(extents)
+        fixed = patterns.instance(entry, tuple(next(remaining) if it is None else it for it in pattern))
+        try:
+            _formulas(fixed)
+            found.append(fixed)
+        except (InvalidArgument, Unimplemented) as error:
+            errors.append(f"at the shape {fixed['shape']}, {error}")
+    if not found:
+        raise InvalidArgument(f"{errors[0]}. If the function needs certain extents, give those and add dynamic = true")
+    return found[:2]
+
+
+def graph_nodes(case: Case) -> list[Node]:
+    return list(postorder(graph_of(undecorated(case.arguments["function"]), case.arguments["inputs"]).results))
+
+
+@functools.cache
+def _spare_problems(kind: str, averages: bool) -> list[Problem]:
+    dtype, shape = DTYPES[kind], (2, 3)
+    x, wide = input_node(0, dtype, shape), input_node(1, held_as(dtype), shape)
+    # A reshape that strides cannot follow copies first. A sum of nothing is a number, and the rest of a slice's
+    # gradient is zeros. The gradient of a broadcast along an extent of 1 has no sum, as it will at other extents.
+    sources = [x, node("positive", dtype, wide)][: 1 + (wide.dtype != dtype)]
+    results = [shapes.reshape(shapes.transpose(it, (1, 0)), (6,)) for it in sources] + sources
+    results += [shapes.broadcast(node("scalar", dtype, detail=0), shape)]
+    if is_float(dtype):
+        results += [shapes.broadcast(constant(0, held_as(dtype)), shape), shapes.reduced("sum", wide, (0,))]
+    if averages:
+        results += [shapes.reduced("mean", shapes.along(x, 0, range(0)), (0,))]
+    views = tuple(View(shape, it.dtype, (3 * it.dtype.itemsize, it.dtype.itemsize)) for it in (x, wide))
+    requests = (Request((it,), strategy="stepwise") for it in results)
+    return [it for request in requests for it in make_plan(partition, request, views, (None,)).problems]
+
+
+def spare_problems(nodes: Sequence[Node]) -> Iterator[Problem]:
+    """Steps that a stepwise plan has only at certain extents."""
+    averaged = {it.dtype for it in nodes if it.op == "mean"}
+    for dtype in dict.fromkeys(it.dtype for it in nodes if it.op != "record"):
+        yield from _spare_problems(dtype_name(dtype), dtype in averaged)
+
+
+def built_in_entries(problem: Problem) -> Iterator[tuple[Entry, bool]]:
+    """For a problem of a fused plan that a built-in operator has too: its entries, and whether their speed matters."""
+    formula = problem.formula
+    first, *_, last = [slot.dtype for slot in formula.slots] * 2
+    anywhere = {"shape": patterns.ANY, "axis": patterns.ANY}
+    if formula.family == "scan":
+        yield {"op": "cumsum", **anywhere, "dtype": first, "out_dtype": last}, True
+    elif formula.family == "top_k":
+        k = problem.views[K].offset
+        yield from (({"op": "top_k", **anywhere, "dtype": formula.options[0], "k": it}, it == k) for it in (k, 1))
+    elif formula.op == "copy" and any(view.blocks for view in problem.views):
+        plain = View(problem.shape, DTYPES["u8"], (0,) * len(problem.shape)).like()
+        tags = [tag_of(it if it.blocks else plain) for it in problem.views]
+        shape = shape_text(("?",) * len(problem.shape))  # type: ignore[arg-type]
+        yield {"op": "reorder", "shape": shape, "dtype": first, "layout": tags[0], "out_layout": tags[1]}, False
+    elif formula.op == "copy":
+        yield {"op": "reorder", "shape": patterns.ANY, "dtype": first}, False

@@ -1,0 +1,196 @@
+"""Checking one kernel of a fused function on its own, against NumPy's evaluation of its formula's steps."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import DTYPES, View, ceil_div, dense, is_float, round_up, strided_array
+from .._devices import get_device
+from .._graph import REDUCERS, Expected, Node, evaluate, held_as, input_node, node, shapes
+from .._ops import Operators, expected_values, moderate_values
+from .._plan import Lookup, Plan, Problem, Scalar
+from .check import Outcome, poison
+from .compare import Verdict, compare
+from .guarded import FILLER, GUARD_BYTES, Guarded
+
+# Where a kernel looks up, its integer inputs are indices below this, and its integer scalars are extents above it.
+_INDICES = 6
+# A table's stride in elements, which keeps any vector aligned.
+_TABLE_STRIDE = 16
+# An index that hangs on a rounding may point elsewhere than NumPy's, but it is clamped to well within this.
+_TABLE_MARGIN = 1024
+_LARGEST_EXPONENT = 80
+_KERNEL_WORDS = re.compile("^quick_|_by$|_nonpositive$")
+
+
+class Staged(NamedTuple):
+    """A problem with the bytes of each binding, and with what each output slot must hold afterwards."""
+
+    problem: Problem
+    buffers: list[np.ndarray]
+    expected: dict[int, Expected]
+
+
+def _own(view: View) -> View:
+    """Without the repetitions of a broadcast."""
+    return view._replace(shape=tuple(extent if stride else 1 for extent, stride in zip(view.shape, view.strides)))
+
+
+def _written(problem: Problem, slot: int) -> View:
+    """A tally has a row for each band."""
+    view = _own(problem.views[slot])
+    if problem.formula.slots[slot].role != "tally":
+        return view
+    bands = ceil_div(math.prod(problem.shape) // view.size, problem.band)
+    return view._replace(shape=(bands, *view.shape), strides=(view.size * view.dtype.itemsize, *view.strides))
+
+
+def _addresses(view: View) -> np.ndarray:
+    """Of each element, in elements."""
+    steps = (at * stride for at, stride in zip(np.indices(_own(view).shape, sparse=True), view.strides))
+    return np.asarray(sum(steps, view.offset) // view.dtype.itemsize)
+
+
+class _Trial:
+    """Random operands and scalars, and the steps as a Graph of them. Each slot has memory of its own.
+
+    A kernel may get what another has worked out, such as a variance. Data that is `gentle` suits all of those.
+    """
+
+    def __init__(self, problem: Problem, random: np.random.Generator, gentle: bool) -> None:
+        self._problem, self._random, self._gentle = problem, random, gentle
+        self._steps = problem.formula.options[0]
+        self._slots = {slot.name: number for number, slot in enumerate(problem.formula.slots)}
+        self._length = math.prod(problem.shape[axis] for axis in problem.reduced)
+        self.arrays: list[np.ndarray] = []
+        self.views, self.memory, self.scalars = list(problem.views), dict[int, np.ndarray](), dict[str, Any]()
+        self.nodes: list[Node] = []
+        for number, step in enumerate(self._steps):
+            self.nodes.append(self._node(number, *step))
+
+    def _input(self, array: np.ndarray) -> Node:
+        self.arrays.append(array)
+        return input_node(len(self.arrays) - 1, array.dtype, array.shape)
+
+    def _values(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if dtype.kind in "iu" and self._problem.lookups:
+            return self._random.integers(0, _INDICES, shape).astype(dtype)
+        if self._gentle and is_float(dtype):
+            spread = 1 / math.sqrt(self._length) if any(it[0] == "prod" for it in self._steps) else 0.1
+            return np.exp(self._random.standard_normal(shape) * spread - 3 * spread**2).astype(dtype)
+        return moderate_values(shape, dtype, self._random)
+
+    def _scalar(self, number: int, dtype: np.dtype) -> Any:
+        users = [step for step in self._steps if number in step[2:]]
+        if not is_float(dtype):
+            is_stride = self._problem.lookups and any(step[0] == "multiply" for step in users)
+            return _TABLE_STRIDE if is_stride else self._random.integers(_INDICES, 2 * _INDICES)
+        is_count = any("divide" in op and self._steps[args[0]][0] == "sum" for op, _, *args in users)  # type: ignore[index]
+        return self._length if is_count else self._random.uniform(0.25, 1)
+
+    def _element(self, slot: int) -> Node:
+        view = self.views[slot]
+        self.memory[slot] = np.full(view.bounds()[1], FILLER, np.uint8)
+        elements = strided_array(_own(view), self.memory[slot])
+        elements[...] = self._values(elements.shape, view.dtype)
+        return self._input(elements)
+
+    def _looked_up(self, slot: int, distance: Node) -> Node:
+        view, (moved,) = self.views[slot], evaluate([distance], self.arrays, ())
+        self.views[slot] = view = view._replace(offset=view.offset + _TABLE_MARGIN * view.dtype.itemsize)
+        table = self._values((int((_addresses(view) + moved.value).max()) + _TABLE_MARGIN,), view.dtype)
+        self.memory[slot] = table.view(np.uint8)
+        at = node("add", shapes.INDEX, self._input(_addresses(view)), distance)
+        return shapes.reshape(shapes.gather(self._input(table), shapes.reshape(at, (at.size,)), 0), at.shape)
+
+    def _reduction(self, op: str, term: Node, position: Node | None = None) -> Node:
+        shape, axes = self._problem.shape, self._problem.reduced
+        result = shapes.reduced(op, shapes.broadcast(term, shape), axes)
+        if position is None:
+            return result
+        rows = (result.size, self._length)
+        at = shapes.reshape(result, (result.size, 1))
+        return shapes.reshape(
+            shapes.gather(shapes.reshape(shapes.broadcast(position, shape), rows), at, 1), result.shape
+        )
+
+    def _node(self, number: int, op: str, kind: str, *given: Any) -> Node:
+        dtype, args = DTYPES[kind], [self.nodes[it] for it in given if isinstance(it, int)]
+        if op == "constant":
+            return node(op, dtype, detail=given[0])
+        if op == "scalar":
+            self.scalars[given[0]] = value = held_as(dtype).type(self._scalar(number, dtype))
+            leaf = self._input(np.asarray(value))
+        elif op == "position":
+            leaf = self._input(_addresses(self.views[self._slots[given[0]]]))
+            leaf = node("add", dtype, leaf, *args) if args else leaf
+        elif op in ("input", "lookup"):
+            leaf = self._looked_up(self._slots[given[0]], *args) if args else self._element(self._slots[given[0]])
+        else:
+            return self._reduction(op, *args) if op in REDUCERS else node(_KERNEL_WORDS.sub("", op), dtype, *args)
+        # A narrow intermediate is stored in f32.
+        return leaf if leaf.dtype == dtype else node("positive", dtype, leaf)
+
+    def expected(self) -> dict[int, Expected] | None:
+        """None if gentler data would test more."""
+        slots = [self._slots[f"y{place}"] for place in range(len(self._problem.formula.options[1]))]
+        results = [self.nodes[it] for it in self._problem.formula.options[1]]
+        rows = tuple(range(len(self._problem.shape) - len(self._problem.reduced)))
+        for place, slot in enumerate(slots):
+            if self._problem.formula.slots[slot].role == "tally":
+                results[place] = shapes.reduced("sum", shapes.broadcast(results[place], self._problem.shape), rows)
+        exponents = [self.nodes[step[2]] for step in self._steps if step[0] == "exp_nonpositive"]
+        values = evaluate([*(shapes.broadcast(it, self._problem.shape) for it in results), *exponents], self.arrays, ())
+        views = [_own(self.views[slot]) for slot in slots]
+        stored = [
+            type(value)(*(part[tuple(map(slice, view.shape))] for part in value)) for value, view in zip(values, views)
+        ]
+        is_weak = any(np.mean(it.unsure | ~np.isfinite(it.value)) > 0.3 for it in stored)
+        if not self._gentle and (is_weak or any(np.any(it.value > _LARGEST_EXPONENT) for it in values[len(slots) :])):
+            return None
+        return dict(zip(slots, expected_values(stored, [it.dtype for it in views], [it.shape for it in views])))
+
+
+def staged(problem: Problem, seed: int = 0) -> Staged:
+    """`problem` has the shape and the views alone. The outputs start out wrong."""
+    random, slots = np.random.default_rng(seed), problem.formula.slots
+    tables = [step[2] for step in problem.formula.options[0] if step[0] == "lookup"]
+    strides = {n: _TABLE_STRIDE * problem.views[n].dtype.itemsize for n, it in enumerate(slots) if it.name in tables}
+    problem = problem._replace(lookups=tuple(Lookup(n, 2 * _INDICES, stride) for n, stride in strides.items()))
+    with np.errstate(all="ignore"):
+        trials = (_Trial(problem, random, gentle) for gentle in (False, True))
+        trial, expected = next((it, found) for it in trials if (found := it.expected()) is not None)
+        for slot, wanted in expected.items():
+            view = _written(problem, slot)
+            trial.memory[slot] = np.full(view.bounds()[1], FILLER, np.uint8)
+            strided_array(view, trial.memory[slot])[...] = poison(wanted, view.dtype)
+    buffers = [np.zeros(0, np.uint8) for _ in problem.bindings]
+    for slot, memory in trial.memory.items():
+        binding, gap = slots[slot].binding or 0, round_up(memory.size, GUARD_BYTES) - memory.size
+        trial.views[slot] = trial.views[slot]._replace(offset=trial.views[slot].offset + buffers[binding].size)
+        buffers[binding] = np.concatenate([buffers[binding], memory, np.full(gap, FILLER, np.uint8)])
+    scalars = tuple(Scalar(name, dtype, trial.scalars[name]) for name, dtype in problem.formula.scalars)
+    return Staged(problem._replace(views=tuple(trial.views), scalars=scalars), buffers, expected)
+
+
+def check_problem(operators: Operators, problem: Problem, device_name: str, seed: int = 0) -> Outcome:
+    device, (problem, buffers, expected) = get_device(device_name), staged(problem, seed)
+    slots, guarded = problem.formula.slots, [Guarded(dense(it.shape, it.dtype), it, device) for it in buffers]
+    views = (
+        it._replace(offset=it.offset + GUARD_BYTES * (slot.binding is not None))
+        for slot, it in zip(slots, problem.views)
+    )
+    (step,) = operators._steps(Plan((), (problem._replace(views=tuple(views)),)), device)
+    step.run(device, [it.tensor._memory for it in guarded], ())
+    after, complaints = zip(*(it.read_output() for it in guarded))
+    verdict, allowed = Verdict(), [it.copy() for it in buffers]
+    for slot, wanted in expected.items():
+        view, binding = _written(problem, slot), slots[slot].binding or 0
+        strided_array(view, allowed[binding])[...] = values = strided_array(view, after[binding])
+        if slots[slot].role == "tally":  # Which rows form a band is the kernel's affair.
+            values = values.sum(0, np.longdouble).astype(view.dtype)
+        verdict = verdict.worse(compare(values, wanted))
+    is_clean = all(map(np.array_equal, after, allowed))
+    return Outcome.of(verdict, *complaints, None if is_clean else "an input, or a gap in an output, was written")

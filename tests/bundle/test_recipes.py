@@ -59,7 +59,7 @@ def test_lists_multiply_unless_a_list_is_the_value():
         (ENTRY.replace("[[kernel]]", "[kernel]"), "double brackets"),
         ("target = ['cpu']\n" + ENTRY, "did you mean 'targets'"),
         ("targets = ['rocm:gfx943']\n" + ENTRY, "targets: unknown AMD chip 'gfx943'.*gfx942"),
-        ("format = 2\n" + ENTRY, "has format 2"),
+        ("format = 3\n" + ENTRY, "has format 3"),
         (ENTRY.replace("softmax", "transform") + "function = 'no_such_module:f'", "entry 1 .*cannot import"),
         (ENTRY.replace('"?x8"', "?x8"), "not valid TOML.*line 3"),
     ],

@@ -143,15 +143,23 @@ def _view(x: Bounded, source: np.dtype, dtype: np.dtype) -> Bounded:
     return seen._replace(unsure=x.unsure | (x.low != x.high))
 
 
+def _chosen(condition: Bounded, if_true: Bounded, if_false: Bounded) -> Bounded:
+    """Where the condition is unsure, a float lies in the range of both choices. Gradients test many values for zero."""
+    taken = Bounded(*(np.where(condition.value, *pair) for pair in zip(if_true, if_false)))
+    if not is_float(taken.value.dtype) or not np.any(condition.unsure):
+        return taken._replace(unsure=taken.unsure | condition.unsure)
+    low, high = np.minimum(if_true.low, if_false.low), np.maximum(if_true.high, if_false.high)
+    either = Bounded(taken.value, low, high, if_true.unsure | if_false.unsure | ~np.isfinite(high - low))
+    return Bounded(*(np.where(condition.unsure, *pair) for pair in zip(either, taken)))
+
+
 def scalar_operation(it: Node, args: Sequence[Bounded]) -> Bounded:
     if it.op == "astype":
         return convert(args[0], it.dtype)
     if it.op == "view":
         return _view(args[0], it.args[0].dtype, it.dtype)
     if it.op == "where":
-        condition, if_true, if_false = args
-        value = Bounded(*(np.where(condition.value, *pair) for pair in zip(if_true, if_false)))
-        return value._replace(unsure=value.unsure | condition.unsure)
+        return _chosen(*args)
     if it.op == "power" and (it.args[1].op, it.args[1].detail) == ("constant", "0.5"):  # As NumPy takes it.
         return _apply("sqrt", held_as(it.dtype), args[:1])
     return _apply(it.op, held_as(it.dtype), args)

@@ -5,7 +5,7 @@ import tracemalloc
 
 import opgen
 from opgen_runtime._devices import get_device
-from opgen_runtime._launch.engine import workspace_bytes
+from opgen_runtime._launch import workspace_bytes
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._verify.timing import seconds_per_call, timing_arguments
 

@@ -61,23 +61,22 @@ class Scratch:
     """An array that only one workgroup sees. It is read and written in the order of the calls."""
 
     def __init__(self, builder: Builder, target: Target, name: str, type: str, length: int) -> None:
-        self._builder, self._type = builder, type
+        self._builder, self._target, self._type = builder, target, type
         space = ", #gpu.address_space<workgroup>" * target.is_gpu
         self._memory = Value("shared", (), f"memref<{length}x{mlir_type(type)}{space}>", name)
         self._alignment = 8 if type.endswith("64") else None
 
-    def _access(self, op: str, at: Operand, *others: Value) -> Value:
-        index = Value("index", (typed(at, "s32"),), "index")
-        value = Value(op, (self._memory, index, *others, self._builder.mark()), self._type, self._alignment)
+    def _now(self, op: str, operand: Value, attr: object) -> Value:
+        value = Value(op, (self._memory, operand, self._builder.mark()), self._type, attr)
         self._builder.compute([value])
         return value
 
     def read(self, at: Operand) -> Value:
-        return self._access("load", at)
+        return self._now("load", Value("index", (typed(at, "s32"),), "index"), self._alignment)
 
-    def increment(self, at: Operand) -> Value:
-        """Atomically. Gives what was there."""
-        return self._access("atomic_add", at, constant(1, self._type))
+    def increment(self) -> Value:
+        """Add 1 to the first element atomically, and give what was there."""
+        return self._now("atomic_add", constant(1, self._type), self._target.kind)
 
     def write(self, at: Operand, value: Value) -> None:
         index = Value("index", (typed(at, "s32"),), "index")
@@ -228,7 +227,7 @@ class GpuRanking(Ranking):
         batch = min(self._batch, self.capacity // self.threads)
 
         def append(entry: Entry) -> None:
-            place = counter.increment(0)
+            place = counter.increment()
             builder.when(place < 2 * self.capacity, lambda: self.write(place, entry))
 
         def turn(base: Value, _: Values) -> None:

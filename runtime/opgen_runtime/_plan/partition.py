@@ -12,7 +12,7 @@ from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
 from .expansion import expanded
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
-from .joining import join
+from .joining import awaited, join
 from .ordered import cumsum_problems, top_k_problems
 from .problems import POSITION, Operand, Plan, Problem, problem
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
@@ -219,16 +219,17 @@ class _Partition:
 
     def _group(self, stored: dict[Node, list[Task] | _Ordered], last: Sequence[Task]) -> None:
         strategy = self._request.strategy
+        early = awaited([*(task for work in stored.values() if isinstance(work, list) for task in work), *last])
         for it, work in stored.items():
             if not isinstance(work, _Ordered):
-                self._makers[it] = [join(task, self._units, self._makers, strategy) for task in work]
+                self._makers[it] = [join(task, self._units, self._makers, early, strategy) for task in work]
             elif it not in self._makers:
                 for maker in self._makers.get(work.source, ()):
                     work.needs |= {maker, *maker.needs}
                 self._units.append(work)
                 self._makers |= {each: [work] for each in _made_with(it)}
         for task in last:
-            join(task, self._units, self._makers, strategy)
+            join(task, self._units, self._makers, early, strategy)
         self._units.sort(key=lambda unit: len(unit.needs))
 
     def _reads(self, unit: Unit) -> list[tuple[Node, Walk]]:

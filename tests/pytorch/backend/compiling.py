@@ -29,7 +29,7 @@ class NoKernels:
 
 
 class Evaluator(Operators):
-    """Plans each region, and then evaluates it."""
+    """Plans each region, and then evaluates it. Only its results are rounded to narrow types."""
 
     def _plan(self, rule, options, inputs, outs, device):
         return make_plan(rule, options, inputs, outs)

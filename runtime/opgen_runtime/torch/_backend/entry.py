@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from ..._devices import get_device
@@ -118,10 +119,13 @@ def compile_graph(
         run._boxed_call = True
         return run
 
-    return aot_autograd(
+    to_aten = aot_autograd(
         inference_compiler=functools.partial(compile_aten, "inference"),
         fw_compiler=functools.partial(compile_aten, "forward"),
         bw_compiler=functools.partial(compile_aten, "backward"),
         decompositions=decompositions(),
         partition_fn=_split,
-    )(module, inputs)
+    )
+    # Otherwise torch drops a draw whose result is unused, and the later ones differ from eager's.
+    with inductor_config.patch(fallback_random=True):
+        return to_aten(module, inputs)

@@ -42,8 +42,7 @@ def _keeps_memory_private(node: Node) -> bool:
 
 
 def _title(cut: Cut, kinds: Kinds) -> str:
-    called = (getattr(origin(it), "_opname", None) for it in cut.nodes if it in kinds.fused)
-    names = list(filter(None, dict.fromkeys(called)))
+    names = list(dict.fromkeys(origin(it) for it in cut.nodes if it in kinds.fused))
     listed = ", ".join(names[:_NAMES_IN_TITLE]) + ", ..." * (len(names) > _NAMES_IN_TITLE)
     return f"the region of {cut.outputs[-1].name} ({listed})"
 

@@ -4,7 +4,7 @@ import collections
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -13,7 +13,7 @@ from ..._plan import Plan
 from .kinds import Kinds
 from .program import Launch
 from .regions import Region
-from .values import hints, origin, tensors_of
+from .values import hints, is_written, name_of, origin, tensors_of
 
 _CALL = "opgen_call"
 
@@ -50,10 +50,6 @@ def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(name + f" x{count}" * (count > 1) for name, count in counts.items())
 
 
-def _name(target: Any) -> str:
-    return getattr(target, "_opname", None) or getattr(target, "__name__", str(target))
-
-
 def _bytes(nodes: Iterable[Node]) -> int:
     total = 0
     for tensor in itertools.chain(*map(tensors_of, nodes)):
@@ -69,8 +65,8 @@ def number_calls(graph: Graph) -> None:
     nodes = (it for it in graph.nodes if it.op == "call_function" and tensors_of(it))
     previous, number = None, 0
     for node in nodes:
-        call = origin(node), node.meta.get("stack_trace")
-        number += node.target is not operator.getitem and (call != previous or origin(node) is node.target)
+        call = origin(node), [it.name for it in node.meta.get("from_node", ())]
+        number += node.target is not operator.getitem and (call != previous or is_written(node))
         previous, node.meta[_CALL] = call, number
 
 
@@ -90,8 +86,8 @@ def report_of(
     explained = {region: explanation_of(plan) for region, plan in plans.items()}
     return Report(
         kind,
-        collections.Counter(_name(call[0]) for call in fused),
-        collections.Counter((_name(node.target), reason) for node, reason in kinds.left.items()),
+        collections.Counter(name for name, _ in fused),
+        collections.Counter((name_of(node.target), reason) for node, reason in kinds.left.items()),
         len(launches),
         sum(len(explained[it.region].kernels) for it in launches),
         sum(explained[it.region].bytes_moved for it in launches),

@@ -10,7 +10,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ..._graph import postorder
 from .aten import TRANSLATIONS, VIEWS
-from .values import SYMBOLS, identity, is_mutating, origin, tensors_of, value_of
+from .values import SYMBOLS, identity, is_mutating, is_written, tensors_of, value_of
 
 aten = torch.ops.aten
 
@@ -43,7 +43,7 @@ def merge_repeats(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in TRANSLATIONS and node not in returned:
             # A checkpoint marks the nodes that it recomputes.
-            key = repr((node.target, node.args, node.kwargs, origin(node) is node.target, node.meta.get("recompute")))
+            key = repr((node.target, node.args, node.kwargs, is_written(node), node.meta.get("recompute")))
             if first.setdefault(key, node) is not node:
                 node.replace_all_uses_with(first[key])
                 graph.erase_node(node)

@@ -1,6 +1,5 @@
 """ATen nodes apart from their graph, so that equal layers are recognised; and translating or running them."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch.fx import Node
 from ..._errors import OpgenError
 from ..._graph import is_traced
 from .aten import TRANSLATIONS, Declined, Site, element_type
-from .values import origin, tensors_of
+from .values import is_written, tensors_of
 
 
 class Ref:
@@ -72,7 +71,7 @@ def steps_of(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Step]:
             node.target,
             *_mapped([node.args, node.kwargs], Node, refs.__getitem__),
             tuple(it.dtype for it in tensors_of(node)),
-            node.target is operator.getitem or origin(node) is node.target,
+            is_written(node),
         )
         for node in nodes
     ]

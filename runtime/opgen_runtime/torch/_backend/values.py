@@ -61,6 +61,15 @@ def is_mutating(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def origin(node: Node) -> Any:
-    """The operator that the model called, of whose decomposition the node may be a part."""
-    return node.meta.get("original_aten", node.target)
+def name_of(target: Any) -> str:
+    return getattr(target, "_opname", None) or getattr(target, "__name__", str(target))
+
+
+def origin(node: Node) -> str:
+    """The name of the operator that the model called, of whose decomposition the node may be a part."""
+    return name_of(node.meta.get("original_aten") or node.target)
+
+
+def is_written(node: Node) -> bool:
+    """Whether the model called the node's own operator."""
+    return origin(node) in (name_of(node.target), "to", "type_as")

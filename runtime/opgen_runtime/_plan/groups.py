@@ -139,6 +139,9 @@ class Group(Unit):
             with contextlib.suppress(NoStrides):
                 yield reframed(task, move), per_row
         yield task, per_row
+        for move in () if per_row or moves else self.frames:  # The rows may be those of a reshaped array.
+            with contextlib.suppress(NoStrides):
+                yield reframed(task, move), per_row
         for load in members[:1]:
             with contextlib.suppress(NoStrides):
                 yield reframed(task, self._alignment(load.detail[1], self.members[load.detail[0]][1])), per_row

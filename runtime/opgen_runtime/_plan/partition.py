@@ -1,6 +1,7 @@
 """From a Graph to a Plan: which values are stored, which share a kernel, and in what order the kernels run."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from .ordered import cumsum_problems, top_k_problems
 from .problems import POSITION, Operand, Plan, Problem, problem
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
 from .tasks import ORDERED, Target, Task, Tasks, Unaligned, loads_of
+
+_LONG_LINE = 1024
 
 
 class Request(NamedTuple):
@@ -297,20 +300,23 @@ def _output(result: Node, given: View | None, inputs: Sequence[View]) -> View:
     return given
 
 
+def _breaks_vectors(join: Node) -> bool:
+    """Whether choosing among a concatenation's parts would load long rows element by element, as for padding."""
+    extents = [part.shape[-1] for part in join.args]
+    return join.detail == len(join.shape) - 1 and sum(extents) >= _LONG_LINE and math.gcd(*extents) < 4
+
+
 def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     """The rule of a fused function."""
     given = [out or layout for out, layout in zip(outs, request.layouts or outs)]
     outputs = tuple(_output(result, out, inputs) for result, out in zip(request.results, given))
     copied = {place for place, view in enumerate(inputs) if view.blocks}
     following = STRATEGIES[STRATEGIES.index(request.strategy) + 1 :]
+    joins = [it for it in postorder(request.results) if it.op == "concatenate"]
     while True:
         try:
             plan = _Partition(request, inputs, outputs, copied, splits=True).plan()
-            if (
-                following
-                and len(plan.problems) > 1
-                and any(it.op == "concatenate" for it in postorder(request.results))
-            ):
+            if following and len(plan.problems) > 1 and joins and not any(map(_breaks_vectors, joins)):
                 # Choosing among the parts keeps the rows whole, so that it may save a kernel.
                 whole = _Partition(request, inputs, outputs, copied, splits=False).plan()
                 plan = whole if len(whole.problems) < len(plan.problems) else plan

@@ -1,7 +1,8 @@
 """On a GPU a team of threads shares a row. Its size is a run-time power of two, so one kernel serves many lengths."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 from opgen_runtime._devices import Target
 from opgen_runtime._plan import Kernel
@@ -9,7 +10,9 @@ from opgen_runtime._plan import Kernel
 from .._lower import (
     Kind,
     Operand,
+    Pass,
     Program,
+    State,
     Value,
     combine,
     constant,
@@ -21,12 +24,13 @@ from .._lower import (
     select,
     unpack,
 )
-from .gpu_memory import Shared, read_global, write_global
+from .gpu_memory import Shared, prefetch_global, read_global, write_global
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn, both
 from .statements import Values
 
 # From a slot's number and whether it exists, to its item.
 Locate = Callable[[Value, Value], Item]
+AHEAD = 0
 
 
 def shuffle(value: Value, distance: Value, subgroup: int) -> Value:
@@ -57,6 +61,7 @@ class GpuNest(Nest):
         self.tile, self.split = self.tile_and_split()
         self.row_exists: Value | None = None
         self._exchanges = 0
+        self._reduces_often = kernel.formula.family == "fused" or kernel.formula.tallies
 
     def build(self) -> None:
         row, rows = (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row, self.parameter("rows")
@@ -126,11 +131,22 @@ class GpuNest(Nest):
                 if again:
                     base = start + (end - 1 - start) // stride * stride - (base - start)
                 items = self._items(base + within, run, end, count, item)
+                if AHEAD and not again and count > 1 and not self.schedule.column:
+                    self.prefetch(self._items(base + within * 2 + stride * AHEAD, run * 2, end, count // 2, item))
                 return turn([it._replace(last_use=again) for it in items], running)
 
             return self.builder.loop(start, end, stride, body, carried)
 
         return sweep
+
+    def vector_inputs(self) -> list[int]:
+        pairs = enumerate(zip(self.kernel.formula.slots, self.kernel.accesses))
+        return [n for n, (slot, access) in pairs if slot.role == "input" and access.lanes == "vector"]
+
+    def prefetch(self, items: Sequence[Item]) -> None:
+        """Into CUDA's L2 cache. One request brings the next vector too."""
+        for operand, item in itertools.product(self.vector_inputs(), items):
+            prefetch_global(self.builder, self.places(operand, item)[0])
 
     def _chunk(self, total: Value, size: str) -> tuple[Value, Value]:
         if not self.kernel.chunked:
@@ -192,8 +208,8 @@ class GpuNest(Nest):
         return self.builder.loop(low_bit, high_bit, 1, exchange, [value])[0]
 
     def _butterfly_of_row(self, kind: Kind, value: Value, bits: Value, most: int) -> Value:
-        """A fused row may be reduced many times. Without a loop, steps that are not needed cost less than its turns."""
-        if self.kernel.formula.family != "fused" and not self.kernel.formula.tallies:
+        """Without a loop, the steps that a small team does not need cost less than the loop's turns."""
+        if not self._reduces_often:
             return self._butterfly(kind, value, 0, minimum(bits, most))
         for bit in range(most):
             theirs = shuffle(value, constant(1 << bit, "u32"), self.target.lanes)
@@ -201,12 +217,28 @@ class GpuNest(Nest):
         return value
 
     def _across_subgroups_of_row(self, kind: Kind, value: Value) -> Values:
-        shared = Shared(self.builder, f"team{self._exchanges}", value.type, self.schedule.threads // self.target.lanes)
-        shared.write([self.thread >> self.subgroup_bits], value)
-        bits = self.team_bits - self.subgroup_bits
+        count, bits = self.schedule.threads // self.target.lanes, self.team_bits - self.subgroup_bits
+        shared = Shared(self.builder, f"team{self._exchanges}", value.type, count * value.lanes)
+
+        def of_each_field(subgroup: Value) -> list[Value]:
+            return [subgroup + field * count if field else subgroup for field in range(value.lanes)]
+
+        shared.write(of_each_field(self.thread >> self.subgroup_bits), value)
         mine = (self.thread >> self.team_bits << bits) + (self.thread & (1 << bits) - 1)
-        partial = shared.read([mine], self.builder.barrier())
+        partial = shared.read(of_each_field(mine), self.builder.barrier())
         return [self._butterfly_of_row(kind, partial, bits, self.thread_bits - self.subgroup_bits)]
+
+    def _fold_team(self, this: Pass, states: Sequence[State], masks: Sequence[Value | None]) -> State:
+        """Fields that are combined alike share one exchange."""
+        kinds = this.reducer.field_kinds(states[0])
+        if self.schedule.column or not kinds or not self._reduces_often:
+            return super()._fold_team(this, states, masks)
+        fields = list(this.reducer.fold(states, self._within_thread(masks)))
+        for kind, type in dict.fromkeys((kind, it.type) for kind, it in zip(kinds, fields)):
+            alike = [n for n, it in enumerate(fields) if (kinds[n], it.type) == (kind, type)]
+            for n, total in zip(alike, unpack(self.across_team(kind, pack([fields[n] for n in alike])))):
+                fields[n] = total
+        return fields
 
     def _across_subgroups_of_column(self, kind: Kind, value: Value) -> Values:
         threads, type = self.schedule.threads, f"u{value.bits}"

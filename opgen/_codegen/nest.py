@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import FIELD_BYTES, WRITTEN, Kernel, loop_name, strided_loops
+from opgen_runtime._plan import FIELD_BYTES, WRITTEN, Kernel, inverted_loops, loop_name, strided_loops
 
 from .._lower import (
     Kind,
@@ -174,7 +174,13 @@ class Nest(abc.ABC):
         at = {}
         for loop in reversed(loops[1:]):
             extent = fastest if fastest is not None and loop == loops[-1] else self.extent(loop)
-            quotient = number // extent
+            if loop in inverted_loops(self.kernel) and extent.op != "constant":
+                inverse, shift = (
+                    self.parameter(f"{part}_{loop_name(loop)}").to("u64") for part in ("inverse", "shift")
+                )
+                quotient = (number.to("u64") * inverse >> shift).to(self.index_type)
+            else:
+                quotient = number // extent
             at[loop], number = number - quotient * extent, quotient
         return at | dict.fromkeys(loops[:1], number)
 

@@ -1,7 +1,10 @@
 """Sums down the columns on a GPU, beside a row's own reductions: each team takes a band of rows, one after another."""
 
-from .._lower import Value, constant, minimum, pack, select
-from .gpu_memory import prefetch_global
+import itertools
+
+from opgen_runtime._arrays import ceil_div
+
+from .._lower import Value, accumulated, constant, minimum, pack, unpack
 from .gpu_nest import GpuNest
 from .nest import Item
 from .statements import Values
@@ -31,10 +34,13 @@ class TallyNest(GpuNest):
     def _fetch_ahead(self, turn: Value) -> None:
         """Few teams fit on a multiprocessor, and memory would idle while they all compute."""
         self._move_to(minimum(turn + 1, self.parameter("band") - 1))
-        for operand, (slot, access) in enumerate(zip(self.kernel.formula.slots, self.kernel.accesses)):
-            if slot.role == "input" and access.lanes == "vector":
-                for item in self.resident_items():
-                    prefetch_global(self.builder, self.places(operand, item)[0])
+        count, slots = ceil_div(self.schedule.unroll, 2), self.parameter("slots")
+        self.prefetch(self._items(self.member * 2, self.team * 2, slots, count, self.body_item))
+
+    def _load_now(self) -> None:
+        """The compiler would move each load down to the pass that needs it, and then wait for it there."""
+        for operand, item in itertools.product(self.vector_inputs(), self.resident_items()):
+            self.builder.effect("needed", unpack(self.read(self.places(operand, item)[0], item))[0].to("u32"))
 
     def _one_row(self, turn: Value, totals: Values) -> Values:
         if self._held and self.target.kind == "cuda":
@@ -42,12 +48,13 @@ class TallyNest(GpuNest):
         self.turn = turn
         self._terms: dict[int, list[Value]] = {operand: [] for operand in self._held}
         self._move_to(turn)
+        if self._held and self.target.kind == "cuda":
+            self._load_now()
         self.compute_row()
         if self._exchanges < 2:  # The next row must not overwrite an exchange that a slower subgroup still reads.
             self.builder.barrier()
-        assert self.row_exists is not None
         terms = (term for own in self._terms.values() for term in own)
-        return [select(self.row_exists, total + term, total) for total, term in zip(totals, terms)]
+        return [accumulated(total, term, self.row_exists) for total, term in zip(totals, terms)]
 
     def add_to_tally(self, operand: int, item: Item, value: Value) -> None:
         if not self._held:

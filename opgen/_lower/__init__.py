@@ -4,7 +4,7 @@ from .elements import bits_type, converted_without_f16c, float8_chip, narrow, na
 from .maths import expand
 from .maths.strict import after
 from .program import Pass, Program, leaves
-from .reducers import Kind, Over, Reducer, State, combine, identity
+from .reducers import Kind, Over, Reducer, State, accumulated, combine, identity
 from .values import (
     Operand,
     Value,
@@ -33,6 +33,7 @@ __all__ = [
     "Reducer",
     "State",
     "Value",
+    "accumulated",
     "after",
     "bit_width",
     "bits_type",

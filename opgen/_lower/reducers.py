@@ -1,6 +1,7 @@
 """The ways in which a row becomes one state. Every schedule runs every reducer."""
 
 import abc
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Literal
 from opgen_runtime._devices import Target
 
 from .maths.exponential import exp_parts
-from .values import Value, bit_width, call, constant, is_nan, maximum, minimum, select, unpack
+from .values import Value, bit_width, call, constant, is_nan, maximum, minimum, pack, select, unpack
 
 State = Sequence[Value]
 # `min` and `max` may lose a NaN; `least` and `greatest` keep it.
@@ -29,10 +30,26 @@ def identity(kind: Kind, type: str) -> Value:
     return constant(lowest - (kind == "min"), type)  # One below the lowest wraps to the highest.
 
 
+def _is_product(term: Value) -> bool:
+    return term.op == "call" and term.attr in ("product", "scale")
+
+
+def accumulated(total: Value, term: Value, counts: Value | None = None) -> Value:
+    """The sum, if the term counts. A product is not rounded on its way into one."""
+    if term.op == "pack":
+        return pack([accumulated(*pair, counts) for pair in zip(unpack(total), unpack(term), strict=True)])
+    if _is_product(term) and term.attr == "scale":
+        return call("add_scaled", total, *term.args, 1 if counts is None else counts.to(total.type))
+    added = call("opaque", call("fma", *term.args, total)) if _is_product(term) else total + term
+    return added if counts is None else select(counts, added, total)
+
+
 def combine(kind: Kind, values: Sequence[Value]) -> Value:
-    """As a balanced tree, which keeps a sum's error small."""
+    """As a balanced tree, which keeps a sum's error small; but a few products are added in a row."""
     if len(values) == 1:
         return values[0]
+    if kind == "add" and len(values) <= 4 and all(map(_is_product, values)):
+        return functools.reduce(accumulated, values)
     left, right = combine(kind, values[: len(values) // 2]), combine(kind, values[len(values) // 2 :])
     if kind in ("add", "mul"):
         return left + right if kind == "add" else left * right
@@ -49,6 +66,10 @@ class Reducer(abc.ABC):
     prefers_steps = False
     # Whether steps must meet a row's elements from first to last.
     needs_order = False
+
+    def field_kinds(self, model: State) -> list[Kind] | None:
+        """How each field is combined, if that is all that folding does."""
+        return None
 
     @abc.abstractmethod
     def lift(self, terms: Sequence[Value]) -> State: ...
@@ -86,6 +107,9 @@ class Plain(Reducer):
 
     def __init__(self, kind: Kind = "add") -> None:
         self.kind = kind
+
+    def field_kinds(self, model: State) -> list[Kind] | None:
+        return [self.kind] * len(model)
 
     def _compensates(self, state: State) -> bool:
         return self.kind == "add" and state[0].is_float
@@ -206,6 +230,10 @@ class Together(Reducer):
         self._terms = _spans([len(terms) for _, terms in parts])
         self.fields = _spans([len(reducer.lift(terms)) for reducer, terms in parts])
         self._running: list[slice] = []
+
+    def field_kinds(self, model: State) -> list[Kind] | None:
+        parts = [reducer.field_kinds(model[span]) for reducer, span in zip(self.reducers, self.fields)]
+        return [kind for part in parts for kind in part or ()] if all(parts) else None
 
     def lift(self, terms: Sequence[Value]) -> State:
         return [it for reducer, span in zip(self.reducers, self._terms) for it in reducer.lift(terms[span])]

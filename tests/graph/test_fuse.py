@@ -235,7 +235,9 @@ class Layer:
 
 
 def test_a_fused_function_is_still_a_function():
-    assert (doubled.__name__, doubled.__doc__) == ("doubled", "Twice.") and pickle.loads(pickle.dumps(doubled)) is doubled
+    assert (doubled.__name__, doubled.__doc__) == ("doubled", "Twice.") and pickle.loads(
+        pickle.dumps(doubled)
+    ) is doubled
     assert Layer()(F32([1])).tolist() == [6]
 
 

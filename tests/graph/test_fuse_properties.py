@@ -48,7 +48,7 @@ def test_a_random_graphs_gradient_matches_central_differences(seed):
         direction = numbers.standard_normal(x.shape)
 
         def terms(step, place=place, x=x, direction=direction):
-            moved = function(*inputs[:place], x + step * direction, *inputs[place + 1 :])
+            moved = function(*inputs[:place], np.asarray(x + step * direction), *inputs[place + 1 :])
             return np.concatenate([np.ravel(y * weight) for y, weight in zip(moved, dy)])
 
         ahead, behind = terms(1e-7), terms(-1e-7)

@@ -10,12 +10,14 @@ from ..elements import ptx
 from ..values import Value, call, constant, parameter, select
 
 __all__ = [
+    "add_scaled",
     "hidden_zero",
     "product",
     "quick_quotient",
     "quick_quotient_by",
     "quotient",
     "quotient_by",
+    "scale",
 ]
 
 
@@ -44,6 +46,24 @@ def product(target: Target | None, a: Value, b: Value) -> Value:
         return ptx(f"mul.rn.{a.type} $0, $1, $2;", "=f,f,f" if a.type == "f32" else "=d,d,d", a.type, a, b)
     bits = f"u{a.bits}"
     return ((a * b).reinterpret(bits) ^ parameter("zero", bits)).reinterpret(a.type)
+
+
+def scale(target: Target | None, cotangent: Value, slope: Value, tiny: Value) -> Value:
+    """The product, but zero for a zero cotangent. `tiny` is a subnormal that no other use of the cotangent has."""
+    return select(_is_zero(target, cotangent, tiny), cotangent, call("product", cotangent, slope))
+
+
+def _is_zero(target: Target | None, value: Value, tiny: Value) -> Value:
+    # Given equal tests, NVIDIA's assembler saves each outcome across the passes, which costs more than the test.
+    return abs(value) < tiny if target is not None and target.kind == "cuda" else value.eq(0)
+
+
+def add_scaled(
+    target: Target | None, total: Value, cotangent: Value, slope: Value, tiny: Value, counts: Value
+) -> Value:
+    """`total + scale(...)` if `counts` is not zero."""
+    adds = ~_is_zero(target, cotangent, tiny) & counts.ne(0)
+    return select(adds, call("opaque", call("fma", cotangent, slope, total)), total)
 
 
 def quotient(target: Target | None, a: Value, b: Value) -> Value:

@@ -17,15 +17,19 @@ def _times(value: Value, power: Value | float) -> Value:
     return call("opaque", value * power)
 
 
+def _square(x: Value) -> Value:
+    return call("product", x, x)
+
+
 def _factors(program: Program, x: Value) -> tuple[Value, Value]:
     """Squares may overflow or underflow, so two scaled sums run beside the plain one."""
     count, eps, one = program.scalar("count"), program.scalar("eps"), constant(1, x.type)
     if program.dtype("x") == "f16" or (x.type == "f64" and program.dtype("x") != "f64"):  # Every square fits.
-        (plain,) = program.reduce(Plain(), x * x)
+        (plain,) = program.reduce(Plain(), _square(x))
         return one, 1 / sqrt(plain / count + eps)
     limit, scale, shift = _POWERS[x.type]
     shrunk, grown = _times(x, 1 / scale), _times(x, scale)
-    plain, of_shrunk, of_grown = program.reduce(Plain(), x * x, shrunk * shrunk, grown * grown)
+    plain, of_shrunk, of_grown = program.reduce(Plain(), *map(_square, (x, shrunk, grown)))
     rough = plain / count + eps
 
     def by_size(huge: Value | float, ordinary: Value, tiny: Value | float) -> Value:
@@ -62,8 +66,8 @@ def dw(program: Program) -> None:
 
 
 def _store_dx(program: Program, unit: Value, gradient: Value, shift: Value, inverse: Value) -> None:
-    (total,) = program.reduce(Plain(), gradient * unit)
-    program.store("dx", _times(gradient - unit * (total / program.scalar("count")), inverse) * shift)
+    (total,) = program.reduce(Plain(), call("product", gradient, unit))
+    program.store("dx", _times(call("fma", unit, -total / program.scalar("count"), gradient), inverse) * shift)
 
 
 def dx(program: Program) -> None:
@@ -75,7 +79,7 @@ def backward(program: Program) -> None:
     """`factors`, `dw` and `dx` in one kernel, which leaves `bands` to finish dw."""
     x, w, dy = _load(program, program.scalar("eps"), "x", "w", "dy")
     unit = _unit(x, *(both := _factors(program, x)))
-    program.store("dw", dy * unit)
+    program.store("dw", call("product", dy, unit))
     _store_dx(program, unit, dy * w, *both)
 
 

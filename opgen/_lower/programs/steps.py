@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from opgen_runtime._arrays import DTYPES
+
 from ..elements import value_type
 from ..maths.extremes import flip_negatives
 from ..program import Program
-from ..reducers import Kind, Plain, Reducer
+from ..reducers import Kind, Plain, Reducer, accumulated
 from ..values import Value, call, constant, is_nan, select
 from . import ufuncs
 
@@ -26,6 +30,11 @@ def operation(steps: Sequence[tuple], step: tuple, values: Sequence[Value]) -> V
         return ufuncs.view(operands[0], steps[args[0]][1], dtype)
     if op == "where":
         return select(*operands)
+    if op == "scale":
+        use = [it for it in steps if it[:3] == step[:3]].index(step)
+        return call("scale", *operands, (use + 1) * float(np.finfo(DTYPES[operands[0].type]).smallest_subnormal))
+    if op == "add" and (scaled := [n for n, arg in enumerate(args) if steps[arg][0] == "scale"]):
+        return accumulated(operands[1 - scaled[-1]], operands[scaled[-1]])
     if is_fixed_power(steps, step):
         return ufuncs.fixed_power(operands[0], (int if dtype[0] in "su" else float)(steps[args[1]][2]))
     return call(_DIVISIONS[op], *operands) if op in _DIVISIONS else ufuncs.apply(op, *operands)

@@ -42,7 +42,7 @@ def _times(g: Any, slope: Any) -> Any:
     """A zero cotangent gives zero even where the slope is infinite or NaN."""
     if isinstance(slope, int | float):
         return g if slope == 1 else -g if slope == -1 else g * slope
-    return np.where(g == 0, 0, g * slope)
+    return g.trace.apply(np.multiply, g, slope, op="scale")
 
 
 def _flipped(x: Node, axis: int) -> Node:
@@ -101,7 +101,7 @@ class _Rules:
             own = self._trace.wrap(it.args[0])  # In its own type, so that the forward pass's sweep is shared.
             is_shifted = shapes.is_below_its_maximum(own.node, axes)
             terms = np.exp(own if is_shifted else own - over("max", own))
-            return _times(g, self._value((terms / over("sum", terms)).node))
+            return _times(_times(g, 1 / self._value(over("sum", terms).node)), self._value(terms.node))
         wins = (x == self._value(it)) | np.isnan(x)
         return np.where(wins, g / over("sum", wins.astype(g.dtype)), 0)
 

@@ -83,6 +83,8 @@ def _integer_power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 def _function(op: str, floats: bool) -> Callable[..., Any]:
     if op == "erf":
         return lambda x: np.vectorize(math.erf, otypes=[float])(x.astype(float)).astype(x.dtype)
+    if op == "scale":
+        return lambda g, slope: np.where(g == 0, g, g * slope)
     if op == "expit":
         return lambda x: np.exp(-np.logaddexp(0, -x))
     if op == "power" and not floats:

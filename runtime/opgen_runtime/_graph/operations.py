@@ -62,13 +62,15 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 _STEPS = ("sign", "signbit", "floor", "ceil", "trunc", "rint", "isnan", "isinf", "isfinite")
 _BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
 
-# SciPy has erf and expit; NumPy has the others.
+# SciPy has erf and expit, and NumPy all the others but scale.
 OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys((*COMPARISONS, *_STEPS, *_BITS), _exact()),
     "bitwise_count": _exact(cost=12),
     "add": _rounded(1, _one, _one),
     "subtract": _rounded(1, _one, _minus_one),
     "multiply": _rounded(1, lambda y, a, b: b, lambda y, a, b: a),
+    # A cotangent times a slope. It is zero wherever the cotangent is, whatever the slope.
+    "scale": Operation(1, 2, (lambda y, g, slope: slope, lambda y, g, slope: g)),
     "square": _rounded(1, lambda y, x: x * 2),
     "divide": _rounded(3, lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
     "reciprocal": _rounded(3, lambda y, x: -(y * y)),

@@ -52,6 +52,10 @@ _SYMBOLS: dict[type, Callable[..., Any]] = {
 }
 
 
+def _trace_of(*values: Any) -> Any:
+    return next((it for it in values if isinstance(it, Traced)), values[0]).trace
+
+
 def _top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple:
     axis = axis_of(axis, x.ndim)
     if not 0 <= integer("k", k) <= x.shape[axis]:
@@ -66,6 +70,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (*FUNCTIONS, np.ldexp, np.logaddexp2)},
     **{name: lambda x, name=name: x.trace.apply(np.tanh, x, op=name) for name in ("erf", "expit")},
     "view": lambda x, dtype: x.view(parse_dtype(dtype)),
+    "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),
     "unrounded": unrounded,
     "top_k": _top_k,
     "astype": lambda x, dtype: x.astype(parse_dtype(dtype)),

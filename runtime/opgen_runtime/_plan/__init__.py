@@ -19,6 +19,7 @@ from .kernel import (
 from .ordered import INDICES, MAX_K, ROW, VALUES, K, check_k, cumsum_problems, top_k_problems
 from .parameters import (
     FIELD_BYTES,
+    inverted_loops,
     launch_for,
     loop_name,
     parameter_names,
@@ -91,6 +92,7 @@ __all__ = [
     "fill",
     "general_kernel",
     "geometry_of",
+    "inverted_loops",
     "is_worth_a_tally",
     "is_worth_the_pool",
     "kernel_for",

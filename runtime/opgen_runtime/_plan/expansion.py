@@ -91,6 +91,15 @@ def _reduction(it: Node) -> Node:
     return it
 
 
+def _has_an_inverse(x: Node) -> bool:
+    """Whether it is never so near an end of the range that its inverse overflows or is subnormal."""
+    x = shapes.viewed(x)
+    while x.op == "astype" and held_as(x.dtype) == x.dtype == held_as(x.args[0].dtype):
+        x = shapes.viewed(x.args[0])
+    is_sum_of_exp = x.op == "sum" and x.args[0].op == "exp_nonpositive"
+    return x.op == "sqrt" or (is_sum_of_exp and shapes.is_below_its_maximum(x.args[0].args[0], x.detail[0]))
+
+
 def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
     """`selects` turns concatenations of a few parts into choices."""
     # Those that a row shares, and those whose last bit is arbitrary anyway.
@@ -110,6 +119,9 @@ def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
         elif it.op == "divide":
             by_shared = it.args[1] in shared and it.args[0] not in shared
             new = node("quick_" * (not inexact.isdisjoint(it.args)) + "divide" + "_by" * by_shared, it.dtype, *it.args)
+            if by_shared and _has_an_inverse(it.args[1]):
+                inverse = node("quick_divide", it.dtype, constant(1, it.dtype), it.args[1])
+                new = node("multiply", it.dtype, it.args[0], inverse)
         if it.op in (*REDUCERS, "scalar", "constant") or (it.args and shared.issuperset(it.args)):
             shared.add(new)
         is_approximate = it.op in (*APPROXIMATE, "sqrt", "logsumexp") and it.args[-1].op != "constant"

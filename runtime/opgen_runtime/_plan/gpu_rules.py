@@ -51,10 +51,24 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
     return schedule if team <= max_row_threads(schedule, target) and staged_bytes <= STAGING_BYTES else None
 
 
+def _resident_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """Each reduction costs every thread the same, however little it holds, so threads hold much and teams are small."""
+    slots, most = row_slots(geometry, schedule), 64 // (schedule.width * max(1, input_streams(formula, geometry)))
+    for threads, unrolls in ((128, (2, 3, 4, 6, 8)), (256, (2, 3, 4, 6, 8)), (512, (2, 3, 4))):
+        threads = min(threads, target.max_threads)
+        team = min(threads, max(2, _power_of_two(slots / min(4, max(most, 1)))))
+        for unroll in unrolls:
+            if slots <= team * unroll and unroll <= most:
+                return schedule._replace(mode="resident", threads=threads, unroll=unroll)
+    return None
+
+
 def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """The smallest that holds the row."""
     if schedule.ragged and len(geometry.swept) > 1:
         return None
+    if formula.family == "fused" and schedule.width > 1:
+        return _resident_fused_row(formula, geometry, schedule, target)
     slots, inputs = row_slots(geometry, schedule), input_streams(formula, geometry)
     if schedule.width == 1:
         sizes = [(256, 4)]
@@ -103,6 +117,8 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
         inputs = input_streams(formula, geometry)
         threads = 512 if geometry.length * itemsize(formula, streams[-1]) <= CACHED_ROW_BYTES else 1024
         unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
+        if formula.family == "fused" and threads == 512:  # It needs more registers, and only one would fit.
+            threads = 256
         schedule = schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
     schedule = _looping(formula, geometry, schedule, target)
     # A split's workgroups are smaller, so their threads have the registers for more.
@@ -154,7 +170,8 @@ def _column_schedule(formula: Formula, geometry: Geometry, width: int, target: T
         if _looping(formula, geometry, alone, target) == alone:
             return alone
     lockstep = target.is_nvidia and schedule.width < width and any(it.role == "output" for it in formula.slots)
-    schedule = schedule._replace(unroll=min(8, 32 // schedule.width), lockstep=lockstep)
+    held = 16 if sum(map(len, formula.passes)) > 1 else 32  # Several reductions leave fewer registers.
+    schedule = schedule._replace(unroll=min(8, max(1, held // schedule.width)), lockstep=lockstep)
     return _looping(formula, geometry, schedule, target)
 
 

@@ -41,6 +41,7 @@ def parameter_names(kernel: Kernel) -> list[str]:
     loops, inner = kernel.loop_numbers(), 1 if kernel.schedule.column else -1
     slowest = (kernel.kept_rank, -kernel.swept_rank)
     names += [f"extent_{loop_name(loop)}" for loop in loops if loop == inner or loop not in slowest]
+    names += [f"{part}_{loop_name(loop)}" for loop in inverted_loops(kernel) for part in ("inverse", "shift")]
     for operand, access in enumerate(kernel.accesses):
         names.append(f"offset_{operand}")
         names += [f"stride_{operand}_{loop_name(loop)}" for loop in strided_loops(kernel, operand)]
@@ -50,6 +51,22 @@ def parameter_names(kernel: Kernel) -> list[str]:
 
 def loop_name(loop: int) -> str:
     return f"kept{loop}" if loop > 0 else f"swept{-loop}"
+
+
+def inverted_loops(kernel: Kernel) -> list[int]:
+    """The loops by whose extents a GPU divides with a multiplication and a shift, in a tenth of the instructions."""
+    if kernel.formula.family != "fused" or kernel.schedule.threads == 1 or kernel.wide:
+        return []
+    return [loop for loop in kernel.loop_numbers() if loop not in (kernel.kept_rank, -kernel.swept_rank)]
+
+
+def _inverse(kernel: Kernel, loop: int, extent: int) -> tuple[int, int]:
+    """The factor and the shift that divide any number below 2^31 by the loop's count of items."""
+    schedule = kernel.schedule
+    if loop == (1 if schedule.column else -1) and not schedule.flat:
+        extent = ceil_div(extent, schedule.width) if schedule.column else max(1, extent // schedule.width)
+    shift = 31 + (extent - 1).bit_length()
+    return ceil_div(1 << shift, extent), shift
 
 
 def strided_loops(kernel: Kernel, operand: int) -> list[int]:
@@ -92,6 +109,7 @@ def _geometry_parameters(kernel: Kernel, geometry: Geometry) -> dict[str, int]:
     for number in kernel.loop_numbers():
         loop, name = loops.get(number) or geometry.unit_loop(), loop_name(number)
         values[f"extent_{name}"] = loop.extent
+        values[f"inverse_{name}"], values[f"shift_{name}"] = _inverse(kernel, number, loop.extent)
         for operand, (stride, jumps) in enumerate(zip(loop.strides, loop.jumps)):
             values[f"stride_{operand}_{name}"] = stride
             values |= {f"jump_{operand}_{name}_{block}": jump for block, jump in jumps}

@@ -30,7 +30,6 @@ from .statements import Values
 
 # From a slot's number and whether it exists, to its item.
 Locate = Callable[[Value, Value], Item]
-AHEAD = 0
 
 
 def shuffle(value: Value, distance: Value, subgroup: int) -> Value:
@@ -62,6 +61,9 @@ class GpuNest(Nest):
         self.row_exists: Value | None = None
         self._exchanges = 0
         self._reduces_often = kernel.formula.family == "fused" or kernel.formula.tallies
+        # Only the first of several sweeps reads memory, so too few loads would be in flight.
+        is_swept_again = kernel.formula.revisits and self.schedule.mode == "stream" and not self.schedule.column
+        self._fetches_ahead = self._reduces_often and is_swept_again and target.kind == "cuda"
 
     def build(self) -> None:
         row, rows = (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row, self.parameter("rows")
@@ -131,8 +133,9 @@ class GpuNest(Nest):
                 if again:
                     base = start + (end - 1 - start) // stride * stride - (base - start)
                 items = self._items(base + within, run, end, count, item)
-                if AHEAD and not again and count > 1 and not self.schedule.column:
-                    self.prefetch(self._items(base + within * 2 + stride * AHEAD, run * 2, end, count // 2, item))
+                if self._fetches_ahead and not again and count > 1:
+                    ahead = base + within * 2 + stride * max(1, 4 // count)
+                    self.prefetch(self._items(ahead, run * 2, end, count // 2, item))
                 return turn([it._replace(last_use=again) for it in items], running)
 
             return self.builder.loop(start, end, stride, body, carried)

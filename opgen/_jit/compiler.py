@@ -10,7 +10,7 @@ from opgen_runtime._errors import DeviceError, InvalidArgument
 from opgen_runtime._fork import no_fork
 from opgen_runtime._launch import Choice, KernelSource
 from opgen_runtime._ops import Operators
-from opgen_runtime._plan import Geometry, Kernel, Problem, default_kernel, default_spread
+from opgen_runtime._plan import Formula, Geometry, Kernel, Problem, default_kernel, default_spread, geometry_of
 from opgen_runtime._resources import host_memory, usable_cores
 
 from .._codegen import scheduled_form
@@ -51,10 +51,17 @@ class Compiler(KernelSource):
         self._modules: dict[tuple[Kernel, Target], bytes] = {}
         self._tuning: dict[str, dict] | None = None
 
-    def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
+    def _tuned(self, formula: Formula, geometry: Geometry, target: Target) -> Choice | None:
         if self._tuning is None:
             self._tuning = read_entries()
-        if tuned := tuned_choice(self._tuning, problem.formula, geometry, targets[0]):
+        return tuned_choice(self._tuning, formula, geometry, target)
+
+    def is_tuned(self, problems: Sequence[Problem], targets: Sequence[Target]) -> bool:
+        tunable = (it for it in problems if it.formula.family != "memory")
+        return all(self._tuned(it.formula, geometry_of(it), targets[0]) for it in tunable)
+
+    def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
+        if tuned := self._tuned(problem.formula, geometry, targets[0]):
             return tuned
         kernel = default_kernel(problem.formula, geometry, targets[0])
         return Choice(kernel, default_spread(kernel, geometry, targets[0]), targets[0])

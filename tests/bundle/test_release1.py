@@ -3,6 +3,7 @@
 import json
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +15,7 @@ import opgen_runtime
 from opgen._jit import Compiler
 from opgen_runtime._devices import parse_target
 from opgen_runtime._launch import Step
-from opgen_runtime._ops import Case
+from opgen_runtime._ops import Case, Operators
 from opgen_runtime.functions import silu_mul
 
 RELEASE = Path(__file__).parents[1] / "data" / "release1"
@@ -71,7 +72,16 @@ def test_the_recipe_builds_a_bundle_for_the_same_calls(tmp_path):
 @pytest.mark.parametrize("call", dict.fromkeys((it["case"], it["target"]) for it in TUNED.values()), ids=" for ".join)
 def test_the_tuning_file_applies(call, monkeypatch):
     entries = [it for it in TUNED.values() if (it["case"], it["target"]) == call]
-    problems = Case.from_entry(entries[0]["entry"]).planned()[0].problems
     monkeypatch.setenv("OPGEN_TUNING_FILE", str(RELEASE / "tuning.json"))
+    case, device = Case.from_entry(entries[0]["entry"]), SimpleNamespace(targets=[parse_target(call[1])])
+    engine, plans = Operators(Compiler()), []
+
+    def plan_only(rule, options, inputs, outs, *others):
+        plans.append(engine._plan(rule, options, tuple(it._view for it in inputs), tuple(outs), device))
+        return outs
+
+    engine._call = plan_only
+    case.bound(engine, case.with_arrays(lambda name, view: opgen.Tensor(view, None, "nowhere")))()
+    problems = plans[0].problems
     choices = [Step(problem, Compiler(), [parse_target(call[1])]).choice for problem in problems]
     assert [it.kernel.schedule._asdict() | it.spread._asdict() for it in choices] == [it["schedule"] for it in entries]

@@ -6,7 +6,7 @@ import random
 import ml_dtypes
 import numpy as np
 
-from opgen_runtime._graph import convert, evaluate, graph_of, postorder
+from opgen_runtime._graph import convert, evaluate, graph_of, is_number, postorder
 
 EXTENTS = [0, *[1] * 4, *[2, 3, 4] * 4, *[5, 6, 8, 12] * 2, 16, 33, 64, 130]
 MAX_ELEMENTS = 20_000
@@ -153,7 +153,8 @@ def assert_within(found, bounds):
 def bounds_of(function, inputs):
     graph = graph_of(function, inputs)
     with np.errstate(all="ignore"):
-        return evaluate(graph.results, [*inputs, *graph.captured], graph.scalars)
+        arrays = [it for it in inputs if not is_number(it)]
+        return evaluate(graph.results, [*arrays, *graph.captured], graph.scalars)
 
 
 def check(function, inputs, found):

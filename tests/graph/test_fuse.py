@@ -75,6 +75,8 @@ def rotated(x, cos, sin):
         lambda x: layers.rms_norm(rotated(x, 0.6, 0.8), 1).transpose(1, 0, 2),
         lambda x: layers.swiglu(layers.rms_norm(x, 1)),
         lambda x: layers.to_float8(layers.swiglu(x)),
+        lambda x: x / x[..., :32].max(-1, keepdims=True),
+        lambda x: layers.softmax(x)[..., 1::2],
         lambda x: np.concatenate([rotated(x[..., :32], 0.6, 0.8), x[..., 32:]], -1),
         lambda x: np.concatenate([layers.softmax(x), x.mean(-1, keepdims=True)], -1),
         lambda x: (x.argmax(-1), x.std(-1), np.logaddexp.reduce(x, -1), x[..., 0] - x.min(-1)),

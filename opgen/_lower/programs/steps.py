@@ -17,7 +17,9 @@ _DIVISIONS = {"quick_divide": "quick_quotient", "divide_by": "quotient_by", "qui
 
 
 def number(dtype: str, text: str) -> Value:
-    return constant(int(text) if dtype[0] in "sub" and dtype != "bf16" else float(text), value_type(dtype))
+    value = constant(int(text) if dtype[0] in "su" or dtype == "bool" else float(text), value_type(dtype))
+    # Vulkan's drivers take `0 * x` and `0 / x` for 0, and a NaN for any number.
+    return call("opaque", value) if value.is_float and not abs(float(text)) > 0 else value
 
 
 def operation(steps: Sequence[tuple], step: tuple, values: Sequence[Value]) -> Value:

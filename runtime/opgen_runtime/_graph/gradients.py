@@ -105,9 +105,10 @@ class _Rules:
         wins = (x == self._value(it)) | np.isnan(x)
         return np.where(wins, g / over("sum", wins.astype(g.dtype)), 0)
 
-    def _scatter(self, g: Node, indices: Node, extent: int, axis: int) -> Node:
+    def _scatter(self, g: Node, indices: Node, x: Node, axis: int) -> Node:
         """Each position sums the cotangents of the indices that name it, in a fixed order."""
-        count, wrap = g.shape[axis], self._trace.wrap
+        extent, wrap = x.shape[axis], self._trace.wrap
+        count = g.size * extent // max(x.size, 1)
         if count > _FEW_INDICES and g.size * extent > _MAX_COMPARISONS:
             raise Unimplemented(
                 f"the gradient of gathering {count:,} of {extent:,} entries, as from an embedding table, is not "
@@ -117,7 +118,7 @@ class _Rules:
         if indices.dtype.kind == "i":
             at = np.where(at < 0, at + self._trace.run_time_number(extent, shapes.INDEX), at)
         shape = shapes.replaced(g.shape, axis, extent)
-        if count == 1:
+        if g.shape[axis] == 1:
             return np.where(at == wrap(shapes.positions(shape, axis)), wrap(g), 0).node  # type: ignore[attr-defined]
         hits = np.expand_dims(at, axis + 1) == np.expand_dims(wrap(shapes.positions(shape, axis)), axis)
         return np.where(hits, np.expand_dims(wrap(g), axis + 1), 0).sum(axis).node
@@ -137,10 +138,10 @@ class _Rules:
         if it.op == "cumsum":
             return [_flipped(node("cumsum", g.dtype, _flipped(g, it.detail), detail=it.detail), it.detail)]
         if it.op == "gather":
-            return [self._scatter(g, it.args[1], x.shape[it.detail], it.detail)]
+            return [self._scatter(g, it.args[1], x, it.detail)]
         if it.op == "top_k":
             axis = it.detail[0]
-            return [self._scatter(g, shapes.top_k(x, it.shape[axis], *it.detail)[1], x.shape[axis], axis)]
+            return [self._scatter(g, shapes.top_k(x, it.shape[axis], *it.detail)[1], x, axis)]
         if it.op in REDUCERS:
             return [shapes.broadcast(self._reduction(it, self._trace.wrap(g)).node, x.shape)]
         return [None if value is None else value.node for value in self._scalar(it, self._trace.wrap(g), wanted)]

@@ -68,7 +68,9 @@ def convert(x: Bounded, dtype: np.dtype) -> Bounded:
     def one(value: np.ndarray) -> np.ndarray:
         if is_float(value.dtype) and dtype.kind in "iu":
             return _to_integer(value, dtype)
-        return value.astype(held_as(dtype)).astype(dtype).astype(held_as(dtype))
+        value = value.astype(held_as(dtype))
+        is_float8 = is_narrow_float(dtype) and dtype.itemsize == 1
+        return (value.astype(np.float16) if is_float8 else value).astype(dtype).astype(held_as(dtype))
 
     if is_narrow_float(dtype) and x.value.dtype == np.float64:  # ml_dtypes rounds twice, and a kernel once.
         x = span(x.samples(), DTYPES["f32"], x.unsure, abs(x.value) * 2.0**-23 * (x.value != x.value.astype("f4")))

@@ -82,7 +82,7 @@ def _reduction(it: Node) -> Node:
     count = math.prod(x.shape[axis] for axis in axes)
     if it.op == "mean":
         total = shapes.reduced("sum", x, axes) if count else shapes.broadcast(constant(0, x.dtype), it.shape)
-        return node("divide", it.dtype, total, number(max(count - correction, 0), held_as(it.dtype)))
+        return node("divide_by", it.dtype, total, number(max(count - correction, 0), held_as(it.dtype)))
     if it.op == "logsumexp":
         return _log_sum_exp(x, axes)
     if it.op in ("argmax", "argmin"):
@@ -117,7 +117,8 @@ def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
         elif it.op == "exp" and shapes.is_below_its_maximum(it.args[0]):
             new = node("exp_nonpositive", it.dtype, *it.args)
         elif it.op == "divide":
-            by_shared = it.args[1] in shared and it.args[0] not in shared
+            is_by_number = it.args[1].op == "scalar" and it.args[0].op != "scalar"
+            by_shared = is_by_number or (it.args[1] in shared and it.args[0] not in shared)
             new = node("quick_" * (not inexact.isdisjoint(it.args)) + "divide" + "_by" * by_shared, it.dtype, *it.args)
             if by_shared and _has_an_inverse(it.args[1]):
                 inverse = node("quick_divide", it.dtype, constant(1, it.dtype), it.args[1])

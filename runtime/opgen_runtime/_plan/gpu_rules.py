@@ -54,9 +54,9 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
 def _resident_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """Each reduction costs every thread the same, however little it holds, so threads hold much and teams are small."""
     slots, most = row_slots(geometry, schedule), 64 // (schedule.width * max(1, input_streams(formula, geometry)))
-    for threads, unrolls in ((128, (2, 3, 4, 6, 8)), (256, (2, 3, 4, 6, 8)), (512, (2, 3, 4))):
+    for threads, unrolls in ((128, range(2, 9)), (256, range(2, 9)), (512, range(2, 5))):
         threads = min(threads, target.max_threads)
-        team = min(threads, max(2, _power_of_two(slots / min(4, max(most, 1)))))
+        team = min(threads, max(2, power_of_two(slots / min(4, max(most, 1)))))
         for unroll in unrolls:
             if slots <= team * unroll and unroll <= most:
                 return schedule._replace(mode="resident", threads=threads, unroll=unroll)
@@ -117,8 +117,10 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
         inputs = input_streams(formula, geometry)
         threads = 512 if geometry.length * itemsize(formula, streams[-1]) <= CACHED_ROW_BYTES else 1024
         unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
-        if formula.family == "fused" and threads == 512:  # It needs more registers, and only one would fit.
-            threads = 256
+        if formula.family == "fused" and threads == 512:  # Two workgroups must fit in the registers.
+            unroll = 2 if width * inputs > 4 else 4
+        elif formula.family == "fused" and all(it.role != "output" for it in formula.slots):
+            threads, unroll = 256, 4  # Such rows are read twice in any case.
         schedule = schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
     schedule = _looping(formula, geometry, schedule, target)
     # A split's workgroups are smaller, so their threads have the registers for more.
@@ -212,4 +214,5 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     wanted = ceil_div((2 if formula.revisits else 8) * GPU_THREADS, kept_items(geometry, schedule) * team)
     # Whoever combines the partial results reads all of a row's.
     most = team * (4 if formula.revisits else 8 if not schedule.column else 16 if team > 16 else 64)
+    most //= 2 if schedule.column and sum(map(len, formula.passes)) > 1 else 1
     return Spread(team, max(1, min(wanted, most, turns), ceil_div(turns, MAX_TURNS)))

@@ -44,7 +44,7 @@ def stable_form(reduction: Node) -> tuple[str, Node] | None:
         return ("exp_sum_below" if is_below else "exp_sum", shift.args[1]) if is_own else None
     is_second_power = term.op == "power" and (term.args[1].op, term.args[1].detail) == ("constant", "2.0")
     is_square = term.op == "square" or is_second_power or (term.op == "multiply" and term.args[0] is term.args[1])
-    if is_square and (gap := term.args[0]).op == "subtract" and (mean := gap.args[1]).op == "divide":
+    if is_square and (gap := term.args[0]).op == "subtract" and (mean := gap.args[1]).op == "divide_by":
         total, count = mean.args
         if total.op == "sum" and total.args == gap.args[:1] and count.op == "number":
             return "centred_squares", total

@@ -1,8 +1,9 @@
 """From a Graph to a Plan: which values are stored, which share a kernel, and in what order the kernels run."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
 from .expansion import expanded
+from .folding import common_length, folded, in_parts
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join
@@ -20,6 +22,8 @@ from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
 from .tasks import ORDERED, Target, Task, Tasks, Unaligned, loads_of
 
 _LONG_LINE = 1024
+# A larger plan takes too long to make several times.
+_FEW_KERNELS = 8
 
 
 class Request(NamedTuple):
@@ -86,10 +90,19 @@ def _made_with(it: Node) -> tuple[Node, ...]:
 
 
 class _Partition:
-    """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts."""
+    """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts.
+
+    `fold` has the number of rows, and the length to fold them to.
+    """
 
     def __init__(
-        self, request: Request, inputs: tuple[View, ...], outputs: tuple[View, ...], copied: set[int], splits: bool
+        self,
+        request: Request,
+        inputs: tuple[View, ...],
+        outputs: tuple[View, ...],
+        copied: set[int],
+        splits: bool = True,
+        fold: tuple[int, int] | None = None,
     ) -> None:
         self._request, self._inputs, self._outputs = request, inputs, outputs
         self._arrays = [*inputs, *outputs]
@@ -101,7 +114,7 @@ class _Partition:
         self._tasks = Tasks(self._view_of, request.strategy == "stepwise")
         self._units: list[Unit] = []
         self._makers: dict[Node, list[Unit]] = {}
-        self._group(*self._make_tasks(self._result_targets(splits)))
+        self._group(*self._make_tasks(self._result_targets(splits, fold)))
 
     @property
     def _output_numbers(self) -> range:
@@ -144,18 +157,20 @@ class _Partition:
             self._stored[owner] = self._temporary(self._view_of(owner))
         return self._stored[owner], self._view_of(owner)
 
-    def _result_targets(self, splits: bool) -> list[tuple[Node, Target]]:
+    def _result_targets(self, splits: bool, fold: tuple[int, int] | None) -> list[tuple[Node, Target]]:
         values, targets = [], []
         for result, array in zip(self._request.results, self._output_numbers):
             for place, value in enumerate(result.args if result.op == "record" else [result]):
                 view = _field(self._arrays[self._written[array]], place)
                 value = shapes.broadcast(value, view.shape)
+                value = in_parts(value, *fold) if fold else value
                 for part, walk in (
                     (_parts(value, walk_of(view)) if splits else [(value, walk_of(view))]) if view.size else ()
                 ):
                     values.append(part)
                     targets.append(Target(array, walk, view.dtype))
-        pairs = list(zip(expanded(values, selects=self._request.strategy != "stepwise"), targets))
+        values = expanded(values, selects=self._request.strategy != "stepwise")
+        pairs = list(zip(folded(values, *fold) if fold else values, targets))
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
         in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
         for value, target in list(pairs):  # A scan or a top-k writes straight into its output.
@@ -306,20 +321,32 @@ def _breaks_vectors(join: Node) -> bool:
     return join.detail == len(join.shape) - 1 and sum(extents) >= _LONG_LINE and math.gcd(*extents) < 4
 
 
+def _fewest_kernels(attempt: Callable[..., _Partition], request: Request) -> Plan:
+    """Two other forms of the graph may save a kernel: results not stored by parts, and rows folded to one length."""
+    plans = [attempt().plan()]
+    if request.strategy == "stepwise" or not 1 < len(plans[0].problems) <= _FEW_KERNELS:
+        return plans[0]
+    joins = [it for it in postorder(request.results) if it.op == "concatenate"]
+    if joins and not any(map(_breaks_vectors, joins)):
+        plans.append(attempt(splits=False).plan())
+    sweeps = [it for it in plans[0].problems if it.formula.passes]
+    if sweeps and len(sweeps[0].shape) - 1 in sweeps[0].reduced:
+        rows = math.prod(extent for axis, extent in enumerate(sweeps[0].shape) if axis not in sweeps[0].reduced)
+        sizes = [math.prod(it.shape) for it in plans[0].problems]
+        if length := common_length([size // rows for size in sizes if size % rows == 0]):
+            plans.append(attempt(fold=(rows, length)).plan())
+    return min(plans, key=lambda it: len(it.problems))
+
+
 def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     """The rule of a fused function."""
     given = [out or layout for out, layout in zip(outs, request.layouts or outs)]
     outputs = tuple(_output(result, out, inputs) for result, out in zip(request.results, given))
     copied = {place for place, view in enumerate(inputs) if view.blocks}
     following = STRATEGIES[STRATEGIES.index(request.strategy) + 1 :]
-    joins = [it for it in postorder(request.results) if it.op == "concatenate"]
     while True:
         try:
-            plan = _Partition(request, inputs, outputs, copied, splits=True).plan()
-            if following and len(plan.problems) > 1 and joins and not any(map(_breaks_vectors, joins)):
-                # Choosing among the parts keeps the rows whole, so that it may save a kernel.
-                whole = _Partition(request, inputs, outputs, copied, splits=False).plan()
-                plan = whole if len(whole.problems) < len(plan.problems) else plan
+            plan = _fewest_kernels(functools.partial(_Partition, request, inputs, outputs, copied), request)
             return plan._replace(fallback=request._replace(strategy=following[0]) if following else None)
         except Unaligned as error:
             copied.add(error.args[0].detail[0])

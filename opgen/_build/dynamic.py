@@ -1,18 +1,16 @@
 """What an entry needs beside its own kernels, to serve every other extent at the same ranks."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from opgen_runtime._arrays import DTYPES, Shape, View, dtype_name, is_float, shape_text, tag_of
+from opgen_runtime._arrays import DTYPES, Shape, View, dtype_name, shape_text, tag_of
 from opgen_runtime._bundle import Entry
 from opgen_runtime._errors import InvalidArgument, Unimplemented
-from opgen_runtime._graph import Node, constant, graph_of, held_as, input_node, node, postorder, shapes
-from opgen_runtime._launch import make_plan
+from opgen_runtime._graph import Node, graph_of, postorder
 from opgen_runtime._ops import Case, parse_shape, undecorated
-from opgen_runtime._plan import K, Problem, Request, partition
+from opgen_runtime._plan import K, Problem
 
 from . import patterns
 
@@ -84,31 +82,6 @@ def instances(entry: Entry) -> list[Entry]:
 
 def graph_nodes(case: Case) -> list[Node]:
     return list(postorder(graph_of(undecorated(case.arguments["function"]), case.arguments["inputs"]).results))
-
-
-@functools.cache
-def _spare_problems(kind: str, averages: bool) -> list[Problem]:
-    dtype, shape = DTYPES[kind], (2, 3)
-    x, wide = input_node(0, dtype, shape), input_node(1, held_as(dtype), shape)
-    # A reshape that strides cannot follow copies first. A sum of nothing is a number, and the rest of a slice's
-    # gradient is zeros. The gradient of a broadcast along an extent of 1 has no sum, as it will at other extents.
-    sources = [x, node("positive", dtype, wide)][: 1 + (wide.dtype != dtype)]
-    results = [shapes.reshape(shapes.transpose(it, (1, 0)), (6,)) for it in sources] + sources
-    results += [shapes.broadcast(node("scalar", dtype, detail=0), shape)]
-    if is_float(dtype):
-        results += [shapes.broadcast(constant(0, held_as(dtype)), shape), shapes.reduced("sum", wide, (0,))]
-    if averages:
-        results += [shapes.reduced("mean", shapes.along(x, 0, range(0)), (0,))]
-    views = tuple(View(shape, it.dtype, (3 * it.dtype.itemsize, it.dtype.itemsize)) for it in (x, wide))
-    requests = (Request((it,), strategy="stepwise") for it in results)
-    return [it for request in requests for it in make_plan(partition, request, views, (None,)).problems]
-
-
-def spare_problems(nodes: Sequence[Node]) -> Iterator[Problem]:
-    """Steps that a stepwise plan has only at certain extents."""
-    averaged = {it.dtype for it in nodes if it.op == "mean"}
-    for dtype in dict.fromkeys(it.dtype for it in nodes if it.op != "record"):
-        yield from _spare_problems(dtype_name(dtype), dtype in averaged)
 
 
 def built_in_entries(problem: Problem) -> Iterator[tuple[Entry, bool]]:

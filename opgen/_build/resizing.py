@@ -9,7 +9,6 @@ import math
 from collections.abc import Collection, Iterator
 
 from opgen_runtime._arrays import Shape, View
-from opgen_runtime._graph import shapes
 from opgen_runtime._plan import Problem, Slot, band_for, geometry_of, is_worth_a_tally
 
 from .ladder import LENGTHS, LONG
@@ -17,6 +16,10 @@ from .ladder import LENGTHS, LONG
 _SMALL, _MEDIUM, _LARGE, _LARGEST = 2**11, 2**22, 2**26, 2**28
 # Distances are shortened by multiples of this, which keeps every alignment and lets witnesses be small.
 _PERIOD = 64
+
+
+def _replaced(items: Shape, axis: int, item: int) -> Shape:
+    return (*items[:axis], item, *items[axis + 1 :])
 
 
 def _shortened(distance: int) -> int:
@@ -65,9 +68,9 @@ def unfolded(problem: Problem, has_unit_axis: bool) -> Problem:
         axis, moving = last, [True, False]
     else:
         return problem
-    shape = shapes.replaced(problem.shape, axis, 2)
+    shape = _replaced(problem.shape, axis, 2)
     views = [
-        view._replace(shape=shape, strides=shapes.replaced(view.strides, axis, _span(view) * moves))
+        view._replace(shape=shape, strides=_replaced(view.strides, axis, _span(view) * moves))
         for view, moves in zip(problem.views, moving)
     ]
     return problem._replace(shape=shape, views=tuple(views))
@@ -123,8 +126,7 @@ def _about(shape: Shape, total: int, axes: Collection[int]) -> Shape:
 
 
 def _along(problem: Problem, free: Collection[int], axis: int, length: int, total: int) -> Shape:
-    shape = (*problem.shape[:axis], length, *problem.shape[axis + 1 :])
-    return _about(shape, total, [it for it in free if it != axis])
+    return _about(_replaced(problem.shape, axis, length), total, [it for it in free if it != axis])
 
 
 def _ladder_shapes(problem: Problem, free: Collection[int]) -> Iterator[Shape]:

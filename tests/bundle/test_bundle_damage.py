@@ -102,7 +102,7 @@ def test_any_changed_member_is_refused_before_code_is_loaded(bundle, monkeypatch
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"format": 3}, "has bundle format 3, but opgen .* reads format 1"),
+        ({"format": 3}, "has bundle format 3, but opgen .* reads formats up to 2"),
         ({"iree": "3.99.0"}, "compiled by IREE 3.99.0"),
         ({"formulas": [{"family": 1}]}, "damaged"),
         ({"targets": 7}, "damaged"),

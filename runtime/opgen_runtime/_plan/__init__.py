@@ -47,6 +47,7 @@ from .problems import (
     problem,
 )
 from .rules import check_reach, default_kernel, default_schedule, default_spread
+from .spares import spare_problems
 from .tallies import band_for, is_worth_a_tally
 from .top_k_rules import BLOCK_LOADS
 from .traffic import Spread
@@ -107,6 +108,7 @@ __all__ = [
     "row_slots",
     "scalar_encoder",
     "scalar_words",
+    "spare_problems",
     "strided_loops",
     "top_k_problems",
     "uses_table",

@@ -229,7 +229,7 @@ class Selection:
         twins = {it.formula: it.shape for plan in (other.plans() if other else ()) for it in plan.problems}
         for strategy, plan in zip(STRATEGIES, case.plans(), strict=True):
             is_stepwise = plan.fallback is None
-            for problem in [*plan.problems, *spare_problems(nodes if is_stepwise else ())]:
+            for problem in [*plan.problems, *(spare_problems(nodes, plan.problems) if is_stepwise else ())]:
                 for entry, matters in dynamic.built_in_entries(problem):
                     self._add(Request(request.where, entry, request.variants if matters else dict.fromkeys(KINDS, 0)))
                 if problem.formula.family == "fused" and not problem.formula.tallies:

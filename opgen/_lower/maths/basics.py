@@ -43,9 +43,13 @@ def fma(target: Target | None, a: Value, b: Value, c: Value) -> Value:
     return elementwise("fma", (a, b, c), a.type)
 
 
+_HIDING = ("opaque", "product", "quotient", "quick_quotient", "quotient_by", "quick_quotient_by")
+
+
 def opaque(target: Target | None, value: Value) -> Value:
     """The value, hidden from Vulkan's drivers, which would otherwise simplify `(a + b) - a` to `b`."""
-    if target is not None and target.kind != "vulkan":
+    # Hiding it twice would cancel.
+    if (target is not None and target.kind != "vulkan") or (value.op == "call" and value.attr in _HIDING):
         return value
     bits = f"u{value.bits}"
     return (value.reinterpret(bits) ^ parameter("zero", bits)).reinterpret(value.type)

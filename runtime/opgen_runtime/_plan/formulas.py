@@ -9,17 +9,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._arrays import View, dtype_name
-from .._graph import Node, held_as, postorder
+from .._graph import Node, constant_value, held_as, postorder
 from .groups import Group
 from .problems import POSITION, Binding, Lookup, Operand, Problem, Role, Scalar, problem
 from .strides import Walk, common_axes, strides_over
-from .tasks import Target, cost_of
+from .tasks import NUMBERS, Target, cost_of
 
 _LIGHT_COST = 4
 
 
 class _Statement:
-    """`apart` repeats a load for each use, so that the steps do not show whether two happen to be equal."""
+    """`apart` repeats a load for each use, so that the steps do not show whether two happen to be equal.
+
+    It also gives constants at run time, unless knowing them changes the result, so that fewer kernels serve all steps.
+    """
 
     def __init__(self, values: Sequence[Node], apart: bool) -> None:
         self.steps: list[tuple] = []
@@ -27,7 +30,8 @@ class _Statement:
         self.scalars: list[Scalar] = []
         self.numbers: dict[Node, int] = {}
         # Equal extents are an accident too.
-        self._repeated = ("number", "load") if apart else ("number",)
+        self._repeated = (*NUMBERS, "load") if apart else ("number",)
+        self._fixed = {it.args[1] for it in postorder(values) if it.op == "power"} if apart else None
         for it in postorder(values):
             if it.op not in self._repeated:
                 self.numbers[it] = self._step(it)
@@ -41,8 +45,9 @@ class _Statement:
             op = "position" if it.detail[0].op == "iota" else "lookup" if args else "input"
             args.insert(0, f"x{len(self.loads)}")
             self.loads.append(it)
-        elif op in ("scalar", "number"):
-            value = {"argument" if op == "scalar" else "value": it.detail}
+        elif op in ("scalar", "number") or (op == "constant" and self._fixed is not None and it not in self._fixed):
+            given = constant_value(it) if op == "constant" else it.detail
+            value = {"argument" if op == "scalar" else "value": given}
             op, args = "scalar", [f"k{len(self.scalars)}"]
             self.scalars.append(Scalar(args[0], dtype_name(held_as(it.dtype)), **value))
         self.steps.append((op, dtype_name(it.dtype), *(args or [it.detail])))

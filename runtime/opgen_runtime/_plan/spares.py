@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .._arrays import dense, is_float
-from .._graph import Node, constant, held_as, input_node, node, shapes
+from .._graph import Node, held_as, input_node, node, shapes
 from .partition import Request, partition
 from .problems import Problem
 
 _SHAPE = (2, 3)
+_DIVISIONS = ("divide", "divide_by", "quick_divide", "quick_divide_by")
 
 
 @functools.cache
@@ -19,10 +20,12 @@ def _spares(dtype: np.dtype, averages: bool) -> list[Problem]:
     sources = [x, node("positive", dtype, wide)][: 1 + (wide.dtype != dtype)]
     # A reshape that strides cannot follow copies first, and a sum of nothing is a number.
     results = [*sources, *(shapes.reshape(shapes.transpose(it, (1, 0)), (it.size,)) for it in sources)]
-    results.append(shapes.broadcast(node("scalar", dtype, detail=0), _SHAPE))
+    number, wide_number = (node("scalar", it.dtype, detail=0) for it in (x, wide))
+    results += [shapes.broadcast(it, _SHAPE) for it in (number, node("astype", dtype, wide_number))]
     if is_float(dtype):
-        # A gradient has no zeros beside a slice that is whole, and no sum for a broadcast along an extent of 1.
-        results += [shapes.broadcast(constant(0, wide.dtype), _SHAPE), shapes.reduced("sum", wide, (0,))]
+        # A gradient takes other steps through a broadcast along an extent of 1.
+        results += [shapes.reduced("sum", wide, (0,)), node("divide", wide.dtype, wide_number, wide)]
+        results += [node(op, wide.dtype, wide, wide) for op in ("add", "multiply", "divide")]
     if averages:
         results.append(shapes.reduced("mean", shapes.along(x, 0, range(0)), (0,)))
     views = tuple(dense(_SHAPE, it.dtype) for it in (x, wide))
@@ -30,7 +33,17 @@ def _spares(dtype: np.dtype, averages: bool) -> list[Problem]:
     return [it for plan in plans for it in plan.problems]
 
 
-def spare_problems(nodes: Sequence[Node]) -> Iterator[Problem]:
+def _respelled(problem: Problem) -> Iterator[Problem]:
+    """Whether a division takes a quicker way depends on the steps around it."""
+    steps, *others = problem.formula.options if problem.formula.family == "fused" else ((),)
+    for op in _DIVISIONS if steps and steps[-1][0] in _DIVISIONS else ():
+        options = ((*steps[:-1], (op, *steps[-1][1:])), *others)
+        yield problem._replace(formula=problem.formula._replace(options=options))
+
+
+def spare_problems(nodes: Sequence[Node], own: Sequence[Problem]) -> list[Problem]:
+    """For a graph of these nodes, whose stepwise plan has the problems `own`."""
     averaged = {it.dtype for it in nodes if it.op == "mean"}
-    for dtype in dict.fromkeys(it.dtype for it in nodes if it.op != "record"):
-        yield from _spares(dtype, dtype in averaged)
+    dtypes = dict.fromkeys(it.dtype for it in nodes if it.op != "record")
+    spares = [it for dtype in dtypes for it in _spares(dtype, dtype in averaged)]
+    return spares + [it for problem in (*own, *spares) for it in _respelled(problem)]

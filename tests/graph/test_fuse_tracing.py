@@ -52,7 +52,20 @@ def array_changed_after_use(x):
     return y + steps
 
 
+def total_in_a_real_array(x):
+    total, y = np.zeros(8), np.empty(x.shape, x.dtype)
+    total += x[0, 0]
+    y[:] = np.asarray(x, np.float32)
+    return total, y, np.array([x.sum(), x.max()])
+
+
+def looked_up(at, table=ROW):
+    return table[at] + X[0, 0, at]
+
+
 FUNCTIONS = [
+    total_in_a_real_array,
+    lambda x: (looked_up(x.argmax(-1)), np.take(X, x.argmin(0), 1), np.linspace(0, 1, 8)[x.argmax(-1)]),
     lambda x: (x.sum(), x.sum((0, -1), keepdims=True), np.sum(x > 0, 1), x.sum(0, where=x > 0, initial=2)),
     lambda x: (x.mean(1), np.mean(x > 0), x.mean(-1, np.float64), x.mean(0, where=x > -2)),
     lambda x: (x.var(1, ddof=1), np.std(x, (0, 2)), x.astype(np.int16).var()),
@@ -131,12 +144,6 @@ def test_reductions_have_numpys_types(dtype):
         assert graph_of(functools.partial(function, axis=1), [x]).results[0].dtype == function(x, axis=1).dtype
 
 
-def total_in_a_real_array(x):
-    total = np.zeros(8)
-    total += x[0, 0]
-    return total
-
-
 @pytest.mark.parametrize(
     "function, error, cause",
     [
@@ -152,9 +159,9 @@ def total_in_a_real_array(x):
         (lambda x: np.split(x, 3), opgen.InvalidArgument, "equal parts"),
         (lambda x: np.concatenate([x, x[0]]), opgen.InvalidArgument, "cannot be joined"),
         (lambda x: x if x.sum() > 0 else -x, opgen.InvalidArgument, "np.where"),
-        (lambda x: np.array([x, x]), opgen.InvalidArgument, "traced once"),
+        (lambda x: float(x.sum()), opgen.InvalidArgument, "traced once"),
         (lambda x: x.softmax(-1), opgen.InvalidArgument, "NumPy's arrays"),
-        (total_in_a_real_array, opgen.InvalidArgument, "zeros_like"),
+        (lambda x: ROW.copy().__iadd__(x[0, 0]), opgen.InvalidArgument, "zeros_like"),
         (mutated(lambda y: y[0].__iadd__(y)), opgen.InvalidArgument, "does not store the shape"),
         (mutated(lambda y: np.broadcast_to(y, y.shape).fill(0)), opgen.InvalidArgument, "read-only"),
         (mutated(lambda y: y.reshape(-1).fill(0)), opgen.Unimplemented, "share memory"),

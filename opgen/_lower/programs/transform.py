@@ -50,4 +50,5 @@ def reduce(program: Program) -> None:
     term = ufuncs.held(_values(program)[number], dtype).to(value_type(dtype))
     if term.type == "bool":
         op = "min" if op in ("all", "min") else "max"
-    program.store("y0", lowered.reduced_value(*program.reduce(*lowered.plain_reduction(op, term)), term.type))
+    (total,) = program.reduce(*lowered.plain_reduction(op, term))
+    program.store("y0", lowered.reduced_value(total, term.type))

@@ -46,7 +46,7 @@ from .tracing import (
     trace,
     trace_arrays,
 )
-from .trees import flattened, nested
+from .trees import flattened, leaves_of, nested
 from .writing import write
 
 __all__ = [
@@ -89,6 +89,7 @@ __all__ = [
     "is_constant",
     "is_number",
     "is_traced",
+    "leaves_of",
     "nested",
     "node",
     "number_key",

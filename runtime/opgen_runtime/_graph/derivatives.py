@@ -9,21 +9,16 @@ from .arguments import integers
 from .gradients import gradients
 from .nodes import Node, constant, node, rebuilt
 from .recorder import Trace, Value
-from .trees import flattened, nested
+from .trees import flattened, leaves_of, nested
 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, Value) and is_float(value.node.dtype)
 
 
-def _leaves(tree: Any) -> list:
-    flattened(tree, leaves := [])
-    return leaves
-
-
 def _seeds(trace: Trace, dy: Any, results: Sequence[Node | None]) -> list[tuple[Node, Node]]:
     """Each result that has a cotangent, with that."""
-    given, floats = _leaves(dy), [it for it in results if it is not None and is_float(it.dtype)]
+    given, floats = leaves_of(dy), [it for it in results if it is not None and is_float(it.dtype)]
     if len(given) not in (len(results), len(floats)):
         raise InvalidArgument(f"dy needs an array for each of the function's {len(results)} results, not {len(given)}")
     pairs = []
@@ -50,7 +45,7 @@ class Derivative(NamedTuple):
 
     def _places(self, arguments: Sequence[Any]) -> list[int]:
         if self.argnums is None:
-            places = [place for place, it in enumerate(arguments) if any(map(_is_float, _leaves(it)))]
+            places = [place for place, it in enumerate(arguments) if any(map(_is_float, leaves_of(it)))]
             if not places:
                 raise InvalidArgument(
                     "no positional argument is an array of floats, so there is nothing to differentiate"
@@ -60,27 +55,27 @@ class Derivative(NamedTuple):
         for place in places:
             if not -len(arguments) <= place < len(arguments):
                 raise InvalidArgument(f"argnums names argument {place}, but the call has {len(arguments)}")
-            if not any(map(_is_float, _leaves(value := arguments[place]))):
+            if not any(map(_is_float, leaves_of(value := arguments[place]))):
                 kind = f"has type {dtype_name(value.node.dtype)}" if isinstance(value, Value) else "is not an array"
                 raise InvalidArgument(f"argument {place} {kind}; only an array of floats has a gradient")
         return [place % len(arguments) for place in places]
 
-    def __call__(self, function: Callable, /, *given: Any, **keywords: Any) -> Any:
+    def apply(self, function: Callable, /, *given: Any, **keywords: Any) -> Any:
         if not given:
             raise InvalidArgument("the call needs positional arrays" + ", after dy" * (not self.with_value))
         dy, *arguments = (None, *given) if self.with_value else given
         places = self._places(arguments)
-        trace: Trace = next(it.trace for it in _leaves(arguments) if isinstance(it, Value))
+        trace: Trace = next(it.trace for it in leaves_of(arguments) if isinstance(it, Value))
         # A variable stands apart from every other use of the same array.
         marked = {}
         for place in set(places):
-            structure = flattened(arguments[place], leaves := [])
+            structure, leaves = flattened(arguments[place], []), leaves_of(arguments[place])
             own = [node("variable", it.dtype, it.node, detail=object()) if _is_float(it) else None for it in leaves]
             arguments[place] = nested(
                 structure, (it if new is None else trace.wrap(new) for it, new in zip(leaves, own))
             )
             marked[place] = structure, own
-        results = [None if it is None else trace.node(it) for it in _leaves(function(*arguments, **keywords))]
+        results = [None if it is None else trace.node(it) for it in leaves_of(function(*arguments, **keywords))]
         if self.with_value:
             value = results[0] if len(results) == 1 else None
             if value is None or value.shape or not is_float(value.dtype):
@@ -97,7 +92,7 @@ class Derivative(NamedTuple):
         found_nodes = gradients(trace, [result for result, _ in pairs], [seed for _, seed in pairs], variables)
         nodes = [*found_nodes, *(result for result, _ in pairs[: self.with_value])]
         values = [trace.wrap(it) for it in rebuilt(nodes, lambda it: it.args[0] if it in variables else it)]
-        by_variable = dict(zip(variables, values))
+        by_variable: dict[Node | None, Any] = dict(zip(variables, values))
         each = tuple(nested(marked[place][0], map(by_variable.get, marked[place][1])) for place in places)
         result = each[0] if isinstance(self.argnums, int) else each
         return (values[-1], result) if self.with_value else result

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InvalidArgument
 from .composites import COMPOSITE_UFUNCS, COMPOSITES
 from .indexing import GATHERS
 from .promotion import not_elementwise, numpy_dtype, unsupported
 from .rearranging import REARRANGEMENTS
-from .recorder import Trace, Value
+from .recorder import NoValue, Trace, Value
 from .reductions import REDUCTIONS, accumulate, reduce
 
 ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS
@@ -41,7 +40,7 @@ def _into(out: Any, result: Any) -> Any:
     if out is None:
         return result
     if not isinstance(out, Value):
-        raise InvalidArgument(
+        raise NoValue(
             "the function writes a traced value into a real array. Write total = total + x for total += x, "
             "or make the array from a traced one, as np.zeros_like(x) does"
         )

@@ -75,7 +75,7 @@ def _best(it: Node, x: Bounded) -> Bounded:
 
     at, unsure = order(x.value), x.unsure.any(axis, keepdims=True)
     if it.op == "top_k":
-        return Bounded(*(first(np.take_along_axis(part, order(part), axis)) for part in x[:3]), unsure)
+        return Bounded._make([*(first(np.take_along_axis(part, order(part), axis)) for part in x[:3]), unsure])
     low, high = (np.moveaxis(np.take_along_axis(part, at, axis), axis, -1) for part in (x.low, x.high))
     near = (low[..., :-1] <= high[..., 1:] if largest else high[..., :-1] >= low[..., 1:]) & (low < high).any(
         -1, keepdims=True
@@ -122,7 +122,7 @@ def _multiplied(x: Bounded, unsure: np.ndarray) -> Bounded:
 
 def _reduced(op: str, x: Bounded, correction: float) -> Bounded:
     """Along the last axis."""
-    dtype, unsure = x.value.dtype, x.unsure.any(-1, keepdims=True)
+    dtype, unsure = x.value.dtype, np.asarray(x.unsure.any(-1, keepdims=True))
     if op in ("argmax", "argmin"):
         return _located(x, op == "argmax")
     if op in ("max", "min"):

@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable
 from types import (
     BuiltinFunctionType,
     CellType,
+    EllipsisType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    NoneType,
+    NotImplementedType,
     SimpleNamespace,
 )
 from typing import Any
@@ -26,7 +29,21 @@ _MAX_CHECKS = 2000
 _HEAP_TYPE = 1 << 9
 _UNSET = object()
 
-_CONSTANTS = (type(None), type(...), int, float, bool, complex, str, bytes, range, np.number, np.bool_, enum.Enum)
+_CONSTANTS = (
+    NoneType,
+    EllipsisType,
+    NotImplementedType,
+    int,
+    float,
+    bool,
+    complex,
+    str,
+    bytes,
+    range,
+    np.number,
+    np.bool_,
+    enum.Enum,
+)
 _CONTAINERS = (list, set, deque, dict, OrderedDict, defaultdict)
 # What these packages offer depends on its arguments alone, but for the names below.
 _PURE_PACKAGES = (
@@ -39,8 +56,11 @@ _PURE_PACKAGES = (
     "itertools",
     "functools",
     "_functools",
+    "builtins",
+    "typing",
+    "opgen",
+    "opgen_runtime",
 )
-_PURE_PACKAGES += ("builtins", "typing", "opgen", "opgen_runtime")
 _IMPURE_NAMES = {
     *("random", "geterr", "get_printoptions", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "stats"),
     *("eval", "exec", "globals", "locals", "vars", "dir", "getattr", "hasattr", "open", "input", "id", "__import__"),
@@ -100,6 +120,14 @@ def _contents(array: np.ndarray) -> tuple:
 
 def _is_pure_package(name: Any) -> bool:
     return isinstance(name, str) and name.partition(".")[0] in _PURE_PACKAGES and not name.startswith("numpy.random")
+
+
+def is_pure(function: Any) -> bool:
+    """A wrapper may carry the module name of what it wraps, and one that functools made holds the user's code."""
+    if type(function) is not FunctionType:
+        return _is_pure_package(getattr(function, "__module__", None))
+    home = function.__globals__.get("__name__")
+    return _is_pure_package(home) and not (home == "functools" and function.__closure__)
 
 
 class Guard:
@@ -189,11 +217,12 @@ class Guard:
         """Only an object whose whole state is in Python can be watched."""
         for kind in type(value).__mro__:
             is_python = any(isinstance(it, FunctionType) for it in vars(kind).values()) or "__dict__" in vars(kind)
-            is_python = (is_python or "__slots__" in vars(kind)) and kind.__flags__ & _HEAP_TYPE
+            is_python = (is_python or "__slots__" in vars(kind)) and bool(kind.__flags__ & _HEAP_TYPE)
             is_empty = kind.__flags__ & _HEAP_TYPE and set(vars(kind)) <= {"__module__", "__doc__", "__annotations__"}
             if not (is_python or is_empty or kind in (object, SimpleNamespace, tuple, frozenset, *_CONTAINERS)):
                 raise Unguardable
-        if hasattr(type(value), "__dlpack__"):
+        is_foreign = is_pure(type(value)) and type(value) not in (tuple, frozenset, *_CONTAINERS)
+        if is_foreign or hasattr(type(value), "__dlpack__"):
             raise Unguardable
         if isinstance(value, tuple | frozenset):
             self._pending += value
@@ -208,7 +237,7 @@ class Guard:
             self._pending.append(value.__self__)
         elif isinstance(value, np.ufunc) and all("O" in it for it in value.types):  # From np.frompyfunc.
             raise Unguardable
-        elif isinstance(value, np.ufunc) or _is_pure_package(getattr(value, "__module__", None)):
+        elif isinstance(value, np.ufunc) or is_pure(value):
             if getattr(value, "__name__", "") in _IMPURE_NAMES:
                 raise Unguardable
         elif isinstance(value, FunctionType):

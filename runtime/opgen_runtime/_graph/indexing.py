@@ -76,7 +76,7 @@ def _indices(trace: Trace, value: Any) -> Node:
 
 def _counts_along(array: Any, extent: int, shape: Shape) -> int | None:
     """The axis of `shape` that a real array numbers from end to end, as `np.arange(n)` does."""
-    if type(array) not in (np.ndarray, range) or np.size(array) != extent or extent not in np.shape(array):
+    if not issubclass(type(array), np.ndarray | range) or np.size(array) != extent or extent not in np.shape(array):
         return None
     axis = len(shape) - np.ndim(array) + np.shape(array).index(extent)
     return axis if shape[axis] == extent and np.array_equal(np.ravel(array), np.arange(extent)) else None

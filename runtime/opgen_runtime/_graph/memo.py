@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ _MAX_TRACES = 512
 _traces: dict[tuple, tuple[Guard | None, Any]] = {}
 
 
-def number_key(value: Any) -> Hashable:
+def number_key(value: Any) -> Any:
     """Unlike the number, it tells 1 from 1.0 and 0.0 from -0.0, and equals itself for a NaN."""
     if type(value) is float:
         return value.hex()

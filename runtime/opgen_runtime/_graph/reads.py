@@ -33,7 +33,7 @@ def _only_writes(following: Sequence[dis.Instruction]) -> bool:
 @functools.lru_cache(maxsize=2**10)
 def reads_of(code: CodeType) -> Reads:
     steps = list(dis.get_instructions(code))
-    global_names, cells, attributes, imports = set(), set(), set(), False
+    global_names, cells, attributes, imports = set[str](), set[str](), set[str](), False
     for place, step in enumerate(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") or (step.opname.startswith("LOAD") and "DEREF" in step.opname):
             if not _only_writes(steps[place + 1 : place + 12]):

@@ -11,7 +11,7 @@ from .._arrays import Shape, shape_text
 from .._errors import InvalidArgument
 from . import shapes
 from .arguments import axes_of, axis_of, integer, integers, shape_of, spread
-from .nodes import Node, check_element_type
+from .nodes import Node, check_element_type, common_shape
 from .promotion import numpy_dtype, promoted, unsupported
 from .recorder import Trace, Value
 
@@ -88,7 +88,7 @@ def _broadcast_to(trace: Trace, array: Any, shape: Any, subok: bool = False) -> 
 
 def _broadcast_arrays(trace: Trace, *args: Any, subok: bool = False) -> Any:
     arrays = [_own(trace, it) for it in args]
-    return tuple(_broadcast_to(trace, it, shapes.common_shape(it.shape for it in arrays)) for it in arrays)
+    return tuple(_broadcast_to(trace, it, common_shape(it.shape for it in arrays)) for it in arrays)
 
 
 def _along(x: Any, axis: int, part: Any) -> Any:

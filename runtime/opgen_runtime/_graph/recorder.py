@@ -38,6 +38,10 @@ def input_node(position: int, dtype: np.dtype, shape: tuple[int, ...] = ()) -> N
     return node("record", dtype, *parts)
 
 
+class NoValue(InvalidArgument):
+    """A function asked for the contents of a traced value."""
+
+
 class Value:
     """What belongs to a trace. `Traced` adds NumPy's interface."""
 

@@ -70,7 +70,7 @@ def reduce(
 ) -> Any:
     x = _array(trace, array, dtype)
     if x.dtype == BOOL:
-        ufunc = {np.bitwise_or: np.logical_or, np.bitwise_and: np.logical_and}.get(ufunc, ufunc)
+        ufunc = np.logical_or if ufunc is np.bitwise_or else np.logical_and if ufunc is np.bitwise_and else ufunc
     if ufunc not in _UFUNCS:
         raise unsupported(f"np.{ufunc.__name__}.reduce")
     (op, identity), axes = _UFUNCS[ufunc], _axes(x, axis)

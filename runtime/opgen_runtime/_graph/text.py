@@ -17,6 +17,7 @@ from .._arrays import DTYPES, parse_dtype
 from .._errors import InvalidArgument, OpgenError, suggestion
 from . import reductions, shapes
 from .arguments import axis_of, integer
+from .composites import COMPOSITE_UFUNCS
 from .dispatch import FUNCTIONS, METHODS, ON_ARRAYS
 from .nodes import constant
 from .operations import OPERATIONS, SYNONYMS
@@ -66,8 +67,9 @@ def _top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple:
 _TYPES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
 _CONSTANTS = {"inf": np.inf, "nan": np.nan, "pi": np.pi, "e": np.e, **_TYPES}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in (*OPERATIONS, *SYNONYMS, "where", "abs", "divmod") if hasattr(np, name)},
-    **{function.__name__: function for function in (*FUNCTIONS, np.ldexp, np.logaddexp2)},
+    **{name: getattr(np, name) for name in (*OPERATIONS, *SYNONYMS, "where", "abs") if hasattr(np, name)},
+    **{function.__name__: function for function in FUNCTIONS},
+    **{ufunc.__name__: ufunc for ufunc in COMPOSITE_UFUNCS},
     **{name: lambda x, name=name: x.trace.apply(np.tanh, x, op=name) for name in ("erf", "expit")},
     "view": lambda x, dtype: x.view(parse_dtype(dtype)),
     "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),

@@ -12,7 +12,7 @@ from .dispatch import METHODS, call_function, call_ufunc
 from .indexing import assign_items, items
 from .nodes import Node, common_shape, node
 from .promotion import BOOL, converted, not_elementwise, numpy_dtype, remembered_operation, unsupported
-from .recorder import Trace, Value
+from .recorder import NoValue, Trace, Value
 from .shapes import broadcast
 
 _OPERATORS = {
@@ -183,8 +183,8 @@ class Traced(Value):
     def _no_number(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NoValue(
             "the function turns a traced value into a number or a real array, but it is traced once for all "
-            "elements. Write np.exp(x) for math.exp(x), x.astype(np.float32) for float(x) or np.float32(x), x for "
-            "np.asarray(x), and np.where for a table; fuse can also index a table that is one of its arguments"
+            "elements. Write np.exp(x) for math.exp(x), x.astype(np.float32) for float(x) or np.float32(x), and "
+            "np.where for a table; fuse can also index a table that is one of its arguments"
         )
 
     def _no_product(self, *arguments: Any) -> NoReturn:
@@ -205,10 +205,6 @@ class Traced(Value):
 
     def __repr__(self) -> str:
         return f"<traced {shape_text(self.node.shape) + ' ' if self.node.shape else ''}{dtype_name(self.dtype)}>"
-
-
-class NoValue(InvalidArgument):
-    """A function asked for the contents of a traced value."""
 
 
 class NotNumpy(InvalidArgument, AttributeError):

@@ -13,7 +13,8 @@ from . import shapes
 from .memo import number_key, remembered
 from .nodes import Node
 from .promotion import Term, number_as, promoted
-from .recorder import Trace, Value, input_node
+from .recorder import NoValue, Trace, Value, input_node
+from .substitutes import with_substitutes
 from .tracer import Traced
 from .trees import Structure, flattened, nested
 
@@ -154,10 +155,18 @@ def stand_in(trace: Trace, value: Any) -> Any:
 
 def trace_arrays(function: Callable, structure: Structure, leaves: Sequence[Any], is_kept: bool = False) -> Graph:
     """`structure` nests the leaves as a pair of positional arguments and keywords. Arrays are given as input nodes."""
-    trace = Trace(Traced, [], sum(type(it) is Node for it in leaves), is_kept)
-    arguments, keywords = nested(structure, (stand_in(trace, it) for it in leaves))
+
+    def attempt(substitutes: bool) -> tuple[Trace, Any]:
+        trace = Trace(Traced, [], sum(type(it) is Node for it in leaves), is_kept)
+        arguments, keywords = nested(structure, (stand_in(trace, it) for it in leaves))
+        return trace, _call(trace, with_substitutes(function, trace) if substitutes else function, arguments, keywords)
+
+    try:
+        trace, returned = attempt(substitutes=False)
+    except NoValue:
+        trace, returned = attempt(substitutes=True)
     values: list = []
-    nesting = flattened(_call(trace, function, arguments, keywords), values)
+    nesting = flattened(returned, values)
     results = tuple(trace.node(it) for it in values if it is not None)
     if not results:
         raise InvalidArgument("the function returns no result")

@@ -18,6 +18,12 @@ def flattened(tree: Any, leaves: list, is_leaf: Callable[[Any], bool] = lambda i
     return kind, keys, tuple([flattened(member, leaves, is_leaf) for member in members])
 
 
+def leaves_of(tree: Any) -> list:
+    leaves: list = []
+    flattened(tree, leaves)
+    return leaves
+
+
 def nested(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)

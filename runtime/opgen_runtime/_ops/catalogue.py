@@ -55,7 +55,9 @@ class Catalogue(Engine):
     value_and_grad = _fuse.value_and_grad
     counting = staticmethod(counting)
     discard = discard
-    _inlined = staticmethod(inlined_call)
+
+    def _inlined(self, op: str, positional: tuple, keywords: dict[str, Any]) -> Any:
+        return inlined_call(op, positional, keywords)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

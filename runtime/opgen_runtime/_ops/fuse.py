@@ -22,6 +22,7 @@ from .._graph import (
     is_constant,
     is_number,
     is_traced,
+    leaves_of,
     number_key,
     remembered,
     running,
@@ -63,7 +64,7 @@ def _leaves(arguments: tuple, keywords: dict[str, Any]) -> tuple[Any, Sequence[A
 def outputs_of(out: Any, count: int) -> list[Array | None]:
     if out is None:
         return [None] * count
-    flattened(out, given := [])
+    given = leaves_of(out)
     if len(given) != count:
         raise InvalidArgument(f"the function has {count} result{'s' * (count > 1)}, so out needs as many arrays")
     return [as_output(it) for it in given]
@@ -73,6 +74,8 @@ class Fused:
     """A function that runs as generated kernels. It takes its own arguments, and `out=` and `device=`."""
 
     _is_traced_wrapper = True
+    _device: str | None
+    _derivative: Derivative | None
 
     def __init__(
         self, caller: Caller, function: Callable, device: str | None = None, derivative: Derivative | None = None
@@ -82,11 +85,12 @@ class Fused:
         if isinstance(function, Fused):
             device = function._device if device is None else device
             if function._derivative is None or derivative is None:
-                function, derivative = function.__wrapped__, derivative or function._derivative
+                derivative = derivative or function._derivative
+                function = function.__wrapped__
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__: Callable = function
         self._caller, self._device, self._derivative = caller, device, derivative
-        self._plain = function if derivative is None else functools.partial(derivative, function)
+        self._plain = function if derivative is None else functools.partial(derivative.apply, function)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -139,10 +143,8 @@ class Fused:
         result = self._plain(*arguments, **keywords)
         if out is None:
             return result
-        flattened(out, targets := [])
-        flattened(result, values := [])
-        for target, value in zip(targets, [it.copy() for it in values], strict=True):
-            np.positive(value, out=target)
+        for target, value in zip(leaves_of(out), [it.copy() for it in leaves_of(result)], strict=True):
+            target[...] = value
         return out
 
     def __call__(self, /, *arguments: Any, out: Any = None, device: str | None = None, **keywords: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays import computing_dtype, is_float, parse_dtype
 from .._errors import InvalidArgument, Unimplemented, check_choice
-from .._graph import axes_of, flattened, is_traced, shapes
+from .._graph import axes_of, is_traced, leaves_of, shapes
 from .._plan import check_k
 from .arguments import check_axis, whole_number
 from .axes import without_synonyms
@@ -147,8 +147,7 @@ INLINED: dict[str, Callable] = {
 
 def inlined_call(name: str, arguments: tuple, keywords: dict[str, Any]) -> Any:
     """None if no argument is a traced value."""
-    flattened((arguments, keywords), leaves := [])
-    if not any(map(is_traced, leaves)):
+    if not any(map(is_traced, leaves_of((arguments, keywords)))):
         return None
     if name not in INLINED:
         raise Unimplemented(f"{name} cannot be called inside a fused function")

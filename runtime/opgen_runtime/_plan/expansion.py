@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DTYPES, is_float
-from .._graph import APPROXIMATE, REDUCERS, Node, constant, held_as, node, rebuilt, shapes
+from .._graph import APPROXIMATE, REDUCERS, Node, common_shape, constant, held_as, node, rebuilt, shapes
 
 BOOL, INDEX = DTYPES["bool"], shapes.INDEX
 # A concatenation of more parts is stored before it is used.
@@ -32,7 +32,7 @@ def _less(a: Node, b: Node) -> Node:
 
 
 def _pick(x: Node, indices: Node, axis: int) -> Node:
-    shape = shapes.common_shape([shapes.replaced(x.shape, axis, 1), indices.shape])
+    shape = common_shape([shapes.replaced(x.shape, axis, 1), indices.shape])
     return node("pick", x.dtype, x, indices, detail=axis, shape=shape)
 
 

@@ -270,7 +270,9 @@ class _Partition:
         array, view = self._array_of(unit.source)
         x = Operand("x", "input", View(shape, view.dtype, strides_over(unit.walk, shape), (), unit.walk.offset), array)
         outputs = [Operand("y", "output", view, array) for array, view in map(self._array_of, _made_with(it))]
-        return cumsum_problems(x, *outputs, it.detail) if it.op == "cumsum" else top_k_problems(x, *outputs, *it.detail)
+        if it.op == "cumsum":
+            return cumsum_problems(x, outputs[0], it.detail)
+        return top_k_problems(x, outputs[0], outputs[1], *it.detail)
 
     def plan(self) -> Plan:
         for output, array in self._request.aliases:

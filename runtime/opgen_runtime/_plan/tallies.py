@@ -59,7 +59,7 @@ def _tally(group: Group, task: Task) -> Task | None:
     group.band = band
     group.add(term._replace(frame=group.frames[0]), per_row=False)
     load = node("load", dtype, detail=(sums, moved(walk_of(dense(sums.shape, dtype)), frame)))
-    return Task(node("sum", task.value.dtype, load), target, *frame.shape, frame, reduces=True)  # type: ignore[call-arg]
+    return Task(node("sum", task.value.dtype, load), target, task.rows, sums.shape[0], frame, reduces=True)
 
 
 def tallied(group: Group, task: Task, loads: Sequence[Node], strategy: Strategy) -> Task | None:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import sys
-import textwrap
 import tomllib
 import warnings
 from collections.abc import Iterator, Sequence
@@ -61,20 +60,15 @@ class Recording:
         The targets are by default those of the devices that the calls ran on; that choice is told on standard error.
         """
         chosen = read_targets(targets or [str(get_device(name).targets[0]) for name in self._devices or ["cpu"]])
-        names, limits = (
-            toml_value([*map(str, chosen)]),
-            f"The bundle will not run on {', or on '.join(excluded(chosen))}.",
-        )
+        names, others = toml_value([*map(str, chosen)]), excluded(chosen)
         is_new = dynamic or any(entry["op"] == "fuse" for entry in self._entries.values())
-        lines = [
-            f"format = {FORMAT if is_new else 1}",
-            *textwrap.wrap(limits, 118, initial_indent="# ", subsequent_indent="# "),
-        ]
+        lines = [f"format = {FORMAT if is_new else 1}", *(f"# These targets exclude {it}." for it in others)]
         lines += [f"targets = {names}", *[_DYNAMIC] * bool(dynamic), ""]
         with replacing(Path(path)) as file:
             file.write("\n".join([*lines, *map(entry_text, self)]).encode())
         if not targets:
-            print(f"{path} has targets = {names}, as used here. {limits} Give targets= for others.", file=sys.stderr)
+            limits = f"The bundle will not run on {'; '.join(others)}. Give save() targets= to choose others."
+            print(f"{path} has the targets of the devices that were used, {names}. {limits}", file=sys.stderr)
 
 
 @contextlib.contextmanager

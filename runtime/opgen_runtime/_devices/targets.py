@@ -105,7 +105,7 @@ def _excluded_of(kind: str, chips: Sequence[str]) -> str:
         oldest = [arch for arch in _CPU_LEVELS if arch in chips and arch.startswith("x86")][-1:]
         needs = {"x86-64-v4": "AVX-512", "x86-64-v3": "AVX2", "x86-64-v2": "SSE4.2"}
         x86 = f"x86 processors without {needs[oldest[0]]}" if oldest else "x86 processors"
-        return x86 if "aarch64" in chips else f"{x86}, or on Arm processors"
+        return x86 if "aarch64" in chips else f"Arm processors and {x86}"
     if kind == "cuda":
         return f"CUDA devices older than sm_{min(int(chip[3:]) for chip in chips)}"
     return f"{'ROCm' if kind == 'rocm' else 'Vulkan'} devices other than {', '.join(chips)}"
@@ -115,7 +115,7 @@ def excluded(targets: Sequence[Target]) -> list[str]:
     """In words, the devices that run none of these targets."""
     chips = {kind: [it.arch for it in targets if it.kind == kind] for kind in KINDS}
     absent = [kind for kind in KINDS if not chips[kind]]
-    others = [f"any {' or '.join(absent)} device"] * bool(absent)
+    others = [f"every device of the kind{'s' * (len(absent) > 1)} {', '.join(absent)}"] * bool(absent)
     return [_excluded_of(kind, chips[kind]) for kind in KINDS if chips[kind]] + others
 
 

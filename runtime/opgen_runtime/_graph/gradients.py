@@ -76,7 +76,7 @@ class _Rules:
             yield _times(g * 2, args[0])
         elif it.op == "subtract":
             yield from (g, -self._summed(g, args[1]) if wanted[1] else None)
-        elif it.op == "divide" and args[1].size < y.size:
+        elif it.op == "divide":  # Whatever the extents, so that a bundle's steps serve them all.
             yield _times(g, 1 / args[1]) if wanted[0] else None
             yield _times(self._summed(_times(g, y), args[1]), -1 / args[1]) if wanted[1] else None
         else:

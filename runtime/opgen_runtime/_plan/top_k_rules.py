@@ -54,17 +54,18 @@ def _is_split(formula: Formula, geometry: Geometry) -> bool:
 
 
 def _gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
-    rows, length, column = geometry.rows, geometry.length, _is_column(geometry)
-    k, threads = geometry.offsets[K], min(128 if geometry.offsets[K] <= 64 else 256, target.max_threads)
+    rows, length, column, k = geometry.rows, geometry.length, _is_column(geometry), geometry.offsets[K]
     if k <= SOLO_K and (length <= 32 or (rows >= 16 * length and length <= (4096 if column else 512))):
-        return _with_vectors(formula, geometry, Schedule("stream", False, min(128, threads), 1, SOLO_K, solo=True))
-    if _is_split(formula, geometry):
-        schedule = Schedule("split", column, threads, 1, MAX_K // threads)
-        return schedule if column else _with_vectors(formula, geometry, schedule)
-    if length <= 64 or (k <= SUBGROUP_K and length <= 2 * rows):
-        threads = max(32, target.lanes)
-        return Schedule("stream", False, threads, 1, SUBGROUP_K // threads)
-    return Schedule("stream", False, threads, 1, MAX_K // threads)
+        solo = Schedule("stream", False, min(128, target.max_threads), 1, SOLO_K, solo=True)
+        return _with_vectors(formula, geometry, solo)
+    # Both dispatches reserve the ranking's memory, which the first misses in its cache. A small k gets less.
+    threads, capacity = (128, 512) if k <= 64 else (256, MAX_K)
+    split = _is_split(formula, geometry)
+    if not split and (length <= 64 or (k <= SUBGROUP_K and length <= 2 * rows)):
+        threads, capacity = max(32, target.lanes), SUBGROUP_K
+    threads = min(threads, target.max_threads)
+    schedule = Schedule("split" if split else "stream", split and column, threads, 1, capacity // threads)
+    return _with_vectors(formula, geometry, schedule) if split and not column else schedule
 
 
 def _cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:

@@ -80,7 +80,9 @@ def main() -> None:
         layer = LAYERS[number - 1]
         arguments = _arguments(layer, device)
         calls, plan = _calls(layer, arguments, device, options.peers), layer.ours.explain(*arguments)
-        _check(calls["opgen"](), layer.theirs(*arguments))
+        # On the CPU, PyTorch sums a 16-bit gradient in 16 bits.
+        wide = (it.float() if device == "cpu" and it.is_floating_point() else it for it in arguments)
+        _check(calls["opgen"](), layer.theirs(*wide))
         times = _seconds(calls, device)
         for name in names:
             shares[name].append(plan.bytes_needed / rate / times[name])

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from opgen_runtime._ops import catalogue
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 OPTIONAL_PACKAGES = {"cupy", "dask", "distributed", "jax", "sklearn", "torch", "transformers"}
 
 PYTHON_BLOCK = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+PRINTED_BLOCK = re.compile(r"^```\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 LOCAL_LINK = re.compile(r"\]\((?![a-z]+:|#)([^)#\s]+)")
 
@@ -26,7 +29,8 @@ def python_blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=page_name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(catalogue, "OPERATORS", dict(catalogue.OPERATORS))  # One page adds an operator.
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
@@ -36,6 +40,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
             if str(error.name).partition(".")[0] not in OPTIONAL_PACKAGES:
                 raise
             pytest.skip(f"the rest of {page_name(page)} needs {error.name}")
+    printed = capsys.readouterr().out
+    for shown in PRINTED_BLOCK.findall(page.read_text(encoding="utf-8")):
+        assert shown in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)

@@ -1,8 +1,9 @@
-"""What a repeated call on 1,024 elements costs on the CPU, beside a bare IREE invoke of the same module."""
+"""What a repeated call on 1,024 elements costs on the CPU, on NumPy's arrays and torch's, beside a bare IREE invoke."""
 
 import timeit
 
 import numpy as np
+import torch
 from iree import runtime as iree
 
 import opgen
@@ -21,7 +22,7 @@ ARGUMENTS = {
     "transform, add_5": (add_5, X),
     "transform, add": (add, X, X),
     "transform, silu_mul": (silu_mul, X, X),
-    "transform, retraced": (lambda a, b: silu_mul(a, b), X, X),  # Calling another function has it traced each time.
+    "rms_norm": (X, X),
 }
 
 
@@ -54,12 +55,15 @@ def _bare_invoke(op: str, given: tuple):
 
 
 def main() -> None:
-    for name, arguments in ARGUMENTS.items():
-        op = name.partition(",")[0]
-        names = {"function": getattr(opgen, op), "arguments": arguments, "bare": _bare_invoke(op, arguments)}
-        timers = [timeit.Timer(statement, globals=names) for statement in ("function(*arguments)", "bare()")]
-        ours, bare = np.min([[timer.timeit(CALLS) for timer in timers] for _ in range(ROUNDS)], axis=0) / CALLS
-        print(f"{name:21} {ours * 1e6:5.1f} us, bare {bare * 1e6:5.1f} us: {ours / bare:.2f} times")
+    print("| call, us | bare invoke | NumPy arrays | torch tensors | torch / NumPy |\n|---|--:|--:|--:|--:|")
+    for name, arrays in ARGUMENTS.items():
+        op, _, function = name.partition(", ")
+        tensors = [torch.from_numpy(it) if isinstance(it, np.ndarray) else it for it in arrays]
+        names = {"call": getattr(opgen, op), "arrays": arrays, "tensors": tensors, "bare": _bare_invoke(op, arrays)}
+        timers = [timeit.Timer(statement, globals=names) for statement in ("bare()", "call(*arrays)", "call(*tensors)")]
+        times = np.min([[timer.timeit(CALLS) for timer in timers] for _ in range(ROUNDS)], axis=0) / CALLS * 1e6
+        label = f"`{op}`" + f" with `{function}`" * bool(function)
+        print(f"| {label} |", *(f"{it:.1f} |" for it in times), f"{times[2] / times[1]:.2f} |")
 
 
 if __name__ == "__main__":

@@ -71,7 +71,9 @@ class Op:
         return lambda addresses: call.on_memories(addresses, planner.scalars)
 
     def _run(self, arguments: tuple) -> Any:
-        operators, key, addresses, owners = operators_of(arguments[-1]), [self, *arguments], [], []
+        """The key is the op and its arguments, with a placement for each tensor."""
+        operators, key, owners = operators_of(arguments[-1]), [self, *arguments], []
+        addresses: list[int] = []
         try:
             for tensor in arguments[: self._tensors]:
                 key[len(addresses) + 1], address, owner = _library.locate("", tensor)

@@ -1,6 +1,7 @@
 """Launching on torch's and CuPy's own streams, on a real CUDA device."""
 
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import opgen_runtime
 from opgen_runtime._arrays import DTYPES, dense, frozen
 from opgen_runtime._devices import get_device
 from opgen_runtime._launch import make_plan
+from opgen_runtime._launch.library_call import launcher_for
+from opgen_runtime._launch.steps import in_sequence
 from opgen_runtime._tensors import Tensor, library_named, view_of_array
 from opgen_runtime._verify.suites import suite_checks
 
@@ -44,8 +47,9 @@ class Twice(type(opgen._operators)):
         torch.cuda.synchronize()
         results = super()._call(rule, options, inputs, outs, device, scalars)
         plan = make_plan(rule, options, tuple(map(view_of_array, inputs)), tuple(map(view_of_array, outs)))
-        call = self._library_call(plan, library_named("torch"), get_device("cuda:0"))
-        call._launch([copies[it._memory].data_ptr() for it in (*inputs, *outs)], scalars)
+        launcher = launcher_for(library_named("torch"), gpu := get_device("cuda:0"))
+        run = in_sequence(plan, self._steps(plan, gpu, launcher), launcher)
+        run([copies[it._memory].data_ptr() for it in (*inputs, *outs)], scalars)
         assert all(torch.equal(whole(memory), copy) for memory, copy in copies.items())
         self.compared += 1
         return results
@@ -132,6 +136,17 @@ def test_a_fused_function_with_a_captured_table_is_captured_too():
     graph.replay()
     torch.testing.assert_close(y, x * x.new_tensor(table) - x.mean(-1, keepdim=True))
     assert torch.equal(fused(x), y)
+
+
+def test_collecting_an_engine_during_a_capture_spoils_nothing():
+    x, operators = randn(8, 128), type(opgen._operators)(opgen._operators._source)
+    operators.softmax(opgen.asarray(x)).wait()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        del operators
+        gc.collect()
+        y = opgen.softmax(x)
+    graph.replay()
+    torch.testing.assert_close(y, x.softmax(-1))
 
 
 def test_a_process_whose_first_call_is_captured():

@@ -4,6 +4,7 @@ import collections
 import functools
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -85,6 +86,7 @@ class Gpu(Device):
         self._lent: collections.deque[hal.Buffer] = collections.deque()
         self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._buffer_at = functools.lru_cache(1024)(self._import)
+        self._unused_modules: list[hal.Function] = []
         self._staging_in_use = False
         self._constants = Constants(lambda data, place: self.upload(np.frombuffer(data, np.uint8)))
         self._kind = targets[0].kind
@@ -170,6 +172,8 @@ class Gpu(Device):
                 shared = shared or memory.address is not None
             self._submit(function, buffers, numbers, shared=shared, is_kernel=True)
 
+        # Unloading spoils the capture of a graph, and the garbage collector may run during one.
+        weakref.finalize(run, self._unused_modules.append, function).atexit = False
         return run
 
     def allocate(self, nbytes: int) -> Allocation:
@@ -281,3 +285,6 @@ class Gpu(Device):
         with self._lock:
             self._wait_for_streams()
         self._wait(self._step)
+        if self._unused_modules:
+            with self.streams.beside_captures():
+                self._unused_modules.clear()

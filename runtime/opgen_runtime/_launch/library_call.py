@@ -45,7 +45,8 @@ class LibraryCall:
             self._launch = library.making_room(self._launch)
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any], scalars: Sequence[Any]) -> list:
-        memories, results = [], []
+        memories: list[Memory] = []
+        results: list = []
         for array in inputs:
             memories.append(array._base if type(array) is Foreign else self.constant(array))
         for allocate in self._allocators:

@@ -130,6 +130,7 @@ API(cuModuleLoadData, hipModuleLoadData)(intptr_t *module, const char *image) {
   *module = contexts[depth];
   return is_unsafe() ? fail(CAPTURE_UNSUPPORTED) : is_valid ? 0 : fail(INVALID_HANDLE);
 }
+API(cuModuleUnload, hipModuleUnload)() { record("unload\n"); return 0; }
 API(cuModuleGetFunction, hipModuleGetFunction)(Function **function, intptr_t module, const char *name) {
   *function = malloc(sizeof(Function));
   (*function)->device = module - 1;
@@ -175,7 +176,7 @@ UNUSED(GraphLaunch) UNUSED(HostFree) UNUSED(HostRegister) UNUSED(HostUnregister)
 UNUSED(MallocFromPoolAsync) UNUSED(MallocManaged) UNUSED(MallocAsync) UNUSED(Memcpy) UNUSED(MemPoolDestroy)
 UNUSED(MemPoolGetAttribute) UNUSED(MemPoolSetAttribute) UNUSED(MemPoolTrimTo) UNUSED(MemPrefetchAsync) UNUSED(Memset)
 UNUSED(MemsetAsync) UNUSED(MemsetD8Async) UNUSED(MemsetD16Async) UNUSED(MemsetD32Async) UNUSED(ModuleGetGlobal)
-UNUSED(ModuleUnload) UNUSED(StreamWaitEvent)
+UNUSED(StreamWaitEvent)
 #else
 int cuGetErrorName(int status, const char **name) { *name = status == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_MOCK"; return 0; }
 int cuGetErrorString(int status, const char **text) { *text = "the mock's reason"; return 0; }

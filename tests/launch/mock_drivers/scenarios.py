@@ -8,6 +8,7 @@ import ctypes
 import gc
 import os
 import threading
+import time
 import types
 from pathlib import Path
 from typing import NamedTuple
@@ -222,6 +223,18 @@ def test_a_capture_survives_loading_and_keeps_its_constants(recorded, current):
         recorded.prelu(x, float(number))
     gc.collect()
     assert bytes_at(int(log[-1][6].split(",")[1]), 4, None).view(np.float32) == 7.5 + current
+
+
+def test_collecting_an_engine_calls_no_driver_since_a_capture_may_be_running():
+    operators, tensor = type(opgen._operators)(opgen._operators._source), opgen.empty((8, 128), device=DEVICE)
+    operators.softmax(tensor).wait()
+    time.sleep(0.05)  # IREE's own threads let go of the module.
+    calls()
+    del operators
+    gc.collect()
+    assert kinds() == []
+    tensor.wait()
+    assert "unload" in kinds()
 
 
 def test_the_two_launchers_wait_for_each_other_where_they_share_memory():

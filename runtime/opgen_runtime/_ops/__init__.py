@@ -3,13 +3,13 @@
 from . import softmax_reference
 from .arguments import check_axis, real_number
 from .axes import LAST, Axis, check_axes, read_axis, without_synonyms
-from .cases import Case, Planner, SameAs, map_leaves, parse_shape
+from .cases import Case, Planner, map_leaves, parse_shape
 from .catalogue import OPERATORS, find_operator
 from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
 from .explanation import explanation_of
 from .extreme import Extremes
-from .function_entries import read_function, undecorated, write_expression
+from .function_entries import SameAs, read_function, undecorated, write_expression
 from .fuse import announce
 from .fuse_operator import moderate_values
 from .memory import reorder

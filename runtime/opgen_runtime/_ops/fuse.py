@@ -204,7 +204,7 @@ def announce(
             warnings.warn(f"a fused call is left out of the recording: {error}", stacklevel=4)
         return
     keywords = {"device": device} | ({"out": tuple(given)} if any(it is not None for it in given) else {})
-    positional = (function, *(arrays or [counting(1)]))
+    positional = (function, *arrays) if arrays else (function, counting(1))
     if miss is not None:
         caller._missed(miss, "fuse", positional, keywords)
     else:

@@ -8,11 +8,10 @@ from typing import Any
 from opgen_runtime._arrays import DTYPES, Shape, View, dtype_name, shape_text, tag_of
 from opgen_runtime._bundle import Entry
 from opgen_runtime._errors import InvalidArgument, Unimplemented
-from opgen_runtime._graph import Node, graph_of, postorder
-from opgen_runtime._ops import Case, parse_shape, undecorated
-from opgen_runtime._plan import K, Problem
+from opgen_runtime._ops import Case, find_operator, parse_shape
+from opgen_runtime._plan import K, Problem, Request
 
-from . import patterns
+from . import ladder, patterns
 
 _PLACEMENT = ("strides", "byte_strides", "offset")
 # Extents to trace a fused function with. They divide well, and are unlike each other and what is usually fixed.
@@ -62,11 +61,21 @@ def opened(entry: Entry) -> Entry:
     return loose
 
 
+def is_fused(entry: Entry) -> bool:
+    """Whether its plan is a Graph's, as those of some built-in operators are too."""
+    if find_operator(entry["op"]).__name__ == "fuse":
+        if str(entry.get("shape")).strip() == patterns.ANY:
+            raise InvalidArgument("a fused function has fixed ranks, so write ? for each extent, as in ?x?")
+        return True
+    with contextlib.suppress(InvalidArgument, Unimplemented):
+        fixed = ladder.typical(entry) if patterns.is_open(entry) else entry
+        return isinstance(Case.from_entry(fixed).planned()[0].fallback, Request)
+    return False
+
+
 def instances(entry: Entry) -> list[Entry]:
-    """Two calls, or else one, of an entry of `fuse` with `?`."""
-    if entry["shape"].strip() == patterns.ANY:
-        raise InvalidArgument("a fused function has fixed ranks, so write ? for each extent, as in ?x?")
-    pattern, found, errors = patterns.parse_pattern(entry["shape"]), [], []
+    """Two calls, or else one, of an entry with `?` or `*`."""
+    pattern, found, errors = patterns.parse_pattern(entry["shape"].replace(patterns.ANY, "?x?")), [], []
     for extents in _TRIED:
         remaining = itertools.cycle(extents)
         fixed = patterns.instance(entry, tuple(next(remaining) if it is None else it for it in pattern))
@@ -78,10 +87,6 @@ def instances(entry: Entry) -> list[Entry]:
     if not found:
         raise InvalidArgument(f"{errors[0]}. If the function needs certain extents, give those and add dynamic = true")
     return found[:2]
-
-
-def graph_nodes(case: Case) -> list[Node]:
-    return list(postorder(graph_of(undecorated(case.arguments["function"]), case.arguments["inputs"]).results))
 
 
 def built_in_entries(problem: Problem) -> Iterator[tuple[Entry, bool]]:

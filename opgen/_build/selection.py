@@ -10,8 +10,9 @@ from typing import NamedTuple
 from opgen_runtime._bundle import MAX_KERNELS, Entry, formula_key, likeness, objection, problem_key, write_problem
 from opgen_runtime._devices import KINDS, Target
 from opgen_runtime._errors import InvalidArgument, Unimplemented
+from opgen_runtime._graph import postorder
 from opgen_runtime._launch import KernelSource
-from opgen_runtime._ops import Case, find_operator
+from opgen_runtime._ops import Case
 from opgen_runtime._plan import (
     STRATEGIES,
     Geometry,
@@ -80,10 +81,6 @@ def _smaller(call: Call) -> list[Call]:
         with contextlib.suppress(InvalidArgument, Unimplemented):
             found += [it for it in calls_of(entry) if it.problem.formula == call.problem.formula]
     return found
-
-
-def _is_fused(entry: Entry) -> bool:
-    return find_operator(entry["op"]).__name__ == "fuse"
 
 
 def _sample_calls(entry: Entry) -> list[Call]:
@@ -196,7 +193,9 @@ class Selection:
                 if not patterns.is_open(entry):
                     self.benchmarks += patterns.fixed_entries(entry)
                 else:
-                    self.benchmarks.append(dynamic.instances(entry)[0] if _is_fused(entry) else ladder.typical(entry))
+                    self.benchmarks.append(
+                        dynamic.instances(entry)[0] if dynamic.is_fused(entry) else ladder.typical(entry)
+                    )
             for conversion in _conversions(request):
                 self._add(conversion)
         if sum(map(len, self._kernels.values())) > MAX_KERNELS:
@@ -208,7 +207,7 @@ class Selection:
         if key in self._seen:
             return False
         self._seen.add(key)
-        if patterns.is_open(request.entry) and _is_fused(request.entry):
+        if patterns.is_open(request.entry) and dynamic.is_fused(request.entry):
             self._add_resized(request, *map(Case.from_entry, dynamic.instances(request.entry)))
         elif patterns.is_open(request.entry):
             self._add_open(_sample_calls(request.entry), request.variants)
@@ -216,7 +215,7 @@ class Selection:
             for entry in patterns.fixed_entries(request.entry):
                 for call in calls_of(entry):
                     self._pin(call, self._kernels)
-                if request.dynamic and _is_fused(entry):
+                if request.dynamic and dynamic.is_fused(entry):
                     self._add_resized(request, Case.from_entry(entry))
                 elif request.dynamic:
                     self._add(request._replace(entry=dynamic.opened(entry), dynamic=False))
@@ -224,10 +223,11 @@ class Selection:
 
     def _add_resized(self, request: Request, case: Case, other: Case | None = None) -> None:
         """A fused call at every extent; or, with `other`, at every extent along the axes where that one differs."""
-        nodes = dynamic.graph_nodes(case)
-        rank = max(len(it.shape) for it in nodes)
+        plans = [*case.plans()]
+        nodes = [*postorder(plans[0].fallback.results)]
+        rank = max(ladder.ANY_RANK * (request.entry["shape"] == patterns.ANY), *(len(it.shape) for it in nodes))
         twins = {it.formula: it.shape for plan in (other.plans() if other else ()) for it in plan.problems}
-        for strategy, plan in zip(STRATEGIES, case.plans(), strict=True):
+        for strategy, plan in zip(STRATEGIES, plans, strict=True):
             is_stepwise = plan.fallback is None
             for problem in [*plan.problems, *(spare_problems(nodes, plan.problems) if is_stepwise else ())]:
                 for entry, matters in dynamic.built_in_entries(problem):

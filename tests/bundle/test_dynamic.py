@@ -98,6 +98,8 @@ def in_place(ops, x):
 PROGRAMS = {
     "softmax": lambda ops, n, m: ops.softmax(ones(n, 2 * m)[:, ::2], out=ones(n, m, dtype="f2")),
     "weights": lambda ops, n, m: (ops.prelu(ones(n, m, 2), ones(m)), ops.rms_norm(ones(2, n, m, dtype="f2"), ones(m))),
+    "norm": lambda ops, n, m: ops.layer_norm_backward(ones(2, n, m), ones(m), ones(2, n, m)),
+    "loss": lambda ops, n, m: ops.cross_entropy(ones(2, n, m), ones(2, n, dtype="i8"), ones(m)),
     "outputs": lambda ops, n, m: ops.max(ones(n, m), out=(ones(n), ones(n, dtype="i4"))),
     "transform": lambda ops, n, m: ops.transform(lambda a, b: (a + b, a * b), ones(n, 1), ones(m)),
     "chain": lambda ops, n, m: ops.fuse(lambda x: x / abs(x - x.mean(1, keepdims=True)).max(1)[:, None])(ones(n, m)),

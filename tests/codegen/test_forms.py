@@ -35,6 +35,14 @@ ROW_MAJOR = [
     {"op": "min", "shape": "40x70", "dtype": "bf16", "axis": 0, "keepdims": True},
     {"op": "transform", "shape": "37x9", "dtype": "u16", "function": "x0 // 7 > x1, x0"},
     {"op": "transform_reduce", "shape": "1009", "dtype": "u64", "inputs": [{"counting": 2**40}], "function": "x0 * x0"},
+    {
+        "op": "fuse",
+        "shape": "6x12",
+        "dtype": "bf16",
+        "inputs": [{}, {"shape": "6x1", "dtype": "s32"}],
+        "function": "t = f32(x0[:, 1:] * x0[:, :-1]); logsumexp(t, 1) * t.prod(1) - take_along_axis(x0, x1, 1)[:, 0]",
+    },
+    {"op": "fuse", "shape": "5x9", "dtype": "u8", "function": "concatenate([x0[:, 4:] + 1, x0[::-1, :4]], 1)"},
 ]
 
 
@@ -94,6 +102,12 @@ def test_every_operator_has_every_form(op):
         for form, mark in zip(FORMS, ["hal.executable.source", "linalg.generic", "func.func public @main"]):
             texts = modules(Case.from_entry({"op": op, **entry}), form, CPU)
             assert {mark in text for text in texts} == {True}
+
+
+def test_the_plain_forms_state_a_gradient_without_a_tally():
+    case = Case.from_entry({"op": "rms_norm_backward", "shape": "512x64"})
+    assert case.planned()[0].problems[0].formula.tallies
+    assert all("linalg.generic" in text for text in modules(case, "linalg", CPU))
 
 
 def test_stablehlo_refuses_what_it_cannot_express():

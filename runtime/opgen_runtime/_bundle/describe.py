@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import InvalidArgument
-from .._plan import Formula, Kernel
+from .._plan import Formula, Kernel, graph_operation
 
 _OPTIONS_SHOWN = 60
 _SOURCE_SHOWN = 160
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**", "less": "<", "greater": ">"}
-# What sets a kernel's quicker operations apart from NumPy's.
-_KERNEL_WORDS = re.compile("^quick_|_by$|_nonpositive$")
 
 
 def _source(steps: Sequence[tuple], results: Sequence[int]) -> str:
@@ -26,7 +24,7 @@ def _source(steps: Sequence[tuple], results: Sequence[int]) -> str:
         if isinstance(args[0], str):
             text = args[0] + "".join(f"[{it}]" for it in operands)
         else:
-            name = dtype if op == "astype" else _KERNEL_WORDS.sub("", op)
+            name = dtype if op == "astype" else graph_operation(op)
             text = f"({f' {_SYMBOLS[name]} '.join(operands)})" if name in _SYMBOLS else f"{name}({', '.join(operands)})"
         if operands and (uses[number] > 1 or len(text) > _SOURCE_SHOWN):
             lines.append(f"t{len(lines)} = {text}")

@@ -1,6 +1,7 @@
 """From a validated call to a launch: problem, geometry, kernel, parameters. Nothing here touches data."""
 
 from .cpu_rules import is_worth_the_pool
+from .expansion import graph_operation
 from .geometry import Geometry, geometry_of
 from .gpu_rules import ACCESS_BYTES, MAX_TURNS, STAGED_UNROLLS
 from .groups import STRATEGIES
@@ -93,6 +94,7 @@ __all__ = [
     "fill",
     "general_kernel",
     "geometry_of",
+    "graph_operation",
     "inverted_loops",
     "is_worth_a_tally",
     "is_worth_the_pool",

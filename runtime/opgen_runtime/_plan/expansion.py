@@ -19,6 +19,11 @@ BOOL, INDEX = DTYPES["bool"], shapes.INDEX
 MAX_SELECTED = 4
 
 
+def graph_operation(op: str) -> str:
+    """The Graph's operation of which a kernel's is a quicker form."""
+    return op.removeprefix("quick_").removesuffix("_by").removesuffix("_nonpositive")
+
+
 def number(value: Any, dtype: np.dtype = INDEX) -> Node:
     return node("number", dtype, detail=value)
 

@@ -22,7 +22,7 @@ from .._devices import Target
 from .._launch import Choice
 from .._ops import Case, Operators
 from .._plan import Geometry, Problem, default_spread
-from .check import Outcome, check_case
+from .check import Outcome, check_case, reporting_outcome
 from .fused_problem import check_problem
 from .runner import Check, case_check
 
@@ -60,10 +60,14 @@ def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check
             if isinstance(it, Case):
                 outcome, where = check_case(operators, it, device, seed), it.flags()
             else:
-                outcome, where = check_problem(operators, it, device, seed), f"over {shape_text(it.shape)}"
+                outcome = reporting_outcome(lambda: check_problem(operators, it, device, seed))
+                where = f"over {shape_text(it.shape)}"
             return outcome._replace(message=f"{where}: {outcome.message}") if outcome.message else outcome
 
-        outcome = functools.reduce(Outcome.worse, map(one, witnesses), Outcome("passed"))
+        outcomes = [*map(one, witnesses)]
+        # On a row of one or two elements, every result of a fused kernel may hang on a rounding.
+        telling = [it for it in outcomes if cases or it.status != "unsupported"] or outcomes
+        outcome = functools.reduce(Outcome.worse, telling, Outcome("passed"))
         if outcome.status == "passed" and not source.uses:
             return Outcome("failed", message="the kernel was not run, since none of its witnesses fits it")
         return outcome

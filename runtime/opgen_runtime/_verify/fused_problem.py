@@ -1,8 +1,7 @@
 """Checking one kernel of a fused function on its own, against NumPy's evaluation of its formula's steps."""
 
 import math
-import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from .._arrays import DTYPES, View, ceil_div, dense, is_float, round_up, strided
 from .._devices import get_device
 from .._graph import REDUCERS, Expected, Node, evaluate, held_as, input_node, node, shapes
 from .._ops import Operators, expected_values, moderate_values
-from .._plan import Lookup, Plan, Problem, Scalar
+from .._plan import Lookup, Plan, Problem, Scalar, graph_operation
 from .check import Outcome, poison
 from .compare import Verdict, compare
 from .guarded import FILLER, GUARD_BYTES, Guarded
@@ -22,7 +21,9 @@ _TABLE_STRIDE = 16
 # An index that hangs on a rounding may point elsewhere than NumPy's, but it is clamped to well within this.
 _TABLE_MARGIN = 1024
 _LARGEST_EXPONENT = 80
-_KERNEL_WORDS = re.compile("^quick_|_by$|_nonpositive$")
+
+# Numbers near one suit what another kernel has worked out, such as a variance. Whole ones leave no doubt about a tie.
+_Style = Literal["mixed", "near one", "whole"]
 
 
 class Staged(NamedTuple):
@@ -54,13 +55,10 @@ def _addresses(view: View) -> np.ndarray:
 
 
 class _Trial:
-    """Random operands and scalars, and the steps as a Graph of them. Each slot has memory of its own.
+    """Random operands and scalars, and the steps as a Graph of them. Each slot has memory of its own."""
 
-    A kernel may get what another has worked out, such as a variance. Data that is `gentle` suits all of those.
-    """
-
-    def __init__(self, problem: Problem, random: np.random.Generator, gentle: bool) -> None:
-        self._problem, self._random, self._gentle = problem, random, gentle
+    def __init__(self, problem: Problem, random: np.random.Generator, style: _Style) -> None:
+        self._problem, self._random, self._style = problem, random, style
         self._steps = problem.formula.options[0]
         self._slots = {slot.name: number for number, slot in enumerate(problem.formula.slots)}
         self._length = math.prod(problem.shape[axis] for axis in problem.reduced)
@@ -69,6 +67,7 @@ class _Trial:
         self.nodes: list[Node] = []
         for number, step in enumerate(self._steps):
             self.nodes.append(self._node(number, *step))
+        self._evaluate()
 
     def _input(self, array: np.ndarray) -> Node:
         self.arrays.append(array)
@@ -77,7 +76,11 @@ class _Trial:
     def _values(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         if dtype.kind in "iu" and self._problem.lookups:
             return self._random.integers(0, _INDICES, shape).astype(dtype)
-        if self._gentle and is_float(dtype):
+        if self._style == "whole":
+            return self._random.integers(1, 40, shape).astype(dtype)
+        if self._style == "near one" and dtype.kind in "iu":
+            return self._random.integers(1, 4, shape).astype(dtype)
+        if self._style == "near one" and is_float(dtype):
             spread = 1 / math.sqrt(self._length) if any(it[0] == "prod" for it in self._steps) else 0.1
             return np.exp(self._random.standard_normal(shape) * spread - 3 * spread**2).astype(dtype)
         return moderate_values(shape, dtype, self._random)
@@ -88,7 +91,7 @@ class _Trial:
             is_stride = self._problem.lookups and any(step[0] == "multiply" for step in users)
             return _TABLE_STRIDE if is_stride else self._random.integers(_INDICES, 2 * _INDICES)
         is_count = any("divide" in op and self._steps[args[0]][0] == "sum" for op, _, *args in users)  # type: ignore[index]
-        return self._length if is_count else self._random.uniform(0.25, 1)
+        return self._length if is_count else 0.5 if self._style == "whole" else self._random.uniform(0.25, 1)
 
     def _element(self, slot: int) -> Node:
         view = self.views[slot]
@@ -129,28 +132,38 @@ class _Trial:
         elif op in ("input", "lookup"):
             leaf = self._looked_up(self._slots[given[0]], *args) if args else self._element(self._slots[given[0]])
         else:
-            return self._reduction(op, *args) if op in REDUCERS else node(_KERNEL_WORDS.sub("", op), dtype, *args)
+            return self._reduction(op, *args) if op in REDUCERS else node(graph_operation(op), dtype, *args)
         # A narrow intermediate is stored in f32.
         return leaf if leaf.dtype == dtype else node("positive", dtype, leaf)
 
-    def expected(self) -> dict[int, Expected] | None:
-        """None if gentler data would test more."""
-        slots = [self._slots[f"y{place}"] for place in range(len(self._problem.formula.options[1]))]
-        results = [self.nodes[it] for it in self._problem.formula.options[1]]
-        rows = tuple(range(len(self._problem.shape) - len(self._problem.reduced)))
-        for place, slot in enumerate(slots):
-            if self._problem.formula.slots[slot].role == "tally":
-                results[place] = shapes.reduced("sum", shapes.broadcast(results[place], self._problem.shape), rows)
+    def _evaluate(self) -> None:
+        """`stored` has each output slot's values, and `weakness` the share of them that would test nothing."""
+        problem, results = self._problem, {}
+        rows = tuple(range(len(problem.shape) - len(problem.reduced)))
+        for place, number in enumerate(problem.formula.options[1]):
+            slot, result = self._slots[f"y{place}"], shapes.broadcast(self.nodes[number], problem.shape)
+            result = shapes.reduced("sum", result, rows) if problem.formula.slots[slot].role == "tally" else result
+            results[slot] = shapes.sliced(result, shapes.whole(_own(self.views[slot]).shape))
         exponents = [self.nodes[step[2]] for step in self._steps if step[0] == "exp_nonpositive"]
-        values = evaluate([*(shapes.broadcast(it, self._problem.shape) for it in results), *exponents], self.arrays, ())
-        views = [_own(self.views[slot]) for slot in slots]
-        stored = [
-            type(value)(*(part[tuple(map(slice, view.shape))] for part in value)) for value, view in zip(values, views)
-        ]
-        is_weak = any(np.mean(it.unsure | ~np.isfinite(it.value)) > 0.3 for it in stored)
-        if not self._gentle and (is_weak or any(np.any(it.value > _LARGEST_EXPONENT) for it in values[len(slots) :])):
-            return None
-        return dict(zip(slots, expected_values(stored, [it.dtype for it in views], [it.shape for it in views])))
+        values = evaluate([*results.values(), *exponents], self.arrays, ())
+        self.stored = dict(zip(results, values))
+        is_past_range = any(np.any(it.value > _LARGEST_EXPONENT) for it in values[len(results) :])
+        shares = (np.mean(it.unsure | ~np.isfinite(it.value)) for it in self.stored.values())
+        self.weakness = math.inf if is_past_range else max(shares)
+
+    def expected(self) -> dict[int, Expected]:
+        views = [_own(self.views[slot]) for slot in self.stored]
+        values = expected_values([*self.stored.values()], [it.dtype for it in views], [it.shape for it in views])
+        return dict(zip(self.stored, values))
+
+
+def _best_trial(problem: Problem, random: np.random.Generator) -> _Trial:
+    trials = []
+    for style in get_args(_Style):
+        trials.append(_Trial(problem, random, style))
+        if trials[-1].weakness < 0.3:
+            break
+    return min(trials, key=lambda it: it.weakness)
 
 
 def staged(problem: Problem, seed: int = 0) -> Staged:
@@ -160,8 +173,8 @@ def staged(problem: Problem, seed: int = 0) -> Staged:
     strides = {n: _TABLE_STRIDE * problem.views[n].dtype.itemsize for n, it in enumerate(slots) if it.name in tables}
     problem = problem._replace(lookups=tuple(Lookup(n, 2 * _INDICES, stride) for n, stride in strides.items()))
     with np.errstate(all="ignore"):
-        trials = (_Trial(problem, random, gentle) for gentle in (False, True))
-        trial, expected = next((it, found) for it in trials if (found := it.expected()) is not None)
+        trial = _best_trial(problem, random)
+        expected = trial.expected()
         for slot, wanted in expected.items():
             view = _written(problem, slot)
             trial.memory[slot] = np.full(view.bounds()[1], FILLER, np.uint8)

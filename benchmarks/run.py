@@ -18,6 +18,7 @@ import numpy as np
 import report
 import torch
 from contenders import Contender, contenders, disagreement
+from drawn import drawn
 from onednn import OneDnn
 from timers import kernel_seconds, wall_seconds
 
@@ -40,7 +41,8 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("benchmark"), help="written with .json, .md and .svg")
-    parser.add_argument("--set", choices=["benchmark", "others"], default="benchmark")
+    parser.add_argument("--set", choices=["benchmark", "drawn"], default="benchmark")
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn set")
     parser.add_argument("--cases", type=int, nargs="+", help="only these, counted from 0")
     parser.add_argument("--peers", nargs="*", help="by default, all that the device has")
     parser.add_argument("--onednn", metavar="LIBDNNL", help="the path of oneDNN's library, to time it too")
@@ -84,7 +86,7 @@ def main() -> int:
     device, kind = get_device(options.device), get_device(options.device).targets[0].kind
     options.peers = PEERS.get(kind, []) if options.peers is None else options.peers
     torch.set_num_threads(thread_count())
-    entries = cases.BENCHMARK if options.set == "benchmark" else cases.OTHER_SHAPES
+    entries = cases.BENCHMARK if options.set == "benchmark" else drawn(options.seed)
     entries = [entries[number] for number in options.cases or range(len(entries))]
     with ProcessPoolExecutor(options.jobs, mp_context=get_context("spawn")) as pool:
         faults = list(pool.map(_check, entries, [options] * len(entries)))

@@ -1,4 +1,4 @@
-"""What the AMD code of the benchmark set looks like: subgroup size, spills and access widths. Runs nothing."""
+"""What the AMD code of a benchmark set looks like: subgroup size, spills and access widths. Runs nothing."""
 
 import argparse
 import collections
@@ -8,16 +8,34 @@ from pathlib import Path
 
 import cases
 import report
+import torch
+from drawn import drawn
+from layer_cases import LAYERS, Layer
 
 from opgen._jit.compiler import Compiler, in_parallel, kernel_source
 from opgen.compile import compile_module
 from opgen_runtime._devices.targets import Target, parse_target
 from opgen_runtime._launch import Step
-from opgen_runtime._ops.cases import Case
+from opgen_runtime._ops.cases import Case, Planner
+from opgen_runtime._ops.fuse import Fused
+from opgen_runtime._plan import Problem
 
 
-def _describe(entry: dict, target: Target) -> str:
-    kernel = Step(Case.from_entry(entry).planned()[0].problems[0], Compiler(), [target]).choice.kernel
+def _layer_problem(layer: Layer) -> Problem:
+    planner = Planner()
+    Fused(planner, layer.ours)(*layer.arguments(torch.empty, layer.rows))
+    return planner.plan.problems[0]
+
+
+def _problems(name: str, seed: int) -> dict[str, Problem]:
+    if name == "layers":
+        return {f"{number} {it.name}": _layer_problem(it) for number, it in enumerate(LAYERS, 1)}
+    entries = cases.BENCHMARK if name == "benchmark" else drawn(seed)
+    return {report.label(it): Case.from_entry(it).planned()[0].problems[0] for it in entries}
+
+
+def _describe(problem: Problem, target: Target) -> str:
+    kernel = Step(problem, Compiler(), [target]).choice.kernel
     source = kernel_source(kernel, target)
     with tempfile.TemporaryDirectory() as folder:
         compile_module(source._replace(flags=(*source.flags, f"--iree-hal-dump-executable-intermediates-to={folder}")))
@@ -36,10 +54,13 @@ def _describe(entry: dict, target: Target) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", type=parse_target, default="rocm:gfx942")
-    target = parser.parse_args().target
-    lines = dict(in_parallel(lambda n: _describe(cases.BENCHMARK[n], target), range(len(cases.BENCHMARK))))
-    for number, entry in enumerate(cases.BENCHMARK):
-        print(f"{report.label(entry)}: {lines[number]}")
+    parser.add_argument("--set", choices=["benchmark", "drawn", "layers"], default="benchmark")
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn set")
+    options = parser.parse_args()
+    problems = _problems(options.set, options.seed)
+    lines = dict(in_parallel(lambda name: _describe(problems[name], options.target), problems))
+    for name in problems:
+        print(f"{name}: {lines[name]}")
 
 
 if __name__ == "__main__":

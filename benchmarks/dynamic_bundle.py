@@ -1,6 +1,7 @@
 """Record a small transformer's training at one length, build its bundle, and time that at other lengths."""
 
 import argparse
+import functools
 import sys
 import time
 from pathlib import Path
@@ -36,7 +37,7 @@ def compare(path: Path, device: str) -> None:
         ratios = []
         for layer, *arrays in small_transformer.calls(length):
             tensors = [opgen.asarray(it, device) for it in arrays]
-            calls = [lambda fused=it.fuse(layer), tensors=tensors: fused(*tensors) for it in sources]
+            calls = [functools.partial(it.fuse(layer), *tensors) for it in sources]
             bundled, compiled = np.min(
                 [[seconds_per_call(it, get_device(device), 0.02) for it in calls] for _ in range(7)], 0
             )

@@ -15,6 +15,8 @@ from opgen_runtime.torch._backend.decompositions import decompositions
 
 pytest.importorskip("expecttest")
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
+# torch cannot trace the first kind, and has no arithmetic for the second's type.
+op_db = [it for it in op_db if not it.name.startswith(("jiterator", "chalf"))]
 
 _TYPES = "float32 bfloat16 int32 bool float64 float16 uint8 int64"
 SAMPLES = int(os.environ.get("OPGEN_TEST_SAMPLES", "1000"))

@@ -102,7 +102,8 @@ def measure(row: str, backend: str, ready: Any, turn: Any) -> dict[str, Any]:
         with turn:
             torch.cuda.reset_peak_memory_stats()
             check, kernels = float(step()), kernels_of(step)
-        others = [us for name, us in kernels if not HEAVY.search(name)]
+        # Inductor names a kernel after its neighbours too.
+        others = [us for name, us in kernels if name.startswith("triton_") or not HEAVY.search(name)]
         return {
             "wall ms": statistics.median(walls) * 1e3,
             "other": len(others),

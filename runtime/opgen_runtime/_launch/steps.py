@@ -79,7 +79,7 @@ class Step:
         self._table = uses_table(kernel, target)
         self._arrays: list[Any] = [binding.array for binding in problem.bindings]
         self._in_order = len(self._arrays) if self._arrays == list(range(len(self._arrays))) else None
-        self._latest: tuple[Sequence[Any] | None, tuple[int, ...]] = None, ()
+        self._latest: tuple[Sequence[Any] | None, tuple[int, ...], bool] = None, (), False
         self._plain = not self.workspace_bytes and not self._table
 
     def words(self, scalars: Sequence[Any]) -> tuple[int, ...]:
@@ -87,11 +87,10 @@ class Step:
         return self.launch.words + self._encode(values)
 
     def run(self, device: Launcher, memories: list[Memory], scalars: Sequence[Any]) -> None:
-        latest, numbers = self._latest
-        if scalars != latest:
+        latest, numbers, has_zero = self._latest
+        if scalars is not latest and (has_zero or scalars != latest):  # 0.0 equals -0.0.
             numbers = self.launch.counts + self.words(scalars)
-            if all(scalars):  # 0.0 equals -0.0.
-                self._latest = scalars, numbers
+            self._latest = scalars, numbers, not all(scalars)
         if self._plain:
             self.runner(
                 memories if self._in_order == len(memories) else map(memories.__getitem__, self._arrays), numbers

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._arrays import ceil_div, dense, round_up
 from .._graph import Node, held_as, node
+from .gpu_rules import power_of_two
 from .groups import Group, Strategy
 from .strides import Move, NoStrides, Walk, merged, moved, transposition, walk_of
 from .tasks import Target, Task, loads_of, reframed
@@ -22,6 +23,8 @@ _FEWEST_ROWS = 256
 _LENGTHS = range(64, 2**14 + 1, 8)
 # Bands take equally long, so their number should be a multiple of the multiprocessors of a large GPU.
 _MULTIPROCESSORS = 132
+# A workgroup takes as many bands side by side as have about this many columns.
+_GROUP_ELEMENTS = 4096
 
 
 def is_worth_a_tally(rows: int, length: int) -> bool:
@@ -32,6 +35,9 @@ def band_for(rows: int, length: int, dtypes: Iterable[np.dtype]) -> int:
     """`dtypes` are those of the large inputs."""
     longest = _NARROW_BAND if all(it.itemsize < 4 for it in dtypes) else _BAND
     bands = ceil_div(rows, min(longest, max(_SHORTEST_BAND, rows * length >> 20)))
+    wave = _MULTIPROCESSORS * max(1, _GROUP_ELEMENTS // power_of_two(length / 1.5))
+    if wave > _MULTIPROCESSORS and bands > wave and ceil_div(rows, whole := round(bands / wave) * wave) <= longest:
+        return ceil_div(rows, whole)
     return ceil_div(rows, round_up(bands, _MULTIPROCESSORS) if bands > _MULTIPROCESSORS else bands)
 
 

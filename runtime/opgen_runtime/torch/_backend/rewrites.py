@@ -37,7 +37,7 @@ def _is_pure(graph: Graph) -> bool:
 
 def merge_repeats(graph: Graph) -> None:
     """Compute equal nodes once. torch's own pass would also merge some random draws."""
-    if not _is_pure(graph):
+    if any(map(is_mutating, graph.nodes)):
         return
     returned, first = _returned(graph), dict[str, Node]()
     for node in list(graph.nodes):

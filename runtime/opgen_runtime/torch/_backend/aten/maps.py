@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from ...._arrays import DTYPES, is_float
-from ...._graph import OPERATIONS, is_traced
+from ...._graph import OPERATIONS, Node, held_as, is_traced
 from .site import Declined, Site, Table, common_type
 
 TABLE = Table()
-BOOL = DTYPES["bool"]
+BOOL, F32 = DTYPES["bool"], DTYPES["f32"]
 
 _SMOOTH = {
     **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "reciprocal", "erf")},
@@ -101,13 +101,42 @@ def _scaled(site: Site, x: Any, alpha: Any) -> Any:
     return site.wide(x) if alpha == 1 else site.wide(x) * site.wide(alpha)
 
 
+def _plain(it: Node) -> Node:
+    """Without the changes of type that change no bit."""
+    while it.op == "positive" or (it.op == "astype" and it.dtype == F32 == held_as(it.args[0].dtype)):
+        it = it.args[0]
+    return it
+
+
+def _logistic(site: Site, tanh: Node) -> Any:
+    """(1 + tanh) / 2, from its argument. This is far quicker than tanh itself."""
+    x = site.trace.wrap(tanh.args[0])
+    return _smooth("expit", site, x * site.fixed(2, x.dtype))
+
+
+def _is_one(value: Any) -> bool:
+    return not is_traced(value) and value == 1
+
+
+def _is_tanh(site: Site, it: Node) -> bool:
+    return it.op == "tanh" and it.dtype == held_as(site.dtype)
+
+
 @TABLE.add("add.Tensor", "add.Scalar")
 def _add(site: Site, a: Any, b: Any, alpha: Any = 1) -> Any:
+    for one, x in ((a, b), (b, a)) if alpha == 1 else ():
+        if _is_one(one) and is_traced(x) and _is_tanh(site, tanh := _plain(x.node)):  # As in GELU.
+            return _logistic(site, tanh) * site.fixed(2, tanh.dtype)
     return site.wide(a) + _scaled(site, b, alpha)
 
 
 @TABLE.add("sub.Tensor", "sub.Scalar")
 def _subtract(site: Site, a: Any, b: Any, alpha: Any = 1) -> Any:
+    if _is_one(a) and alpha == 1 and is_traced(b) and (square := _plain(b.node)).op == "multiply":
+        tanh, other = map(_plain, square.args)
+        if tanh is other and _is_tanh(site, tanh):  # Its derivative.
+            half = _logistic(site, tanh)
+            return half * (site.fixed(1, tanh.dtype) - half) * site.fixed(4, tanh.dtype)
     return site.wide(a) - _scaled(site, b, alpha)
 
 

@@ -14,7 +14,7 @@ ours = pytest.importorskip("opgen.torch")
 F = torch.nn.functional
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 
-# An op's name, then a shape for each tensor, then its other arguments.
+# An op's name, then a shape for each tensor or a list of labels, then its other arguments.
 CALLS = [
     ("softmax", [(3, 5)], []),
     ("softmax", [(3, 5)], [0]),
@@ -30,6 +30,14 @@ CALLS = [
     ("min", [(3, 5)], [0, True]),
     ("argmax", [(3, 5)], [1, True]),
     ("argmin", [(3, 5)], [0]),
+    ("rms_norm", [(3, 5), (5,)], []),
+    ("rms_norm_backward", [(3, 5), (5,), (3, 5)], [0.1]),
+    ("layer_norm", [(3, 5), (5,), (5,)], [0.1]),
+    ("layer_norm_backward", [(3, 5), (5,), (3, 5)], []),
+    ("cross_entropy", [(3, 5), [4, -100, 0]], []),
+    ("cross_entropy_backward", [(3, 5), [4, -100, 0], ()], []),
+    ("top_k", [(3, 5)], [2]),
+    ("cumsum", [(3, 5)], [0]),
 ]
 every_call = pytest.mark.parametrize(("name", "shapes", "options"), CALLS, ids=lambda it: str(it).replace(" ", ""))
 
@@ -43,11 +51,12 @@ def place(request):
 
 
 def tensors(shapes, place):
-    return [torch.randn(shape, dtype=torch.float64, device=place, requires_grad=True) for shape in shapes]
+    floats = {"dtype": torch.float64, "device": place, "requires_grad": True}
+    return [torch.tensor(it, device=place) if isinstance(it, list) else torch.randn(it, **floats) for it in shapes]
 
 
 def test_every_op_is_tried():
-    assert {call[0] for call in CALLS} == {name for name in ours.__all__ if name.islower()} - {"elementwise"}
+    assert {call[0] for call in CALLS} == {name for name in ours.__all__ if name.islower()} - {"elementwise", "fuse"}
 
 
 @every_call
@@ -91,6 +100,13 @@ def test_extremes_agree_with_torch(place, name):
         ("Softmax", {}, [(2, 3, 4)]),
         ("Softmax", {"dim": 0}, [()]),
         ("LogSoftmax", {}, [(3, 5)]),
+        ("RMSNorm", {"normalized_shape": 5}, [(3, 5)]),
+        ("RMSNorm", {"normalized_shape": (2, 3), "eps": 0.1, "elementwise_affine": False}, [(3, 2, 3)]),
+        ("LayerNorm", {"normalized_shape": (2, 3), "eps": 0.1}, [(3, 2, 3)]),
+        ("LayerNorm", {"normalized_shape": 5, "bias": False}, [(3, 5)]),
+        ("CrossEntropyLoss", {}, [(3, 5), [4, -100, 0]]),
+        ("CrossEntropyLoss", {"weight": torch.ones(3), "ignore_index": 1}, [(2, 3, 3), [[0, 1, 2], [2, 2, 0]]]),
+        ("CrossEntropyLoss", {"weight": torch.ones(5), "label_smoothing": 0.2}, [(3, 5), (3, 5)]),
         ("SoftMarginLoss", {}, [(3, 5), (3, 5)]),
         ("SoftMarginLoss", {"reduce": False}, [(3, 5), (5,)]),
     ],

@@ -3,7 +3,7 @@
 from . import shapes
 from .arguments import axes_of
 from .bounds import Expected, Precision
-from .derivatives import Derivative
+from .derivatives import Derivative, gradient_graph
 from .evaluator import evaluate
 from .guards import is_constant
 from .intervals import Bounded, convert
@@ -82,6 +82,7 @@ __all__ = [
     "fields",
     "flatten",
     "flattened",
+    "gradient_graph",
     "graph_of",
     "grouped",
     "held_as",

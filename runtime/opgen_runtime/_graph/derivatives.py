@@ -1,14 +1,17 @@
 """`vjp` and `value_and_grad` as functions of traced values."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._arrays import dtype_name, is_float, shape_text
-from .._errors import InvalidArgument
+from .._errors import InvalidArgument, Unimplemented
 from .arguments import integers
 from .gradients import gradients
-from .nodes import Node, constant, node, rebuilt
-from .recorder import Trace, Value
+from .nodes import Node, constant, node, postorder, rebuilt
+from .recorder import Trace, Value, input_node
+from .tracer import Traced
+from .tracing import Graph
 from .trees import flattened, leaves_of, nested
 
 
@@ -96,3 +99,28 @@ class Derivative(NamedTuple):
         each = tuple(nested(marked[place][0], map(by_variable.get, marked[place][1])) for place in places)
         result = each[0] if isinstance(self.argnums, int) else each
         return (values[-1], result) if self.with_value else result
+
+
+@functools.lru_cache(256)
+def _gradient_nodes(results: tuple, scalars: int, variables: tuple, seeds: tuple, order: int) -> tuple[tuple, tuple]:
+    if order > 1 and any(it.op == "prod" for it in postorder(results)):  # It would be wrong at a zero.
+        raise Unimplemented("a fused function with np.prod has no second derivative")
+
+    def moved(it: Node) -> Node:
+        if it.op != "input":
+            return it
+        return node("input", it.dtype, detail=(it.detail[0] + len(seeds), it.detail[1]), shape=it.shape)
+
+    trace, seeded = Trace(Traced, [None] * scalars, 0), rebuilt([results[place] for place, _ in seeds], moved)
+    dys = [input_node(place, dtype, result.shape) for place, ((_, dtype), result) in enumerate(zip(seeds, seeded))]
+    found = gradients(trace, seeded, dys, [moved(input_node(*it)) for it in variables])
+    return tuple(found), tuple(trace.scalars[scalars:])
+
+
+def gradient_graph(graph: Graph, variables: tuple, seeds: tuple, order: int) -> Graph:
+    """Its inputs are the cotangents and then those of `graph`. `order` counts the derivatives, with this one.
+
+    `variables` has (position, dtype, shape) of inputs, and `seeds` has (place, dtype of the cotangent) of results.
+    """
+    results, added = _gradient_nodes(graph.results, len(graph.scalars), variables, seeds, order)
+    return Graph(results, graph.scalars + added, graph.captured)

@@ -93,7 +93,7 @@ class _Rules:
             return g
         if it.op == "mean":
             count = max(math.prod(x.shape[axis] for axis in axes) - correction, 0)
-            return np.where(g == 0, 0, g / self._trace.run_time_number(count, g.dtype))
+            return g / self._trace.run_time_number(count, g.dtype) if count else _times(g, np.full_like(g, np.inf))
         if it.op == "prod":
             zeros, others = over("sum", (x == 0).astype(np.int32)), over("prod", np.where(x == 0, 1, x))
             return _times(g, np.where(zeros == 0, others / x, np.where((zeros == 1) & (x == 0), others, 0)))

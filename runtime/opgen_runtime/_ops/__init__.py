@@ -9,9 +9,10 @@ from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
 from .explanation import explanation_of
 from .extreme import Extremes
-from .function_entries import SameAs, read_function, undecorated, write_expression
-from .fuse import announce
+from .function_entries import SameAs, read_function, stand_in, undecorated, write_expression
+from .fuse import Fused, announce, run_graph, split_arguments
 from .fuse_operator import moderate_values
+from .inlined import INLINED
 from .memory import reorder
 from .operators import Operators
 from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES
@@ -27,6 +28,7 @@ __all__ = [
     "CONDITION_TYPES",
     "ELTWISE",
     "FORWARD_TYPES",
+    "INLINED",
     "KEY_STEPS",
     "LAST",
     "MAX_POST_OPS",
@@ -39,6 +41,7 @@ __all__ = [
     "Axis",
     "Case",
     "Extremes",
+    "Fused",
     "Operators",
     "Planner",
     "SameAs",
@@ -56,7 +59,10 @@ __all__ = [
     "read_function",
     "real_number",
     "reorder",
+    "run_graph",
     "softmax_reference",
+    "split_arguments",
+    "stand_in",
     "undecorated",
     "without_synonyms",
     "write_expression",

@@ -116,6 +116,7 @@ class Planner(Caller):
 
     plan: Plan
     rule: Rule
+    options: Hashable
     scalars: Sequence[Any]
 
     def _call(
@@ -129,7 +130,7 @@ class Planner(Caller):
     ) -> list[Array]:
         views = tuple(None if out is None else view_of_array(out) for out in outs)
         self.plan, self.scalars = make_plan(rule, options, tuple(map(view_of_array, inputs)), views), scalars
-        self.rule = rule
+        self.rule, self.options = rule, options
         return [Tensor(view, None, "nowhere") for view in self.plan.outputs]
 
 

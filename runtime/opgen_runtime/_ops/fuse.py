@@ -48,7 +48,7 @@ def _is_data(value: Any) -> bool:
     return type(value) is list and all(is_number(it) or _is_data(it) for it in value)
 
 
-def _leaves(arguments: tuple, keywords: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
+def split_arguments(arguments: tuple, keywords: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
     """How the arguments nest, and what they hold. The plainest calls are told by their number of arguments."""
     for it in arguments:
         if isinstance(it, _CONTAINERS):
@@ -148,7 +148,7 @@ class Fused:
         return out
 
     def __call__(self, /, *arguments: Any, out: Any = None, device: str | None = None, **keywords: Any) -> Any:
-        structure, leaves = _leaves(arguments, keywords)
+        structure, leaves = split_arguments(arguments, keywords)
         if running and any(map(is_traced, leaves)):
             return self._inlined(arguments, keywords, out)
         graph, arrays = self._traced(structure, leaves)
@@ -157,7 +157,7 @@ class Fused:
 
     def explain(self, /, *arguments: Any, out: Any = None, device: str | None = None, **keywords: Any) -> Explanation:
         """The kernels that this call would run, and the bytes that each moves. Nothing is compiled or run."""
-        graph, arrays = self._traced(*_leaves(arguments, keywords))
+        graph, arrays = self._traced(*split_arguments(arguments, keywords))
         outs = outputs_of(out, len(graph.results))
         views = tuple(None if it is None else view_of_array(it) for it in outs)
         return explanation_of(

@@ -83,6 +83,11 @@ def _traced(logits: Any, labels: Any, *others: Any) -> list[Any]:
     return traced_arrays(logits, labels, *others)
 
 
+def _scaled(g: Any, factor: Any) -> Any:
+    """A row with no cotangent gets zeros, whatever it holds."""
+    return g.trace.apply(np.multiply, g, factor, op="scale")
+
+
 def _weight_of_all(rows: _Rows) -> Any:
     """Summed for each row, which saves a kernel."""
     if rows.weights is None:
@@ -137,16 +142,15 @@ def cross_entropy_backward(
     if dy.size != 1:
         check_shape("dy, unless it is a scalar,", dy, labels.shape if reduction == "none" else ())
     dy = (dy.reshape(()) if dy.size == 1 else dy[..., None]).astype(x.dtype)
-    g = dy / rows.divisor if reduction == "mean" else dy
+    g = np.where(rows.is_ignored, 0, dy / rows.divisor if reduction == "mean" else dy)
 
     index = DTYPES["u32" if x.shape[-1] <= 2**32 else "u64"]  # Most devices compare 64 bits in several steps.
     is_label = x.trace.wrap(shapes.iota(x.shape[-1])).astype(index) == rows.labels.astype(index)
-    mass = own = g * rows.own_share
+    mass = own = _scaled(g, rows.own_share)
     targets = np.where(is_label, own, 0)
     if rows.smoothing is not None:
         each = g * (rows.smoothing / rows.classes)
         mass = own + each * _weight_of_all(rows)
         targets += each if rows.weights is None else each * rows.weights
     terms = np.exp(x - x.max(-1, keepdims=True))
-    dx = terms * (mass / terms.sum(-1, keepdims=True)) - targets
-    return typed(np.where(rows.is_ignored | (dy == 0), 0, dx), logits)
+    return typed(_scaled(_scaled(mass, 1 / terms.sum(-1, keepdims=True)), terms) - targets, logits)

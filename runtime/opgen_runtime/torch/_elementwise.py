@@ -153,9 +153,15 @@ class _Recorded(torch.autograd.Function):
         return None, None, None, None, *_gradients(ctx, ctx.needs_input_grad[4:], dy, run)
 
 
+def saved(functions: tuple) -> str:
+    import cloudpickle
+
+    return base64.b64encode(cloudpickle.dumps(functions)).decode()
+
+
 @functools.lru_cache(256)
-def restored(saved: str) -> tuple:
-    return pickle.loads(base64.b64decode(saved))
+def restored(text: str) -> tuple:
+    return pickle.loads(base64.b64decode(text))
 
 
 class Elementwise:
@@ -165,13 +171,8 @@ class Elementwise:
         self._functions, self._source, self._module, self._serial = functions, source, module, next(_serials)
         _instances[self._serial] = self
 
-    def _saved(self) -> str:
-        import cloudpickle
-
-        return base64.b64encode(cloudpickle.dumps(self._functions)).decode()
-
     def __reduce__(self) -> tuple:
-        return self._module._saved_elementwise, (self._saved(),)
+        return self._module._saved_elementwise, (saved(self._functions),)
 
     def __deepcopy__(self, memo: dict) -> "Elementwise":
         return self
@@ -194,7 +195,7 @@ class Elementwise:
             if isinstance(value, Tensor):
                 tensors.append(value)
             elif isinstance(value, Proxy):
-                return self._module._call_elementwise(self._saved(), *inputs)
+                return self._module._call_elementwise(saved(self._functions), *inputs)
             elif isinstance(value, int | float | torch.SymInt | torch.SymFloat):
                 numbers.append((place, guard_scalar(value)))  # A graph holds it as text, so it cannot be symbolic.
             elif isinstance(value, np.number | np.bool_):

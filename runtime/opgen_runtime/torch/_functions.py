@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import LAST, MAX_RANK, Axis, Extremes, check_axes
+from .._errors import InvalidArgument, check_choice
+from .._ops import LAST, MAX_RANK, REDUCTIONS, Axis, Extremes, check_axes
 from . import _gradients  # noqa: F401
+from . import _layers as layers
 from . import _ops as ops
 from ._elementwise import Elementwise, restored
+from ._fuse import fuse
 
 _SEVERAL = (tuple, list)
 
@@ -55,6 +58,19 @@ def _reduced(op: Callable[..., Any], source: str, x: Any, axis: Axis, keepdims: 
         return results
     shape = [1 if place in axes else extent for place, extent in enumerate(x.shape)]
     return results.reshape(shape) if isinstance(results, Tensor) else [it.reshape(shape) for it in results]
+
+
+def _row_of(value: Any, absent: float, x: Tensor, other: Any = None) -> Tensor:
+    """Weights or a bias. One that is left out takes the other's type, and one element of memory."""
+    if value is not None:
+        return _tensor(value, x)
+    return x.new_full((), absent, dtype=(other if isinstance(other, Tensor) else x).dtype).expand(x.shape[-1:])
+
+
+def _labelled(logits: Any, labels: Any, weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    logits = _tensor(logits)
+    labels = labels if isinstance(labels, Tensor) else torch.tensor(labels, device=logits.device)
+    return logits, labels, None if weights is None else _tensor(weights, logits)
 
 
 class Functions:
@@ -124,6 +140,69 @@ class Functions:
     ) -> Tensor:
         return _reduced(ops.argmin, self._source, x, axis if dim is LAST else dim, keepdims or keepdim)
 
+    def rms_norm(self, x: Any, weights: Any = None, eps: float = 1e-6) -> Tensor:
+        x = _tensor(x, weights)
+        return layers.rms_norm(x, _row_of(weights, 1, x), eps, self._source)
+
+    def rms_norm_backward(self, x: Tensor, weights: Any, dy: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+        return layers.rms_norm_backward(x, _row_of(weights, 1, x), dy, eps, self._source)
+
+    def layer_norm(self, x: Any, weights: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+        x = _tensor(x, weights)
+        weights = _row_of(weights, 1, x, bias)
+        return layers.layer_norm(x, weights, _row_of(bias, -0.0, x, weights), eps, self._source)
+
+    def layer_norm_backward(
+        self, x: Tensor, weights: Any, dy: Tensor, eps: float = 1e-5
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return layers.layer_norm_backward(x, _row_of(weights, 1, x), dy, eps, self._source)
+
+    def cross_entropy(
+        self,
+        logits: Any,
+        labels: Any,
+        weights: Any = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Classes are the last axis. Under autocast the loss is f32, and the logits are read as they are."""
+        logits, labels, weights = _labelled(logits, labels, weights)
+        if dtype is None and logits.device.type != "meta" and torch.is_autocast_enabled(logits.device.type):
+            dtype = torch.promote_types(logits.dtype, torch.float32)
+        options = ignore_index, label_smoothing, reduction, dtype
+        return layers.cross_entropy(logits, labels, weights, *options, self._source)
+
+    def cross_entropy_backward(
+        self,
+        logits: Tensor,
+        labels: Any,
+        dy: Any,
+        weights: Any = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+    ) -> Tensor:
+        logits, labels, weights = _labelled(logits, labels, weights)
+        options = ignore_index, label_smoothing, reduction
+        return layers.cross_entropy_backward(logits, labels, _tensor(dy, logits), weights, *options, self._source)
+
+    def top_k(self, x: Any, k: int, axis: int = -1, largest: bool = True, *, dim: int = LAST) -> Extremes:
+        x = x if isinstance(x, Tensor) else torch.as_tensor(x)
+        return Extremes(*layers.top_k(x, k, axis if dim is LAST else dim, largest, self._source))
+
+    def cumsum(self, x: Any, axis: int | None = -1, *, dim: int | None = LAST) -> Tensor:
+        x, axis = x if isinstance(x, Tensor) else torch.as_tensor(x), axis if dim is LAST else dim
+        if isinstance(axis, tuple | list):
+            raise InvalidArgument(f"cumsum runs along one axis, or with None along all, not along {axis}")
+        return _along(layers.cumsum, self._source, *((0, x.reshape(-1)) if axis is None else (axis, x)))
+
+    def fuse(self, function: Callable) -> Callable[..., Any]:
+        """`opgen.fuse(function)` for tensors, under autograd. Its gradients are fused functions too."""
+        return fuse(function, self._source, self._module)
+
     def elementwise(self, function: Callable, *gradients: Callable | None) -> Callable[..., Tensor]:
         """A function of tensors and numbers that runs `opgen.transform(function, ...)`.
 
@@ -132,13 +211,47 @@ class Functions:
         """
         return Elementwise((function, *gradients), self._source, self._module)
 
-    # Pickles and the graphs of torch.fx name the next three.
+    # Pickles and the graphs of torch.fx name those that follow.
 
     def _saved_elementwise(self, saved: str) -> Callable[..., Tensor]:
         return Elementwise(restored(saved), self._source, self._module)
 
     def _call_elementwise(self, saved: str, *inputs: Any) -> Tensor:
         return self._saved_elementwise(saved)(*inputs)
+
+    def _saved_fuse(self, saved: str) -> Callable[..., Any]:
+        return self.fuse(*restored(saved))
+
+    def _call_fuse(self, saved: str, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._saved_fuse(saved)(*arguments, **keywords)
+
+    def _norm_layer(self, x: Tensor, shape: tuple[int, ...], eps: float | None, *parameters: Tensor | None) -> Tensor:
+        """torch's norms take several last axes. RMSNorm has one parameter and LayerNorm two."""
+        if not shape or x.shape[-len(shape) :] != tuple(shape):
+            raise InvalidArgument(f"the input has the shape {tuple(x.shape)}, but must end in {tuple(shape)}")
+        norm: Any = self.rms_norm if len(parameters) == 1 else self.layer_norm
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
+        if len(shape) == 1:
+            return norm(x, *parameters, eps)
+        rows = [None if it is None else it.flatten() for it in parameters]
+        return norm(x.flatten(-len(shape)), *rows, eps).reshape(x.shape)
+
+    def _cross_entropy_layer(
+        self, x: Tensor, target: Tensor, weights: Tensor | None, ignore_index: int, smoothing: float, reduction: str
+    ) -> Tensor:
+        """torch has the classes on axis 1, and takes probabilities in place of labels."""
+        axis = min(1, x.ndim - 1)
+        if not target.is_floating_point():
+            logits = x if x.ndim < 3 else x.movedim(axis, -1)
+            return self.cross_entropy(logits, target, weights, ignore_index, smoothing, reduction)
+        if target.shape != x.shape:
+            raise InvalidArgument(f"probabilities must have the shape {tuple(x.shape)}, not {tuple(target.shape)}")
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.promote_types(x.dtype, torch.float32))
+        shares = (target * (1 - smoothing) + smoothing / x.shape[axis]).movedim(axis, -1)
+        terms = self.log_softmax(x, axis).movedim(axis, -1) * (shares if weights is None else shares * weights)
+        losses = -terms.sum(-1)
+        return losses if check_choice("reduction", reduction, REDUCTIONS) == "none" else getattr(losses, reduction)()
 
     def _implicit_dim(self, x: Tensor) -> int:
         """torch's own choice for a softmax layer that was given none."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _ops as ops
 
 
-def _gradient(*custom_ops: ops.Op, saves: Callable[[tuple, Any], tuple] = lambda inputs, output: inputs) -> Callable:
+def gradient(*custom_ops: ops.Op, saves: Callable[[tuple, Any], tuple] = lambda inputs, output: inputs) -> Callable:
     """Register a function of (which inputs need a gradient, what was saved, the outputs' gradients).
 
     It returns the gradients of the op's tensors, which come before its other arguments.
@@ -32,34 +32,34 @@ def _gradient(*custom_ops: ops.Op, saves: Callable[[tuple, Any], tuple] = lambda
     return register
 
 
-@_gradient(ops.softmax, saves=lambda inputs, y: (y, *inputs[1:]))
+@gradient(ops.softmax, saves=lambda inputs, y: (y, *inputs[1:]))
 def _softmax(needed: tuple, y: Tensor, axis: int, source: str, g: Tensor) -> tuple:
     return (ops.softmax_backward(y, g, axis, source),)
 
 
-@_gradient(ops.log_softmax, saves=lambda inputs, y: (y, *inputs[1:]))
+@gradient(ops.log_softmax, saves=lambda inputs, y: (y, *inputs[1:]))
 def _log_softmax(needed: tuple, y: Tensor, axis: int, source: str, g: Tensor) -> tuple:
     return (ops.log_softmax_backward(y, g, axis, source),)
 
 
-@_gradient(ops.softmax_backward)
+@gradient(ops.softmax_backward)
 def _softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, source: str, g: Tensor) -> tuple:
     by_y = g * (dy - (dy * y).sum(axis, keepdim=True)) - dy * (g * y).sum(axis, keepdim=True)
     return by_y, ops.softmax_backward(y, g, axis, source)
 
 
-@_gradient(ops.log_softmax_backward)
+@gradient(ops.log_softmax_backward)
 def _log_softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, source: str, g: Tensor) -> tuple:
     weighted = g * y.exp()
     return -weighted * dy.sum(axis, keepdim=True), g - weighted.sum(axis, keepdim=True)
 
 
-@_gradient(ops.prelu)
+@gradient(ops.prelu)
 def _prelu(needed: tuple, x: Tensor, weights: Tensor, source: str, g: Tensor) -> tuple:
     return ops.prelu_backward(x, weights, g, source)
 
 
-@_gradient(ops.prelu_backward)
+@gradient(ops.prelu_backward)
 def _prelu_backward(
     needed: tuple, x: Tensor, weights: Tensor, dy: Tensor, source: str, g_dx: Tensor, g_dw: Tensor
 ) -> tuple:
@@ -71,7 +71,7 @@ def _prelu_backward(
     return torch.where(positive, 0, g_dw * dy), by_weights, torch.where(positive, g_dx, w * g_dx + x * g_dw)
 
 
-@_gradient(ops.soft_margin_loss)
+@gradient(ops.soft_margin_loss)
 def _soft_margin_loss(needed: tuple, x: Tensor, target: Tensor, reduction: str, source: str, g: Tensor) -> tuple:
     # The loss is symmetric in its two arguments.
     pairs = (x, target), (target, x)
@@ -80,7 +80,7 @@ def _soft_margin_loss(needed: tuple, x: Tensor, target: Tensor, reduction: str, 
     )
 
 
-@_gradient(ops.soft_margin_loss_backward)
+@gradient(ops.soft_margin_loss_backward)
 def _soft_margin_loss_backward(
     needed: tuple, x: Tensor, target: Tensor, dy: Tensor, reduction: str, source: str, g: Tensor
 ) -> tuple:
@@ -91,7 +91,7 @@ def _soft_margin_loss_backward(
     return scaled * target * target * curvature, scaled * (margin * curvature - slope), by_dy
 
 
-@_gradient(ops.max, ops.min, saves=lambda inputs, output: (output[1], inputs[0].shape, *inputs[1:]))
+@gradient(ops.max, ops.min, saves=lambda inputs, output: (output[1], inputs[0].shape, *inputs[1:]))
 def _extreme(
     needed: tuple, index: Tensor, shape: tuple, axis: int, keepdims: bool, source: str, g: Tensor, _: Tensor
 ) -> tuple:

@@ -34,4 +34,26 @@ class SoftMarginLoss(nn.SoftMarginLoss):
         return self._functions.soft_margin_loss(input, target, self.reduction)
 
 
-LAYERS = (LogSoftmax, PReLU, SoftMarginLoss, Softmax)
+class RMSNorm(nn.RMSNorm):
+    _functions: Any
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._functions._norm_layer(x, self.normalized_shape, self.eps, self.weight)
+
+
+class LayerNorm(nn.LayerNorm):
+    _functions: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._functions._norm_layer(input, self.normalized_shape, self.eps, self.weight, self.bias)
+
+
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    _functions: Any
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        options = self.weight, self.ignore_index, self.label_smoothing, self.reduction
+        return self._functions._cross_entropy_layer(input, target, *options)
+
+
+LAYERS = (CrossEntropyLoss, LayerNorm, LogSoftmax, PReLU, RMSNorm, SoftMarginLoss, Softmax)

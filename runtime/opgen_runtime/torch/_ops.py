@@ -27,9 +27,9 @@ class Op:
     def __init__(self, allocate: Callable[..., Any]) -> None:
         self._allocate, self._name = allocate, allocate.__name__
         parameters = inspect.signature(allocate).parameters.values()
-        self._tensors = sum(it.annotation is Tensor for it in parameters)
+        self._tensors = sum(it.annotation in (Tensor, Tensor | None) for it in parameters)
         self._defaults = tuple(it.default for it in parameters)
-        self._keeps_dims = any(it.name == "keepdims" for it in parameters)
+        self._names = [it.name for it in parameters][:-1]
         self._recorded: Any = None
         self._casts = False
         schema = torch.library.infer_schema(allocate, mutates_args=())
@@ -55,19 +55,23 @@ class Op:
         with torch.no_grad():
             return self._run(arguments)
 
+    def _given(self, arguments: tuple) -> tuple[Tensor, ...]:
+        """The last tensor may be optional."""
+        return arguments[: self._tensors - (arguments[self._tensors - 1] is None)]
+
     def _checked(self, caller: Caller, arguments: tuple) -> Any:
         """The operator's own call, with the outputs that the op declares."""
         operator, out = OPERATORS[self._name], self._allocate(*arguments)
-        if self._keeps_dims:
-            operator(caller, *arguments[:-2], keepdims=arguments[-2], out=out)
-        else:
-            operator(caller, *arguments[:-1], out=out)
+        operator(caller, **dict(zip(self._names, arguments)), out=out)
         return out
 
     def _bound(self, operators: Operators, arguments: tuple) -> Callable[..., list]:
         self._checked(planner := Planner(), arguments)
-        (device,) = {_library.device_name(it.device) for it in arguments[: self._tensors]}
-        call = operators._library_call(planner.plan, _library, get_device(device))
+        (device,) = {get_device(_library.device_name(it.device)) for it in self._given(arguments)}
+        plan = planner.plan
+        if plan.fallback is not None:  # A bundle may have the kernels of another plan.
+            plan = operators._plan(planner.rule, planner.options, plan.inputs, plan.outputs, device)
+        call = operators._library_call(plan, _library, device)
         return lambda addresses: call.on_memories(addresses, planner.scalars)
 
     def _run(self, arguments: tuple) -> Any:
@@ -75,7 +79,7 @@ class Op:
         operators, key, owners = operators_of(arguments[-1]), [self, *arguments], []
         addresses: list[int] = []
         try:
-            for tensor in arguments[: self._tensors]:
+            for tensor in self._given(arguments):
                 key[len(addresses) + 1], address, owner = _library.locate("", tensor)
                 addresses.append(address)
                 owners.append(owner)
@@ -91,7 +95,7 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes every argument, by position."""
-        tensors = arguments[: self._tensors]
+        tensors = self._given(arguments)
         if needs_dispatcher(tensors) or (self._casts and torch._C._is_any_autocast_enabled()):
             return self._custom(*arguments)
         try:

@@ -13,7 +13,7 @@ import opgen
 X = np.float32([1, 2, 3])
 HELPERS = """
 import dataclasses, functools, numpy as np, opgen
-count, log, box = 0, [], [0]
+count, log, box, PLACE = 0, [], [0], 0
 K, TABLE, LARGE, OPTIONS = 2, np.float32([1, 2, 3]), np.ones(2**21, np.float32), {"scales": [2]}
 
 @dataclasses.dataclass
@@ -27,6 +27,14 @@ class Settings:
 
     def __call__(self, x):
         return x * self.shared
+
+    def append(self, x):
+        return x * self.scale
+
+def bumped(x):
+    y = x.copy()
+    y[PLACE] += 1
+    return y
 
 class Slotted:
     __slots__ = ("scale",)
@@ -48,7 +56,7 @@ def helper(x):
 def f(x):
     global count
     count += 1
-    log.append(1)
+    log.append(x.shape)
     box[0] += 1
     return {}
 """
@@ -66,6 +74,8 @@ def f(x):
         ("x * TABLE.sum()", "TABLE += 1", True),
         ("x * OPTIONS['scales'][-1]", "OPTIONS['scales'].append(3)", True),
         ("x * settings.twice", "settings.scale = 3", True),
+        ("settings.append(x)", "settings.scale = 3", True),
+        ("bumped(x)", "PLACE = 1", True),
         ("settings(x)", "Settings.shared = 3", True),
         ("settings(x)", "settings.shared = 3", True),
         ("x * slotted.scale", "slotted.scale = 3", True),

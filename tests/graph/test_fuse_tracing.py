@@ -45,6 +45,14 @@ def scalar_is_not_shared(x):
     return total, kept
 
 
+def written_after_a_reshape(x):
+    rows = (x * 2).reshape(-1, 8)
+    first = rows[0]
+    rows -= rows.max(0)
+    rows.T[1] = 5
+    return rows, first
+
+
 def array_changed_after_use(x):
     steps = np.arange(8, dtype=np.float32)
     y = x * steps
@@ -102,6 +110,7 @@ FUNCTIONS = [
     in_halves,
     view_follows_base,
     scalar_is_not_shared,
+    written_after_a_reshape,
     array_changed_after_use,
 ]
 INLINED = [
@@ -164,13 +173,35 @@ def test_reductions_have_numpys_types(dtype):
         (lambda x: ROW.copy().__iadd__(x[0, 0]), opgen.InvalidArgument, "zeros_like"),
         (mutated(lambda y: y[0].__iadd__(y)), opgen.InvalidArgument, "does not store the shape"),
         (mutated(lambda y: np.broadcast_to(y, y.shape).fill(0)), opgen.InvalidArgument, "read-only"),
-        (mutated(lambda y: y.reshape(-1).fill(0)), opgen.Unimplemented, "share memory"),
-        (lambda x: x[x > 0], opgen.Unimplemented, "np.where"),
-        (lambda x: x @ x.mT, opgen.Unimplemented, "matrix product"),
+        (lambda x: x.reshape(-1).fill(0) or x + 1, opgen.Unimplemented, "share memory"),
+        (lambda x: x[x > 0], opgen.InvalidArgument, "np.where"),
+        (lambda x: x @ x.mT, opgen.InvalidArgument, "matrix product"),
+        (lambda x: f"{x.sum():.2f}", opgen.InvalidArgument, "traced once"),
         (np.sort, opgen.Unimplemented, "np.sort"),
         (lambda x: opgen.softmax(x, dropout=0.5), opgen.InvalidArgument, "dropout"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, error, cause):
-    with pytest.raises(error, match=cause):
+    with pytest.raises(error, match=cause) as raised:
         opgen.fuse(function)(X)
+    assert str(raised.value).count("test_fuse_tracing.py, line") == (function is not np.sort)
+
+
+def test_a_refusal_quotes_the_line_of_a_helper():
+    def helper(x):
+        return x @ x.mT
+
+    with pytest.raises(opgen.InvalidArgument, match=r"line \d+: return x @ x.mT$"):
+        opgen.fuse(lambda x: opgen.fuse(helper)(x) + 1)(X)
+
+
+def test_a_long_chain_of_views_follows_its_base():
+    def function(x):
+        y = view = x.copy()
+        for _ in range(1501):
+            view = view.T
+        y += 1
+        view *= 2
+        return y
+
+    assert_near_numpy(function(X), bounds_of(function, [X])[0])

@@ -118,16 +118,16 @@ def _contents(array: np.ndarray) -> tuple:
     return array.shape, array.dtype, array.dtype.names, array.tobytes()
 
 
-def _is_pure_package(name: Any) -> bool:
+def is_pure_package(name: Any) -> bool:
     return isinstance(name, str) and name.partition(".")[0] in _PURE_PACKAGES and not name.startswith("numpy.random")
 
 
 def is_pure(function: Any) -> bool:
     """A wrapper may carry the module name of what it wraps, and one that functools made holds the user's code."""
     if type(function) is not FunctionType:
-        return _is_pure_package(getattr(function, "__module__", None))
+        return is_pure_package(getattr(function, "__module__", None))
     home = function.__globals__.get("__name__")
-    return _is_pure_package(home) and not (home == "functools" and function.__closure__)
+    return is_pure_package(home) and not (home == "functools" and function.__closure__)
 
 
 class Guard:
@@ -189,7 +189,7 @@ class Guard:
                 self._pending.append(function.__builtins__.get(name))
 
     def _note_attributes(self, holder: Any, names: set[str]) -> None:
-        if isinstance(holder, ModuleType) and _is_pure_package(holder.__name__):
+        if isinstance(holder, ModuleType) and is_pure_package(holder.__name__):
             if holder.__name__ in ("numpy", "scipy") and names & {"random", "stats"}:
                 raise Unguardable
             self._pending += [vars(holder).get(name) for name in names]

@@ -152,8 +152,12 @@ def common_type(function: Any, *types: Any) -> np.dtype:
     return check_element_type(f"the result of np.{function.__name__}", function(*samples).dtype)
 
 
+class Untraceable(InvalidArgument, Unimplemented):
+    """The call is wrong as it stands, though NumPy could run it."""
+
+
 def unsupported(what: str) -> Unimplemented:
-    return Unimplemented(
+    return Untraceable(
         f"{what} is not available in a traced function; docs/fuse.md lists what is. Do that step outside the "
         "function, or write it with operators, ufuncs, np.where, reductions and views"
     )

@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays import dtype_name, frozen
 from .._errors import InvalidArgument
 from .._tensors import Tensor, as_array
-from .nodes import Node, check_element_type, fields, held_as, node
+from .nodes import MAX_FUSED_OPERATIONS, Node, check_element_type, fields, held_as, node, too_long
 from .promotion import (
     BOOL,
     Term,
@@ -75,7 +75,11 @@ class Trace:
         return None if self.fixes_numbers else len(self.scalars)
 
     def wrap(self, term: Term) -> Any:
-        return self._wrap(term, self) if type(term) is Node else term
+        if type(term) is not Node:
+            return term
+        if term.depth > MAX_FUSED_OPERATIONS + 1:
+            raise too_long()
+        return self._wrap(term, self)
 
     def _capture(self, value: Any) -> Node:
         if self._inputs is None:

@@ -1,5 +1,6 @@
 """What a user's function is called with: stand-ins that note what NumPy is asked to do to them."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -10,8 +11,8 @@ from .._arrays import Shape, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .dispatch import METHODS, call_function, call_ufunc
 from .indexing import assign_items, items
-from .nodes import Node, common_shape, node
-from .promotion import BOOL, converted, not_elementwise, numpy_dtype, remembered_operation, unsupported
+from .nodes import MAX_FUSED_OPERATIONS, Node, common_shape, node, too_long
+from .promotion import BOOL, Untraceable, converted, not_elementwise, numpy_dtype, remembered_operation, unsupported
 from .recorder import NoValue, Trace, Value
 from .shapes import broadcast
 
@@ -74,6 +75,10 @@ class Traced(Value):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
 
     @property
     def T(self) -> Any:
@@ -158,6 +163,8 @@ class Traced(Value):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "node":  # A write into a reshaped array took it away.
+            raise _ambiguous()
         if name in (self.dtype.names or ()):
             return self[name]
         if name in METHODS:
@@ -172,6 +179,8 @@ class Traced(Value):
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Traced"]:
+        if len(self) > MAX_FUSED_OPERATIONS:
+            raise too_long()
         return (self[place] for place in range(len(self)))
 
     def __bool__(self) -> NoReturn:
@@ -188,7 +197,10 @@ class Traced(Value):
         )
 
     def _no_product(self, *arguments: Any) -> NoReturn:
-        raise unsupported("the matrix product @")
+        raise Untraceable(
+            "the matrix product @ cannot be fused. Multiply outside the function and pass the product in; for a "
+            "vector v, write (x * v).sum(-1)"
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, *others: Any, **options: Any) -> Any:
@@ -203,6 +215,9 @@ class Traced(Value):
     __matmul__ = __rmatmul__ = _no_product
     __hash__ = None  # type: ignore[assignment]
 
+    def __format__(self, specification: str) -> str:
+        return self._no_number() if specification else repr(self)
+
     def __repr__(self) -> str:
         return f"<traced {shape_text(self.node.shape) + ' ' if self.node.shape else ''}{dtype_name(self.dtype)}>"
 
@@ -215,28 +230,58 @@ def _keep(old: Node, new: Node) -> Node:
     return new
 
 
-class _View(Traced):
-    """As in NumPy, it follows its base and writes through to it."""
+def _ambiguous() -> Exception:
+    return unsupported("using an array that may share memory with a reshaped one after a write (.copy() it first)")
 
-    __slots__ = ("_base", "_get", "_put", "_seen")
+
+class _View(Traced):
+    """As in NumPy, it follows its base and writes through to it. `_seen` is its node while the root's is `_origin`.
+
+    Without `put`, nobody knows whether a write on one side shows on the other, so that other side becomes unusable.
+    """
+
+    __slots__ = ("_base", "_get", "_origin", "_put", "_root", "_seen")
 
     def __init__(self, base: Traced, get: Callable[[Node], Node], put: Put | None) -> None:
         self._base, self._get, self._put, self.trace = base, get, put, base.trace
-        self._seen = base.node, get(base.node)
+        self._follow(base.node)
 
-    def _refuse(self) -> NoReturn:
-        raise unsupported("writing into an array that may share memory with a reshaped one, without .copy() first,")
+    def _follow(self, node: Node) -> None:
+        self._root: Traced = self._base._root if type(self._base) is _View else self._base
+        self._origin, self._seen = self._root.node, self._get(node)
+
+    def _is_current(self) -> bool:
+        with contextlib.suppress(Untraceable):
+            return self._root.node is self._origin
+        return False
 
     @property
     def node(self) -> Node:
-        base = self._base.node
-        if base is not self._seen[0]:
-            self._seen = base, (self._get(base) if self._put else self._refuse())
-        return self._seen[1]
+        stale: list[_View] = []
+        top: Traced = self
+        while type(top) is _View and not top._is_current():
+            stale.append(top)
+            top = top._base
+        for view in reversed(stale):
+            if view._put is None:
+                raise _ambiguous()
+            view._follow(view._base.node)
+        if self._seen.depth > MAX_FUSED_OPERATIONS + 1:
+            raise too_long()
+        return self._seen
 
     @node.setter
     def node(self, value: Node) -> None:
-        self._base.node = self._put(self._base.node, value) if self._put else self._refuse()
+        top: Traced = self
+        while type(top) is _View:
+            old = top._base.node
+            if top._put is None:
+                del top._root.node
+                top._base, top._get, top._put = Traced(value, self.trace), lambda it: it, _keep
+            else:
+                value = top._put(old, value)
+            top = top._base
+        top.node = value
 
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any], Traced]:

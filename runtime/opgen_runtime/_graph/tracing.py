@@ -2,14 +2,16 @@
 
 import enum
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays import INTEGERS, Shape, check_dtype, dtype_name, make_view, parse_dtype
-from .._errors import InvalidArgument
+from .._errors import InvalidArgument, OpgenError
 from . import shapes
+from .guards import is_pure_package
 from .memo import number_key, remembered
 from .nodes import Node
 from .promotion import Term, number_as, promoted
@@ -21,6 +23,7 @@ from .trees import Structure, flattened, nested
 MAX_INPUTS = 64
 MAX_ARRAYS = 1024  # Of a fused function.
 MAX_COUNT = 2**48
+_LOCATION = "\n  in "
 
 Results = Node | tuple[Node, ...]
 
@@ -75,6 +78,17 @@ def is_traced(value: Any) -> bool:
 running: list[Trace] = []
 
 
+def _located(error: OpgenError) -> OpgenError:
+    """With the user's innermost line at the end of its message."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not is_pure_package(frame.f_globals.get("__name__")):
+            if not frame.f_code.co_filename.startswith("<string") and _LOCATION not in str(error):
+                place = traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name)
+                error.args = (f"{error}{_LOCATION}{place.filename}, line {line}{': ' * bool(place.line)}{place.line}",)
+            break
+    return error
+
+
 def _call(trace: Trace, function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     running.append(trace)
     try:
@@ -86,10 +100,13 @@ def _call(trace: Trace, function: Callable, arguments: Sequence[Any], keywords: 
             raise
         count = f"{len(arguments)} input{'s' * (len(arguments) > 1)}"
         raise InvalidArgument(f"the function cannot be called with {count}: {error}") from None
+    except OpgenError as error:
+        _located(error)
+        raise
     except (ValueError, IndexError) as error:
         # NumPy hides what a conversion to a number raised behind "setting an array element with a sequence".
         if isinstance(error.__cause__, InvalidArgument):
-            raise error.__cause__ from None
+            raise _located(error.__cause__.with_traceback(error.__traceback__)) from None
         raise
     finally:
         running.remove(trace)

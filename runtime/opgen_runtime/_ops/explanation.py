@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._arrays import ceil_div, shape_text
+from .._arrays import View, ceil_div, shape_text
 from .._plan import WRITTEN, Plan, Problem
 
 _UNNAMED = ("input", "position", "scalar", "constant")
@@ -46,7 +46,7 @@ class Explanation(NamedTuple):
 
 def _touched(plan: Plan, problems: Iterable[Problem], roles: tuple[str, ...]) -> dict[int, int]:
     """The bytes of each array. Slots that overlap are taken to share their reads."""
-    arrays, touched = (*plan.inputs, *plan.outputs, *plan.temporaries), collections.Counter[int]()
+    arrays, touched = plan.inputs + plan.outputs + plan.temporaries, collections.Counter[int]()
     for problem in problems:
         for binding in problem.bindings:
             touched.update({array: length for array, _, _, length in binding.packed if "input" in roles})
@@ -61,8 +61,11 @@ def _touched(plan: Plan, problems: Iterable[Problem], roles: tuple[str, ...]) ->
                 count = math.prod(extent for extent, stride in zip(shape, view.strides) if stride or is_table)
                 count *= ceil_div(view.size // count, problem.band) if slot.role == "tally" else 1
                 touched[array] += count * view.dtype.itemsize
-    stored = [math.prod(n for n, stride in zip(it.shape, it.strides) if stride) * it.dtype.itemsize for it in arrays]
-    return {array: min(count, stored[array]) for array, count in touched.items()}
+    return {array: min(count, _stored_bytes(arrays[array])) for array, count in touched.items()}
+
+
+def _stored_bytes(view: View) -> int:
+    return math.prod(extent for extent, stride in zip(view.shape, view.strides) if stride) * view.dtype.itemsize
 
 
 def _is_per_row(problem: Problem, slot: int) -> bool:

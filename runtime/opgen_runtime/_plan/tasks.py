@@ -6,23 +6,25 @@ In such an expression a `load` has the detail (source, walk), and an argument if
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._arrays import Shape, View
-from .._graph import OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt
+from .._graph import OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt, shapes
 from .expansion import INDEX, number
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
 
 # Bounds the compile time, in the units of `Operation.cost`.
 MAX_COST = 500
 MAX_LOADS = 32
-# Leaves bindings for the outputs.
+# Leaves bindings for the outputs. The results of reductions are counted apart, since one kernel often has them all.
 MAX_ARRAYS = 12
 # A value that is needed at more places than this is computed once, and stored.
 MAX_PATHS = 4
+# So is one that is seen through more gathers than this, since each gather's index goes through all the later ones.
+MAX_PICKS = 5
 
 NUMBERS = ("scalar", "number", "constant")
 ORDERED = ("cumsum", "top_k", "top_k_indices")
@@ -111,6 +113,7 @@ class Tasks:
     def __init__(self, view_of: Callable[[Node], View], stepwise: bool) -> None:
         self._view_of, self._stepwise = view_of, stepwise
         self._cuts: set[Node] = set()
+        self._ranks: dict[Node, int] = {}
 
     def _is_loaded(self, it: Node, root: Node | None) -> bool:
         if it.op in ("input", "iota"):
@@ -118,37 +121,66 @@ class Tasks:
         is_stored = it.op in _ALWAYS_STORED or it in self._cuts or (self._stepwise and it.op not in VIEWS)
         return is_stored and it is not root and it.op not in NUMBERS
 
-    def _fits(self, uses: Sequence[Use], root: Node | None, cuts: bool) -> bool:
-        """Walk down from the top. With `cuts`, store whatever would take the task past a limit."""
+    def _rank(self, it: Node) -> int:
+        """Higher than its arguments', and highest for the shallowest of them.
+
+        Walking down by rank finishes the terms of a long sum before it goes on, so a cut leaves only the sum so far.
+        """
+
+        def unranked(above: Node) -> list[Node]:
+            return sorted((arg for arg in above.args if arg not in self._ranks), key=lambda arg: -arg.depth)
+
+        for each in () if it in self._ranks else postorder([it], unranked):
+            self._ranks[each] = len(self._ranks)
+        return self._ranks[it]
+
+    def _best_stop(self, uses: Sequence[Use], root: Node | None, stop: float = math.inf) -> int | None:
+        """Walk down from the top, and from step `stop` on, store whatever is left.
+
+        Without one, gives None if the task is within the limits, and else the late step at which the least is left.
+        """
         paths: dict[Node, set[Path]] = {}
-        waiting: list[tuple[int, int, Node]] = []
-        order, cost, loads, arrays = itertools.count(), 0, 0, set[Node]()
+        waiting: list[tuple[int, Node]] = []
+        cost, loads, arrays, totals = 0, set[Use](), set[Node](), set[Node]()
+        left: dict[int, int] = {}
+        is_full = False
 
         def add(it: Node, path: Path) -> None:
-            if it not in paths and it.op not in NUMBERS:
-                heapq.heappush(waiting, (-it.depth, next(order), it))
-            paths.setdefault(it, set()).add(path)
+            if self._is_loaded(it, root):
+                loads.add((it, path))
+                (totals if it.op in REDUCERS else arrays).update([it] * (it.op != "iota"))
+            elif it.op not in NUMBERS:
+                if it not in paths:
+                    heapq.heappush(waiting, (-self._rank(it), it))
+                paths.setdefault(it, set()).add(path)
+
+        def is_over(more_loads: int = 0, more_arrays: int = 0) -> bool:
+            most_arrays = max(len(arrays) + more_arrays, len(totals))
+            return cost > MAX_COST or len(loads) + more_loads > MAX_LOADS or most_arrays > MAX_ARRAYS
 
         for use in uses:
             add(*use)
-        while waiting:
-            it = heapq.heappop(waiting)[2]
-            if not self._is_loaded(it, root) and it.op not in (*VIEWS, "pick") and it is not root:
-                ends = len(waiting) + len(it.args)
-                is_full = len(arrays) + ends > MAX_ARRAYS or loads + ends * len(paths[it]) > MAX_LOADS
-                is_full = is_full or cost + cost_of(it) * len(paths[it]) > MAX_COST
-                if len(paths[it]) > MAX_PATHS or (cuts and is_full and cost):
+        for step in itertools.count():
+            if not waiting or (is_over() and stop == math.inf and left):
+                break
+            if cost and not is_full:
+                shown = {shapes.viewed(it) for _, it in waiting}
+                is_full = bool(left) and is_over(sum(len(paths[it]) for _, it in waiting), len(shown - arrays))
+                left |= {} if is_full else {step: sum(it.size for it in shown if not self._is_loaded(it, root))}
+            it = heapq.heappop(waiting)[1]
+            if it.op not in (*VIEWS, "pick") and it is not root:
+                picks = max(sum(move.op == "pick" for move in path) for path in paths[it])
+                if len(paths[it]) > MAX_PATHS or picks > MAX_PICKS or step >= stop:
                     self._cuts.add(it)
             if self._is_loaded(it, root):
-                loads += len(paths[it])
-                arrays |= set() if it.op in (*REDUCERS, "iota") else {it}
+                following: Iterable[Use] = [(it, path) for path in paths[it]]
             else:
                 cost += cost_of(it) * len(paths[it])
-                for use in itertools.chain(*(_operands(it, path) for path in paths[it])):
-                    add(*use)
-            if not cuts and (cost > MAX_COST or loads > MAX_LOADS or len(arrays) > MAX_ARRAYS):
-                return False
-        return True
+                following = itertools.chain(*(_operands(it, path) for path in paths[it]))
+            for use in following:
+                add(*use)
+        late = list(left)[len(left) // 2 :]
+        return min(reversed(late), key=left.__getitem__) if late and is_over() else None
 
     def _load(self, source: Node, path: Path, built: dict[Use, Node]) -> Node:
         view = self._view_of(source)
@@ -196,8 +228,8 @@ class Tasks:
             target = target._replace(walk=moved(target.walk, Move("broadcast", (rows, 1), (rows, length))))
         else:
             uses = [(value, ())]
-        if not self._fits(uses, root, cuts=False):
-            self._fits(uses, root, cuts=True)
+        if (stop := self._best_stop(uses, root)) is not None:
+            self._best_stop(uses, root, stop)
         while True:
             reshapes: list[Node] = []
             try:

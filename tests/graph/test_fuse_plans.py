@@ -1,0 +1,43 @@
+"""How functions are cut into kernels. Most of these only plan."""
+
+import numpy as np
+import pytest
+
+import opgen
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape).astype(np.float32)
+
+
+def repeated(step, count):
+    def function(x, *others):
+        for _ in range(count):
+            x = step(x, *others)
+        return x
+
+    return function
+
+
+def test_a_chain_of_gathers_is_cut():
+    shuffled = opgen.fuse(repeated(lambda x, order: x[order], 40))
+    assert len(shuffled.explain(normal(8, 4), RANDOM.permutation(8)).kernels) <= 10
+
+
+def test_a_cut_through_a_long_sum_stores_only_the_sum_so_far():
+    def blur(x, w):
+        return sum(x[i : i + 96, j : j + 96] * w[i, j] for i in range(5) for j in range(5))
+
+    explained = opgen.fuse(blur).explain(normal(100, 100), normal(5, 5))
+    assert [it.bytes_written for it in explained.kernels] == [96 * 96 * 4] * 2
+
+
+def test_a_loop_over_a_long_axis_is_refused():
+    with pytest.raises(opgen.Unimplemented, match="20,000"):
+        opgen.fuse(lambda x: np.stack(list(x)))(normal(10**6))
+
+
+def test_a_long_chain_of_reductions_fills_each_kernel():
+    assert len(opgen.fuse(repeated(lambda x: opgen.softmax(x) * 3, 20)).explain(normal(300, 256)).kernels) <= 4

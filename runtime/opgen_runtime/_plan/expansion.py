@@ -105,8 +105,12 @@ def _has_an_inverse(x: Node) -> bool:
     return x.op == "sqrt" or (is_sum_of_exp and shapes.is_below_its_maximum(x.args[0].args[0], x.detail[0]))
 
 
-def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
-    """`selects` turns concatenations of a few parts into choices."""
+def selected(values: Sequence[Node]) -> list[Node]:
+    """With choices in place of the concatenations of a few parts."""
+    return rebuilt(values, lambda it: _selection(it) if it.op == "concatenate" and len(it.args) <= MAX_SELECTED else it)
+
+
+def expanded(results: Sequence[Node]) -> list[Node]:
     # Those that a row shares, and those whose last bit is arbitrary anyway.
     shared: set[Node] = set()
     inexact: set[Node] = set()
@@ -117,8 +121,6 @@ def expanded(results: Sequence[Node], selects: bool) -> list[Node]:
             new = _reduction(it)
         elif it.op == "gather":
             new = _gather(it)
-        elif it.op == "concatenate" and selects and len(it.args) <= MAX_SELECTED:
-            new = _selection(it)
         elif it.op == "exp" and shapes.is_below_its_maximum(it.args[0]):
             new = node("exp_nonpositive", it.dtype, *it.args)
         elif it.op == "divide":

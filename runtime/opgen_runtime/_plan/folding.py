@@ -2,46 +2,117 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from .._graph import Node, node, rebuilt, shapes
+import numpy as np
+
+from .._arrays import ceil_div, is_float
+from .._graph import REDUCERS, VIEWS, Node, constant, node, postorder, rebuilt, shapes
+from .problems import Problem
+from .tasks import ORDERED
 
 _MAX_PARTS = 4
+_LONG_LINE = 1024
 _PAIRWISE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_MOVES_ELEMENTS = (*VIEWS, *REDUCERS, *ORDERED, "pick", "concatenate")
 
 
-def common_length(lengths: Sequence[int]) -> int | None:
-    """The length that each is a small multiple of, if they differ."""
-    lengths = [it for it in lengths if it > 1]
-    length = math.gcd(*lengths)
-    return length if length > 1 and length < max(lengths) <= _MAX_PARTS * length else None
+class Fold(NamedTuple):
+    """Reductions that give `rows` results are made to run over `length` elements."""
+
+    rows: int
+    length: int
 
 
-def _parts(x: Node, axis: int, count: int) -> list[Node] | None:
-    if not 1 < count <= _MAX_PARTS or x.shape[axis] % count:
-        return None
-    step = x.shape[axis] // count
-    return [shapes.along(x, axis, range(start, start + step)) for start in range(0, x.shape[axis], step)]
+def breaks_vectors(extents: Sequence[int]) -> bool:
+    """Whether choosing among parts of these lengths would load long rows element by element, as for padding."""
+    return sum(extents) >= _LONG_LINE and math.gcd(*extents) < 4
 
 
-def in_parts(result: Node, rows: int, length: int) -> Node:
+def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool) -> Iterator[Fold]:
+    """Those that may save one of these kernels. Most suit only some extents, so other strategies go without."""
+    sweep = next((it for it in problems if it.formula.passes), None)
+    if sweep is None:
+        return
+    rows = math.prod(extent for axis, extent in enumerate(sweep.shape) if axis not in sweep.reduced)
+
+    def lengths_of(sizes: Iterator[int]) -> set[int]:
+        return {size // rows for size in sizes if size % rows == 0 and size > rows}
+
+    lengths = lengths_of(math.prod(it.shape) for it in problems)
+    if len(lengths) > 1:
+        if 1 < (common := math.gcd(*lengths)) and max(lengths) <= _MAX_PARTS * common:
+            yield Fold(rows, common)
+        elif is_fitted:
+            usual = min(lengths) if max(lengths) == min(lengths) + 1 else max(lengths)
+            yield Fold(rows, max(lengths_of(it.size for it in results), default=usual))
+    if is_fitted and 1 < math.prod(sweep.shape) // rows <= _MAX_PARTS:
+        yield Fold(rows, 1)
+
+
+def in_parts(result: Node, fold: Fold) -> Node:
     """A result with longer rows, as the concatenation of their parts."""
-    is_multiple = result.shape and result.op != "record" and result.size % (rows * length) == 0
-    parts = _parts(result, len(result.shape) - 1, result.size // (rows * length)) if is_multiple else None
-    return shapes.concatenate(parts, len(result.shape) - 1) if parts else result
+    count, rest = divmod(result.size, fold.rows * fold.length)
+    if rest or fold.length == 1 or not 1 < count <= _MAX_PARTS or result.op == "record" or result.shape[-1] % count:
+        return result
+    axis, step = len(result.shape) - 1, result.shape[-1] // count
+    return shapes.concatenate([shapes.along(result, axis, range(n * step, (n + 1) * step)) for n in range(count)], axis)
 
 
-def folded(values: Sequence[Node], rows: int, length: int) -> list[Node]:
-    """Each reduction of longer rows first combines their parts, element by element."""
+def _part(x: Node, axis: int, kept: range) -> Node:
+    """A slice, taken before the arithmetic if it then picks among the parts of a concatenation."""
+    back = axis - len(x.shape)
 
+    def spanning(it: Node) -> list[Node]:
+        args = () if it.op in _MOVES_ELEMENTS else it.args
+        return [arg for arg in args if len(arg.shape) >= -back and arg.shape[back] == x.shape[axis]]
+
+    order = list(postorder([x], spanning))
+    if not any(it.op == "concatenate" and it.detail == len(it.shape) + back for it in order):
+        return shapes.along(x, axis, kept)
+    new: dict[Node, Node] = {}
+    for it in order:
+        if spanning(it):
+            new[it] = node(it.op, it.dtype, *(new.get(arg, arg) for arg in it.args), detail=it.detail)
+        else:
+            new[it] = shapes.along(it, len(it.shape) + back, kept)
+    return new[x]
+
+
+def _identity(op: str, dtype: np.dtype) -> Node:
+    if op in ("sum", "prod") or dtype.kind == "b":
+        return constant(op in ("prod", "min"), dtype)
+    low, high = (-math.inf, math.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return constant(low if op == "max" else high, dtype)
+
+
+def _folded(it: Node, length: int) -> Node:
+    """The parts of a row are first combined element by element. A short one is padded, and one element is added last."""
+    (x,), axis = it.args, it.detail[0][-1]
+    extent, pairwise = x.shape[axis], functools.partial(node, _PAIRWISE[it.op], it.dtype)
+    others = x.size // (it.size * extent)
+    step, misfit = divmod(length, others)
+    if misfit or step == extent or ceil_div(extent, step) > _MAX_PARTS:
+        return it
+    rest = extent % step
+    is_single = rest == others == 1 and extent > step
+    if rest and not is_single and breaks_vectors([rest, step - rest]):
+        return it
+    parts = [_part(x, axis, range(extent)[start : start + step]) for start in range(0, extent, step)]
+    last = [parts.pop()] if is_single else []
+    if rest and not is_single:
+        padding = shapes.broadcast(_identity(it.op, it.dtype), shapes.replaced(x.shape, axis, step - rest))
+        parts[-1] = shapes.concatenate([parts[-1], padding], axis)
+    terms = functools.reduce(pairwise, parts)
+    return functools.reduce(pairwise, last, it.with_args([terms]) if length > 1 else terms)
+
+
+def folded(values: Sequence[Node], fold: Fold) -> list[Node]:
     def replace(it: Node) -> Node:
-        if it.op not in _PAIRWISE or it.size != rows or it.args[0].size % (rows * length) or not it.detail[0]:
-            return it
-        parts = _parts(it.args[0], it.detail[0][-1], it.args[0].size // (rows * length))
-        return (
-            it.with_args([functools.reduce(functools.partial(node, _PAIRWISE[it.op], it.dtype), parts)])
-            if parts
-            else it
-        )
+        if it.op == "slice" and it.size and it.detail[:-1] == shapes.whole(it.args[0].shape[:-1]):
+            return _part(it.args[0], len(it.shape) - 1, it.detail[-1]) if it.detail[-1].step == 1 else it
+        is_foldable = it.op in _PAIRWISE and it.size == fold.rows and it.args[0].size > it.size
+        return _folded(it, fold.length) if is_foldable else it
 
     return rebuilt(values, replace)

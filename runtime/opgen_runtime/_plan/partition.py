@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ import numpy as np
 from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
-from .expansion import expanded
-from .folding import common_length, folded, in_parts
+from .expansion import expanded, selected
+from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join
@@ -21,7 +20,6 @@ from .problems import POSITION, Operand, Plan, Problem, problem
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
 from .tasks import ORDERED, Target, Task, Tasks, Unaligned, loads_of
 
-_LONG_LINE = 1024
 # A larger plan takes too long to make several times.
 _FEW_KERNELS = 8
 
@@ -90,10 +88,7 @@ def _made_with(it: Node) -> tuple[Node, ...]:
 
 
 class _Partition:
-    """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts.
-
-    `fold` has the number of rows, and the length to fold them to.
-    """
+    """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts."""
 
     def __init__(
         self,
@@ -102,7 +97,7 @@ class _Partition:
         outputs: tuple[View, ...],
         copied: set[int],
         splits: bool = True,
-        fold: tuple[int, int] | None = None,
+        fold: Fold | None = None,
     ) -> None:
         self._request, self._inputs, self._outputs = request, inputs, outputs
         self._arrays = [*inputs, *outputs]
@@ -157,20 +152,20 @@ class _Partition:
             self._stored[owner] = self._temporary(self._view_of(owner))
         return self._stored[owner], self._view_of(owner)
 
-    def _result_targets(self, splits: bool, fold: tuple[int, int] | None) -> list[tuple[Node, Target]]:
+    def _result_targets(self, splits: bool, fold: Fold | None) -> list[tuple[Node, Target]]:
         values, targets = [], []
         for result, array in zip(self._request.results, self._output_numbers):
             for place, value in enumerate(result.args if result.op == "record" else [result]):
                 view = _field(self._arrays[self._written[array]], place)
                 value = shapes.broadcast(value, view.shape)
-                value = in_parts(value, *fold) if fold else value
+                value = in_parts(value, fold) if fold else value
                 for part, walk in (
                     (_parts(value, walk_of(view)) if splits else [(value, walk_of(view))]) if view.size else ()
                 ):
                     values.append(part)
                     targets.append(Target(array, walk, view.dtype))
-        values = expanded(values, selects=self._request.strategy != "stepwise")
-        pairs = list(zip(folded(values, *fold) if fold else values, targets))
+        values = folded(expanded(values), fold) if fold else expanded(values)
+        pairs = list(zip(values if self._request.strategy == "stepwise" else selected(values), targets))
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
         in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
         for value, target in list(pairs):  # A scan or a top-k writes straight into its output.
@@ -318,9 +313,7 @@ def _output(result: Node, given: View | None, inputs: Sequence[View]) -> View:
 
 
 def _breaks_vectors(join: Node) -> bool:
-    """Whether choosing among a concatenation's parts would load long rows element by element, as for padding."""
-    extents = [part.shape[-1] for part in join.args]
-    return join.detail == len(join.shape) - 1 and sum(extents) >= _LONG_LINE and math.gcd(*extents) < 4
+    return join.detail == len(join.shape) - 1 and breaks_vectors([part.shape[-1] for part in join.args])
 
 
 def _fewest_kernels(attempt: Callable[..., _Partition], request: Request) -> Plan:
@@ -331,12 +324,7 @@ def _fewest_kernels(attempt: Callable[..., _Partition], request: Request) -> Pla
     joins = [it for it in postorder(request.results) if it.op == "concatenate"]
     if joins and not any(map(_breaks_vectors, joins)):
         plans.append(attempt(splits=False).plan())
-    sweeps = [it for it in plans[0].problems if it.formula.passes]
-    if sweeps and len(sweeps[0].shape) - 1 in sweeps[0].reduced:
-        rows = math.prod(extent for axis, extent in enumerate(sweeps[0].shape) if axis not in sweeps[0].reduced)
-        sizes = [math.prod(it.shape) for it in plans[0].problems]
-        if length := common_length([size // rows for size in sizes if size % rows == 0]):
-            plans.append(attempt(fold=(rows, length)).plan())
+    plans += [attempt(fold=it).plan() for it in folds(plans[0].problems, request.results, request.strategy == "fitted")]
     return min(plans, key=lambda it: len(it.problems))
 
 

@@ -6,6 +6,7 @@ python compiled_transformer.py run model.opgen --device cuda
 
 import argparse
 import copy
+import tomllib
 from pathlib import Path
 
 import torch
@@ -68,7 +69,8 @@ def build(bundle: Path, targets: list[str]) -> None:
         model(*batch(6, 24, "cpu")).backward()
         continued(model, TEXT[:20], 1, "cpu")
     calls.save(bundle.with_suffix(".toml"), targets, dynamic=True)
-    opgen.build(bundle.with_suffix(".toml"), bundle)
+    # One kernel for each formula beside the general one keeps the build short. Leave this out for the most speed.
+    opgen.build(tomllib.loads(bundle.with_suffix(".toml").read_text()) | {"variants": 1}, bundle)
     print(f"{bundle} has {bundle.stat().st_size:,} bytes, for {', '.join(targets)}.")
 
 

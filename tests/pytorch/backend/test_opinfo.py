@@ -12,6 +12,7 @@ from torch.utils import _pytree as trees
 
 from opgen_runtime.torch._backend.aten import TRANSLATIONS
 from opgen_runtime.torch._backend.decompositions import decompositions
+from opgen_runtime.torch._backend.values import name_of as name_of_target
 
 pytest.importorskip("expecttest")
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
@@ -31,9 +32,9 @@ def name_of(op):
 
 def is_ours(module):
     """Whether opgen has work in the graph, and knows all of it."""
-    targets = {it.target for it in module.graph.nodes if it.op == "call_function"}
-    known = TRANSLATIONS.keys() | decompositions().keys()
-    return targets <= known and bool(targets)
+    names = {name_of_target(it.target).rstrip("_") for it in module.graph.nodes if it.op == "call_function"}
+    known = {*map(name_of_target, [*TRANSLATIONS, *decompositions()])}
+    return bool(names & known) and names <= known | {"empty", "lift_fresh"}
 
 
 def call_of(op, sample):

@@ -275,7 +275,7 @@ def test_the_report_counts_operators_and_bytes():
     ours, reports = compiled(lambda x, w: (x.softmax(-1) * 2 + 1) @ w, "evaluator")
     ours(*randoms("cpu", (10, 100), (100, 3)))
     assert repr(reports[0]).splitlines() == [
-        "opgen, inference graph: 3 operators in 1 regions, as 1 kernels.",
+        "opgen, inference graph: 3 operators in 1 region, as 1 kernel.",
         "They move 8,000 bytes, and save 16,000.",
         "Fused: _softmax, mul, add",
         "Left to torch (a matrix product): mm",

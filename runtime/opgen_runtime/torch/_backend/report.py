@@ -35,8 +35,8 @@ class Report(NamedTuple):
 
     def __repr__(self) -> str:
         lines = [
-            f"opgen, {self.kind} graph: {sum(self.fused.values())} operators in {self.regions} regions, "
-            f"as {self.kernels} kernels.",
+            f"opgen, {self.kind} graph: {_counted(sum(self.fused.values()), 'operator')} in "
+            f"{_counted(self.regions, 'region')}, as {_counted(self.kernels, 'kernel')}.",
             f"They move {self.bytes_moved:,} bytes, and save {self.bytes_unfused - self.bytes_moved:,}.",
             f"Fused: {_listed(self.fused) or 'nothing'}",
         ]
@@ -44,6 +44,10 @@ class Report(NamedTuple):
             names = {name: count for (name, why), count in self.left.items() if why == reason}
             lines.append(f"Left to torch ({reason}): {_listed(names)}")
         return "\n".join(lines)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _listed(counts: Mapping[str, int]) -> str:

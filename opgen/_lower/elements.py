@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from opgen_runtime._arrays import DTYPES, FLOAT8S
+from opgen_runtime._arrays import DTYPES, FLOAT8S, dtype_name
 from opgen_runtime._devices import Target
+from opgen_runtime._graph import held_as
 
 from .values import Value, call, constant, elementwise, is_nan, maximum, minimum, pack, rint, select, unpack
 
@@ -17,7 +18,7 @@ def bits_type(dtype: str) -> str:
 
 def value_type(dtype: str) -> str:
     """The type that holds an element once it is loaded."""
-    return "f32" if dtype in _NARROW_FLOATS else dtype
+    return dtype_name(held_as(DTYPES[dtype]))
 
 
 def ptx(instruction: str, constraints: str, type: str, *args: Value) -> Value:

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opgen_runtime._arrays import DTYPES, computing_dtype, dtype_name
 from opgen_runtime._devices import Target
 from opgen_runtime._plan import Formula
 
@@ -53,9 +54,12 @@ class Program:
 
     @property
     def computing_type(self) -> str:
-        """f64 if the first input or any output has it, else f32."""
+        """The first input and the outputs decide it."""
         deciding = [slot for slot in self.formula.slots if slot.role in ("output", "result")]
-        return "f64" if any(slot.dtype == "f64" for slot in (self.formula.slots[0], *deciding)) else "f32"
+        return self.computing_type_of(*(slot.name for slot in (self.formula.slots[0], *deciding)))
+
+    def computing_type_of(self, *names: str) -> str:
+        return dtype_name(computing_dtype(*(DTYPES[self.dtype(name)] for name in names)))
 
     def element(self, name: str) -> Value:
         """An input's element, widened exactly: narrow floats are f32, and other types stay as they are."""

@@ -76,8 +76,8 @@ def applied(post_op, device):
 @pytest.mark.parametrize("name", [*ELTWISE, *ALIASES])
 def test_eltwise(each_device, name):
     expected = ELTWISE[name.removesuffix("_dst").removesuffix("_v2")](V.astype(np.float64))
-    (post_op,), precision = parse_post_ops([(name, A, B)], V.dtype), Precision.above(V.dtype)
-    bound = apply_reference(post_op, Expected(precision.widen(V), np.zeros(V.shape)), precision).error
+    post_ops, precision = parse_post_ops([(name, A, B)], V.dtype), Precision.above(V.dtype)
+    bound = apply_reference(post_ops, Expected(precision.widen(V), np.zeros(V.shape)), V.dtype).error
     oracles.assert_within(applied((name, A, B), each_device), (expected, bound / precision.eps))
 
 

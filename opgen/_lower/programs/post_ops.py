@@ -1,70 +1,40 @@
-"""oneDNN's eltwise and binary post-ops."""
+"""oneDNN's post-ops, each from the Graph of its NumPy function."""
 
-import math
+import operator
 from collections.abc import Callable, Sequence
 
+from opgen_runtime._arrays import DTYPES
+from opgen_runtime._graph import flatten
+from opgen_runtime._ops import post_op_node
+
 from ..program import Program
-from ..values import Value, call, is_nan, rint, select, sqrt
+from ..values import Value, rint
+from . import steps as lowered
 
-
-def _at_least(v: Value, bound: Value | float) -> Value:
-    """Keeps a NaN in `v`."""
-    return select(v < bound, bound, v)
-
-
-def _at_most(v: Value, bound: Value | float) -> Value:
-    return select(v > bound, bound, v)
-
-
-def _hardsigmoid(v: Value, a: Value, b: Value) -> Value:
-    return _at_most(_at_least(a * v + b, 0), 1)
-
-
-_ELTWISE: dict[str, Callable[..., Value]] = {
-    "abs": abs,
-    "exp": lambda v: call("exp", v),
-    "log": lambda v: call("log", v),
-    "sqrt": sqrt,
-    "tanh": lambda v: call("tanh", v),
-    "square": lambda v: v * v,
-    "round": rint,
-    "logistic": lambda v: call("sigmoid", v),
-    "mish": lambda v: v * call("tanh", call("softplus", v)),
-    "gelu_erf": lambda v: v * 0.5 * (1 + call("erf", v * math.sqrt(0.5))),
-    "gelu_tanh": lambda v: v * call("sigmoid", 2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)),
-    "relu": lambda v, a: select(v > 0, v, a * v),
-    "elu": lambda v, a: select(v > 0, v, a * call("expm1", v)),
-    "swish": lambda v, a: v * call("sigmoid", a * v),
-    "soft_relu": lambda v, a: select(a * v >= 88.72, v, call("softplus", a * v) / a),
-    "linear": lambda v, a, b: a * v + b,
-    "pow": lambda v, a, b: a * call("pow", v, b),
-    "clip": lambda v, a, b: _at_most(_at_least(v, a), b),
-    "hardsigmoid": _hardsigmoid,
-    "hardswish": lambda v, a, b: v * _hardsigmoid(v, a, b),
-}
-_BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "add": lambda v, u: v + u,
-    "sub": lambda v, u: v - u,
-    "mul": lambda v, u: v * u,
-    "div": lambda v, u: v / u,
-    "min": lambda v, u: select(is_nan(u), u, _at_most(v, u)),
-    "max": lambda v, u: select(is_nan(u), u, _at_least(v, u)),
-    "eq": Value.eq,
-    "ne": Value.ne,
-    "ge": lambda v, u: v >= u,
-    "gt": lambda v, u: v > u,
-    "le": lambda v, u: v <= u,
-    "lt": lambda v, u: v < u,
+# A post-op need not give NumPy's very bits, which would take up to a tenth longer.
+_RELAXED: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "rint": rint,
 }
 
 
 def apply_post_ops(program: Program, names: Sequence[str], v: Value) -> Value:
     for place, name in enumerate(names):
-        if name == "select":
-            v = select(program.element(f"condition{place}").to("bool"), v, program.load(f"operand{place}"))
-        elif name in _BINARY:
-            v = _BINARY[name](v, program.load(f"operand{place}")).to(v.type)
-        else:
-            constants = [program.scalar(it) for it in (f"alpha{place}", f"beta{place}") if it in program]
-            v = _ELTWISE[name](v, *constants)
+        inputs = [v, *(program.scalar(f"{it}{place}") for it in ("alpha", "beta") if f"{it}{place}" in program)]
+        inputs += [program.load(f"{it}{place}") for it in ("operand", "condition") if f"{it}{place}" in program]
+        steps, (result,), leaves = flatten([post_op_node(name, DTYPES[v.type])])
+        values: list[Value] = []
+        for step in steps:
+            if step[0] == "input":
+                values.append(inputs[leaves[step[2]].detail[0]])
+            elif step[0] == "constant":
+                values.append(lowered.number(*step[1:]))
+            elif step[0] in _RELAXED:
+                values.append(_RELAXED[step[0]](*(values[it] for it in step[2:])))
+            else:
+                values.append(lowered.operation(steps, step, values))
+        v = values[result]
     return v

@@ -6,8 +6,7 @@ from ..values import Value, select
 
 
 def _load(program: Program, *names: str) -> list[Value]:
-    type = "f64" if "f64" in (program.dtype("x"), program.dtype("w")) else "f32"
-    return [program.element(name).to(type) for name in names]
+    return [program.element(name).to(program.computing_type_of("x", "w")) for name in names]
 
 
 def forward(program: Program) -> None:

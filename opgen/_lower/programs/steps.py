@@ -37,6 +37,8 @@ def operation(steps: Sequence[tuple], step: tuple, values: Sequence[Value]) -> V
         return call("scale", *operands, (use + 1) * float(np.finfo(DTYPES[operands[0].type]).smallest_subnormal))
     if op == "add" and (scaled := [n for n, arg in enumerate(args) if steps[arg][0] == "scale"]):
         return accumulated(operands[1 - scaled[-1]], operands[scaled[-1]])
+    if op == "logaddexp" and steps[args[0]][::2] == ("constant", "0.0"):  # No difference has to be rounded.
+        return call("softplus", operands[1])
     if is_fixed_power(steps, step):
         return ufuncs.fixed_power(operands[0], (int if dtype[0] in "su" else float)(steps[args[1]][2]))
     return call(_DIVISIONS[op], *operands) if op in _DIVISIONS else ufuncs.apply(op, *operands)

@@ -6,7 +6,7 @@ from .bounds import Expected, Precision
 from .derivatives import Derivative, gradient_graph
 from .evaluator import evaluate
 from .guards import is_constant
-from .intervals import Bounded, convert
+from .intervals import Bounded, convert, exactly, span
 from .memo import number_key, remembered
 from .nodes import (
     LEAVES,
@@ -79,6 +79,7 @@ __all__ = [
     "counting",
     "discard",
     "evaluate",
+    "exactly",
     "fields",
     "flatten",
     "flattened",
@@ -101,6 +102,7 @@ __all__ = [
     "remembered_trace",
     "running",
     "shapes",
+    "span",
     "stored_nodes",
     "trace",
     "trace_arrays",

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import DTYPES
+from .._arrays import computing_dtype
 
 
 class Expected(NamedTuple):
@@ -26,9 +26,8 @@ class Precision(NamedTuple):
 
     @classmethod
     def above(cls, *dtypes: Any) -> "Precision":
-        double = any(dtype is not None and dtype == DTYPES["f64"] for dtype in dtypes)
-        info = np.finfo(np.float64 if double else np.float32)
-        return cls(np.dtype(np.longdouble if double else np.float64), float(info.eps), float(info.tiny))
+        info = np.finfo(computing_dtype(*(it for it in dtypes if it is not None)))
+        return cls(np.dtype(np.longdouble if info.bits == 64 else np.float64), float(info.eps), float(info.tiny))
 
     def widen(self, array: Any) -> np.ndarray:
         return np.asarray(array).astype(np.float64, copy=False).astype(self.dtype, copy=False)

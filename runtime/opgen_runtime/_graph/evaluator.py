@@ -166,7 +166,7 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
 
 
 def evaluate(results: Sequence[Node], inputs: Sequence[Any], scalars: Sequence[Any]) -> list[Bounded]:
-    """`inputs` has an array for each position. Narrow floats come back in f32, unrounded.
+    """`inputs` has an array, or its bounds, for each position. Narrow floats come back in f32, unrounded.
 
     In a function of single elements the inputs broadcast as they are; else each value has its node's shape.
     """
@@ -177,7 +177,8 @@ def evaluate(results: Sequence[Node], inputs: Sequence[Any], scalars: Sequence[A
         for it in order:
             if it.op == "input":
                 array, field = inputs[it.detail[0]], it.detail[1]
-                value = exactly(array if field is None else array[array.dtype.names[field]])
+                array = array if field is None else array[array.dtype.names[field]]
+                value = array if type(array) is Bounded else exactly(array)
             elif it.op in ("scalar", "constant"):
                 value = exactly(scalars[it.detail] if it.op == "scalar" else constant_value(it))
             elif it.op == "iota":

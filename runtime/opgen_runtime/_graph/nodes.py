@@ -1,5 +1,6 @@
 """The Graph: typed, shaped nodes, and the plain tuples that name an expression in a formula."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._arrays import DTYPES, Shape, dtype_name, is_float, shape_text
+from .._arrays import DTYPES, Shape, computing_dtype, dtype_name, is_float, shape_text
 from .._errors import InvalidArgument, Unimplemented
 
 MAX_OPERATIONS = 1000
@@ -106,13 +107,14 @@ def rebuilt(roots: Sequence[Node], replace: Callable[[Node], Node]) -> list[Node
     return [new[root] for root in roots]
 
 
-def is_narrow_float(dtype: np.dtype) -> bool:
-    """Whether values of the type are held in f32 until they are stored or converted."""
-    return dtype.itemsize < 4 and is_float(dtype)
-
-
+@functools.cache
 def held_as(dtype: np.dtype) -> np.dtype:
-    return DTYPES["f32"] if is_narrow_float(dtype) else dtype
+    """The type that holds a value until it is stored or converted."""
+    return computing_dtype(dtype) if is_float(dtype) else dtype
+
+
+def is_narrow_float(dtype: np.dtype) -> bool:
+    return held_as(dtype) != dtype
 
 
 def fields(dtype: np.dtype) -> list[tuple[np.dtype, int]]:

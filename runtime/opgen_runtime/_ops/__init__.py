@@ -15,7 +15,7 @@ from .fuse_operator import moderate_values
 from .inlined import INLINED
 from .memory import reorder
 from .operators import Operators
-from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES
+from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES, constant_count, post_op_node
 from .prelu import MAX_RANK
 from .prepared import ARGUMENT_IDS
 from .soft_margin import REDUCTIONS
@@ -48,6 +48,7 @@ __all__ = [
     "announce",
     "check_axes",
     "check_axis",
+    "constant_count",
     "expected_values",
     "explanation_of",
     "find_operator",
@@ -55,6 +56,7 @@ __all__ = [
     "moderate_values",
     "observers",
     "parse_shape",
+    "post_op_node",
     "read_axis",
     "read_function",
     "real_number",

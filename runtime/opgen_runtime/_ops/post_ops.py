@@ -1,84 +1,79 @@
-"""oneDNN's post-ops: how they are written, what they require, and their references."""
+"""oneDNN's post-ops: how they are written, what they require, and their arithmetic as NumPy functions."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import FLOAT8S, FLOATS, Shape, View, check_dtype, shape_text
+from .._arrays import DTYPES, FLOAT8S, FLOATS, Shape, View, check_dtype, shape_text
 from .._errors import InvalidArgument, Unimplemented, check_choice
-from .._graph import Expected, Precision
+from .._graph import Expected, Node, convert, evaluate, exactly, graph_of, span
 from .._plan import Operand
 from .._tensors import Array
 from .arguments import real_number, weak_array
+from .on_graph import with_constants
 
 MAX_POST_OPS = 32
 OPERAND_TYPES = (*FLOATS, *FLOAT8S, "s32", "s8", "u8")
 CONDITION_TYPES = ("s8", "u8", "bool")
 
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+def _special(op: str, v: Any) -> Any:
+    """One of the Graph's operations that only SciPy has a ufunc for."""
+    return v.trace.apply(np.tanh, v, op=op)
 
 
-def _sigmoid(v: np.ndarray) -> np.ndarray:
-    return np.exp(np.minimum(v, 0)) / (1 + np.exp(-np.abs(v)))
+def _clip(v: Any, low: Any, high: Any) -> Any:
+    """Keeps a NaN in `v`. Unlike np.clip it need not order zeros, which makes it quicker."""
+    v = np.where(v < low, low, v)
+    return np.where(v > high, high, v)
 
 
-def _gelu_argument(v: np.ndarray) -> np.ndarray:
-    return 2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v**3)
+def _as_number(relation: np.ufunc) -> Callable[..., Any]:
+    return lambda v, u: np.where(relation(v, u), np.ones_like(v), 0)
 
 
-class Eltwise(NamedTuple):
-    """`constants` is how many of alpha and beta it reads.
-
-    `terms` is the magnitude that rounding errors scale with, where that is more than the result's.
-    """
-
-    constants: int
-    value: Callable[..., np.ndarray]
-    terms: Callable[..., np.ndarray] | None = None
-
-
-ELTWISE = {
-    "abs": Eltwise(0, np.abs),
-    "exp": Eltwise(0, np.exp),
-    "log": Eltwise(0, np.log),
-    "sqrt": Eltwise(0, np.sqrt),
-    "tanh": Eltwise(0, np.tanh),
-    "square": Eltwise(0, np.square),
-    "round": Eltwise(0, np.rint, np.zeros_like),
-    "logistic": Eltwise(0, _sigmoid),
-    "mish": Eltwise(0, lambda v: v * np.tanh(np.logaddexp(0, v))),
-    "gelu_erf": Eltwise(0, lambda v: v / 2 * _erfc(-v / math.sqrt(2)), np.abs),
-    "gelu_tanh": Eltwise(0, lambda v: v * _sigmoid(_gelu_argument(v)), np.abs),
-    "relu": Eltwise(1, lambda v, a: np.where(v > 0, v, a * v)),
-    "elu": Eltwise(1, lambda v, a: np.where(v > 0, v, a * np.expm1(v))),
-    "swish": Eltwise(1, lambda v, a: v * _sigmoid(a * v)),
-    "soft_relu": Eltwise(1, lambda v, a: np.where(a * v >= 88.72, v, np.logaddexp(0, a * v) / a)),
-    "linear": Eltwise(2, lambda v, a, b: a * v + b, lambda v, a, b: abs(a * v) + abs(b)),
-    "pow": Eltwise(2, lambda v, a, b: a * v**b),
-    "clip": Eltwise(2, lambda v, a, b: np.minimum(np.maximum(v, a), b)),
-    "hardsigmoid": Eltwise(2, lambda v, a, b: np.clip(a * v + b, 0, 1), lambda v, a, b: abs(a * v) + abs(b)),
-    "hardswish": Eltwise(
-        2, lambda v, a, b: v * np.clip(a * v + b, 0, 1), lambda v, a, b: abs(v) * (abs(a * v) + abs(b))
-    ),
+# Functions of the value, and of as many of the constants alpha and beta as they read.
+ELTWISE: dict[str, Callable[..., Any]] = {
+    "abs": lambda v: abs(v),
+    "exp": lambda v: np.exp(v),
+    "log": lambda v: np.log(v),
+    "sqrt": lambda v: np.sqrt(v),
+    "tanh": lambda v: np.tanh(v),
+    "square": lambda v: v * v,
+    "round": lambda v: np.rint(v),
+    "logistic": lambda v: _special("expit", v),
+    "mish": lambda v: v * np.tanh(np.logaddexp(0, v)),
+    "gelu_erf": lambda v: v * 0.5 * (1 + _special("erf", v * math.sqrt(0.5))),
+    "gelu_tanh": lambda v: v * _special("expit", 2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)),
+    "relu": lambda v, a: np.where(v > 0, v, a * v),
+    "elu": lambda v, a: np.where(v > 0, v, a * np.expm1(v)),
+    "swish": lambda v, a: v * _special("expit", a * v),
+    "soft_relu": lambda v, a: np.where(a * v >= 88.72, v, np.logaddexp(0, a * v) / a),
+    "linear": lambda v, a, b: a * v + b,
+    "pow": lambda v, a, b: a * v**b,
+    "clip": _clip,
+    "hardsigmoid": lambda v, a, b: _clip(a * v + b, 0, 1),
+    "hardswish": lambda v, a, b: v * _clip(a * v + b, 0, 1),
 }
+# Functions of the value and of arrays.
 BINARY: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "min": np.minimum,
-    "max": np.maximum,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "le": np.less_equal,
-    "lt": np.less,
-    "select": lambda v, other, condition: np.where(condition != 0, v, other),
+    "min": lambda v, u: np.where(np.isnan(u), u, np.where(v > u, u, v)),
+    "max": lambda v, u: np.where(np.isnan(u), u, np.where(v < u, u, v)),
+    "eq": _as_number(np.equal),
+    "ne": _as_number(np.not_equal),
+    "ge": _as_number(np.greater_equal),
+    "gt": _as_number(np.greater),
+    "le": _as_number(np.less_equal),
+    "lt": _as_number(np.less),
+    "select": lambda v, u, condition: np.where(condition != 0, v, u),
 }
-_COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
 _ALIASES = {
     "clip_v2": "clip",
     "clip_v2_dst": "clip",
@@ -94,6 +89,18 @@ class PostOp(NamedTuple):
 
 def _array_count(name: str) -> int:
     return 2 if name == "select" else int(name in BINARY)
+
+
+def constant_count(name: str) -> int:
+    return ELTWISE[name].__code__.co_argcount - 1 if name in ELTWISE else 0
+
+
+@functools.cache
+def post_op_node(name: str, computing: np.dtype) -> Node:
+    """Its inputs are the value, and then the post-op's constants or arrays."""
+    types = [computing] * (1 + constant_count(name) + _array_count(name))
+    function = with_constants((ELTWISE | BINARY)[name])
+    return graph_of(function, [np.empty((), it) for it in types]).results[0]
 
 
 def _parse_one(spec: Any, computing: np.dtype) -> PostOp:
@@ -116,7 +123,7 @@ def _parse_one(spec: Any, computing: np.dtype) -> PostOp:
         raise InvalidArgument(f"clip needs alpha <= beta, not {alpha} and {beta}")
     if written in ("relu_dst", "elu_dst") and alpha < 0:
         raise InvalidArgument(f"{written} needs alpha >= 0, not {alpha}")
-    return PostOp(name, (alpha, beta)[: ELTWISE[name].constants])
+    return PostOp(name, (alpha, beta)[: constant_count(name)])
 
 
 def parse_post_ops(specs: Any, computing: np.dtype) -> list[PostOp]:
@@ -128,7 +135,7 @@ def parse_post_ops(specs: Any, computing: np.dtype) -> list[PostOp]:
 
 
 def constant_names(names: Sequence[str]) -> list[str]:
-    counts = (ELTWISE[name].constants if name in ELTWISE else 0 for name in names)
+    counts = map(constant_count, names)
     return [f"{letter}{place}" for place, count in enumerate(counts) for letter in ("alpha", "beta")[:count]]
 
 
@@ -152,25 +159,18 @@ def post_op_operands(names: Sequence[str], views: Sequence[View], shape: Shape, 
     return operands
 
 
-def apply_reference(op: PostOp, before: Expected, precision: Precision) -> Expected:
-    """Apply a post-op to a value and to both ends of its allowed error."""
-    v, error = before
-    assert error is not None
-    stored = np.float64 if precision.dtype == np.longdouble else np.float32
-    extras = [precision.widen(it) for it in (*map(stored, op.constants), *op.arrays)]
-    function = BINARY[op.name] if op.name in BINARY else ELTWISE[op.name].value
-    value = precision.widen(function(v, *extras)) if op.name in _COMPARISONS else function(v, *extras)
-    # A function's own rounding of its argument counts too, as in exp(a * v).
-    reach = np.nan_to_num(error + (op.name in ELTWISE and op.name != "round") * 2 * precision.eps * abs(v), posinf=0)
-    ends = [abs(function(end, *extras) - value) for end in (v - reach, v + reach)]
-    if op.name in ("log", "sqrt", "pow"):  # The error must not carry a positive value out of the domain.
-        ends[0] = np.where(v >= 0, abs(function(np.maximum(v - reach, 0), *extras) - value), ends[0])
-    if op.name in ("eq", "ne"):
-        ends.append((abs(v - extras[0]) <= error) & (error > 0))
-    terms = abs(value) * (op.name not in _COMPARISONS)
-    if op.name in ELTWISE and (magnitude := ELTWISE[op.name].terms):
-        terms = magnitude(v, *extras)
-    elif op.name in ("add", "sub"):
-        terms = abs(v) + abs(extras[0])
-    moved = np.nan_to_num(np.fmax.reduce(np.broadcast_arrays(*ends)), posinf=np.inf)
-    return Expected(value, moved + 10 * precision.eps * terms)
+def apply_reference(ops: Sequence[PostOp], before: Expected, computing: np.dtype, is_signed: bool = True) -> Expected:
+    """The value after the post-ops, in f64, and how far from it the Graph's bounds reach in the computing type."""
+    if not ops:
+        return before
+    value, error = before
+    precise, bounds = np.asarray(value, np.float64), span([value], computing, False, error)
+    bounds = bounds if is_signed else bounds._replace(low=np.maximum(bounds.low, 0))
+    for op in ops:
+        others = [convert(exactly(it), computing) for it in (*op.constants, *op.arrays)]
+        (bounds,) = evaluate([post_op_node(op.name, computing)], [bounds, *others], ())
+        inputs = [precise, *(it.value.astype(np.float64) for it in others)]
+        precise = evaluate([post_op_node(op.name, DTYPES["f64"])], inputs, ())[0].value
+        precise = np.where(np.isfinite(bounds.value), precise, bounds.value)  # It may overflow where f64 does not.
+    reach = np.nan_to_num(np.maximum(bounds.high - precise, precise - bounds.low), posinf=np.inf)
+    return Expected(precise, np.where(bounds.unsure, np.inf, reach))

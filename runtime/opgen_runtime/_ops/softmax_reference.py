@@ -51,7 +51,7 @@ def forward(
 ) -> list[Expected]:
     precision = Precision.above(x.dtype, *dtypes)
     expected = _plain(precision.widen(x), check_axes(axis, x.shape), log, inf_as_zero, precision)
-    steps = parse_post_ops(post_ops or (), computing_dtype(x.dtype, *dtypes))
+    steps = parse_post_ops(post_ops or (), computing := computing_dtype(x.dtype, *dtypes))
     masks = []
     if dropout is not None:
         drawn = parse_dropout(dropout, dropout_key, dropout_offset)
@@ -61,9 +61,7 @@ def forward(
         steps.insert(0, PostOp("mul", (src_scale,)))
     if dst_scale is not None:
         steps.append(PostOp("div", (dst_scale,)))
-    for step in steps:
-        expected = apply_reference(step, expected, precision)
-    return [expected, *map(Expected, masks)][: len(dtypes)]
+    return [apply_reference(steps, expected, computing, is_signed=log), *map(Expected, masks)][: len(dtypes)]
 
 
 def backward(

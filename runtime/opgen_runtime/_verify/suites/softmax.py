@@ -15,6 +15,7 @@ from ..._ops import (
     MAX_POST_OPS,
     OPERAND_TYPES,
     Case,
+    constant_count,
     softmax_reference,
 )
 from ..runner import Check, case_check
@@ -67,9 +68,9 @@ def _layouts() -> Entries:
 def _post_ops() -> Entries:
     # The first step spreads the probabilities over both signs.
     base, spread = {"op": "softmax", "shape": "6x5x16", "axis": 2}, ("linear", 30, -2)
-    for name, eltwise in ELTWISE.items():
+    for name in ELTWISE:
         first = [] if name in ("log", "sqrt", "pow") else [spread]
-        yield base | {"post_ops": [*first, (name, *(0.25, 1.5)[: eltwise.constants])]}
+        yield base | {"post_ops": [*first, (name, *(0.25, 1.5)[: constant_count(name)])]}
     for name in BINARY:
         condition = [{"dtype": "s8"}] * (name == "select")
         yield base | {"post_ops": [spread, ("round",), (name, {"dtype": "s8"}, *condition)]}

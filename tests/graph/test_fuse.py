@@ -81,7 +81,7 @@ def rotated(x, cos, sin):
         lambda x: np.concatenate([layers.softmax(x), x.mean(-1, keepdims=True)], -1),
         lambda x: (x.argmax(-1), x.std(-1), np.logaddexp.reduce(x, -1), x[..., 0] - x.min(-1)),
         lambda x: x / x[..., -1:],
-        lambda x: layers.softmax(np.concatenate([x, x[:1, :, :1]], -1))[..., :-1],
+        lambda x: layers.softmax(np.concatenate([x, -x[..., :1]], -1))[..., :-1],
         lambda x: x / x[..., 1:].max(-1, keepdims=True) - x[..., :50].std(-1, keepdims=True),
         lambda x: layers.softmax(x.reshape(3, 5, 32, 4).sum(-1)),
         lambda x: layers.softmax(x.swapaxes(1, 2)),

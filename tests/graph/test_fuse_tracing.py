@@ -67,6 +67,10 @@ def total_in_a_real_array(x):
     return total, y, np.array([x.sum(), x.max()])
 
 
+def with_gaps(x):
+    return np.where(X < -0.5, np.nan, x * np.float32([[[np.nan]], [[1]], [[1]], [[1]]]))
+
+
 def looked_up(at, table=ROW):
     return table[at] + X[0, 0, at]
 
@@ -95,6 +99,13 @@ FUNCTIONS = [
     lambda x: (x[AT], x[:, AT], x[1, :, AT], x[..., [0, -1]], x[AT, AT], x[np.arange(4), :, AT[:, 0]]),
     lambda x: (x[np.arange(4)[:, None], AT], x[:, x[0].argmax(0)], x[x[:, 0, 0].argmax()]),
     lambda x: (np.take(x, AT), x.take(AT, 1), np.take(x, AT * 3, 0, mode="wrap"), np.take(x, AT * 3, 0, mode="clip")),
+    lambda x: tuple(np.pad(x, ((0, 1), (2, 0), (3, 5)), mode) for mode in ("edge", "reflect", "symmetric", "wrap")),
+    lambda x: tuple(it(with_gaps(x), -1) for it in (np.nansum, np.nanprod, np.nanmean, np.nanmax, np.nanmin)),
+    lambda x: (np.nanvar(with_gaps(x), 0, ddof=1), np.nanstd(with_gaps(x), keepdims=True), np.nanmax(x.argmax(0))),
+    lambda x: (np.average(x, 2, abs(ROW)), np.average(x > 0, (2, 0), abs(x[:, 0].T)), np.average(x, weights=x * x)),
+    lambda x: (np.vecdot(x, ROW), np.vecdot(x, x[:1], axis=1), np.subtract.outer(x[0], ROW), np.mean([x, X], axis=0)),
+    lambda x: (np.dstack([x[0], x[1]]), np.column_stack([x[0, 0], x[0].T]), np.append(x, 1), *np.hsplit(x, 2)),
+    lambda x: (np.rot90(x), np.rot90(x, -1, (2, 1)), np.allclose(x, x + 1), np.array_equal(x, X), *np.vsplit(x, 2)),
     lambda x: np.take_along_axis(x, x.argmax(1, keepdims=True), 1),
     lambda x: x * np.arange(x.shape[-1]) + ROW + [1] * 8,
     lambda x: (np.zeros_like(x, shape=(2, 3)), np.full_like(x, 2, np.int8), np.ones_like(x)),
@@ -128,13 +139,14 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("function", FUNCTIONS + INLINED, ids=lambda it: f"line{it.__code__.co_firstlineno}")
 def test_a_trace_means_what_the_function_does(function):
-    wanted, results = as_tuple(function(X)), graph_of(function, [X]).results
+    wanted, results = [np.asarray(it) for it in as_tuple(function(X))], graph_of(function, [X]).results
     assert [(it.shape, it.dtype) for it in results] == [(it.shape, it.dtype) for it in wanted]
     for numpys, bounds in zip(wanted, bounds_of(function, [X])):
         assert np.mean(bounds.unsure) < 0.1 if numpys.size else True
-        assert_near_numpy(np.asarray(numpys), bounds)
+        assert_near_numpy(numpys, bounds)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda it: f"line{it.__code__.co_firstlineno}")

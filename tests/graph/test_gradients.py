@@ -145,3 +145,9 @@ def test_a_large_tables_gradient_is_refused():
     table, ids = np.broadcast_to(F32(0), (50_000, 768)), np.zeros(4096, np.int64)
     with pytest.raises(opgen.Unimplemented, match="embedding table"):
         opgen.vjp(lambda t, i: t[i]).explain(table[:4096], table, ids)
+
+
+@pytest.mark.parametrize("norm", [np.linalg.norm, np.std, lambda x, axis: np.linalg.norm(x, 3, axis)])
+def test_a_row_of_zeros_has_a_norm_with_gradient_zero(norm):
+    gradient = opgen.vjp(lambda x: norm(x, axis=-1), 0)(np.ones(2, np.float32), np.float32([[0, 0], [0, 2]]))
+    assert gradient[0].tolist() == [0, 0] and gradient[1, 1] > 0

@@ -111,7 +111,7 @@ def _logaddexp2(trace: Trace, a: Any, b: Any) -> Any:
 
 
 def _filled(value: int) -> Callable[..., Any]:
-    return lambda trace, a, dtype=None, *, shape=None: _full_like(trace, a, value, dtype, shape=shape)
+    return lambda trace, a, dtype=None, order="K", *, shape=None: _full_like(trace, a, value, dtype, shape=shape)
 
 
 COMPOSITE_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {

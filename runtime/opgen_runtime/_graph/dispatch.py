@@ -13,9 +13,12 @@ from .promotion import not_elementwise, numpy_dtype, unsupported
 from .rearranging import REARRANGEMENTS
 from .recorder import NoValue, Trace, Value
 from .reductions import REDUCTIONS, accumulate, reduce
+from .shorthands import SHORTHANDS, outer, vecdot
 
-ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS
+ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS | SHORTHANDS
 FUNCTIONS = COMPOSITES | ON_ARRAYS
+
+_UFUNC_METHODS: dict[str, Callable] = {"reduce": reduce, "accumulate": accumulate, "outer": outer}
 
 _signature = functools.cache(inspect.signature)
 
@@ -63,22 +66,23 @@ def call_function(trace: Trace, function: Callable, arguments: tuple, options: d
         raise unsupported(name)
     if trace.is_elementwise and function in ON_ARRAYS:
         raise not_elementwise(name)
-    options = dict(options)
+    options = {key: it for key, it in options.items() if it is not np._NoValue}  # type: ignore[attr-defined]
     out = options.pop("out", None)
     return _into(out, _invoke(name, FUNCTIONS[function], trace, arguments, options))
 
 
 def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, operands: tuple, options: dict) -> Any:
+    if ufunc is np.vecdot and not trace.is_elementwise:
+        return _invoke("np.vecdot", vecdot, trace, operands, options)
     if method == "__call__" and not options and ufunc not in COMPOSITE_UFUNCS:
         return trace.apply(ufunc, *operands)
     name, (out, *more) = f"np.{ufunc.__name__}", options.pop("out", [None])
     if method != "__call__":
         if trace.is_elementwise:
             raise not_elementwise(f"{name}.{method}")
-        if method not in ("reduce", "accumulate"):
+        if method not in _UFUNC_METHODS:
             raise unsupported(f"{name}.{method}")
-        implementation: Callable = reduce if method == "reduce" else accumulate
-        return _into(out, _invoke(f"{name}.{method}", implementation, trace, (ufunc, *operands), options))
+        return _into(out, _invoke(f"{name}.{method}", _UFUNC_METHODS[method], trace, (ufunc, *operands), options))
     mask, dtype = options.pop("where", True), options.pop("dtype", None)
     is_composite = ufunc in COMPOSITE_UFUNCS
     if options or more or (out is None and mask is not True) or (is_composite and dtype is not None):

@@ -45,8 +45,9 @@ def _times(g: Any, slope: Any) -> Any:
     return g.trace.apply(np.multiply, g, slope, op="scale")
 
 
-def _flipped(x: Node, axis: int) -> Node:
-    return shapes.along(x, axis, range(x.shape[axis])[::-1])
+def _is_norm(it: Node) -> bool:
+    total = shapes.viewed(it.args[0])
+    return it.op == "sqrt" and total.op in ("sum", "mean") and total.args[0].op == "square"
 
 
 class _Rules:
@@ -68,6 +69,8 @@ class _Rules:
         elif it.detail == "clip":
             is_out = args[0] < args[1] if it.op == "maximum" else args[0] > args[1]
             yield from (np.where(is_out, 0, g), np.where(is_out, g, 0))
+        elif _is_norm(it):  # It has a kink at zero, as abs has.
+            yield _times(g, np.where(y == 0, 0, 0.5 / y))
         elif it.op == "power" and it.args[1].op == "constant":
             exponent = float(it.args[1].detail)
             yield _times(g * exponent, args[0] ** (exponent - 1) if exponent != 0.5 else 1 / y) if exponent else None
@@ -136,7 +139,7 @@ class _Rules:
         if it.op == "concatenate":
             return [shapes.along(g, it.detail, own) for own in shapes.piece_ranges(it.args, it.detail)]
         if it.op == "cumsum":
-            return [_flipped(node("cumsum", g.dtype, _flipped(g, it.detail), detail=it.detail), it.detail)]
+            return [shapes.flipped(node("cumsum", g.dtype, shapes.flipped(g, it.detail), detail=it.detail), it.detail)]
         if it.op == "gather":
             return [self._scatter(g, it.args[1], x, it.detail)]
         if it.op == "top_k":

@@ -175,13 +175,29 @@ def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
     return a
 
 
+def _border(x: Node, axis: int, mode: str, width: int) -> Node:
+    """What `np.pad` puts before the first element."""
+    extent, skipped = x.shape[axis], int(mode == "reflect")
+    if (1 if mode == "edge" else width) + skipped > extent:
+        raise unsupported(f"np.pad by {width} along an axis of extent {extent}, in the mode {mode},")
+    if mode == "edge":
+        return spread(shapes.along(x, axis, range(1)), shapes.replaced(x.shape, axis, width))
+    kept = range(extent - width, extent) if mode == "wrap" else range(skipped, skipped + width)[::-1]
+    return shapes.along(x, axis, kept)
+
+
 def _pad(trace: Trace, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    if mode != "constant" or np.ndim(constant_values):
-        raise unsupported("np.pad with anything but one constant")
-    x, value = array.node, trace.node(constant_values, array.dtype)
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
+        raise unsupported("np.pad with several constants, or a mode other than edge, reflect, symmetric and wrap,")
+    x, value = array.node, trace.node(constant_values, array.dtype) if mode == "constant" else None
     for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2))):
-        before, after = (spread(value, shapes.replaced(x.shape, axis, it)) for it in shape_of(widths))
-        x = shapes.concatenate([before, x, after], axis)
+        low, high = shape_of(widths)
+        if value is not None:
+            before, after = ([spread(value, shapes.replaced(x.shape, axis, it))] for it in (low, high))
+        else:
+            before = [_border(x, axis, mode, low)] if low else []
+            after = [shapes.flipped(_border(shapes.flipped(x, axis), axis, mode, high), axis)] if high else []
+        x = shapes.concatenate([*before, x, *after], axis)
     return trace.wrap(x)
 
 

@@ -194,7 +194,10 @@ def _vector_norm(trace: Trace, x: Any, *, axis: Any = None, keepdims: Any = Fals
         return abs(x).min(axis, keepdims=keepdims)
     terms = (x != 0).astype(x.dtype) if ord == 0 else abs(x) if ord == 1 else x**2 if ord == 2 else abs(x) ** float(ord)
     total = terms.sum(axis, keepdims=keepdims)
-    return total if ord in (0, 1) else np.sqrt(total) if ord == 2 else total ** (1 / float(ord))
+    if ord in (0, 1, 2):
+        return np.sqrt(total) if ord == 2 else total
+    root = total ** (1 / float(ord))
+    return np.where(total == 0, np.zeros_like(root), root) if ord > 0 else root  # At zero its gradient is zero.
 
 
 def accumulate(trace: Trace, ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) -> Any:

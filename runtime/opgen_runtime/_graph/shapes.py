@@ -95,6 +95,10 @@ def along(x: Node, axis: int, indices: range) -> Node:
     return sliced(x, replaced(whole(x.shape), axis, indices))
 
 
+def flipped(x: Node, axis: int) -> Node:
+    return along(x, axis, range(x.shape[axis])[::-1])
+
+
 def concatenate(parts: Sequence[Node], axis: int) -> Node:
     first = parts[0]
     if first.op == "record":

@@ -17,6 +17,7 @@ from .guards import is_pure
 from .promotion import numpy_dtype
 from .reads import reads_of
 from .recorder import Trace, Value
+from .reductions import REDUCTIONS
 from .trees import leaves_of
 
 
@@ -46,6 +47,8 @@ class _Numpy:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(np, name)
+        if callable(found) and found in REDUCTIONS:  # NumPy does not look for traced values in a list.
+            return lambda a, *arguments, **options: found(self.asarray(a), *arguments, **options)
         if not callable(found) or isinstance(found, type | np.ufunc):
             return found
         return lambda *arguments, **options: _as_table(found(*arguments, **options))

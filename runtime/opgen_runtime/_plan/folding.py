@@ -42,7 +42,7 @@ def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool)
 
     lengths = lengths_of(math.prod(it.shape) for it in problems)
     if len(lengths) > 1:
-        if 1 < (common := math.gcd(*lengths)) and max(lengths) <= _MAX_PARTS * common:
+        if (common := math.gcd(*lengths)) > 1 and max(lengths) <= _MAX_PARTS * common:
             yield Fold(rows, common)
         elif is_fitted:
             usual = min(lengths) if max(lengths) == min(lengths) + 1 else max(lengths)
@@ -88,7 +88,7 @@ def _identity(op: str, dtype: np.dtype) -> Node:
 
 
 def _folded(it: Node, length: int) -> Node:
-    """The parts of a row are first combined element by element. A short one is padded, and one element is added last."""
+    """A row's parts are first combined element by element. A short one is padded, but one element is added last."""
     (x,), axis = it.args, it.detail[0][-1]
     extent, pairwise = x.shape[axis], functools.partial(node, _PAIRWISE[it.op], it.dtype)
     others = x.size // (it.size * extent)

@@ -27,13 +27,15 @@ from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
 from .statements import Values
 
 PREFETCH_BYTES = 256
+# The coordinates of a position in the row.
+At = Callable[[Value], Mapping[int, Value]]
 
 
 def _memref(place: Place) -> Value:
     return Value("binding", (), f"memref<?x{mlir_type(bits_type(place.dtype))}>", place.buffer)
 
 
-def _index(address: Value) -> Value:
+def as_index(address: Value) -> Value:
     return Value("index", (address,), "index")
 
 
@@ -44,12 +46,14 @@ def _lane_numbers(width: int) -> Value:
 class CpuNest(Nest):
     def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
         super().__init__(kernel, target, program, stage, "s64")
+        self.unroll = self.schedule.unroll
 
     def build(self) -> None:
         tile, self.split = self.tile_and_split()
         first = tile * self.parameter("team")
         end = minimum(first + self.parameter("team"), self.parameter("rows"))
-        if self.schedule.column and self.stage == "whole" and not self.kernel.formula.revisits:
+        is_light = self.schedule.mode == "resident" or not self.kernel.formula.revisits
+        if self.schedule.column and self.stage != "finish" and is_light:
             self._columns_by_lines(first, end)
         elif self.kernel.formula.tallies:
             self.builder.loop(first, end, 1, self._one_band)
@@ -71,7 +75,7 @@ class CpuNest(Nest):
         self.builder.loop(0, minimum(self.parameter("band"), self.parameter("all_rows") - first), 1, one_row)
 
     def _columns_by_lines(self, first: Value, end: Value) -> None:
-        """Where a column is little work, dividing and masking for each would take as long."""
+        """Where a column is little work, dividing for each and masking its loads would take as long."""
         width, outer = self.row_width, self.kernel.loop_numbers()[: self.kernel.kept_rank - 1]
         per_line = (self.extent(1) + (width - 1)) // width
 
@@ -102,7 +106,7 @@ class CpuNest(Nest):
 
     def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
         """Resident vectors overlap, so in place no store may precede a load that the reduction has not forced."""
-        if self.schedule.mode == "resident" and len(items) > 1:
+        if self.in_registers and len(items) > 1:
             terms = [term for this in self.program.passes for term in this.terms]
             reduced, stored = (
                 {leaf.attr for leaf in leaves(it) if leaf.op == "element"} for it in (terms, list(stores.values()))
@@ -110,25 +114,25 @@ class CpuNest(Nest):
             state = after([self.load(operand, item) for operand in sorted(stored - reduced) for item in items], state)
         super().store_all(stores, items, state)
 
-    def _run(
-        self, begin: Value, end: Value, at: Callable[[Value], Mapping[int, Value]], turn: Turn, carried: Values
-    ) -> Values:
-        """Whole turns, then what is left one item at a time."""
-        unroll = 1 if self.stage == "finish" and SPLIT in at(begin) else self.schedule.unroll
+    def _item(self, at: Mapping[int, Value], active: Value | None = None) -> Item:
+        return self.row_item._replace(at=at) if self.schedule.column else self._line_item(at, active)
+
+    def _whole_turns(self, begin: Value, end: Value, at: At, turn: Turn, carried: Values) -> tuple[Value, Values]:
+        """Also gives the position at which they end."""
         step = 1 if self.schedule.column else self.schedule.width
 
-        def item(position: Value, active: Value | None = None) -> Item:
-            if self.schedule.column:
-                return self.row_item._replace(at=at(position))
-            return self._line_item(at(position), active)
-
         def whole(position: Value, running: Values) -> Values | None:
-            return turn([item(position + place * step) for place in range(unroll)], running)
+            return turn([self._item(at(position + place * step)) for place in range(self.unroll)], running)
 
-        if unroll > 1:
-            middle = end - (end - begin) % (unroll * step)
-            begin, carried = middle, self.builder.loop(begin, middle, unroll * step, whole, carried)
-        return self.builder.loop(begin, end, step, lambda it, running: turn([item(it, end - it)], running), carried)
+        middle = end - (end - begin) % (self.unroll * step)
+        return middle, self.builder.loop(begin, middle, self.unroll * step, whole, carried)
+
+    def _run(self, begin: Value, end: Value, at: At, turn: Turn, carried: Values) -> Values:
+        """Whole turns, then what is left one item at a time."""
+        if self.unroll > 1 and not (self.stage == "finish" and SPLIT in at(begin)):
+            begin, carried = self._whole_turns(begin, end, at, turn, carried)
+        step = 1 if self.schedule.column else self.schedule.width
+        return self.builder.loop(begin, end, step, lambda it, done: turn([self._item(at(it), end - it)], done), carried)
 
     def sweeps(self, again: bool) -> list[Sweep]:
         begin, end, row = self.index(0), self.parameter("slots"), self.row_item.at
@@ -149,12 +153,7 @@ class CpuNest(Nest):
 
             return self.builder.loop(begin // length, (end + length - 1) // length, 1, one_line, carried)
 
-        def looking_ahead(turn: Turn, carried: Values) -> Values:
-            return flat(lambda items, running: turn([it._replace(last_use=True) for it in items], running), carried)
-
-        if not self.schedule.column and self.kernel.swept_rank > 1:
-            return [by_lines]
-        return [looking_ahead if again else flat]
+        return [by_lines if not self.schedule.column and self.kernel.swept_rank > 1 else flat]
 
     def sweep_of_partials(self) -> Sweep:
         splits = self.parameter("splits")
@@ -177,36 +176,32 @@ class CpuNest(Nest):
         """The kind of access and its operands."""
         active = self.index(item.width) if item.active is None else item.active
         mask = self._mask(item.width, active)
-        if place.lanes != "vector":
-            addresses = broadcast(self.each_lane(item.width, place.address), item.width)
-            return "scattered", (_memref(place), _index(self.index(0)), addresses, mask)
-        start = (_memref(place), _index(place.address(0)))
+        start = (_memref(place), as_index(place.address(0)))
         return ("whole", start) if item.active is None else ("partial", (*start, mask, active >= item.width))
 
     def _lane_addresses(self, place: Place, item: Item) -> list[Value] | None:
-        """Without a gather instruction LLVM would branch on each lane. Here idle lanes repeat the last active one."""
-        has_gather = self.target.lanes >= 16 and DTYPES[place.dtype].itemsize >= 4
-        if place.lanes == "vector" or has_gather:
+        """A gather would branch on each lane, even with AVX-512. Here idle lanes repeat the last active one."""
+        if place.lanes == "vector":
             return None
         lanes = [
             lane if item.active is None or not lane else minimum(item.active - 1, lane) for lane in range(item.width)
         ]
-        return [_index(place.address(lane)) for lane in lanes]
+        return [as_index(place.address(lane)) for lane in lanes]
 
     def _prefetch(self, place: Place, item: Item, purpose: str) -> None:
-        """Across columns each row is a stream of its own: more than the hardware follows. Along a row, the
-        second sweep leaves memory idle, and fetches the next row.
+        """Across columns each row is a stream of its own: more than the hardware follows. Along a row, a
+        later sweep fetches the next row.
         """
         if place.lanes == "vector" and (self.schedule.column or (item.last_use and purpose == "read")):
             size = DTYPES[place.dtype].itemsize
             ahead = place.address(0) + (PREFETCH_BYTES // size if self.schedule.column else self.extent(-1))
             for byte in range(0, item.width * size, CACHE_LINE):
-                self.builder.effect("prefetch", _memref(place), _index(ahead + byte // size), attr=purpose)
+                self.builder.effect("prefetch", _memref(place), as_index(ahead + byte // size), attr=purpose)
 
     def read(self, place: Place, item: Item) -> Value:
         type = bits_type(place.dtype)
         if place.lanes == "same":
-            return Value("load", (_memref(place), _index(place.address(0))), type)
+            return Value("load", (_memref(place), as_index(place.address(0))), type)
         if addresses := self._lane_addresses(place, item):
             loads = tuple(Value("load", (_memref(place), address), type) for address in addresses)
             return Value("vector", loads, type, lanes=item.width)
@@ -217,7 +212,7 @@ class CpuNest(Nest):
     def write(self, place: Place, item: Item, value: Value) -> None:
         bits = broadcast(narrow(value, place.dtype, self.target), item.width)
         if item.width == 1:
-            self.builder.effect("store", bits, _memref(place), _index(place.address(0)))
+            self.builder.effect("store", bits, _memref(place), as_index(place.address(0)))
         elif addresses := self._lane_addresses(place, item):
             for lane, address in reversed(list(enumerate(addresses))):  # The last active lane overwrites idle ones.
                 self.builder.effect("store", Value("slice", (bits,), bits.type, (lane, 1)), _memref(place), address)

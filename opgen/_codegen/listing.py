@@ -115,6 +115,12 @@ def _spelling(value: Value) -> tuple[str, Any]:
     return value.op, literal(value) if value.op == "constant" else value.attr
 
 
+def _kept_a_float(value: Value) -> Value:
+    """LLVM would choose between two widened bf16 before it shifts them, and then no longer see a maximum."""
+    is_shifted = value.op == "bitcast" and value.args[0].op == "shl"
+    return Value("fence", (value,), value.type, lanes=value.lanes) if is_shifted else value
+
+
 class Listing:
     """Emits each distinct expression once, in the outermost block where its inputs exist.
 
@@ -153,7 +159,7 @@ class Listing:
             return broadcast(converted_without_f16c(value.args[0]), value.lanes)
         if value.op in ("min", "max") and value.is_float and self._target and not self._target.is_gpu:
             # One instruction on x86, where minnumf takes three.
-            first, second = value.args
+            first, second = map(_kept_a_float, value.args)
             beats = first < second if value.op == "min" else first > second
             return Value("select", (beats, first, second), value.type, lanes=value.lanes)
         may_be_vulkan = self._target is None or self._target.kind == "vulkan"

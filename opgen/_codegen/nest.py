@@ -48,6 +48,8 @@ class Item(NamedTuple):
     active: Value | None = None
     # Whether a second sweep is reading it, after which nothing will.
     last_use: bool = False
+    # Whether its costly values are kept from sweep to sweep.
+    stashed: bool = False
 
 
 class Buffer(NamedTuple):
@@ -80,6 +82,7 @@ class Nest(abc.ABC):
         self.kernel, self.schedule, self.target = kernel, kernel.schedule, target
         self.program, self.stage, self.index_type = program, stage, index_type
         self.builder = Builder()
+        self.in_registers = self.schedule.mode in ("resident", "staged")
         self.inner = 1 if self.schedule.column else -1
         self.row_width = self.schedule.width if self.schedule.column else 1
         slots = kernel.formula.slots
@@ -331,7 +334,7 @@ class Nest(abc.ABC):
             return reducer.step(running, self._states(this, items, known), masks, self._within_thread(masks))
 
         start = [self.running(it) for it in reducer.start(reducer.lift(this.terms), self.target)]
-        if self.schedule.mode in ("resident", "staged"):
+        if self.in_registers:
             items = self.resident_items()
             if not reducer.prefers_steps:
                 return self._fold_team(this, self._states(this, items, known), [item.valid for item in items])
@@ -347,7 +350,7 @@ class Nest(abc.ABC):
         return self._fold_team(this, states, [None] * len(states))
 
     def _store_outputs(self, stores: Mapping[int, Value], state: State = ()) -> None:
-        if self.schedule.mode in ("resident", "staged"):
+        if self.in_registers:
             self.store_all(stores, self.resident_items(), state)
             return
         for sweep in self.sweeps(again=bool(state)):

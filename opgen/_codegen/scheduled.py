@@ -15,6 +15,7 @@ from .nest import Buffer, Nest, Stage
 from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
+from .stash_nest import StashNest
 from .tally_nest import TallyNest
 from .top_k_nest import CpuTopK, GpuTopK
 
@@ -64,6 +65,9 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
         return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, program, stage)
     if kernel.formula.tallies and target.is_gpu:
         return TallyNest(kernel, target, program, stage)
+    if not target.is_gpu and kernel.swept_rank == 1 and (len(program.passes) > 1 or program.late_outputs):
+        if kernel.schedule.mode == ("resident" if kernel.schedule.column else "stream"):
+            return StashNest(kernel, target, program, stage)
     on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 

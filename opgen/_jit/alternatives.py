@@ -36,6 +36,8 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     if not formula.revisits or default.mode == "staged":
         threads = {count for count in threads if count <= 256}
     unrolls = {default.unroll, *(STAGED_UNROLLS if default.mode == "staged" else (1, 2, 4, 8))}
+    if default.mode == "resident" and default.column and not target.is_gpu:
+        unrolls.remove(default.unroll)  # There it is a length, and no loop is unrolled so far.
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
         if not target.is_gpu or unroll * default.width <= MAX_HELD or mode == "staged":

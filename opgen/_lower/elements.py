@@ -99,6 +99,8 @@ def _round_narrow_float(value: Value, dtype: str, target: Target | None) -> Valu
     value = _to_odd(value) if value.type == "f64" else value.to("f32")
     if dtype == "bf16" and target and target.kind == "cuda":
         return ptx("cvt.rn.bf16.f32 $0, $1;", "=h,f", "u16", value)
+    if dtype == "bf16" and target and not target.is_gpu:  # Choosing among words spares packing the mask.
+        return _drop_bits(select(is_nan(value), np.nan, value).reinterpret("u32"), 16).to("u16")
     if dtype == "bf16":
         return select(is_nan(value), 0x7FC0, _drop_bits(value.reinterpret("u32"), 16)).to("u16")
     half = value.to("f16").reinterpret("u16")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from opgen_runtime._devices import Target
 
 from ..elements import ptx
-from ..values import Value, call, constant, parameter, select
+from ..values import Value, call, constant, elementwise, parameter, select
 
 __all__ = [
     "add_scaled",
@@ -44,6 +44,8 @@ def product(target: Target | None, a: Value, b: Value) -> Value:
         return call("opaque", a * b)
     if target.kind == "cuda":
         return ptx(f"mul.rn.{a.type} $0, $1, $2;", "=f,f,f" if a.type == "f32" else "=d,d,d", a.type, a, b)
+    if not target.is_gpu:
+        return elementwise("fence", (a * b,), a.type)
     bits = f"u{a.bits}"
     return ((a * b).reinterpret(bits) ^ parameter("zero", bits)).reinterpret(a.type)
 
@@ -100,8 +102,11 @@ def quick_quotient_by(target: Target | None, a: Value, b: Value) -> Value:
 
 
 def quotient_by(target: Target | None, a: Value, b: Value) -> Value:
-    """As `quick_quotient_by`, then corrected by the exact remainder, which takes a true FMA."""
-    if target is None or a.type != "f32" or target.kind == "vulkan" or target.arch == "x86-64-v2":
+    """As `quick_quotient_by`, then corrected by the exact remainder, which takes a true FMA.
+
+    Up to AVX2, dividing is as quick.
+    """
+    if target is None or a.type != "f32" or target.kind == "vulkan" or target.arch in ("x86-64-v2", "x86-64-v3"):
         return call("quotient", a, b)
     scale, scaled, inverse = _scaled_inverse(b)
     rough = call("product", a, inverse)

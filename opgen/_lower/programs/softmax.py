@@ -19,20 +19,30 @@ def _store_forward(program: Program, y: Value) -> None:
     program.store("y", y / program.scalar("dst_scale") if "dst_scale" in program else y)
 
 
+def _exponentials(program: Program, x: Value, below: bool) -> tuple[Value, Value, list[Value]]:
+    """x less its maximum, the exp of that, and the sums of `ExpSum`. A CPU gains from a pass for the maximum."""
+    is_apart = program.target is not None and not program.target.is_gpu and not program.online
+    top, *sums = program.reduce(Plain("max") if is_apart else ExpSum(below), x)
+    shifted = x - exp_origin(top)
+    term = call("exp_nonpositive", shifted)
+    if is_apart:
+        sums = program.reduce(Plain(), term, *[select(shifted < 0, term, 0)] * below)
+    return shifted, term, sums
+
+
 def softmax(program: Program) -> None:
     x, inf_as_zero = program.load("x"), program.options[0]
-    top, total = program.reduce(ExpSum(), x)
+    _, term, (total,) = _exponentials(program, x, below=False)
     scale = call("reciprocal", total)
     scale = select(total.eq(0), 0, scale) if inf_as_zero else scale
-    _store_forward(program, call("exp_nonpositive", x - exp_origin(top)) * scale)
+    _store_forward(program, term * scale)
 
 
 def log_softmax(program: Program) -> None:
     x = program.load("x")
-    top, total, below = program.reduce(ExpSum(below=True), x)
+    shifted, _, (total, below) = _exponentials(program, x, below=True)
     one_maximum = (total > 0.5) & (total < 1.5)
-    shifted = call("opaque", x - exp_origin(top))
-    _store_forward(program, shifted - call("log1p", select(one_maximum, below, total - 1)))
+    _store_forward(program, call("opaque", shifted) - call("log1p", select(one_maximum, below, total - 1)))
 
 
 def softmax_backward(program: Program) -> None:

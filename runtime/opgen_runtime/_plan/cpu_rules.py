@@ -13,6 +13,8 @@ from .traffic import Spread, input_streams, kept_items, streams_of
 GROUP_ELEMENTS = 2**15
 LONG_ROW = 2**18
 RESIDENT_UNROLLS = (1, 2, 4, 8, 12)
+# Columns up to this length are kept on the stack from sweep to sweep.
+SHORT_COLUMN = 64
 # Waking the thread pool takes as long as this many elements of light work.
 POOL_ELEMENTS = 2**18
 
@@ -21,6 +23,11 @@ def is_worth_the_pool(problem: Problem, threads: int) -> bool:
     """Whether the other threads save more than waking them costs. Heavier work pays at that size with any number."""
     elements = math.prod(problem.shape)
     return threads > 1 and (elements - elements // threads if problem.light else elements) >= POOL_ELEMENTS
+
+
+def _has_followers(formula: Formula) -> bool:
+    """Keeping a follower up to date takes many registers and much work a turn, so turns are narrow and long."""
+    return formula.family == "fused" and bool(formula.options[3])
 
 
 def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
@@ -32,24 +39,27 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
         return Schedule("stream", False, 1, wide if narrow and (line >= 1024 or line % wide == 0) else width, 2)
     if formula.tallies:
         return Schedule("stream", False, 1, width, 2)
+    is_short = formula.revisits and len(geometry.swept) == 1 and length <= SHORT_COLUMN
     if geometry.column:
         columns, is_long = geometry.kept[-1].extent, length > GROUP_ELEMENTS and not formula.revisits
-        width *= 4 if is_long and columns >= 4 * width else 2 if columns > width else 1
+        width *= 4 if is_long and columns >= 4 * width and not _has_followers(formula) else 2 if columns > width else 1
         width = wide if formula.revisits and columns >= 4 * wide else width
-        schedule = Schedule("stream", True, 1, width, 4 if formula.revisits else 2)
+        if is_short:
+            return Schedule("resident", True, 1, width, SHORT_COLUMN)
+        schedule = Schedule("stream", True, 1, width, 8 if _has_followers(formula) else 4 if formula.revisits else 2)
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
         return schedule._replace(mode="split") if few and formula.can_split else schedule
     one_line, one_input = len(geometry.swept) == 1, input_streams(formula, geometry) == 1
     # Combining a vector's lanes takes longer than gathering a tiny row, unless masks are cheap, as in AVX-512.
     tiny = length <= (0 if width >= 16 else 12) if formula.revisits else length <= 24
     if one_line and one_input and tiny and geometry.kept[-1].extent >= 4 * width:
-        return Schedule("stream", True, 1, width, 2)
+        return Schedule("resident", True, 1, width, SHORT_COLUMN) if is_short else Schedule("stream", True, 1, width, 2)
     if formula.revisits and one_line and length <= RESIDENT_UNROLLS[-1] * width:
         return Schedule("resident", False, 1, width, next(it for it in RESIDENT_UNROLLS if length <= it * width))
     few = geometry.rows < 16 and length > LONG_ROW
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
     interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * GROUP_ELEMENTS
-    unroll = 4 if not formula.revisits or length < 64 * width else 16 if one_input and length >= 256 * width else 8
+    unroll = 8 if (formula.revisits or _has_followers(formula)) and length >= 32 * width else 4
     return Schedule("split" if (few or interleaved) and formula.can_split else "stream", False, 1, width, unroll)
 
 

@@ -1,0 +1,162 @@
+"""A CPU that sweeps a row several times keeps its costly values on the stack, and does not work them out again."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from opgen_runtime._arrays import CACHE_LINE, DTYPES
+from opgen_runtime._devices import Target
+from opgen_runtime._plan import Kernel
+
+from .._lower import Pass, Program, State, Value, after, broadcast, expand, leaves, minimum, postorder
+from .cpu_nest import CpuNest, as_index
+from .listing import mlir_type
+from .nest import Item, Stage, Sweep, Turn
+from .statements import Values
+
+# IREE's limit for a kernel's stack. The start of a longer row is stashed, and the rest is worked out again.
+STASH_BYTES = 2**15
+# A value is worth a store and a load from about this many instructions on.
+COSTLY = 8
+COLUMN_UNROLL = 4
+
+
+def _nodes(roots: Iterable[Value], known: Iterable[Value] = ()) -> list[Value]:
+    """All that the roots need, each after its arguments, without looking into what is known."""
+    seen, found = set(known), []
+    for value in postorder(list(roots), seen.__contains__):
+        seen.add(value)
+        found.append(value)
+    return found
+
+
+class StashNest(CpuNest):
+    """For rows of one line. Across columns a row is resident: `unroll` is its greatest length, and all is stashed."""
+
+    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
+        super().__init__(kernel, target, program, stage)
+        self.in_registers = False
+        if self.schedule.column:
+            self.unroll = COLUMN_UNROLL
+        # What each sweep works out, and the sweep that stashes each value.
+        self._roots = [list(this.terms) for this in program.passes]
+        self._roots[-1] += program.early_outputs.values()
+        self._roots.append(list(program.late_outputs.values()))
+        self._varying: set[Value] = set()
+        for value in _nodes(it for roots in self._roots for it in roots):
+            moves = value.op in ("element", "lookup") and not kernel.accesses[value.attr].uniform
+            if moves or not self._varying.isdisjoint(value.args):
+                self._varying.add(value)
+        self._stashed = self._worth_stashing()
+        turn = self.schedule.unroll * (1 if self.schedule.column else self.schedule.width)
+        turn_bytes = sum(it.bits // 8 for it in self._stashed) * turn * self.row_width
+        self._capacity = turn if self.schedule.column else STASH_BYTES // max(turn_bytes, 1) * turn
+        self._sweep = 0
+        self._known: State = ()
+
+    def _size(self, operand: int) -> int:
+        return DTYPES[self.kernel.formula.slots[operand].dtype].itemsize
+
+    def _instructions(self, value: Value) -> int:
+        if value.op in ("element", "lookup"):
+            is_gathered = self.kernel.accesses[value.attr].lanes == "strided"
+            return self.schedule.width if is_gathered else 1 + (self._size(value.attr) < 4)
+        if value.op == "call":
+            return sum(map(self._instructions, _nodes([expand(value.attr, self.target, *value.args)], value.args)))
+        return int(value.op not in ("constant", "parameter", "bitcast"))
+
+    def _cost(self, roots: Sequence[Value], stashed: Iterable[Value]) -> int:
+        return sum(self._instructions(it) for it in _nodes(roots, stashed) if it in self._varying)
+
+    def _worth_stashing(self) -> dict[Value, int]:
+        first: dict[Value, int] = {}
+        stashed: dict[Value, int] = {}
+        room = STASH_BYTES // (self.schedule.unroll * self.schedule.width)
+        for sweep, roots in enumerate(self._roots):
+            needed, nodes = set(roots), _nodes(roots)
+            for value in reversed(nodes):
+                if value not in needed or value in stashed:
+                    continue
+                if value in first and 32 <= value.bits <= 8 * room and self._cost([value], stashed) >= COSTLY:
+                    stashed[value], room = first[value], room - value.bits // 8
+                else:
+                    needed.update(value.args)
+            first = dict.fromkeys(nodes, sweep) | first
+        return stashed
+
+    def _ready(self, sweep: int) -> list[Value]:
+        return [value for value, writer in self._stashed.items() if writer < sweep]
+
+    def _place(self, value: Value, item: Item) -> tuple[Value, Value]:
+        type = f"memref<{self._capacity * self.row_width}x{mlir_type(value.type)}>"
+        memory = Value("shared", (), type, f"stash_{list(self._stashed).index(value)}")
+        return memory, as_index(item.at[-1] * self.row_width)
+
+    def evaluate(self, values: Sequence[Value], item: Item, state: State = ()) -> list[Value]:
+        if not item.stashed:
+            return super().evaluate(values, item, state)
+        ready = self._ready(self._sweep)
+        rebuilt = {it: Value("reduced", (), it.type, len(state) + number) for number, it in enumerate(ready)}
+        for value in _nodes(values, ready):
+            args = tuple(rebuilt[arg] for arg in value.args)
+            rebuilt[value] = Value(value.op, args, value.type, value.attr) if args else value
+        loads = [Value("load_whole", self._place(it, item), it.type, lanes=item.width) for it in ready]
+        return super().evaluate([rebuilt[it] for it in values], item, [*state, *loads])
+
+    def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
+        """In place, an output that came to wait for a load only through a stashed value must still wait for it."""
+        if items[0].stashed:
+            ready = self._ready(self._sweep)
+            read = {it.attr for it in _nodes(self._roots[self._sweep], ready) if it.op == "element"}
+            stores = dict(stores)
+            for operand, value in stores.items():
+                skipped = read - {it.attr for it in _nodes([value], ready) if it.op == "element"}
+                waits = [it for it in leaves([value]) if it.op == "element" and it.attr in skipped]
+                if self.kernel.formula.slots[operand].role == "output":
+                    (stores[operand],) = after(waits, [value])
+        super().store_all(stores, items, state)
+
+    def _reduce(self, this: Pass, known: State) -> State:
+        self._sweep, self._known = self.program.passes.index(this), known
+        return super()._reduce(this, known)
+
+    def _store_outputs(self, stores: Mapping[int, Value], state: State = ()) -> None:
+        self._sweep = len(self.program.passes)
+        super()._store_outputs(stores, state)
+
+    def _looking_ahead(self, turn: Turn) -> Turn:
+        """Later sweeps leave memory idle, so the longest of them fetches the next row, once for each cache line."""
+        costs = [self._cost(roots, self._ready(sweep)) for sweep, roots in enumerate(self._roots)]
+        if self.schedule.column or self._sweep != costs.index(max(costs[1:]), 1):
+            return turn
+        read = [it.attr for it in leaves(self._roots[self._sweep]) if it.op == "element"]
+        size = max(map(self._size, read), default=1)
+        every = max(1, CACHE_LINE // (size * self.schedule.width))
+        return lambda items, running: turn(
+            [item._replace(last_use=number % every == 0) for number, item in enumerate(items)], running
+        )
+
+    def _stashing(self, turn: Turn) -> Turn:
+        def stashing(items: Sequence[Item], running: Values) -> Values | None:
+            items = [item._replace(stashed=True) for item in items]
+            own = [value for value, writer in self._stashed.items() if writer == self._sweep]
+            for item in items:
+                for value, computed in zip(own, self.evaluate(own, item, self._known)):
+                    self.builder.effect("store_whole", broadcast(computed, item.width), *self._place(value, item))
+            return turn(items, running)
+
+        return stashing
+
+    def sweeps(self, again: bool) -> list[Sweep]:
+        def at(position: Value) -> Mapping[int, Value]:
+            return {**self.row_item.at, -1: position}
+
+        def sweep(turn: Turn, carried: Values) -> Values:
+            begin, end, turn = self.index(0), self.parameter("slots"), self._looking_ahead(turn)
+            if self.schedule.column:
+                return self._run(begin, end, at, self._stashing(turn), carried)
+            if any(writer <= self._sweep for writer in self._stashed.values()):
+                begin, carried = self._whole_turns(
+                    begin, minimum(end, self._capacity), at, self._stashing(turn), carried
+                )
+            return self._run(begin, end, at, turn, carried)
+
+        return [sweep]

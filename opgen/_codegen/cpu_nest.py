@@ -188,15 +188,18 @@ class CpuNest(Nest):
         ]
         return [as_index(place.address(lane)) for lane in lanes]
 
-    def _prefetch(self, place: Place, item: Item, purpose: str) -> None:
-        """Across columns each row is a stream of its own: more than the hardware follows. Along a row, a
-        later sweep fetches the next row.
-        """
-        if place.lanes == "vector" and (self.schedule.column or (item.last_use and purpose == "read")):
-            size = DTYPES[place.dtype].itemsize
-            ahead = place.address(0) + (PREFETCH_BYTES // size if self.schedule.column else self.extent(-1))
-            for byte in range(0, item.width * size, CACHE_LINE):
-                self.builder.effect("prefetch", _memref(place), as_index(ahead + byte // size), attr=purpose)
+    def prefetch(self, place: Place, item: Item, distance: Operand, purpose: str) -> None:
+        size = DTYPES[place.dtype].itemsize
+        for byte in range(0, item.width * size, CACHE_LINE) if place.lanes == "vector" else ():
+            ahead = place.address(0) + distance + byte // size
+            self.builder.effect("prefetch", _memref(place), as_index(ahead), attr=purpose)
+
+    def _look_ahead(self, place: Place, item: Item, purpose: str) -> None:
+        """Across columns each row is a stream of its own: more than the hardware follows."""
+        if self.schedule.column:
+            self.prefetch(place, item, PREFETCH_BYTES // DTYPES[place.dtype].itemsize, purpose)
+        elif item.last_use and purpose == "read":
+            self.prefetch(place, item, self.extent(-1), purpose)
 
     def read(self, place: Place, item: Item) -> Value:
         type = bits_type(place.dtype)
@@ -205,7 +208,7 @@ class CpuNest(Nest):
         if addresses := self._lane_addresses(place, item):
             loads = tuple(Value("load", (_memref(place), address), type) for address in addresses)
             return Value("vector", loads, type, lanes=item.width)
-        self._prefetch(place, item, "read")
+        self._look_ahead(place, item, "read")
         kind, args = self._vector_access(place, item)
         return Value(f"load_{kind}", args, type, lanes=item.width)
 
@@ -217,7 +220,7 @@ class CpuNest(Nest):
             for lane, address in reversed(list(enumerate(addresses))):  # The last active lane overwrites idle ones.
                 self.builder.effect("store", Value("slice", (bits,), bits.type, (lane, 1)), _memref(place), address)
         else:
-            self._prefetch(place, item, "write")
+            self._look_ahead(place, item, "write")
             kind, args = self._vector_access(place, item)
             self.builder.effect(f"store_{kind}", bits, *args)
 

@@ -65,9 +65,8 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
         return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, program, stage)
     if kernel.formula.tallies and target.is_gpu:
         return TallyNest(kernel, target, program, stage)
-    if not target.is_gpu and kernel.swept_rank == 1 and (len(program.passes) > 1 or program.late_outputs):
-        if kernel.schedule.mode == ("resident" if kernel.schedule.column else "stream"):
-            return StashNest(kernel, target, program, stage)
+    if not target.is_gpu and StashNest.suits(kernel, program):
+        return StashNest(kernel, target, program, stage)
     on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 

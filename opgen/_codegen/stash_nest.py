@@ -1,5 +1,6 @@
 """A CPU that sweeps a row several times keeps its costly values on the stack, and does not work them out again."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from opgen_runtime._arrays import CACHE_LINE, DTYPES
@@ -51,6 +52,11 @@ class StashNest(CpuNest):
         self._capacity = turn if self.schedule.column else STASH_BYTES // max(turn_bytes, 1) * turn
         self._sweep = 0
         self._known: State = ()
+
+    @staticmethod
+    def suits(kernel: Kernel, program: Program) -> bool:
+        sweeps, mode = len(program.passes) + bool(program.late_outputs), kernel.schedule.mode
+        return sweeps > 1 and kernel.swept_rank == 1 and mode == ("resident" if kernel.schedule.column else "stream")
 
     def _size(self, operand: int) -> int:
         return DTYPES[self.kernel.formula.slots[operand].dtype].itemsize
@@ -123,16 +129,21 @@ class StashNest(CpuNest):
         super()._store_outputs(stores, state)
 
     def _looking_ahead(self, turn: Turn) -> Turn:
-        """Later sweeps leave memory idle, so the longest of them fetches the next row, once for each cache line."""
+        """Later sweeps leave memory idle, so the longest of them fetches the next row, and this row's outputs."""
         costs = [self._cost(roots, self._ready(sweep)) for sweep, roots in enumerate(self._roots)]
         if self.schedule.column or self._sweep != costs.index(max(costs[1:]), 1):
             return turn
         read = [it.attr for it in leaves(self._roots[self._sweep]) if it.op == "element"]
-        size = max(map(self._size, read), default=1)
-        every = max(1, CACHE_LINE // (size * self.schedule.width))
-        return lambda items, running: turn(
-            [item._replace(last_use=number % every == 0) for number, item in enumerate(items)], running
-        )
+        written = list(self.program.late_outputs) if self._sweep < len(self.program.passes) else []
+
+        every = max(1, CACHE_LINE // (max(map(self._size, read + written), default=1) * self.schedule.width))
+
+        def looking_ahead(items: Sequence[Item], running: Values) -> Values | None:
+            for item, operand in itertools.product(items[::every], written):
+                self.prefetch(self.places(operand, item)[0], item, 0, "write")
+            return turn([item._replace(last_use=number % every == 0) for number, item in enumerate(items)], running)
+
+        return looking_ahead
 
     def _stashing(self, turn: Turn) -> Turn:
         def stashing(items: Sequence[Item], running: Values) -> Values | None:

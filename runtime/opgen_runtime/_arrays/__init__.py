@@ -23,6 +23,7 @@ from .host import (
     logical_array,
     never_free,
     strided_array,
+    with_huge_pages,
 )
 from .layouts import LETTERS, Descriptor, make_view, parse_tag, tag_of, whole_numbers
 from .views import Shape, View, ceil_div, dense, round_up, shape_text, view_of
@@ -67,4 +68,5 @@ __all__ = [
     "tag_of",
     "view_of",
     "whole_numbers",
+    "with_huge_pages",
 ]

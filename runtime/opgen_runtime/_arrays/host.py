@@ -1,6 +1,9 @@
 """NumPy arrays as raw memory, and back."""
 
 import ctypes
+import mmap
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,6 +41,21 @@ def fresh_bytes(nbytes: int) -> np.ndarray:
     spare = np.empty(round_up(nbytes, unit) + unit, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % unit  # type: ignore[arg-type]
     return spare[start : start + nbytes]
+
+
+def with_huge_pages(allocate: Callable[[], Any], address: Callable[[Any], int], nbytes: int) -> Callable[[], Any]:
+    """Asks Linux for what NumPy does for its own arrays. Filling new small pages takes longer than most kernels."""
+    if nbytes < _UNTOUCHED_BYTES or sys.platform != "linux":
+        return allocate
+    madvise = ctypes.CDLL(None).madvise
+
+    def advised() -> Any:
+        array = allocate()
+        start, end = round_up(address(array), _HUGE_PAGE), (address(array) + nbytes) // _HUGE_PAGE * _HUGE_PAGE
+        madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+        return array
+
+    return advised
 
 
 def host_bytes(array: np.ndarray) -> np.ndarray:

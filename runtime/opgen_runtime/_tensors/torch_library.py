@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._arrays import DTYPES, View
+from .._arrays import DTYPES, View, with_huge_pages
 from .._devices import making_room
 from .._errors import InvalidArgument, Unimplemented
 from .libraries import OpenLibrary, Placement, device_number
@@ -84,7 +84,8 @@ class Torch(OpenLibrary):
         steps = tuple(stride // view.dtype.itemsize for stride in view.strides)
         arguments, native = (view.shape, steps, self._theirs[view.dtype]), self._torch._C
         if device == "cpu":
-            return functools.partial(native._dynamo.guards._empty_strided_cpu, *arguments)
+            empty = functools.partial(native._dynamo.guards._empty_strided_cpu, *arguments)
+            return with_huge_pages(empty, self.address, view.size * view.dtype.itemsize)
         here = functools.partial(native._dynamo.guards._empty_strided_cuda, *arguments)
         current, number = native._cuda_getDevice, device_number(device)
         return lambda: here() if current() == number else self._empty(device, *arguments)

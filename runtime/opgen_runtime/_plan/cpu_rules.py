@@ -60,6 +60,9 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
     interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * GROUP_ELEMENTS
     unroll = 8 if (formula.revisits or _has_followers(formula)) and length >= 32 * width else 4
+    if unroll == 8 and one_line and one_input and (length >= 256 * width or length % (4 * wide) == 0):
+        # LLVM interleaves the registers of a wide vector, which hides the latency of long chains such as exp's.
+        width, unroll = wide, 4
     return Schedule("split" if (few or interleaved) and formula.can_split else "stream", False, 1, width, unroll)
 
 

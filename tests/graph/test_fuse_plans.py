@@ -41,3 +41,10 @@ def test_a_loop_over_a_long_axis_is_refused():
 
 def test_a_long_chain_of_reductions_fills_each_kernel():
     assert len(opgen.fuse(repeated(lambda x: opgen.softmax(x) * 3, 20)).explain(normal(300, 256)).kernels) <= 4
+
+
+def test_a_kernel_does_not_repeat_costly_work_in_many_sweeps():
+    normalised = repeated(lambda x: x / x.sum(-1, keepdims=True), 10)
+    explained = opgen.fuse(lambda x: normalised(repeated(np.sin, 11)(x))).explain(normal(300, 256))
+    assert [len(it.reductions) for it in explained.kernels] == [0, 10]
+    assert len(opgen.fuse(lambda x: normalised(np.sin(x))).explain(normal(300, 256)).kernels) == 1

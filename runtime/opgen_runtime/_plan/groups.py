@@ -161,6 +161,19 @@ class Group(Unit):
             return task._replace(value=rebuilt([task.value], replace)[0])
         return None
 
+    def _cost_with(self, task: Task) -> int:
+        """Each sweep has its own copy of what it computes. So has a follower, which on some targets is a sweep."""
+        values = [*(value for value, _, _ in self.stores), task.value]
+        ends = {*self.passes, *[task.value] * task.reduces}
+        after: dict[Node, int] = {}
+        sweeps: dict[int, list[Node]] = {}
+        for it in postorder(values):
+            after[it] = max((after[arg] + (arg in ends) for arg in it.args), default=0)
+        for value in values:
+            sweeps.setdefault(after[value], []).extend(value.args if value in ends else [value])
+        computed = (postorder(roots, lambda it: () if it in ends else it.args) for roots in sweeps.values())
+        return sum(cost_of(it) for nodes in computed for it in nodes if it not in ends)
+
     def has_room(self, task: Task) -> bool:
         nodes = self.nodes | dict.fromkeys(postorder([task.value]))
         loads = [it.detail for it in nodes if it.op == "load"]
@@ -177,7 +190,7 @@ class Group(Unit):
             and len({it.owner for it in targets}) < MAX_BINDINGS
             and reductions <= _MAX_REDUCTIONS
             and len(loads) + len(targets) - reductions <= 3 * MAX_LOADS // 2
-            and sum(map(cost_of, nodes)) <= 3 * MAX_COST // 2
+            and self._cost_with(task) <= 3 * MAX_COST // 2
         )
 
     def stores_any(self, loads: Sequence[Node]) -> bool:

@@ -206,6 +206,7 @@ class _Partition:
     def _make_tasks(
         self, results: Sequence[tuple[Node, Target]]
     ) -> tuple[dict[Node, list[Task] | _Ordered], list[Task]]:
+        self._tasks.store_costly_terms([value for value, _ in results])
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]
         stored: dict[Node, list[Task] | _Ordered] = {}
 

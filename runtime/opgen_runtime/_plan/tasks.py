@@ -3,6 +3,7 @@
 In such an expression a `load` has the detail (source, walk), and an argument if a gather moves it.
 """
 
+import collections
 import heapq
 import itertools
 import math
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Shape, View
-from .._graph import OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt, shapes
+from .._graph import APPROXIMATE, OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt, shapes
 from .expansion import INDEX, number
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
 
@@ -64,7 +65,10 @@ def cost_of(it: Node) -> int:
     if it.op in VIEWS or not it.args:
         return 0
     is_fixed_power = it.op == "power" and it.args[1].op == "constant"
-    return 3 if is_fixed_power or it.op not in OPERATIONS else OPERATIONS[it.op].cost
+    if is_fixed_power or it.op not in OPERATIONS:
+        return 3
+    # The series of f64 are longer.
+    return OPERATIONS[it.op].cost * (2 if it.dtype.itemsize == 8 and it.op in APPROXIMATE else 1)
 
 
 def loads_of(values: Sequence[Node]) -> list[Node]:
@@ -120,6 +124,19 @@ class Tasks:
             return True
         is_stored = it.op in _ALWAYS_STORED or it in self._cuts or (self._stepwise and it.op not in VIEWS)
         return is_stored and it is not root and it.op not in NUMBERS
+
+    def store_costly_terms(self, values: Sequence[Node]) -> None:
+        """What is reduced and also used again would be computed in each sweep, so a long chain is stored."""
+        order = list(postorder(values))
+        users = collections.Counter(arg for it in order for arg in set(it.args))
+        reduced = {it.args[0] for it in order if it.op in REDUCERS}
+        chains: dict[Node, int] = {}
+        for it in order:
+            chains[it] = cost_of(it) + max((chains[arg] for arg in it.args), default=0)
+            if it in reduced and users[it] > 1 and chains[it] > MAX_COST // 2 and it.op not in VIEWS:
+                self._cuts.add(it)
+            if self._is_loaded(it, None):
+                chains[it] = 0
 
     def _rank(self, it: Node) -> int:
         """Higher than its arguments', and highest for the shallowest of them.

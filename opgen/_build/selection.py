@@ -227,7 +227,14 @@ class Selection:
         nodes = [*postorder(plans[0].fallback.results)]
         rank = max(ladder.ANY_RANK * (request.entry["shape"] == patterns.ANY), *(len(it.shape) for it in nodes))
         twins = {it.formula: it.shape for plan in (other.plans() if other else ()) for it in plan.problems}
-        for strategy, plan in zip(STRATEGIES, plans, strict=True):
+        if request.entry["shape"] == patterns.ANY:
+            # A built-in operator's formulas change only at an extent of 0 or 1, which saves its many stepwise kernels.
+            for shape in ((case.first.shape[0], 1), (1, 1), (0, case.first.shape[-1])):
+                *_, unchained, _ = Case.from_entry(patterns.instance(request.entry, shape)).plans()
+                for problem in unchained.problems:
+                    self._add_fused_general(problem, rank, False)
+            plans.pop()
+        for strategy, plan in zip(STRATEGIES, plans):
             is_stepwise = plan.fallback is None
             for problem in [*plan.problems, *(spare_problems(nodes, plan.problems) if is_stepwise else ())]:
                 for entry, matters in dynamic.built_in_entries(problem):

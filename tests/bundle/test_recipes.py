@@ -19,8 +19,9 @@ from opgen._build.selection import calls_of
 from opgen_runtime._bundle.calls import entry_of_call
 from opgen_runtime._bundle.describe import entry_text
 from opgen_runtime._bundle.fitting import objection
-from opgen_runtime._ops import OPERATORS
+from opgen_runtime._ops import OPERATORS, Case
 from opgen_runtime._ops.cases import Planner
+from opgen_runtime._plan import geometry_of
 from opgen_runtime._plan.rules import default_kernel
 
 STANDARD = Path(__file__).parents[2] / "artifacts" / "standard.toml"
@@ -142,15 +143,31 @@ def standard():
     """The standard recipe's f16 kernels for the CPU, CUDA and lavapipe."""
     recipe = read_recipe(STANDARD, ["cpu:x86-64-v3", "cuda:sm_90", "vulkan:llvmpipe"])
     chosen = [it for it in recipe.requests if it.entry["dtype"] == "f16" and "min" not in it.entry["op"]]
-    return select(recipe._replace(requests=[it for it in chosen if "log_" not in it.entry["op"]])).kernels()
+    chosen = [it for it in chosen if not it.entry["op"].startswith(("log_", "layer_norm", "cross_entropy"))]
+    return select(recipe._replace(requests=chosen)).kernels()
 
 
 def test_the_standard_recipe_has_every_operator_in_three_types():
     listed = {(it.entry["op"], it.entry["dtype"]) for it in read_recipe(STANDARD).requests}
-    families = ("softmax", "prelu", "soft_margin_loss", "min", "max", "transform", "rms_norm")
+    families = ("softmax", "prelu", "soft_margin_loss", "min", "max", "transform", "_norm", "cross_entropy")
     operators = [op for op in OPERATORS if any(family in op for family in families)]
     assert len(operators) >= 16
     assert listed >= {(op, dtype) for op in operators for dtype in ("f32", "f16", "bf16")}
+
+
+def test_an_operator_on_the_graph_serves_any_shape_without_its_stepwise_kernels():
+    entry = {"op": "cross_entropy", "dtype": "f16"}
+    recipe = {"format": 1, "targets": ["cpu:x86-64-v3"], "kernel": [entry | {"shape": "*", "variants": {"cpu": 0}}]}
+    ((target, kernels),) = select(read_recipe(recipe)).kernels().items()
+    assert len(kernels) < 12
+
+    def is_served(problem):
+        alike = [it for it in kernels if it.formula == problem.formula]
+        return any(not objection(it, geometry_of(problem), target) for it in alike)
+
+    for shape in ("3x5x77", "168", "1x168", "7x1", "1", "0x5", "2x3000000"):
+        plans = Case.from_entry(entry | {"shape": shape}).plans()
+        assert any(all(map(is_served, plan.problems)) for plan in plans), shape
 
 
 def random_entry(chance):

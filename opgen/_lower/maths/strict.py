@@ -52,7 +52,9 @@ def product(target: Target | None, a: Value, b: Value) -> Value:
 
 def scale(target: Target | None, cotangent: Value, slope: Value, tiny: Value) -> Value:
     """The product, but zero for a zero cotangent. `tiny` is a subnormal that no other use of the cotangent has."""
-    return select(_is_zero(target, cotangent, tiny), cotangent, call("product", cotangent, slope))
+    # LLVM's AMD back end can crash on `x == 0 ? x : y` inside another choice.
+    zero = constant(0, cotangent.type) if target is not None and target.kind == "rocm" else cotangent
+    return select(_is_zero(target, cotangent, tiny), zero, call("product", cotangent, slope))
 
 
 def _is_zero(target: Target | None, value: Value, tiny: Value) -> Value:

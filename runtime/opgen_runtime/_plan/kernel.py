@@ -13,7 +13,7 @@ from .problems import Formula
 NARROW_REACH = 2**31 - 2**20
 MAX_WIDTH = 16  # Of a GPU kernel's vectors.
 
-# resident: a row is loaded once and stays in registers.
+# resident: a row is loaded once and stays in registers; a CPU keeps short columns on its stack instead.
 # staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
 # stream: a loop over the row, and a second one if outputs need the reduction.
 # split: as stream, but workgroups share a row and a second dispatch combines their partial results.

@@ -11,8 +11,8 @@ INTRODUCTION = """\
 
 Each cell lists types of the operator's first input. **Verified** ran on the device and matched NumPy.
 **Compiled only** built for the chip and has not run. **Unsupported** raises `Unimplemented` there.
-An operator does not take a type that is missing from its row. Intel's and Arm's GPUs are served through Vulkan, but
-have not been run.
+An operator does not take a type that is missing from its row. An operator that is missing from a table has not been
+through this suite on that device. Intel's and Arm's GPUs are served through Vulkan, but have not been run.
 
 This page is generated from one report for each device:
 

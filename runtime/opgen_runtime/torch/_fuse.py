@@ -156,7 +156,8 @@ def _as_tensor(array: Any, like: Tensor) -> Tensor:
 
 
 def _dispatched(source: str, function: str, graph: Graph, inputs: Sequence[Tensor], shapes: Sequence) -> list[Tensor]:
-    results, extents = [], []
+    results: list[str] = []
+    extents: list = []
     for result, shape in zip(graph.results, shapes):
         alike = (n for n, it in enumerate(inputs) if [*map(str, it.shape)] == [*map(str, shape)])
         like = next(alike, None)
@@ -177,7 +178,8 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple:
-        return None, None, None, *_gradients(*ctx.call, ctx.saved_tensors, ctx.needs_input_grad[3:], dys)
+        source, graph, order = ctx.call
+        return None, None, None, *_gradients(source, graph, order, ctx.saved_tensors, ctx.needs_input_grad[3:], dys)
 
 
 def _applied(source: str, graph: Graph, order: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -21,10 +21,11 @@ UNREDUCED: list[dict[str, Any]] = [
     {"shape": "3x300007", "weights": {}, "label_smoothing": 0.2},
     {"shape": "70x1027", "dtype": "bf16", "weights": {"dtype": "f32"}},
 ]
+_WEIGHTS: list[dict[str, Any]] = [{}, {"weights": {}}]
 OPTIONS: list[dict[str, Any]] = [
     *(
         {"shape": "70x1027", "reduction": reduction, "label_smoothing": smoothing, **weights}
-        for reduction, smoothing, weights in itertools.product(REDUCTIONS, (0, 0.3), ({}, {"weights": {}}))
+        for reduction, smoothing, weights in itertools.product(REDUCTIONS, (0, 0.3), _WEIGHTS)
     ),
     *({"shape": shape} for shape in ("20011x12", "500", "0x9")),
 ]

@@ -47,6 +47,7 @@ MODELS = {
     "llama": lambda: language_model("llama", num_key_value_heads=2, **WIDE),
     "gpt2": lambda: language_model("gpt2", **SIZES),
     "bert": lambda: language_model("bert", **WIDE),
+    "gemma2": lambda: language_model("gemma2", num_key_value_heads=2, head_dim=16, **WIDE),
     "vit": lambda: classifier("vit", image_size=32, patch_size=8, **WIDE),
     "resnet": lambda: classifier("resnet", 64, embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1]),
     "convnext": lambda: classifier(

@@ -115,7 +115,7 @@ class Program:
 
         Strides are read, since a fake tensor's need not be those that torch's kernel gives.
         """
-        parts, facts = [], []
+        parts, facts = [], list[Any]()
         for node, name in zip(arguments, map(_variable, arguments)):
             if _is_tensor(node):
                 value = value_of(node)
@@ -168,7 +168,9 @@ class Program:
         dead = [it for it in tensors if self._dead.get(it) is cut.outputs[0] and value_of(it).element_size() in sizes]
         saved = tuple(places[it] for it in dead if it in self._donated)
         count = sum(not is_host_scalar(value_of(it), device) for it in tensors)
-        outline = Outline(steps_of(cut.nodes, arguments), outputs, device, count, tuple(map(places.get, dead)), saved)
+        outline = Outline(
+            steps_of(cut.nodes, arguments), outputs, device, count, tuple(places[it] for it in dead), saved
+        )
 
         def make() -> Region:
             return Region(outline, self._source, [it.name for it in cut.nodes], _title(cut, self._kinds))

@@ -126,7 +126,7 @@ class Region(Remembering):
 
     def _traced(self, arguments: Sequence[Any]) -> _Call:
         """For real arguments, or for fake ones as they were when torch traced the model."""
-        outline, values = self.outline, []
+        outline, values = self.outline, list[Any]()
         tensors = arguments[: outline.tensors]
         inputs = tuple(_view(hints(it.shape), element_type(it.dtype), hints(it.stride())) for it in tensors)
         trace = Trace(Traced, [], len(inputs))

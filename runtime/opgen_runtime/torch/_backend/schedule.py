@@ -71,7 +71,7 @@ class _Scheduler:
 
     def _costly_broadcasts(self) -> set[Node]:
         """What follows a reduction is left alone, since a kernel computes it once for each row."""
-        costly, reduced, found = set(), set(), set()
+        costly, reduced, found = set[Node](), set[Node](), set[Node]()
         for node in filter(self._fused.__contains__, self._nodes):
             if _is_reduction(node) or not reduced.isdisjoint(self._sources[node]):
                 reduced.add(node)
@@ -86,7 +86,7 @@ class _Scheduler:
 
     def _ready(self, start: int) -> list[Node]:
         """The wanted nodes from here on that wait for no call of torch's."""
-        ready, waiting, calls = [], set(), 0
+        ready, waiting, calls = [], set[Node](), 0
         for node in self._nodes[start : start + _NODES_AHEAD]:
             calls += node in self._kinds.left
             if calls > _CALLS_AHEAD or is_mutating(node):

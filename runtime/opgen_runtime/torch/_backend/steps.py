@@ -69,7 +69,8 @@ def steps_of(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Step]:
     return [
         Step(
             node.target,
-            *_mapped([node.args, node.kwargs], Node, refs.__getitem__),
+            _mapped(node.args, Node, refs.__getitem__),
+            _mapped(node.kwargs, Node, refs.__getitem__),
             tuple(it.dtype for it in tensors_of(node)),
             is_written(node),
         )

@@ -81,7 +81,8 @@ def _promoted(*operands: Any) -> np.dtype:
 
 def common_type(a: Any, b: Any) -> np.dtype:
     """In torch, tensors of rank 0 and Python's numbers count for less than other tensors."""
-    return _promoted(*((it.dtype, min(it.ndim, 1)) if is_traced(it) else type(it) for it in (a, b)))
+    kinds: list[Any] = [(it.dtype, min(it.ndim, 1)) if is_traced(it) else type(it) for it in (a, b)]
+    return _promoted(*kinds)
 
 
 def axis_of(x: Any, dim: int) -> int:

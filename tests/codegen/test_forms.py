@@ -52,7 +52,11 @@ def passes(form, entry, device):
 
 
 @pytest.mark.parametrize("form", ["linalg", "stablehlo"])
-@pytest.mark.parametrize("entry", ROW_MAJOR, ids=lambda entry: entry["op"])
+@pytest.mark.parametrize(
+    "entry",
+    [pytest.param(it, marks=[pytest.mark.slow] * it["op"].endswith("_backward")) for it in ROW_MAJOR],
+    ids=lambda entry: entry["op"],
+)
 def test_plain_forms_verify_on_the_cpu(form, entry):
     passes(form, entry, "cpu")
 

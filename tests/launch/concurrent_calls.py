@@ -175,7 +175,8 @@ def beside_torchs_threads(device):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(alternate, range(12)))
     join([fork(lambda: opgen.softmax(x))])
-    threading.Thread(target=lambda: [opgen.softmax(x[:2]) for _ in itertools.count()], daemon=True).start()
+    rows = x[:2]  # A daemon thread inside torch's own slicing aborts the exit, with or without opgen.
+    threading.Thread(target=lambda: [opgen.softmax(rows) for _ in itertools.count()], daemon=True).start()
     time.sleep(0.05)
 
 

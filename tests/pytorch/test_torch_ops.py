@@ -71,7 +71,11 @@ def test_opcheck_with_strided_tensors(place):
         assert set(torch.library.opcheck(op, (x, 1)).values()) == {"SUCCESS"}
 
 
-@every_call
+@pytest.mark.parametrize(
+    ("name", "shapes", "options"),
+    [pytest.param(*it, marks=[pytest.mark.slow] * it[0].endswith("norm_backward")) for it in CALLS],
+    ids=lambda it: str(it).replace(" ", ""),
+)
 def test_first_and_second_derivatives(place, name, shapes, options):
     def function(*arguments):
         return getattr(ours, name)(*arguments, *options)

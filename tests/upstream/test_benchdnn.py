@@ -17,7 +17,7 @@ def statuses(out):
 
 
 @pytest.mark.parametrize("mode", ["C", "B"])
-@pytest.mark.parametrize(("driver", "count"), [("softmax", 104), ("prelu", 32)])
+@pytest.mark.parametrize(("driver", "count"), [pytest.param("softmax", 104, marks=pytest.mark.slow), ("prelu", 32)])
 def test_upstreams_smoke_files_pass(command, shared, driver, count, mode):
     file = shared / f"cases/benchdnn/{driver}/test_{driver}_smoke"
     status, out, _ = command(f"benchdnn --mode={mode} --{driver} --batch={file}")

@@ -166,6 +166,19 @@ def test_dynamic_extents_down_to_one_and_zero(home):
         assert rows != 9 or len(reports) == 1
 
 
+@everywhere
+def test_only_a_growing_cache_is_joined_by_torch(home):
+    def function(cache, x):
+        longer = torch.cat([cache, x.sum(0, keepdim=True)], -2)
+        return longer, torch.cat([cache, x]), torch.cat([cache, x[:1]]).softmax(0)
+
+    ours, reports = compiled(function, home, dynamic=True)
+    for length in (5, 6, 7):
+        agree(function, ours, lambda: randoms(home, (length, 8), (3, 8)))  # noqa: B023
+    (report,) = reports
+    assert report.fused["cat"] == 2 and report.left == {("cat", "a cache that grows"): 1}
+
+
 @on_kernels
 def test_a_new_length_compiles_no_kernel(home):
     ours, _ = compiled(lambda x, w: functional.rms_norm(x, w.shape, w) / len(x), home, dynamic=True)

@@ -1,7 +1,7 @@
 """Which nodes opgen runs, which are only views, and why the others stay with torch."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
@@ -53,6 +53,19 @@ def _objection_to(tensor: torch.Tensor) -> str | None:
     return "an extent that depends on data" if None in hints([*tensor.shape, *tensor.stride()]) else None
 
 
+def _extends_a_cache(node: Node) -> bool:
+    """Whether it appends a fixed amount to an input of changing length, and the graph returns the result.
+
+    Such a length is new at each step of decoding, and planning for it takes far longer than torch's copy.
+    """
+    if node.target is not torch.ops.aten.cat.default or all(it.op != "output" for it in node.users):
+        return False
+    (kept, *added), axis = cast(list[Node], node.args[0]), node.args[1] if len(node.args) > 1 else 0
+    if kept.op != "placeholder" or any(value_of(it).dim() != value_of(node).dim() for it in (kept, *added)):
+        return False
+    return [type(value_of(it).shape[axis]) is int for it in (kept, *added)] == [False, *[True] * len(added)]
+
+
 def _stand_in(trace: Trace, place: int, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return trace.wrap(input_node(place, element_type(value.dtype), hints(value.shape)))
@@ -98,6 +111,8 @@ class Kinds:
             return "an empty tensor"
         if node.kwargs.get("pin_memory") or (self._has_gpu and device.type == "cpu"):
             return "work on the CPU beside a GPU's"
+        if _extends_a_cache(node):
+            return "a cache that grows"
         if node.target not in VIEWS:
             if any(it.device != device and not is_host_scalar(it, device) for it in tensors):
                 return "a copy between devices"

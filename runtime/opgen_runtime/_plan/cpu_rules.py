@@ -50,8 +50,8 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
         return schedule._replace(mode="split") if few and formula.can_split else schedule
     one_line, one_input = len(geometry.swept) == 1, input_streams(formula, geometry) == 1
-    # Combining a vector's lanes takes longer than gathering a tiny row, unless masks are cheap, as in AVX-512.
-    tiny = length <= (0 if width >= 16 else 12) if formula.revisits else length <= 24
+    # Combining a vector's lanes takes longer than gathering a tiny row. AVX-512's cheap masks lower the limit.
+    tiny = length <= (10 if width >= 16 else 12) if formula.revisits else length <= 24
     if one_line and one_input and tiny and geometry.kept[-1].extent >= 4 * width:
         return Schedule("resident", True, 1, width, SHORT_COLUMN) if is_short else Schedule("stream", True, 1, width, 2)
     if formula.revisits and one_line and length <= RESIDENT_UNROLLS[-1] * width:
@@ -59,7 +59,9 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     few = geometry.rows < 16 and length > LONG_ROW
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
     interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * GROUP_ELEMENTS
-    unroll = 8 if (formula.revisits or _has_followers(formula)) and length >= 32 * width else 4
+    # With AVX-512, a lone stream arrives from memory sooner in long turns.
+    likes_long_turns = formula.revisits or _has_followers(formula) or (one_input and width >= 16)
+    unroll = 8 if likes_long_turns and length >= 32 * width else 4
     if unroll == 8 and one_line and one_input and (length >= 256 * width or length % (4 * wide) == 0):
         # LLVM interleaves the registers of a wide vector, which hides the latency of long chains such as exp's.
         width, unroll = wide, 4

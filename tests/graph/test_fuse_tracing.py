@@ -149,6 +149,13 @@ def test_a_trace_means_what_the_function_does(function):
         assert_near_numpy(numpys, bounds)
 
 
+@pytest.mark.parametrize(("mask", "unsure"), [(0x7F800000, [False, True, True]), (0x7F800001, [True] * 3)])
+def test_the_exponent_of_a_rounded_value_is_sure_away_from_a_power_of_two(mask, unsure):
+    x = np.float32([0.3, np.log(2), np.nan])
+    (bounds,) = bounds_of(lambda v: np.exp(v).view(np.int32) & mask, [x])
+    assert bounds.unsure.tolist() == unsure and bounds.value[0] & ~1 == 0x3F800000
+
+
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda it: f"line{it.__code__.co_firstlineno}")
 def test_a_graph_written_as_text_reads_back(function):
     graph = graph_of(function, [X])

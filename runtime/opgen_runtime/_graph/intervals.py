@@ -15,7 +15,10 @@ from .operations import OPERATIONS
 
 
 class Bounded(NamedTuple):
-    """`low` and `high` differ only for floats. An `unsure` element hangs on a rounding, as a near tie does."""
+    """`low` and `high` differ only for floats and views of their bits.
+
+    An `unsure` element hangs on a rounding, as a near tie does.
+    """
 
     value: np.ndarray
     low: np.ndarray
@@ -144,7 +147,18 @@ def _apply(op: str, dtype: np.dtype, args: Sequence[Bounded]) -> Bounded:
 def _view(x: Bounded, source: np.dtype, dtype: np.dtype) -> Bounded:
     x = convert(x, source)
     seen = exactly(x.value.astype(source).view(dtype))
-    return seen._replace(unsure=x.unsure | (x.low != x.high))
+    seen = seen._replace(unsure=x.unsure | (x.low != x.high))
+    if dtype.kind not in "iu":
+        return seen
+    low, high = (it.astype(source).view(dtype) for it in (x.low, x.high))
+    return seen._replace(low=low, high=np.where(x.unsure | ~(x.low <= x.high), ~low, high))
+
+
+def _masked(bits: Bounded, mask: Bounded) -> Bounded:
+    """A rounding leaves a float's upper bits alone, so a mask that keeps only those, such as the exponent, is sure."""
+    unsigned = f"u{mask.value.itemsize}"
+    varying, lowest_kept = (np.asarray(it).view(unsigned) for it in (bits.low ^ bits.high, mask.value & -mask.value))
+    return exactly(bits.value & mask.value)._replace(unsure=mask.unsure | (bits.unsure & (varying >= lowest_kept)))
 
 
 def _chosen(condition: Bounded, if_true: Bounded, if_false: Bounded) -> Bounded:
@@ -162,6 +176,8 @@ def scalar_operation(it: Node, args: Sequence[Bounded]) -> Bounded:
         return convert(args[0], it.dtype)
     if it.op == "view":
         return _view(args[0], it.args[0].dtype, it.dtype)
+    if it.op == "bitwise_and" and it.args[0].op == "view" and it.dtype.kind in "iu":
+        return _masked(*args)
     if it.op == "where":
         return _chosen(*args)
     if it.op == "power" and (it.args[1].op, it.args[1].detail) == ("constant", "0.5"):  # As NumPy takes it.

@@ -36,7 +36,8 @@ def image_model(model, side):
     def run(model, device, dtype):
         logits = model(images.to(device, dtype))
         logits = getattr(logits, "logits", logits)
-        return torch.nn.functional.cross_entropy(logits, labels.to(device)), logits
+        # This runs in eager, whose rounding of a bf16 loss would hide the compiled model's error.
+        return torch.nn.functional.cross_entropy(logits.double(), labels.to(device)), logits
 
     return model, run
 

@@ -90,7 +90,8 @@ def check(op, sample, home):
         module = make_fx(call)(*(fresh(it).detach() for it in tensors))
     except RuntimeError:  # It reads its data while it is traced.
         return False
-    if not is_ours(module):
+    # Dynamo ends a graph at an index that is a mask, so no back end meets one.
+    if not is_ours(module) or (op.name == "__getitem__" and any(it.dtype is torch.bool for it in tensors[1:])):
         return False
     wanted = outcome(call, tensors)
     precise = functools.cache(lambda: [*itertools.chain(*outcome(call, tensors, widen=True))])

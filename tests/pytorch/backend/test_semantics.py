@@ -167,6 +167,14 @@ def test_dynamic_extents_down_to_one_and_zero(home):
 
 
 @everywhere
+def test_an_index_that_is_a_mask(home):
+    def function(x):
+        return (x * 2)[x > 0].exp()
+
+    agree(function, compiled(function, home)[0], lambda: randoms(home, (5, 8)))
+
+
+@everywhere
 def test_only_a_growing_cache_is_joined_by_torch(home):
     def function(cache, x):
         longer = torch.cat([cache, x.sum(0, keepdim=True)], -2)

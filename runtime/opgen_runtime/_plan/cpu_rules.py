@@ -54,7 +54,9 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     tiny = length <= (10 if width >= 16 else 12) if formula.revisits else length <= 24
     if one_line and one_input and tiny and geometry.kept[-1].extent >= 4 * width:
         return Schedule("resident", True, 1, width, SHORT_COLUMN) if is_short else Schedule("stream", True, 1, width, 2)
-    if formula.revisits and one_line and length <= RESIDENT_UNROLLS[-1] * width:
+    # A resident row tests each vector's mask, which a loop of whole turns of AVX-512 is quicker without.
+    has_whole_turns = width >= 16 and length % (4 * width) == 0
+    if formula.revisits and one_line and length <= RESIDENT_UNROLLS[-1] * width and not has_whole_turns:
         return Schedule("resident", False, 1, width, next(it for it in RESIDENT_UNROLLS if length <= it * width))
     few = geometry.rows < 16 and length > LONG_ROW
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.

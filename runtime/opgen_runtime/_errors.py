@@ -1,6 +1,5 @@
 """The errors that both packages export."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -34,6 +33,8 @@ class DeviceError(OpgenError):
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: its likely spelling, or else every choice."""
+    import difflib  # Only an error needs it, so it does not slow the start.
+
     choices = list(choices)
     close = difflib.get_close_matches(str(word).lower(), choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"

@@ -80,7 +80,9 @@ def read_problem(witness: Entry, formula: Formula) -> Problem:
 def _frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _frozen(it) for key, it in value.items()}
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    if isinstance(value, list):  # The steps of fused formulas have many thousands of leaves, which need no call.
+        return tuple([_frozen(it) if type(it) in (list, dict) else it for it in value])
+    return value
 
 
 def write_formula(formula: Formula) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A bundle as a source of kernels."""
 
-import difflib
 from collections.abc import Sequence
 
 from .._devices import Target, missing_cpu_features
@@ -79,6 +78,8 @@ class BundleSource(KernelSource):
         return self.archive.module(next(it.module for it in stored if it.kernel[1:] == kernel[1:]))
 
     def _miss(self, formula: Formula, geometry: Geometry, target: Target) -> KernelNotFound:
+        import difflib  # Only an error needs it, so it does not slow the start.
+
         text = formula_text(formula)
         if kernels := [it.kernel for it in self._stored(target, formula)]:
             wanted = default_kernel(formula, geometry, target)

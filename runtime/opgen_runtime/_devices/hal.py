@@ -4,7 +4,6 @@ import collections
 import contextlib
 import ctypes
 import functools
-import importlib.metadata
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from iree import runtime as iree
+from iree.runtime.version import VERSION
 
 from .._arrays import BareCapsules, host_bytes, read_capsule
 from .._errors import DeviceError
@@ -33,7 +33,8 @@ NO_FENCE: Fence = iree.HalFence(0)
 
 
 def runtime_version() -> str:
-    return importlib.metadata.version("iree-base-runtime")
+    """Without the build's suffix. The package's metadata says the same, but its reader is slow to import."""
+    return VERSION.partition("rc")[0]
 
 
 def _failure(doing: str, error: Exception) -> DeviceError:

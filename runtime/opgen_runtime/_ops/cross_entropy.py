@@ -99,7 +99,7 @@ def _backward_reference(logits: np.ndarray, labels: Any, dy: Any, **arguments: A
     return [Expected(*(np.where(it.is_kept & (dy != 0), part, 0) for part in (dx, errors)))]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Some labels are ignored, and unless the rows are summed some are outside the classes, by a little or by far."""
     if name == "labels":
         count, whole = arguments["logits"].shape[-1], np.iinfo(view.dtype)

@@ -68,7 +68,7 @@ def _reference(x: np.ndarray, axis: int | None = -1, *, dtypes: Sequence[np.dtyp
     return [Expected(sums, 10 * precision.eps * sizes)]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Rows that cancel, rows that grow, and rows of one number, whose roundings all lean the same way."""
     if not is_float(view.dtype):
         return any_bits(view, random)

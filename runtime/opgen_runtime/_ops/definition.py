@@ -29,7 +29,8 @@ class Definition(NamedTuple):
 
     arrays: Callable[[View, Mapping[str, Any]], dict[str, Any]]
     reference: Callable[..., Sequence[Expected]]
-    data: Callable[[str, View, Mapping[str, Any], np.random.Generator], np.ndarray]
+    # Quoted here and in the operators, since importing np.random would slow the start.
+    data: Callable[[str, View, Mapping[str, Any], "np.random.Generator"], np.ndarray]
     examples: Sequence[Mapping[str, Any]]
     results: Sequence[str] = ()
     optional: Sequence[str] = ()

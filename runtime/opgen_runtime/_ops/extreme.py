@@ -125,7 +125,7 @@ def _reference(
     return [Expected(np.expand_dims(it.squeeze(-1), axes if keepdims else ())) for it in results]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Many ties; rows of zeros, of subnormals and of the type's limits; now and then a NaN."""
     axis, shape = check_axes(arguments.get("axis", -1), view.shape), view.shape
     length = math.prod(shape[it] for it in axis)

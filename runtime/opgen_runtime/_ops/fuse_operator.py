@@ -60,7 +60,7 @@ def _must_be_positive(graph: Graph, place: int) -> bool:
 
 
 def moderate_values(
-    shape: tuple[int, ...], dtype: np.dtype, random: np.random.Generator, positive: bool = False
+    shape: tuple[int, ...], dtype: np.dtype, random: "np.random.Generator", positive: bool = False
 ) -> np.ndarray:
     """Moderate and finite, since one NaN or overflow would hide every other element of a reduction."""
     if dtype.names:
@@ -73,7 +73,7 @@ def moderate_values(
     return stored_as(abs(values) + 0.125 if positive or dtype.kind == "u" else values, dtype)
 
 
-def data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Indices are in range, and what goes into a root or a logarithm is positive."""
     inputs = arguments["inputs"]
     graph = graph_of(entries.undecorated(arguments["function"]), inputs)

@@ -74,7 +74,7 @@ def _backward_reference(x: np.ndarray, weights: Any, dy: Any, eps: float = EPS, 
     ]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Rows of x lie near 0 or far from it, or are constant, and have sizes at which sums overflow and underflow."""
     values = random.standard_normal(view.shape)
     if name != "x" or not view.shape:

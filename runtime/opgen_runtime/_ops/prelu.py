@@ -110,7 +110,7 @@ def _backward_reference(x: np.ndarray, weights: Any, dy: np.ndarray, **others: A
     return [_product(np.where(x > 0, dy, w * dy), precision), Expected(dw, 10 * precision.eps * magnitude)]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     values = random.standard_normal(view.shape) * (1 if view.dtype.kind not in "iu" else 3 if name == "weights" else 20)
     return stored_as(sprinkle(values + 0.5 * (name == "dy"), [0.0, -0.0], 0.1 * (name == "x"), random), view.dtype)
 

@@ -124,7 +124,7 @@ def _backward_reference(x: np.ndarray, weights: Any, dy: Any, eps: float = EPS, 
     return [Expected(dx, allowed * terms), Expected((dy * unit).sum(rows), allowed * abs(dy * unit).sum(rows))]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Rows of x have sizes at which eps rules, and at which squares overflow and underflow."""
     values = random.standard_normal(view.shape)
     if name != "x" or not view.shape:

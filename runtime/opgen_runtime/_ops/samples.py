@@ -18,7 +18,7 @@ def stored_as(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.where(np.isinf(values) & has_infinity, values, np.clip(values, -largest, largest)).astype(dtype)
 
 
-def any_bits(view: View, random: np.random.Generator) -> np.ndarray:
+def any_bits(view: View, random: "np.random.Generator") -> np.ndarray:
     """Every bit pattern is as likely as any other."""
     if view.dtype == np.bool_:
         return np.asarray(random.random(view.shape) < 0.5)
@@ -26,13 +26,13 @@ def any_bits(view: View, random: np.random.Generator) -> np.ndarray:
     return data.view(view.dtype).reshape(view.shape)
 
 
-def per_row(choices: list[float], shape: Shape, axis: int | Shape, random: np.random.Generator) -> np.ndarray:
+def per_row(choices: list[float], shape: Shape, axis: int | Shape, random: "np.random.Generator") -> np.ndarray:
     """One of the choices for each row along the axis, or the axes, counted from the front."""
     axes = axis if isinstance(axis, tuple) else (axis,)
     return random.choice(choices, [1 if at in axes else extent for at, extent in enumerate(shape)])
 
 
-def sprinkle(values: np.ndarray, specials: list[float], share: float, random: np.random.Generator) -> np.ndarray:
+def sprinkle(values: np.ndarray, specials: list[float], share: float, random: "np.random.Generator") -> np.ndarray:
     """Replace about `share` of the values by special ones."""
     values = np.array(values)
     count = random.binomial(values.size, share)

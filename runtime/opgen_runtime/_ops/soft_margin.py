@@ -85,7 +85,7 @@ def _backward_reference(x: np.ndarray, target: Any, dy: Any, reduction: str = "m
     return [Expected(dx.reshape(x.shape), (relative * abs(dx) + precision.tiny * abs(factor)).reshape(x.shape))]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     if name == "target":
         return stored_as(sprinkle(random.choice([-1.0, 1.0], view.shape), [0, 0.3, -1.7], 0.05, random), view.dtype)
     values = 2 * random.standard_normal(view.shape)

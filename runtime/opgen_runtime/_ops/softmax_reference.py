@@ -78,7 +78,7 @@ def backward(
     return [Expected(dy - np.exp(y) * total, error)]
 
 
-def _logits(view: View, axis: Shape, random: np.random.Generator) -> np.ndarray:
+def _logits(view: View, axis: Shape, random: "np.random.Generator") -> np.ndarray:
     """Rows that are flat, peaked, slowly rising, far from zero, or partly masked."""
     shape = view.shape
     row = [extent if at in axis else 1 for at, extent in enumerate(shape)]
@@ -90,7 +90,7 @@ def _logits(view: View, axis: Shape, random: np.random.Generator) -> np.ndarray:
     return np.where(masked & (ramp < 1) & (ramp.size > 1), -np.inf, x)
 
 
-def data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator, log: bool) -> np.ndarray:
+def data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator", log: bool) -> np.ndarray:
     axis = check_axes(arguments.get("axis", -1), view.shape) if name in ("x", "y", "dy") else ()
     if name == "x":
         values = _logits(view, axis, random)

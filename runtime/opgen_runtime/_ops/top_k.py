@@ -59,7 +59,7 @@ def _reference(
     return [Expected(np.take_along_axis(x, indices, axis)), Expected(indices.astype(dtypes[1]))]
 
 
-def _data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Rows with few ties and with many; rising, falling and equal ones; subnormals, limits and a few NaNs."""
     axis, shape = check_axis(arguments.get("axis", -1), view.shape), view.shape
     ramp = np.indices(shape, sparse=True)[axis] / (shape[axis] + 1)

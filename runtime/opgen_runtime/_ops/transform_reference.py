@@ -112,7 +112,7 @@ def reduced(
     return [_expected(total, error, doubt)]
 
 
-def _values(view: View, random: np.random.Generator, specials: list[float]) -> np.ndarray:
+def _values(view: View, random: "np.random.Generator", specials: list[float]) -> np.ndarray:
     if view.dtype.names:
         records = np.zeros(view.shape, view.dtype)
         for name in view.dtype.names:
@@ -125,11 +125,11 @@ def _values(view: View, random: np.random.Generator, specials: list[float]) -> n
     return np.where(random.random(view.shape) < 0.3, any_bits(view, random), small)
 
 
-def data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """Small numbers, which meet and divide each other; a type's whole range; infinities and NaN."""
     return _values(view, random, [0, 1, -1, 2, 0.5, 1e4, -1e-4, np.inf, -np.inf, np.nan])
 
 
-def finite_data(name: str, view: View, arguments: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:
+def finite_data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
     """One NaN would hide every other element of a reduction."""
     return _values(view, random, [1, -1, 2, 0.5])

@@ -90,7 +90,7 @@ def check(op, sample, home):
         module = make_fx(call)(*(fresh(it).detach() for it in tensors))
     except RuntimeError:  # It reads its data while it is traced.
         return False
-    # Dynamo ends a graph at an index that is a mask, so no back end meets one.
+    # By default Dynamo ends a graph at an index that is a mask, and this test goes round Dynamo.
     if not is_ours(module) or (op.name == "__getitem__" and any(it.dtype is torch.bool for it in tensors[1:])):
         return False
     wanted = outcome(call, tensors)

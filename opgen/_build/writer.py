@@ -10,7 +10,6 @@ from typing import Any
 from opgen_runtime import __version__
 from opgen_runtime._bundle import (
     CASES,
-    FORMAT,
     MANIFEST,
     MANIFEST_CHECKSUM,
     MAX_BUNDLE_BYTES,
@@ -18,6 +17,7 @@ from opgen_runtime._bundle import (
     Entry,
     Stored,
     checksum,
+    format_of,
     formula_key,
     kernels_member,
     module_member,
@@ -84,7 +84,7 @@ def bundle_bytes(
     cases: dict[str, Mapping] = {"witnesses": witnesses, "benchmarks": dict.fromkeys(map(_as_data, benchmarks))}
     parts[CASES] = _json(CASES, {name: [*map(json.loads, texts)] for name, texts in cases.items()})
     header = {
-        "format": FORMAT if any(it.family == "fused" for it in formulas.values()) else 1,
+        "format": max((format_of(it) for wanted in kernels.values() for it in wanted), default=1),
         "opgen": __version__,
         "iree": compiler_version(),
         "targets": [*map(str, kernels)],

@@ -7,7 +7,7 @@ from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
 from opgen_runtime._plan import ACCESS_BYTES
 
-from .._lower import Value, bit_width, bits_type, narrow, narrow_word, pack, unpack
+from .._lower import Value, bit_width, bits_type, constant, narrow, narrow_word, pack, unpack
 from .listing import mlir_type
 from .nest import Buffer, Place
 from .statements import Builder
@@ -33,7 +33,14 @@ class _Cut(NamedTuple):
         return (self.pieces, self.words) == (1, 4)
 
 
+def further(address: Value, distance: int) -> Value:
+    """Of an address that is itself in range. The distance then costs nothing, as part of the access's instruction."""
+    return Value("add", (address, constant(distance, address.type)), address.type, "further")
+
+
 def _index(address: Value) -> Value:
+    if (address.op, address.attr) == ("add", "further"):
+        return Value("index_further", (_index(address.args[0]),), "index", address.args[1].attr)
     return Value("index", (address,), "index")
 
 
@@ -115,6 +122,12 @@ class Shared:
 
     def read(self, addresses: Sequence[Value], after: Value) -> Value:
         return pack([_load(self._memory, address, self.type, after=(after,)) for address in addresses])
+
+    def read_from(self, rank: Value, addresses: Sequence[Value], after: Value) -> Value:
+        """From the array of the cluster's workgroup of that rank."""
+        type, start = bits_type(self.type), Value("pointer", (self._memory,), "u64").to("u32")
+        places = (start + address * DTYPES[type].itemsize for address in addresses)
+        return pack([Value("cluster_load", (it, rank, after), type) for it in places]).reinterpret(self.type)
 
     def write(self, addresses: Sequence[Value], value: Value) -> None:
         for address, element in zip(addresses, unpack(value), strict=True):

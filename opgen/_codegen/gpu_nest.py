@@ -16,29 +16,18 @@ from .._lower import (
     Value,
     combine,
     constant,
-    elementwise,
-    identity,
-    maximum,
     minimum,
     pack,
     select,
     unpack,
 )
-from .gpu_memory import Shared, prefetch_global, read_global, write_global
+from .gpu_memory import prefetch_global, read_global, write_global
+from .gpu_team import Team
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn, both
 from .statements import Values
 
 # From a slot's number and whether it exists, to its item.
 Locate = Callable[[Value, Value], Item]
-
-
-def shuffle(value: Value, distance: Value, subgroup: int) -> Value:
-    """The value of the thread whose number differs by `distance` in its bits."""
-    if value.bits == 32:
-        return elementwise("shuffle", (value, distance), value.type, subgroup)
-    bits = value.reinterpret("u64")
-    low, high = (shuffle(half.to("u32"), distance, subgroup).to("u64") for half in (bits, bits >> 32))
-    return (low | high << 32).reinterpret(value.type)
 
 
 class GpuNest(Nest):
@@ -58,19 +47,27 @@ class GpuNest(Nest):
         if self.schedule.solo:
             self.member = self.index(0)
         self.tile, self.split = self.tile_and_split()
+        if (cluster := self.schedule.cluster) > 1:
+            self.member += self.tile % cluster * self.team
+            self.tile, self.team = self.tile // cluster, self.team * cluster
         self.row_exists: Value | None = None
-        self._exchanges = 0
         self._reduces_often = kernel.formula.family == "fused" or kernel.formula.tallies
+        self.exchange = Team(self.builder, self.schedule, target, self.thread, self.team_bits, self._reduces_often)
         # Only the first of several sweeps reads memory, so too few loads would be in flight.
         is_swept_again = kernel.formula.revisits and self.schedule.mode == "stream" and not self.schedule.column
         self._fetches_ahead = self._reduces_often and is_swept_again and target.kind == "cuda"
 
     def build(self) -> None:
-        row, rows = (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row, self.parameter("rows")
+        self.compute_at((self.tile << self.tile_bits.to(self.index_type)) + self.tile_row)
+
+    def compute_at(self, row: Value) -> None:
+        rows = self.parameter("rows")
         # Threads past the last row repeat it, so that all reach every barrier and no load needs a branch.
         self.row, self.row_exists = (minimum(row, rows - 1), row < rows if self.kernel.formula.reduces else None)
         self.row_item = Item(self.row_coordinates(self.row), self.row_width)
         self.compute_row()
+        if self.schedule.cluster > 1:  # A workgroup's memory must last until the others have read it.
+            self.builder.effect("cluster_wait")
 
     @property
     def line_length(self) -> Value:
@@ -90,7 +87,7 @@ class GpuNest(Nest):
         number = at.pop(-1)
         return {**self.row_item.at, **at}, number
 
-    def body_item(self, slot: Value, valid: Value) -> Item:
+    def body_item(self, slot: Value, valid: Value | None) -> Item:
         width = self.schedule.width
         if self.schedule.column:
             return Item({**self.row_item.at, **self.coordinates(slot, self.swept_loops)}, width, valid)
@@ -99,7 +96,7 @@ class GpuNest(Nest):
             return Item(line | {-1: number * width}, width, valid)
         start = self._head(line) + number * width
         inside = start + width <= self.line_length
-        return Item(line | {-1: select(inside, start, start - width)}, width, valid & inside)
+        return Item(line | {-1: select(inside, start, start - width)}, width, both(valid, inside))
 
     def edge_item(self, slot: Value, valid: Value) -> Item:
         """Each ragged line has `width` slots for the elements before its vectors, and as many for those after."""
@@ -151,6 +148,23 @@ class GpuNest(Nest):
         for operand, item in itertools.product(self.vector_inputs(), items):
             prefetch_global(self.builder, self.places(operand, item)[0])
 
+    def _sweep_of_narrow_columns(self, begin: Value, end: Value, again: bool) -> Sweep:
+        """Clamping and masking would cost as much as the rest of a narrow item, so whole turns go without."""
+        count, stride = self.schedule.unroll, self.team * self.schedule.unroll
+        middle = end - (end - begin) % stride
+
+        def whole(turn: Turn, carried: Values) -> Values:
+            def body(base: Value, running: Values) -> Values | None:
+                first = (middle - stride - (base - begin) if again else base) + self.member
+                items = (self.body_item(first + self.team * place, None) for place in range(count))
+                return turn([it._replace(last_use=again) for it in items], running)
+
+            return self.builder.loop(begin, middle, stride, body, carried)
+
+        rest = self._sweep(middle, end, count, self.body_item, again)
+        first, second = (rest, whole) if again else (whole, rest)
+        return lambda turn, carried: second(turn, first(turn, carried))
+
     def _chunk(self, total: Value, size: str) -> tuple[Value, Value]:
         if not self.kernel.chunked:
             return self.index(0), total
@@ -160,6 +174,8 @@ class GpuNest(Nest):
     def sweeps(self, again: bool) -> list[Sweep]:
         """A second sweep goes backwards, to find what it can still in cache."""
         slots, width = self.parameter("slots"), self.schedule.width
+        if self.schedule.column and width <= 2:
+            return [self._sweep_of_narrow_columns(*self._chunk(slots, "chunk"), again)]
         sweeps = [self._sweep(*self._chunk(slots, "chunk"), self.schedule.unroll, self.body_item, again)]
         if self.schedule.ragged:
             lines = slots // (self.line_length // width) if len(self.swept_loops) > 1 else self.index(1)
@@ -204,33 +220,6 @@ class GpuNest(Nest):
         # A term that is the same in every lane still counts once for each.
         return [pack(unpack(it) * (item.width // it.lanes)) for it in super().evaluate(values, item, state)]
 
-    def _butterfly(self, kind: Kind, value: Value, low_bit: Operand, high_bit: Value) -> Value:
-        def exchange(bit: Value, carried: Values) -> Values:
-            return [combine(kind, [carried[0], shuffle(carried[0], 1 << bit, self.target.lanes)])]
-
-        return self.builder.loop(low_bit, high_bit, 1, exchange, [value])[0]
-
-    def _butterfly_of_row(self, kind: Kind, value: Value, bits: Value, most: int) -> Value:
-        """Without a loop, the steps that a small team does not need cost less than the loop's turns."""
-        if not self._reduces_often:
-            return self._butterfly(kind, value, 0, minimum(bits, most))
-        for bit in range(most):
-            theirs = shuffle(value, constant(1 << bit, "u32"), self.target.lanes)
-            value = select(bits > bit, combine(kind, [value, theirs]), value)
-        return value
-
-    def _across_subgroups_of_row(self, kind: Kind, value: Value) -> Values:
-        count, bits = self.schedule.threads // self.target.lanes, self.team_bits - self.subgroup_bits
-        shared = Shared(self.builder, f"team{self._exchanges}", value.type, count * value.lanes)
-
-        def of_each_field(subgroup: Value) -> list[Value]:
-            return [subgroup + field * count if field else subgroup for field in range(value.lanes)]
-
-        shared.write(of_each_field(self.thread >> self.subgroup_bits), value)
-        mine = (self.thread >> self.team_bits << bits) + (self.thread & (1 << bits) - 1)
-        partial = shared.read(of_each_field(mine), self.builder.barrier())
-        return [self._butterfly_of_row(kind, partial, bits, self.thread_bits - self.subgroup_bits)]
-
     def _fold_team(self, this: Pass, states: Sequence[State], masks: Sequence[Value | None]) -> State:
         """Fields that are combined alike share one exchange."""
         kinds = this.reducer.field_kinds(states[0])
@@ -243,34 +232,15 @@ class GpuNest(Nest):
                 fields[n] = total
         return fields
 
-    def _across_subgroups_of_column(self, kind: Kind, value: Value) -> Values:
-        threads, type = self.schedule.threads, f"u{value.bits}"
-        shared = Shared(self.builder, "team", type, threads * value.lanes)
-        if self._exchanges > 1:
-            self.builder.barrier()
-        shared.write([self.thread + lane * threads for lane in range(value.lanes)], value.reinterpret(type))
-        written, stride = self.builder.barrier(), 1 << maximum(self.tile_bits, self.subgroup_bits)
-
-        def gather(source: Value, carried: Values) -> Values:
-            theirs = shared.read([source + lane * threads for lane in range(value.lanes)], written)
-            return [combine(kind, [carried[0], theirs.reinterpret(value.type)])]
-
-        start = self.running(identity(kind, value.type))
-        return self.builder.loop(self.thread & stride - 1, constant(threads, "u32"), stride, gather, [start])
-
     def across_team(self, kind: Kind, value: Value) -> Value:
-        if self.schedule.solo:
-            return value
-        self._exchanges += 1
-        if self.schedule.column:
-            value = self._butterfly(kind, value, self.tile_bits, constant(self.subgroup_bits, "u32"))
-            spans, exchange = self.team_bits > 0, self._across_subgroups_of_column
-        else:
-            value = self._butterfly_of_row(kind, value, self.team_bits, self.subgroup_bits)
-            spans, exchange = self.team_bits > self.subgroup_bits, self._across_subgroups_of_row
-        if self.schedule.mode == "staged":
-            return value
-        return self.builder.when(spans, lambda: exchange(kind, value), [value])[0]
+        return self.exchange.total(kind, value)
+
+    def _reduce(self, this: Pass, known: State) -> State:
+        state = super()._reduce(this, known)
+        if self.schedule.cluster > 1 and this is self.program.passes[-1]:
+            self.builder.compute(state)
+            self.builder.effect("cluster_arrive")
+        return state
 
     def as_spokesman(self, item: Item) -> Item:
         return item._replace(valid=self.member.eq(0))

@@ -10,6 +10,7 @@ from .._lower import Program, Value, bits_type, constant, float8_chip, widen
 from .cpu_nest import CpuNest
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
+from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
 from .render import render
@@ -67,6 +68,8 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
         return TallyNest(kernel, target, program, stage)
     if not target.is_gpu and StashNest.suits(kernel, program):
         return StashNest(kernel, target, program, stage)
+    if kernel.schedule.interleaved:
+        return InterleavedNest(kernel, target, program, stage)
     on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 
@@ -91,12 +94,13 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         listing = Listing(target, parameters.resolve)
         listing.add(nest.builder.statements)
         dispatches.append(Dispatch(f"{formula.family}_{formula.op}_{stage}", listing.operations))
+    stores_float8 = any(it.dtype in FLOAT8S and it.role in WRITTEN for it in formula.slots)
     return render(
         "module.mlir.j2",
         target=target,
         device=_DEVICES[target.kind],
         schedule=schedule,
-        chip=float8_chip(target) if any(it.dtype in FLOAT8S and it.role in WRITTEN for it in formula.slots) else None,
+        chip=float8_chip(target) if stores_float8 or schedule.cluster > 1 else None,
         dispatches=dispatches,
         bindings=bindings + [False] * (table is not None),
         words=[] if table else parameters.words,

@@ -8,6 +8,7 @@ from .._lower import Value, bits_type, maximum, minimum, narrow, widen
 from .gpu_memory import Shared, read_global, write_global
 from .gpu_nest import GpuNest
 from .nest import Buffer, Item, Place
+from .statements import Values
 
 # The coordinate that is no loop's.
 _IN_TILE = 0
@@ -19,9 +20,10 @@ class StagedNest(GpuNest):
         staged = [
             n for n, it in enumerate(self.kernel.accesses) if it.lanes == "vector" and slots[n].role != "position"
         ]
-        turns = ceil_div(self.schedule.unroll, width)
-        first_row = self.tile << self.tile_bits.to(self.index_type)
-        rows = minimum(self.parameter("rows") - first_row, (1 << self.tile_bits).to(self.index_type))
+        turns = ceil_div(self.schedule.batches * self.schedule.unroll, width)
+        batch = (1 << self.tile_bits).to(self.index_type)
+        first_row = self.tile * self.schedule.batches * batch
+        rows = minimum(self.parameter("rows") - first_row, self.schedule.batches * batch)
         self._start, self._count = first_row * self.extent(-1), rows * self.extent(-1)
         self._positions = [(self.thread.to(self.index_type) + turn * threads) * width for turn in range(turns)]
 
@@ -35,7 +37,15 @@ class StagedNest(GpuNest):
 
         self._copy_in([n for n in staged if slots[n].role == "input"])
         self._filled = self.builder.barrier()
-        super().build()
+
+        def compute_batch(first: Value, _: Values = ()) -> None:
+            self._row_in_tile = first + self.tile_row
+            self.compute_at(first_row + self._row_in_tile)
+
+        if self.schedule.batches == 1:
+            compute_batch(self.index(0))
+        else:
+            self.builder.loop(0, rows, batch, compute_batch)
         if outputs := [n for n in staged if slots[n].role == "output"]:
             computed = self.builder.barrier()
             for operand in outputs:
@@ -71,7 +81,7 @@ class StagedNest(GpuNest):
         """A thread takes neighbours, at constant offsets. In a tile it may read past its row."""
         length, unroll = self.extent(-1), self.schedule.unroll
         first = self.member * unroll
-        start, left = self.tile_row * length + first, maximum(length, first) - first
+        start, left = self._row_in_tile * length + first, maximum(length, first) - first
         return [
             Item({**self.row_item.at, -1: minimum(first + place, length - 1), _IN_TILE: start + place}, 1, left > place)
             for place in range(unroll)

@@ -74,9 +74,9 @@ class Builder:
         """Have these ready before what follows."""
         self.statements.append(Effect("", [scalar for value in values for scalar in unpack(value)]))
 
-    def barrier(self) -> Value:
+    def barrier(self, macro: str = "barrier") -> Value:
         token = Value("variable", (), "bool")
-        self.statements.append(Effect("barrier", (), token=token))
+        self.statements.append(Effect(macro, (), token=token))
         return token
 
     def mark(self) -> Value:

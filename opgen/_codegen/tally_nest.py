@@ -51,7 +51,8 @@ class TallyNest(GpuNest):
         if self._held and self.target.kind == "cuda":
             self._load_now()
         self.compute_row()
-        if self._exchanges < 2:  # The next row must not overwrite an exchange that a slower subgroup still reads.
+        # The next row must not overwrite an exchange that a slower subgroup still reads.
+        if self.exchange.exchanges < 2:
             self.builder.barrier()
         terms = (term for own in self._terms.values() for term in own)
         return [accumulated(total, term, self.row_exists) for total, term in zip(totals, terms)]

@@ -186,7 +186,7 @@ class GpuTopK(_TopK, GpuNest):
             return [combine("max", [*best, *(select(it.valid, key, best[0]) for it, key in zip(items, keys))])]  # type: ignore[arg-type]
 
         (best,) = self.builder.loop(0, chunk, self.team * BLOCK_LOADS, turn, [identity("max", self.key_type)])
-        best = self._butterfly("max", best, 0, self.team_bits)
+        best = self.exchange.butterfly("max", best, 0, self.team_bits)
         self.store_block_key(best, both(number < blocks, self.member.eq(0)))
 
     def compute_row(self) -> None:

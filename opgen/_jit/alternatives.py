@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from opgen_runtime._devices import Target
 from opgen_runtime._launch import Choice
 from opgen_runtime._plan import (
+    ACCESS_BYTES,
+    CLUSTERS,
     MAX_TURNS,
     STAGED_UNROLLS,
     Formula,
@@ -13,54 +15,107 @@ from opgen_runtime._plan import (
     Kernel,
     Mode,
     Schedule,
+    Spread,
     default_kernel,
     default_schedule,
     default_spread,
+    itemsize,
     kernel_for,
     max_row_threads,
+    min_row_threads,
     misfit,
     row_slots,
+    streams_of,
 )
 
 # A GPU thread that holds more elements than this spills, or leaves the device nearly empty.
 MAX_HELD = 64
+_THREADS = (128, 256, 512, 1024)
+_UNROLLS = (1, 2, 4, 8)
+
+
+def _modes(formula: Formula, target: Target) -> list[Mode]:
+    if not formula.reduces:
+        return ["stream"]
+    return ["stream", "split", "resident"] if formula.revisits and formula.family != "scan" else ["stream", "split"]
 
 
 def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[Schedule]:
-    modes: list[Mode] = ["stream", "split"] if formula.reduces else ["stream"]
-    if default.mode == "staged":
-        modes = ["staged"]
-    elif formula.revisits and target.is_gpu and formula.family != "scan":
-        modes.append("resident")
-    threads = {min(count, target.max_threads) for count in (128, 256, 512, 1024)}
-    if not formula.revisits or default.mode == "staged":
+    is_staged = default.mode == "staged"
+    modes = [default.mode] if is_staged else [it for it in _modes(formula, target) if target.is_gpu or it != "resident"]
+    threads = {min(count, target.max_threads) for count in _THREADS}
+    if not formula.revisits or is_staged:
         threads = {count for count in threads if count <= 256}
-    unrolls = {default.unroll, *(STAGED_UNROLLS if default.mode == "staged" else (1, 2, 4, 8))}
+    unrolls = {default.unroll, *(STAGED_UNROLLS if is_staged else _UNROLLS)}
     if default.mode == "resident" and default.column and not target.is_gpu:
         unrolls.remove(default.unroll)  # There it is a length, and no loop is unrolled so far.
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
-        if not target.is_gpu or unroll * default.width <= MAX_HELD or mode == "staged":
-            yield default._replace(mode=mode, threads=count, unroll=unroll)
+        if not target.is_gpu or unroll * default.width <= MAX_HELD or is_staged:
+            for cluster in sorted({1, default.cluster if mode != "split" else 1}):
+                yield default._replace(mode=mode, threads=count, unroll=unroll, cluster=cluster)
+
+
+def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> bool:
+    """Whether its fields have values that kernels are made for, and that go together."""
+    mode, column, threads, width, unroll, ragged, solo, flat, lockstep, interleaved, cluster, batches = schedule
+    is_staged = mode == "staged" and target.is_gpu and formula.reduces and not column and not ragged
+    if not (mode in _modes(formula, target) or is_staged) or unroll not in range(1, MAX_HELD + 1):
+        return False
+    if not target.is_gpu:
+        is_plain = schedule == Schedule(mode, column, 1, width, unroll) and width in (8, 16, 32, 64)
+        return is_plain and (column == geometry.column or (column and formula.reduces))
+    may_cluster = target.has_clusters and formula.revisits and mode in ("stream", "resident") and not solo
+    widest = max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
+    return (
+        column == geometry.column
+        and threads in {min(count, target.max_threads) for count in _THREADS}
+        and width in (1, 2, 4, 8, 16)
+        and (interleaved or width * widest <= ACCESS_BYTES)
+        and (not ragged or (width > 1 and not column))
+        and (not flat or (ragged and not formula.reduces))
+        and (column or not (solo or lockstep or interleaved))
+        and cluster
+        in (CLUSTERS if target.has_clusters and mode in ("stream", "resident") and formula.revisits else [1])
+        and batches in (range(1, 9) if is_staged else [1])
+    )
+
+
+def _is_safe(kernel: Kernel, geometry: Geometry, spread: Spread, target: Target) -> bool:
+    schedule, (team, splits) = kernel.schedule, spread
+    if min(spread) < 1 or (splits > 1 and not kernel.chunked):
+        return False
+    if not target.is_gpu:
+        return True
+    if schedule.mode in ("resident", "staged"):
+        return spread == default_spread(kernel, geometry, target)
+    turns = row_slots(geometry, schedule) / (team * schedule.cluster * splits * schedule.unroll)
+    least = min_row_threads(schedule) if kernel.formula.reduces else schedule.threads
+    return team.bit_count() == 1 and least <= team <= max_row_threads(schedule, target) and turns <= MAX_TURNS
 
 
 def _choices(kernel: Kernel, geometry: Geometry, target: Target) -> Iterator[Choice]:
-    schedule, default = kernel.schedule, default_spread(kernel, geometry, target)
-    if schedule.mode in ("resident", "staged") and target.is_gpu:
-        yield Choice(kernel, default, target)
-        return
+    default = default_spread(kernel, geometry, target)
     spreads = [default]
     for factor in (0.25, 0.5, 2, 4):
         if kernel.formula.reduces:
             spreads.append(default._replace(team=int(default.team * factor)))
-        if kernel.chunked:
-            spreads.append(default._replace(splits=int(default.splits * factor)))
-    for spread in spreads:
-        turns = row_slots(geometry, schedule) / max(1, spread.team * spread.splits * schedule.unroll)
-        if min(spread) >= 1 and (
-            not target.is_gpu or (spread.team <= max_row_threads(schedule, target) and turns <= MAX_TURNS)
-        ):
-            yield Choice(kernel, spread, target)
+        spreads.append(default._replace(splits=int(default.splits * factor)))
+    return (Choice(kernel, it, target) for it in spreads if _is_safe(kernel, geometry, it, target))
+
+
+def checked_choice(
+    formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target
+) -> Choice | None:
+    """None unless it is right for the problem. It need not be among today's candidates, which follow the rules."""
+    if formula.family in ("top_k", "scan") or formula.tallies:
+        picked = (it for it in candidates(formula, geometry, target) if it.kernel.schedule == schedule)
+        return next((it for it in picked if it.spread == spread), None)
+    if not _is_well_formed(formula, geometry, schedule, target):
+        return None
+    kernel = kernel_for(formula, geometry, schedule, target)
+    is_right = not misfit(kernel, geometry, target) and _is_safe(kernel, geometry, spread, target)
+    return Choice(kernel, spread, target) if is_right else None
 
 
 def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Choice]:

@@ -8,16 +8,18 @@ from typing import Any
 
 from filelock import FileLock
 
+from opgen_runtime._bundle import write_schedule
 from opgen_runtime._devices import Target
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
 from opgen_runtime._launch import Choice
-from opgen_runtime._plan import ALIGNMENT, NARROW_REACH, Formula, Geometry, Schedule
+from opgen_runtime._plan import ALIGNMENT, NARROW_REACH, Formula, Geometry, Schedule, Spread
 
-from .alternatives import candidates
+from .alternatives import checked_choice
 from .cache import cache_directory
 
 TUNING_FORMAT = 1
+_FIELD_TYPES = Schedule.__annotations__ | Spread.__annotations__ | {"mode": str}
 
 
 def tuning_path() -> Path:
@@ -35,7 +37,7 @@ def problem_key(formula: Formula, geometry: Geometry, target: Target) -> str:
 
 
 def _described(choice: Choice) -> dict[str, Any]:
-    return choice.kernel.schedule._asdict() | choice.spread._asdict()
+    return write_schedule(choice.kernel.schedule) | choice.spread._asdict()
 
 
 def read_entries() -> dict[str, dict[str, Any]]:
@@ -57,12 +59,15 @@ def read_entries() -> dict[str, dict[str, Any]]:
 def tuned_choice(
     entries: dict[str, dict[str, Any]], formula: Formula, geometry: Geometry, target: Target
 ) -> Choice | None:
-    """Only a schedule that the tuner could have picked is believed, so that no edit can make a result wrong."""
+    """Only a schedule that is right for the problem is believed, so that no edit can make a result wrong."""
     entry = entries.get(problem_key(formula, geometry, target)) if entries else None
     if entry is None:
         return None
     stored = Schedule._field_defaults | entry["schedule"]  # The file may be older than a field.
-    return next((it for it in candidates(formula, geometry, target) if _described(it) == stored), None)
+    if {name: type(it) for name, it in stored.items()} != _FIELD_TYPES:
+        return None
+    spread = Spread(stored.pop("team"), stored.pop("splits"))
+    return checked_choice(formula, geometry, Schedule(**stored), spread, target)
 
 
 def save_choice(geometry: Geometry, choice: Choice, notes: dict[str, Any]) -> None:

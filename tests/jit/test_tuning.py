@@ -7,6 +7,7 @@ import opgen_runtime
 from opgen._jit.compiler import Compiler
 from opgen._jit.tuning_file import read_entries, save_choice
 from opgen._tune.tuner import tune
+from opgen_runtime._bundle import write_schedule
 from opgen_runtime._devices.targets import parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case
@@ -85,7 +86,10 @@ def test_a_file_of_format_1_still_applies(tuning_file):
         b"\xef\xbb\xbf" + json.dumps({"format": 1, "entries": entries}, indent=1).replace("\n", "\r\n").encode()
     )
     choice = chosen(target=parse_target("cuda:sm_90"))
-    assert choice.kernel.schedule._asdict() | choice.spread._asdict() == schedule | {"flat": False, "lockstep": False}
+    assert write_schedule(choice.kernel.schedule) | choice.spread._asdict() == schedule | {
+        "flat": False,
+        "lockstep": False,
+    }
 
 
 @pytest.mark.parametrize(("text", "message"), [("{", "not a tuning file"), ('{"format": 2, "entries": 1}', "format 2")])

@@ -17,6 +17,7 @@ from .records import (
     Entry,
     Stored,
     checksum,
+    format_of,
     formula_key,
     kernels_member,
     module_member,
@@ -26,6 +27,7 @@ from .records import (
     write_formula,
     write_kernel,
     write_problem,
+    write_schedule,
 )
 from .source import BundleSource, usable_targets
 
@@ -47,6 +49,7 @@ __all__ = [
     "device_for",
     "entry_of_call",
     "entry_text",
+    "format_of",
     "formula_key",
     "formula_text",
     "kernels_member",
@@ -66,4 +69,5 @@ __all__ = [
     "write_formula",
     "write_kernel",
     "write_problem",
+    "write_schedule",
 ]

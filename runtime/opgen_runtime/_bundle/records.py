@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from .._arrays import DTYPES, View
 from .._plan import POSITION, Access, Binding, Formula, Kernel, Problem, Schedule, Slot, Spread
 
-FORMAT = 2  # The newest. A bundle without fused kernels is still written in format 1.
+FORMAT = 2  # The newest.
+NEWER_FIELDS = ("interleaved", "cluster", "batches")
 MAX_KERNELS = 50_000
 MAX_JSON_BYTES = 32 << 20
 MAX_MODULE_BYTES = 64 << 20
@@ -94,11 +95,22 @@ def read_formula(record: dict[str, Any]) -> Formula:
     return Formula(**fields | {"slots": tuple(Slot(**slot) for slot in fields["slots"])})
 
 
+def write_schedule(schedule: Schedule) -> dict[str, Any]:
+    """The fields that format 1 lacks are left out where they have their defaults."""
+    unused = [name for name in NEWER_FIELDS if getattr(schedule, name) == Schedule._field_defaults[name]]
+    return {name: it for name, it in schedule._asdict().items() if name not in unused}
+
+
+def format_of(kernel: Kernel) -> int:
+    """The oldest that can hold it."""
+    return 2 if kernel.formula.family == "fused" or write_schedule(kernel.schedule).keys() & NEWER_FIELDS else 1
+
+
 def write_kernel(stored: Stored, formula: int) -> dict[str, Any]:
     kernel = stored.kernel
     return kernel._asdict() | {
         "formula": formula,
-        "schedule": kernel.schedule._asdict(),
+        "schedule": write_schedule(kernel.schedule),
         "accesses": [access._asdict() for access in kernel.accesses],
         "module": stored.module,
         "witnesses": stored.witnesses,

@@ -21,7 +21,7 @@ from .streams import Vendor
 # Freeing waits for the device, so the memory of forgotten constants is reused until there is this much of it.
 IDLE_BYTES = 64 << 20
 _PER_THREAD_STREAM = 2
-_MAX_THREADS = 2**32 - 1  # Of one launch, in HIP.
+_MAX_THREADS = 2**32 - 2**16  # Of one launch, in HIP; and whole clusters of any size.
 
 
 class Held(int):

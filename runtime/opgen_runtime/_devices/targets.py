@@ -32,6 +32,11 @@ class Target(NamedTuple):
         return self.kind == "cuda" or self.arch == "nvidia"
 
     @property
+    def has_clusters(self) -> bool:
+        """Whether workgroups can be made to run together and read each other's memory."""
+        return self.kind == "cuda" and int(self.arch.removeprefix("sm_")) >= 90
+
+    @property
     def max_threads(self) -> int:
         """The largest workgroup: one subgroup must be able to combine the results of all."""
         return min(1024, self.lanes**2) if self.is_gpu else 1

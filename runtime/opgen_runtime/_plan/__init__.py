@@ -6,14 +6,18 @@ from .geometry import Geometry, geometry_of
 from .gpu_rules import ACCESS_BYTES, MAX_TURNS, STAGED_UNROLLS
 from .groups import STRATEGIES
 from .kernel import (
+    CLUSTERS,
+    INTERLEAVING,
     NARROW_REACH,
     Access,
     Kernel,
     Mode,
     Schedule,
     general_kernel,
+    itemsize,
     kernel_for,
     max_row_threads,
+    min_row_threads,
     misfit,
     row_slots,
 )
@@ -51,14 +55,16 @@ from .rules import check_reach, default_kernel, default_schedule, default_spread
 from .spares import spare_problems
 from .tallies import band_for, is_worth_a_tally
 from .top_k_rules import BLOCK_LOADS
-from .traffic import Spread
+from .traffic import Spread, streams_of
 
 __all__ = [
     "ACCESS_BYTES",
     "ALIGNMENT",
     "BLOCK_LOADS",
+    "CLUSTERS",
     "FIELD_BYTES",
     "INDICES",
+    "INTERLEAVING",
     "MAX_K",
     "MAX_TURNS",
     "NARROW_REACH",
@@ -98,10 +104,12 @@ __all__ = [
     "inverted_loops",
     "is_worth_a_tally",
     "is_worth_the_pool",
+    "itemsize",
     "kernel_for",
     "launch_for",
     "loop_name",
     "max_row_threads",
+    "min_row_threads",
     "misfit",
     "parameter_names",
     "partition",
@@ -111,6 +119,7 @@ __all__ = [
     "scalar_encoder",
     "scalar_words",
     "spare_problems",
+    "streams_of",
     "strided_loops",
     "top_k_problems",
     "uses_table",

@@ -3,7 +3,7 @@
 import itertools
 from typing import Literal, NamedTuple
 
-from .._arrays import DTYPES
+from .._arrays import DTYPES, ceil_div
 from .._devices import Target
 from .geometry import Geometry, Loop
 from .ordered import LONGEST_RANKED, MAX_K, K
@@ -12,6 +12,8 @@ from .problems import Formula
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
 NARROW_REACH = 2**31 - 2**20
 MAX_WIDTH = 16  # Of a GPU kernel's vectors.
+INTERLEAVING = 32
+CLUSTERS = (1, 2, 4, 8)
 
 # resident: a row is loaded once and stays in registers; a CPU keeps short columns on its stack instead.
 # staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
@@ -28,7 +30,9 @@ class Schedule(NamedTuple):
     and handles their ends element by element. In a `solo` one, each row has a single thread. A `flat`
     one is a ragged map whose vectors run on from line to line, with other operands read lane by lane.
     In a `lockstep` one a workgroup makes each store together, so that the cache joins the partly written
-    sectors of neighbouring subgroups before it fetches the rest of them.
+    sectors of neighbouring subgroups before it fetches the rest of them. The lanes of an `interleaved`
+    kernel's vectors are `INTERLEAVING` columns apart, and need no alignment. A team has threads in each of the
+    `cluster` workgroups that run together. A staged workgroup moves `batches` rows for each of its teams at once.
     """
 
     mode: Mode
@@ -40,6 +44,9 @@ class Schedule(NamedTuple):
     solo: bool = False
     flat: bool = False
     lockstep: bool = False
+    interleaved: bool = False
+    cluster: int = 1
+    batches: int = 1
 
 
 class Access(NamedTuple):
@@ -133,6 +140,12 @@ def line_length(geometry: Geometry, schedule: Schedule) -> int:
     return geometry.length if schedule.flat else geometry.inner(schedule.column).extent
 
 
+def column_items(columns: int, schedule: Schedule) -> int:
+    """How many vectors cover a line of columns."""
+    apart = INTERLEAVING if schedule.interleaved else 1
+    return ceil_div(columns, apart * schedule.width) * apart
+
+
 def row_slots(geometry: Geometry, schedule: Schedule) -> int:
     """How many pieces a GPU kernel cuts a row into, not counting ragged ends."""
     if schedule.column or schedule.mode == "staged":
@@ -167,6 +180,8 @@ def _misfit_of_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
         for n, (slot, access) in enumerate(zip(kernel.formula.slots, kernel.accesses))
         if access.lanes == "vector" and slot.role != "position"
     ]
+    if schedule.interleaved:
+        return None if line_length(geometry, schedule) >= INTERLEAVING * width else "the columns are too few"
     if schedule.mode == "staged":
         packed = all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in vectors)
         return None if packed else "the rows are not packed and aligned"
@@ -174,6 +189,13 @@ def _misfit_of_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
     if schedule.ragged:
         return None if extent >= 2 * width and len(phases) == 1 else "the rows are too short or unequally aligned"
     return f"the rows are not aligned to {width} elements" if extent % width or any(map(any, phases)) else None
+
+
+def min_row_threads(schedule: Schedule) -> int:
+    """How many threads of a workgroup must share a row."""
+    if schedule.cluster > 1:
+        return schedule.width if schedule.column else schedule.threads
+    return 2 * schedule.width if schedule.ragged and schedule.mode == "resident" else 1
 
 
 def max_row_threads(schedule: Schedule, target: Target) -> int:
@@ -207,7 +229,8 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
         if len(geometry.swept) > 1 and (schedule.ragged or not target.is_gpu):
             return "a row is several lines"
         if target.is_gpu:
-            fits = row_slots(geometry, schedule) <= max_row_threads(schedule, target) * schedule.unroll
+            most = max_row_threads(schedule, target) * schedule.cluster * schedule.unroll
+            fits = row_slots(geometry, schedule) <= most
         else:
             fits = geometry.length <= schedule.unroll * (1 if schedule.column else schedule.width)
         if not fits:
@@ -229,7 +252,7 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
     elif schedule.ragged:
         unfit = [n for n in stored if phase(geometry, n, schedule) != phase(geometry, stored[0], schedule)]
     else:
-        unfit = [n for n in stored if target.is_gpu and any(phase(geometry, n, schedule))]
+        unfit = [n for n in stored if target.is_gpu and not schedule.interleaved and any(phase(geometry, n, schedule))]
 
     def access(n: int) -> Access:
         uniform = roles[n] == "result" or (geometry.length > 1 and is_uniform(geometry, n))

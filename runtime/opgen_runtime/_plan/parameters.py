@@ -9,7 +9,7 @@ import numpy as np
 from .._arrays import DTYPES, ceil_div, round_up
 from .._devices import Target
 from .geometry import Geometry
-from .kernel import Kernel, line_length, numbered_loops, row_slots
+from .kernel import Kernel, column_items, line_length, numbered_loops, row_slots
 from .problems import Problem
 from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
@@ -64,7 +64,7 @@ def _inverse(kernel: Kernel, loop: int, extent: int) -> tuple[int, int]:
     """The factor and the shift that divide any number below 2^31 by the loop's count of items."""
     schedule = kernel.schedule
     if loop == (1 if schedule.column else -1) and not schedule.flat:
-        extent = ceil_div(extent, schedule.width) if schedule.column else max(1, extent // schedule.width)
+        extent = column_items(extent, schedule) if schedule.column else max(1, extent // schedule.width)
     shift = 31 + (extent - 1).bit_length()
     return ceil_div(1 << shift, extent), shift
 
@@ -120,13 +120,13 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
     if target.is_gpu:
         slots, turn = row_slots(geometry, schedule), spread.team * schedule.unroll
-        team, tiles = spread.team.bit_length() - 1, ceil_div(rows, schedule.threads // spread.team)
+        team, tiles = spread.team.bit_length() - 1, ceil_div(rows, schedule.threads // spread.team * schedule.batches)
     else:
         slots, turn = geometry.length, schedule.unroll * (1 if schedule.column else schedule.width)
         team, tiles = spread.team, ceil_div(rows, spread.team)
     chunk = round_up(ceil_div(slots, spread.splits), turn)
     splits = ceil_div(slots, chunk)
-    groups = tiles * splits
+    groups = tiles * splits * schedule.cluster
     state_bytes = max(STATE_FIELDS, 2 * sum(map(len, kernel.formula.passes))) * FIELD_BYTES
     if kernel.formula.family == "top_k" and schedule.mode == "split":
         chunk, splits, groups, tiles, state_bytes = block_launch(kernel, rows, slots, spread, target)
@@ -152,7 +152,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     limit = 65535 if target.kind == "vulkan" else 2**22
     if problem.size_limit is not None:
         asked = problem.size_limit * groups // (geometry.rows * geometry.length)
-        limit = min(limit, max(asked, ceil_div(groups, MAX_LAUNCHES)))
+        limit = min(limit, round_up(max(asked, ceil_div(groups, MAX_LAUNCHES)), schedule.cluster))
     if schedule.mode != "split":
         return Launch((groups, limit), tuple(words.tolist()), 0)
     counts = (groups, groups if kernel.formula.revisits else tiles, limit)

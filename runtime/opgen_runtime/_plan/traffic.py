@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._arrays import ceil_div
 from .geometry import Geometry
-from .kernel import Schedule
+from .kernel import Schedule, column_items
 from .problems import Formula
 
 
@@ -34,4 +34,4 @@ def kept_items(geometry: Geometry, schedule: Schedule) -> int:
     if not schedule.column:
         return ceil_div(geometry.rows, geometry.band)
     extent = geometry.kept[-1].extent
-    return geometry.rows // extent * ceil_div(extent, schedule.width)
+    return geometry.rows // extent * column_items(extent, schedule)

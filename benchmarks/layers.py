@@ -8,6 +8,7 @@ import functools
 import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from layer_cases import LAYERS, Layer
 from timers import kernel_seconds, wall_seconds
 
 import opgen
+import opgen_runtime
 
 
 def _arguments(layer: Layer, device: str) -> tuple:
@@ -24,9 +26,20 @@ def _arguments(layer: Layer, device: str) -> tuple:
     return layer.arguments(functools.partial(torch.randn, device=home), rows)
 
 
-def _calls(layer: Layer, arguments: tuple, device: str, peers: bool) -> dict[str, Any]:
+def _build(path: Path, target: str) -> None:
+    """The layers are recorded on the CPU with few rows, so the bundle has never seen the shapes that are timed."""
+    with opgen.record() as calls:
+        for layer in LAYERS:
+            layer.ours(*layer.arguments(torch.randn, 3))
+    calls.save(path.with_suffix(".toml"), [target], dynamic=True)
+    opgen.build(path.with_suffix(".toml"), path)
+
+
+def _calls(layer: Layer, arguments: tuple, device: str, peers: bool, bundle: Any = None) -> dict[str, Any]:
     ours = [opgen.asarray(it, device) for it in arguments] if device == "vulkan" else arguments
     calls = {"opgen": functools.partial(layer.ours, *ours)}
+    if bundle:
+        calls["bundle"] = functools.partial(bundle.fuse(layer.ours), *ours)
     if peers:
         torch._dynamo.reset()
         calls["eager"] = functools.partial(layer.theirs, *arguments)
@@ -61,17 +74,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "vulkan"])
     parser.add_argument("--peers", action="store_true", help="time eager PyTorch and torch.compile too")
+    parser.add_argument("--bundle", type=Path, help="time a dynamic bundle too; it is built if it does not exist")
     parser.add_argument("--jobs", type=int, default=1, help="compile in so many processes first")
     parser.add_argument("numbers", nargs="*", type=int, default=range(1, len(LAYERS) + 1))
     options = parser.parse_args()
     device = options.device
+    if options.bundle and not options.bundle.exists():
+        _build(options.bundle, device)
+    bundle = options.bundle and opgen_runtime.load(options.bundle, device)
     if options.jobs > 1:
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(functools.partial(_fill_caches, device=device, peers=options.peers), options.numbers))
     source = torch.randn(2**24 if device == "cpu" else 2**27, device="cpu" if device == "cpu" else "cuda")
     copy = functools.partial(torch.empty_like(source).copy_, source)
     rate = 2 * source.nbytes / _seconds({"copy": copy}, "cpu" if device == "cpu" else "cuda")["copy"]
-    names = ["opgen", *["eager", "compiled"] * options.peers]
+    names = ["opgen", *["bundle"] * bool(bundle), *["eager", "compiled"] * options.peers]
     print(f"PyTorch {torch.__version__}; a copy moves {rate / 1e9:,.0f} GB/s. Times are in microseconds.\n")
     print(f"| | layer | first input | kernels | {' | '.join(names)} | share of copy speed |")
     print("|--:|---|---|" + "--:|" * (len(names) + 2))
@@ -79,10 +96,12 @@ def main() -> None:
     for number in options.numbers:
         layer = LAYERS[number - 1]
         arguments = _arguments(layer, device)
-        calls, plan = _calls(layer, arguments, device, options.peers), layer.ours.explain(*arguments)
+        calls, plan = _calls(layer, arguments, device, options.peers, bundle), layer.ours.explain(*arguments)
         # On the CPU, PyTorch sums a 16-bit gradient in 16 bits.
         wide = (it.float() if device == "cpu" and it.is_floating_point() else it for it in arguments)
-        _check(calls["opgen"](), layer.theirs(*wide))
+        wanted = layer.theirs(*wide)
+        for name in calls.keys() & {"opgen", "bundle"}:
+            _check(calls[name](), wanted)
         times = _seconds(calls, device)
         for name in names:
             shares[name].append(plan.bytes_needed / rate / times[name])

@@ -14,6 +14,7 @@ from .._lower import (
     Program,
     State,
     Value,
+    call,
     combine,
     constant,
     minimum,
@@ -208,6 +209,20 @@ class GpuNest(Nest):
     def write(self, place: Place, item: Item, value: Value) -> None:
         write = functools.partial(write_global, self.builder, place, item.width, value, self.target, self._hint(item))
         self.builder.when(both(self.row_exists, item.valid), write)
+
+    def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
+        schedule, exists = self.schedule, self.row_exists
+        if schedule.column and self.in_registers and not schedule.solo and len(items) > 4 and operands:
+            # The loads' slots and masks would take more registers than the row. So they are worked out again.
+            first = self.member + call("hidden_zero", unpack(computed[0][0])[0].to(self.index_type))
+            slots = [first + self.team * place for place in range(len(items))]
+            items = [self.body_item(slot, slot < self.parameter("slots")) for slot in slots]
+        if schedule.lockstep or len(items) == 1 or any(it.valid is not None for it in items):
+            super().store_computed(operands, items, computed)
+            return
+        self.row_exists = None  # One branch serves all.
+        self.builder.when(exists, functools.partial(super().store_computed, operands, items, computed))
+        self.row_exists = exists
 
     def running(self, value: Value) -> Value:
         return pack([value] * self.row_width)

@@ -11,6 +11,8 @@ from .statements import Builder, Values
 
 # Between the lanes' parts of an exchange, so that neighbouring threads read different banks.
 _PADDING = 8
+# Reading all their parts is quicker than shuffling one each.
+_FEW_SUBGROUPS = 8
 
 
 def shuffle(value: Value, distance: Value, subgroup: int) -> Value:
@@ -76,9 +78,18 @@ class Team:
             return [subgroup + field * count if field else subgroup for field in range(value.lanes)]
 
         shared.write(of_each_field(self._thread >> self._subgroup_bits), value)
-        mine = (self._thread >> self._bits << bits) + (self._thread & (1 << bits) - 1)
-        partial = shared.read(of_each_field(mine), self._builder.barrier())
-        return self._butterfly_of_row(kind, partial, bits, self._thread_bits - self._subgroup_bits)
+        written = self._builder.barrier()
+
+        def by_shuffles(ready: Value) -> Value:
+            mine = (self._thread >> self._bits << bits) + (self._thread & (1 << bits) - 1)
+            partial = shared.read(of_each_field(mine), ready)
+            return self._butterfly_of_row(kind, partial, bits, self._thread_bits - self._subgroup_bits)
+
+        if not self._unrolled or count > _FEW_SUBGROUPS:
+            return by_shuffles(written)
+        total = combine(kind, [shared.read(of_each_field(constant(it, "u32")), written) for it in range(count)])
+        is_part = self._bits < self._thread_bits
+        return self._builder.when(is_part, lambda: [by_shuffles(self._builder.mark())], [total])[0]
 
     def _across_cluster_of_row(self, kind: Kind, value: Value) -> Value:
         """The team is a whole workgroup."""

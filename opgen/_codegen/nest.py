@@ -286,10 +286,13 @@ class Nest(abc.ABC):
         """All loads come before the first store, so that they are in flight together."""
         computed = [self.evaluate(list(stores.values()), item, state) for item in items]
         self.builder.compute([value for values in computed for value in values])
+        self.store_computed(list(stores), items, computed)
+
+    def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
         for place, (item, values) in enumerate(zip(items, computed)):
             if place and values and self.schedule.lockstep:
                 self.builder.barrier()
-            for operand, value in zip(stores, values):
+            for operand, value in zip(operands, values):
                 self.store(operand, item, value)
 
     def _partial(self, field: int, type: str, item: Item) -> Place:

@@ -74,6 +74,14 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 
 
+def _groups_per_multiprocessor(kernel: Kernel, target: Target) -> int | None:
+    """How many workgroups NVIDIA's assembler must leave registers for, where it would take a few too many."""
+    schedule = kernel.schedule
+    if target.kind == "cuda" and kernel.formula.tallies and schedule.mode == "resident" and schedule.threads == 256:
+        return 2 if schedule.unroll * schedule.width <= 16 else None
+    return None
+
+
 def scheduled_form(kernel: Kernel, target: Target) -> str:
     formula, schedule = kernel.formula, kernel.schedule
     # Another pass is cheap while the row is in registers, or in a CPU's cache.
@@ -101,6 +109,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         device=_DEVICES[target.kind],
         schedule=schedule,
         chip=float8_chip(target) if stores_float8 or schedule.cluster > 1 else None,
+        groups_per_multiprocessor=_groups_per_multiprocessor(kernel, target),
         dispatches=dispatches,
         bindings=bindings + [False] * (table is not None),
         words=[] if table else parameters.words,

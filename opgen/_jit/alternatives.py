@@ -75,8 +75,7 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         and (not ragged or (width > 1 and not column))
         and (not flat or (ragged and not formula.reduces))
         and (column or not (solo or lockstep or interleaved))
-        and cluster
-        in (CLUSTERS if target.has_clusters and mode in ("stream", "resident") and formula.revisits else [1])
+        and cluster in (CLUSTERS if may_cluster else [1])
         and batches in (range(1, 9) if is_staged else [1])
     )
 

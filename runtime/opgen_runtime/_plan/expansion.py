@@ -105,6 +105,16 @@ def _has_an_inverse(x: Node) -> bool:
     return x.op == "sqrt" or (is_sum_of_exp and shapes.is_below_its_maximum(x.args[0].args[0], x.detail[0]))
 
 
+def _with_its_own_maximum(difference: Node) -> Node:
+    """`x.astype(wide) - x.max()` takes the maximum of the widened x instead, so that it is seen to be a shift."""
+    wide, top = difference.args
+    narrow = top.args[0] if wide.op == top.op == "astype" else top
+    is_widened = narrow is not top and is_float(narrow.dtype) and held_as(narrow.dtype) == wide.dtype
+    if is_widened and narrow.op == "max" and narrow.args == wide.args:
+        return difference.with_args([wide, shapes.reduced("max", wide, narrow.detail[0])])
+    return difference
+
+
 def selected(values: Sequence[Node]) -> list[Node]:
     """With choices in place of the concatenations of a few parts."""
     return rebuilt(values, lambda it: _selection(it) if it.op == "concatenate" and len(it.args) <= MAX_SELECTED else it)
@@ -121,6 +131,8 @@ def expanded(results: Sequence[Node]) -> list[Node]:
             new = _reduction(it)
         elif it.op == "gather":
             new = _gather(it)
+        elif it.op == "subtract":
+            new = _with_its_own_maximum(it)
         elif it.op == "exp" and shapes.is_below_its_maximum(it.args[0]):
             new = node("exp_nonpositive", it.dtype, *it.args)
         elif it.op == "divide":

@@ -34,7 +34,8 @@ def is_worth_a_tally(rows: int, length: int) -> bool:
 def band_for(rows: int, length: int, dtypes: Iterable[np.dtype]) -> int:
     """`dtypes` are those of the large inputs."""
     longest = _NARROW_BAND if all(it.itemsize < 4 for it in dtypes) else _BAND
-    bands = ceil_div(rows, min(longest, max(_SHORTEST_BAND, rows * length >> 20)))
+    # A single band would need no adding up, and a bundle recorded so would lack the kernel for that.
+    bands = max(2, ceil_div(rows, min(longest, max(_SHORTEST_BAND, rows * length >> 20))))
     wave = _MULTIPROCESSORS * max(1, _GROUP_ELEMENTS // power_of_two(length / 1.5))
     if wave > _MULTIPROCESSORS and bands > wave and ceil_div(rows, whole := round(bands / wave) * wave) <= longest:
         return ceil_div(rows, whole)

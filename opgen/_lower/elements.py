@@ -70,15 +70,14 @@ def _to_odd(value: Value) -> Value:
     return select(back.eq(value) | is_nan(value), nearest, (truncated | 1).reinterpret("f32"))
 
 
-def _round_e4m3(value: Value, target: Target | None) -> Value:
-    magnitude = abs(value)
-    normal = _drop_bits(magnitude.reinterpret("u32"), 20) - (_E4M3_TO_F32_BIAS << 3)
-    if target and not target.is_gpu:  # The last place of 2^14 is that of a subnormal, and only the low byte is kept.
-        subnormal = (magnitude + 2**14).reinterpret("u32")
-    else:
-        subnormal = rint(minimum(magnitude, 1) * 2**9).to("s32").reinterpret("u32")
-    code = select(magnitude <= 464, select(magnitude < 2**-6, subnormal, normal), 0x7F)
-    return (code | (value.reinterpret("u32") >> 24) & 0x80).to("u8")
+def _round_e4m3(value: Value) -> Value:
+    """Adding a number whose last place is the result's rounds to it, and leaves the count of places in the low bits."""
+    bits, (smallest, nan) = value.reinterpret("u32"), np.array([2**-6, 480], np.float32).view(np.uint32).tolist()
+    magnitude = minimum(bits & 0x7FFFFFFF, nan)  # The code that would mean 480 is NaN's.
+    power = maximum(magnitude & 0x7F800000, smallest)
+    shifter = power + ((20 << 23) + -(smallest >> 20) % 256)  # Its low bits cancel the exponent's bias.
+    places = (magnitude.reinterpret("f32") + shifter.reinterpret("f32")).reinterpret("u32")
+    return (places + (power >> 20) | (bits >> 24) & 0x80).to("u8")
 
 
 def converted_without_f16c(value: Value) -> Value:
@@ -109,7 +108,7 @@ def _round_narrow_float(value: Value, dtype: str, target: Target | None) -> Valu
     half = value.to("f16").reinterpret("u16")
     if dtype == "f8_e5m2":
         return select(is_nan(value), 0x7E, _drop_bits(half.to("u32"), 8)).to("u8")
-    return _round_e4m3(widen(opaque_half(half), "f16"), target) if dtype == "f8_e4m3" else half
+    return _round_e4m3(widen(opaque_half(half), "f16")) if dtype == "f8_e4m3" else half
 
 
 def opaque_half(bits: Value) -> Value:

@@ -28,7 +28,7 @@ ROWS = {
     "gpt2-training": ("gpt2", True, 16, 1024),
 }
 HEAVY = re.compile("gemm|gemv|nvjet|cutlass|cublas|splitK|xmma|fmha|flash|sdpa|cudnn|convolve", re.IGNORECASE)
-ROUNDS = 7
+ROUNDS = 11
 
 
 def stepper(row: str, backend: str, device: str = "cuda") -> Any:

@@ -1,4 +1,4 @@
-"""A CPU that sweeps a row several times keeps its costly values on the stack, and does not work them out again."""
+"""A CPU that sweeps a row several times keeps its costly values, on the stack or in an output, for the later sweeps."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -50,6 +50,7 @@ class StashNest(CpuNest):
         turn = self.schedule.unroll * (1 if self.schedule.column else self.schedule.width)
         turn_bytes = sum(it.bits // 8 for it in self._stashed) * turn * self.row_width
         self._capacity = turn if self.schedule.column else STASH_BYTES // max(turn_bytes, 1) * turn
+        self._host = self._hosting_output()
         self._sweep = 0
         self._known: State = ()
 
@@ -88,6 +89,25 @@ class StashNest(CpuNest):
             first = dict.fromkeys(nodes, sweep) | first
         return stashed
 
+    def _hosting_output(self) -> int | None:
+        """An output that can hold the stash, however long the row is, until the last sweep overwrites it.
+
+        It may be an input too, so nothing may read the inputs after the value that replaces them is known.
+        """
+        late, last = self.program.late_outputs, len(self.program.passes) - 1
+        if self.schedule.column or len(late) != 1 or list(self._stashed.values()) != [last]:
+            return None
+        (value,), (output,) = self._stashed, late
+
+        def read(roots: Sequence[Value], known: Sequence[Value] = ()) -> set[tuple[str, int]]:
+            return {(it.op, it.attr) for it in _nodes(roots, known) if it.op in ("element", "lookup")}
+
+        slot, own = self.kernel.formula.slots[output], read([value])
+        fits = (slot.role, slot.dtype, self.kernel.accesses[output].lanes) == ("output", value.type, "vector")
+        is_last = read(self._roots[last]) == own and not read([late[output], *self.program.results.values()], [value])
+        is_plain = not self.program.early_outputs and all(op == "element" for op, _ in own)
+        return output if fits and is_last and is_plain else None
+
     def _ready(self, sweep: int) -> list[Value]:
         return [value for value, writer in self._stashed.items() if writer < sweep]
 
@@ -104,7 +124,10 @@ class StashNest(CpuNest):
         for value in _nodes(values, ready):
             args = tuple(rebuilt[arg] for arg in value.args)
             rebuilt[value] = Value(value.op, args, value.type, value.attr) if args else value
-        loads = [Value("load_whole", self._place(it, item), it.type, lanes=item.width) for it in ready]
+        if self._host is None:
+            loads = [Value("load_whole", self._place(it, item), it.type, lanes=item.width) for it in ready]
+        else:
+            loads = [self.load(self._host, item._replace(last_use=False)) for _ in ready]
         return super().evaluate([rebuilt[it] for it in values], item, [*state, *loads])
 
     def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
@@ -151,7 +174,11 @@ class StashNest(CpuNest):
             own = [value for value, writer in self._stashed.items() if writer == self._sweep]
             for item in items:
                 for value, computed in zip(own, self.evaluate(own, item, self._known)):
-                    self.builder.effect("store_whole", broadcast(computed, item.width), *self._place(value, item))
+                    if self._host is None:
+                        place = self._place(value, item)
+                        self.builder.effect("store_whole", broadcast(computed, item.width), *place)
+                    else:
+                        self.store(self._host, item, computed)
             return turn(items, running)
 
         return stashing
@@ -162,7 +189,7 @@ class StashNest(CpuNest):
 
         def sweep(turn: Turn, carried: Values) -> Values:
             begin, end, turn = self.index(0), self.parameter("slots"), self._looking_ahead(turn)
-            if self.schedule.column:
+            if self.schedule.column or self._host is not None:
                 return self._run(begin, end, at, self._stashing(turn), carried)
             if any(writer <= self._sweep for writer in self._stashed.values()):
                 begin, carried = self._whole_turns(

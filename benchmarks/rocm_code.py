@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import math
 import re
 import tempfile
 from pathlib import Path
@@ -18,7 +19,7 @@ from opgen_runtime._devices.targets import Target, parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case, Planner
 from opgen_runtime._ops.fuse import Fused
-from opgen_runtime._plan import Problem
+from opgen_runtime._plan import Problem, geometry_of, itemsize, streams_of
 
 
 def _layer_problem(layer: Layer) -> Problem:
@@ -34,6 +35,15 @@ def _problems(name: str, seed: int) -> dict[str, Problem]:
     return {report.label(it): Case.from_entry(it).planned()[0].problems[0] for it in entries}
 
 
+def _aligned_bytes(problem: Problem) -> int:
+    """The widest access that stays aligned in every row of columns. Along a row, only the ends need narrower ones."""
+    geometry = geometry_of(problem)
+    stream = streams_of(problem.formula, geometry)[0]
+    steps = [loop.strides[stream] for loop in (*geometry.kept[:-1], *geometry.swept)]
+    elements = math.gcd(geometry.kept[-1].extent, geometry.offsets[stream], *steps)
+    return math.gcd(16, elements * itemsize(problem.formula, stream)) if geometry.column else 16
+
+
 def _describe(problem: Problem, target: Target) -> str:
     kernel = Step(problem, Compiler(), [target]).choice.kernel
     source = kernel_source(kernel, target)
@@ -47,7 +57,8 @@ def _describe(problem: Problem, target: Target) -> str:
     accesses = collections.Counter(re.findall(r"global_(?:load|store)_(\w+)", assembly))
     return (
         f"subgroup {most('wavefront_size')}, {most('vgpr_count')} registers, {most('vgpr_spill_count')} spilled, "
-        f"{most('private_segment_fixed_size')} bytes of scratch, accesses {dict(accesses.most_common())}"
+        f"{most('private_segment_fixed_size')} bytes of scratch, accesses {dict(accesses.most_common())}, "
+        f"data aligned to {_aligned_bytes(problem)} bytes"
     )
 
 

@@ -78,7 +78,10 @@ def test_vectors_run_on_from_line_to_line_in_a_packed_map(gpu, dtype):
 
 @pytest.mark.parametrize(
     "entry",
-    [{"op": "softmax", "shape": "3x7x333", "axis": 1}, {"op": "prelu_backward", "shape": "9x67x7x9", "layout": "nhwc"}],
+    [
+        {"op": "softmax", "shape": "40001x33", "axis": 0},
+        {"op": "prelu_backward", "shape": "9x67x7x9", "layout": "nhwc"},
+    ],
     ids=lambda entry: entry["op"],
 )
 def test_stores_in_lockstep(gpu, entry):

@@ -78,6 +78,37 @@ def test_an_edited_schedule_is_not_believed(tuning_file):
     assert chosen() == default
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"team": 96},
+        {"team": 2048},
+        {"splits": 0},
+        {"threads": 100},
+        {"width": 8},
+        {"unroll": 0},
+        {"unroll": 2.0},
+        {"mode": "quick"},
+        {"column": True},
+        {"solo": True},
+        {"flat": True},
+        {"cluster": 3},
+        {"batches": 2},
+        {"x": 1},
+    ],
+    ids=str,
+)
+def test_a_gpu_schedule_is_believed_only_if_it_is_right(tuning_file, edit):
+    target = parse_target("cuda:sm_90")
+    default = chosen(target=target)
+    save_choice(geometry_of(PROBLEM), default._replace(spread=default.spread._replace(splits=3)), {})
+    assert chosen(target=target).spread.splits == 3 != default.spread.splits
+    stored = json.loads(tuning_file.read_text())
+    next(iter(stored["entries"].values()))["schedule"] |= edit
+    tuning_file.write_text(json.dumps(stored))
+    assert chosen(target=target) == default
+
+
 def test_a_file_of_format_1_still_applies(tuning_file):
     schedule = {"mode": "stream", "column": False, "threads": 128, "width": 4, "unroll": 4}
     schedule |= {"ragged": False, "solo": False, "team": 128, "splits": 6}

@@ -3,7 +3,8 @@
 from .cpu_rules import is_worth_the_pool
 from .expansion import graph_operation
 from .geometry import Geometry, geometry_of
-from .gpu_rules import ACCESS_BYTES, MAX_TURNS, STAGED_UNROLLS
+from .gpu_rules import STAGED_UNROLLS
+from .gpu_spread import ACCESS_BYTES, MAX_TURNS
 from .groups import STRATEGIES
 from .kernel import (
     CLUSTERS,

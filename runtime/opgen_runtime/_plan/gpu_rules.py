@@ -1,43 +1,21 @@
-"""The default schedule and spread on a GPU."""
+"""The default schedule on a GPU."""
 
-import math
-
-from .._arrays import ceil_div, round_up
+from .._arrays import round_up
 from .._devices import Target
 from .geometry import Geometry
-from .kernel import Kernel, Schedule, is_adjacent, is_dense, is_flat, itemsize, max_row_threads, phase, row_slots
+from .gpu_column_rules import column_schedule
+from .gpu_spread import ACCESS_BYTES, GPU_THREADS, caching_team, power_of_two, split_if_few
+from .kernel import CLUSTERS, Schedule, is_adjacent, is_dense, is_flat, itemsize, max_row_threads, phase, row_slots
 from .problems import Formula
-from .traffic import Spread, input_streams, kept_items, streams_of
+from .traffic import input_streams, streams_of
 
-ACCESS_BYTES = 16
 STAGING_BYTES = 32 * 1024
 # Odd, so that the threads of a row read different banks of workgroup memory.
-STAGED_UNROLLS = (5, 11, 15)
+STAGED_UNROLLS = (3, 5, 7, 11, 15)
+# What a thread stages of each input, if its rows are short enough to take several.
+STAGED_THREAD_BYTES = 64
 # The ends of longer lines cost less than finding each lane's coordinates.
 FLAT_LINE = 4096
-CACHED_ROW_BYTES = 128 * 1024
-# A large GPU holds about this many threads at once.
-GPU_THREADS = 2**18
-# Mesa's software driver silently ends a shader's loops after 65,535 turns in all.
-MAX_TURNS = 4096
-
-
-def power_of_two(at_least: float) -> int:
-    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
-
-
-def _looping(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
-    """Split rows if they are too few to fill the device, or too long for one workgroup."""
-    if not formula.can_split:
-        return schedule
-    team = _looping_team(formula, geometry, schedule, target)
-    turns = row_slots(geometry, schedule) / (team * schedule.unroll)
-    threads = kept_items(geometry, schedule) * team
-    # A second dispatch costs two microseconds; and a second read, where outputs need the reduction.
-    enough = GPU_THREADS // 4 if formula.revisits else GPU_THREADS if turns <= 8 else 2 * GPU_THREADS
-    if (threads < enough and turns > (1 if formula.revisits and not schedule.column else 4)) or turns > MAX_TURNS:
-        return schedule._replace(mode="split", threads=min(256, schedule.threads))
-    return schedule
 
 
 def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule | None:
@@ -47,7 +25,10 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
     team = power_of_two(geometry.length / STAGED_UNROLLS[-1])
     unroll = next(count for count in STAGED_UNROLLS if team * count >= geometry.length)
     schedule = Schedule("staged", False, min(128, target.max_threads), width, unroll)
-    staged_bytes = schedule.threads * round_up(unroll, width) * sum(itemsize(formula, n) for n in streams)
+    schedule = schedule._replace(batches=min(8, max(1, STAGED_THREAD_BYTES * width // (unroll * ACCESS_BYTES))))
+    staged_bytes = (
+        schedule.threads * round_up(unroll * schedule.batches, width) * sum(itemsize(formula, n) for n in streams)
+    )
     return schedule if team <= max_row_threads(schedule, target) and staged_bytes <= STAGING_BYTES else None
 
 
@@ -82,6 +63,24 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
     return None
 
 
+def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
+    """One or two workgroups to a multiprocessor, so that caches still hold the row for the second sweep."""
+    team, inputs, width = caching_team(formula, geometry, schedule), input_streams(formula, geometry), schedule.width
+    threads, cluster = 512 if team <= 512 else 1024, 1
+    if target.has_clusters and 1024 < team <= 1024 * CLUSTERS[-1]:
+        cluster = min(CLUSTERS[-1], team // 512)
+        if geometry.rows * team >= GPU_THREADS // 4:
+            threads = team // cluster
+        else:
+            cluster = 1
+    unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
+    if formula.family == "fused" and threads == 512:  # Two workgroups must fit in the registers.
+        unroll = 2 if width * inputs > 4 else 4
+    elif formula.family == "fused" and cluster == 1 and all(it.role != "output" for it in formula.slots):
+        threads, unroll = 256, 4  # Such rows are read twice in any case.
+    return schedule._replace(threads=min(threads, target.max_threads), unroll=unroll, cluster=cluster)
+
+
 def _flat(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
     streams, flat = streams_of(formula, geometry), schedule._replace(ragged=True, flat=True)
     if len(geometry.swept) == 1 or geometry.length < 6 * schedule.width or geometry.swept[-1].extent > FLAT_LINE:
@@ -94,7 +93,7 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
     schedule = Schedule("stream", False, min(256, target.max_threads), width, 4)
     if not streams:
-        return _looping(formula, geometry, schedule._replace(width=1, unroll=16), target)
+        return split_if_few(formula, geometry, schedule._replace(width=1, unroll=16), target)
     if not is_adjacent(geometry, streams[0], False):
         schedule = schedule._replace(width=1)
     elif line % width or any(phase(geometry, streams[0], schedule)):
@@ -107,22 +106,16 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
         return schedule._replace(unroll=8 if schedule.width == 1 else 1)
     if not formula.revisits:
         far_apart = abs(geometry.swept[-1].strides[streams[0]]) * itemsize(formula, streams[0]) >= 128
-        return _looping(
+        return split_if_few(
             formula, geometry, schedule._replace(unroll=1 if far_apart else 2 if schedule.ragged else 4), target
         )
     if resident := _resident_row(formula, geometry, schedule, target):
         return resident
     if schedule.width > 1:
-        # One or two workgroups to a multiprocessor, so that caches still hold the row for the second sweep.
-        inputs = input_streams(formula, geometry)
-        threads = 512 if geometry.length * itemsize(formula, streams[-1]) <= CACHED_ROW_BYTES else 1024
-        unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
-        if formula.family == "fused" and threads == 512:  # Two workgroups must fit in the registers.
-            unroll = 2 if width * inputs > 4 else 4
-        elif formula.family == "fused" and all(it.role != "output" for it in formula.slots):
-            threads, unroll = 256, 4  # Such rows are read twice in any case.
-        schedule = schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
-    schedule = _looping(formula, geometry, schedule, target)
+        schedule = _cached_row(formula, geometry, schedule, target)
+    if schedule.cluster > 1:
+        return schedule
+    schedule = split_if_few(formula, geometry, schedule, target)
     # A split's workgroups are smaller, so their threads have the registers for more.
     return schedule._replace(unroll=max(4, schedule.unroll)) if schedule.mode == "split" else schedule
 
@@ -142,77 +135,7 @@ def _tallying_schedule(formula: Formula, geometry: Geometry, width: int, target:
     return schedule._replace(threads=min(1024, target.max_threads))
 
 
-def _column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
-    streams, length, columns = streams_of(formula, geometry), geometry.length, geometry.kept[-1].extent
-    scalar = Schedule("stream", True, min(256, target.max_threads), 1, 8)
-
-    def widened(to: int) -> Schedule | None:
-        schedule = scalar._replace(width=to)
-        adjacent = streams and is_adjacent(geometry, streams[0], True) and columns % to == 0
-        return schedule if adjacent and not any(phase(geometry, streams[0], schedule)) else None
-
-    # Below a whole access, four bytes a thread is the one step that is worth its kernels.
-    narrow = widened(max(1, width // 4)) or scalar
-    schedule = widened(width) or narrow
-    threads = min(128, target.max_threads)
-    if formula.revisits:
-        if length <= 4 and schedule.width > narrow.width:
-            return schedule._replace(mode="resident", threads=threads, unroll=4, solo=True)
-        if length <= 24 and narrow.width <= 2:
-            unroll = 8 if length <= 8 else 24
-            return narrow._replace(mode="resident", unroll=unroll, solo=True, lockstep=target.is_nvidia)
-        if (
-            length <= 24 * (scalar.threads // min(target.lanes, power_of_two(columns / narrow.width)))
-            and narrow.width <= 2
-        ):
-            return narrow._replace(mode="resident", unroll=24)
-    elif length <= 2 or _looping_team(formula, geometry, schedule, target) == 1:
-        unroll = 2 if length <= 2 else 12 if schedule.width == 1 and width > 4 else min(8, 32 // schedule.width)
-        alone = schedule._replace(threads=threads, unroll=unroll, solo=True)
-        if _looping(formula, geometry, alone, target) == alone:
-            return alone
-    lockstep = target.is_nvidia and schedule.width < width and any(it.role == "output" for it in formula.slots)
-    held = 16 if sum(map(len, formula.passes)) > 1 else 32  # Several reductions leave fewer registers.
-    schedule = schedule._replace(unroll=min(8, max(1, held // schedule.width)), lockstep=lockstep)
-    return _looping(formula, geometry, schedule, target)
-
-
 def gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
     widest = max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
-    rule = _tallying_schedule if formula.tallies else _column_schedule if geometry.column else _row_schedule
+    rule = _tallying_schedule if formula.tallies else column_schedule if geometry.column else _row_schedule
     return rule(formula, geometry, ACCESS_BYTES // widest, target)
-
-
-def _looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
-    """Few threads to a row keep the combining cheap; more are taken while the device is not full."""
-    slots, items = row_slots(geometry, schedule), kept_items(geometry, schedule)
-    useful = min(schedule.threads, power_of_two(slots / schedule.unroll))
-    if not formula.reduces or schedule.solo:
-        return max_row_threads(schedule, target)
-    if not schedule.column:
-        if formula.revisits or formula.tallies:
-            return useful
-        return min(useful, max(target.lanes, power_of_two(4 * GPU_THREADS / items)))
-    across = power_of_two(geometry.kept[-1].extent / schedule.width)
-    most = max(1, schedule.threads // min(across, target.lanes if schedule.width == 1 else target.lanes // 4))
-    narrow = target.lanes // across
-    return min(useful, most, max(narrow, power_of_two(2 * GPU_THREADS / items)))
-
-
-def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
-    formula, schedule = kernel.formula, kernel.schedule
-    slots = row_slots(geometry, schedule)
-    if schedule.mode in ("resident", "staged"):
-        team = power_of_two(slots / schedule.unroll)
-        return Spread(max(team, 2 * schedule.width) if schedule.ragged else team)
-    team = _looping_team(formula, geometry, schedule, target)
-    turns = ceil_div(slots, team * schedule.unroll)
-    if not formula.reduces:
-        return Spread(team, turns)
-    if schedule.mode == "stream":
-        return Spread(team)
-    wanted = ceil_div((2 if formula.revisits else 8) * GPU_THREADS, kept_items(geometry, schedule) * team)
-    # Whoever combines the partial results reads all of a row's.
-    most = team * (4 if formula.revisits else 8 if not schedule.column else 16 if team > 16 else 64)
-    most //= 2 if schedule.column and sum(map(len, formula.passes)) > 1 else 1
-    return Spread(team, max(1, min(wanted, most, turns), ceil_div(turns, MAX_TURNS)))

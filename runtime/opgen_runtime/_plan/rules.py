@@ -4,7 +4,8 @@ from .._devices import Target
 from .._errors import Unimplemented
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
-from .gpu_rules import gpu_schedule, gpu_spread
+from .gpu_rules import gpu_schedule
+from .gpu_spread import gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for
 from .ordered import K
 from .problems import Formula

@@ -8,7 +8,7 @@ from .._arrays import ceil_div
 from .._devices import Target
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
-from .gpu_rules import ACCESS_BYTES, GPU_THREADS, MAX_TURNS, power_of_two
+from .gpu_spread import ACCESS_BYTES, GPU_THREADS, MAX_TURNS, power_of_two
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, phase, row_slots
 from .problems import Formula
 from .traffic import Spread, kept_items

@@ -12,7 +12,7 @@ from .._arrays import ceil_div
 from .._devices import Target
 from .cpu_rules import GROUP_ELEMENTS
 from .geometry import Geometry
-from .gpu_rules import ACCESS_BYTES, power_of_two
+from .gpu_spread import ACCESS_BYTES, power_of_two
 from .kernel import Access, Kernel, Schedule, is_adjacent, itemsize, kernel_for, phase
 from .ordered import LONGEST_RANKED, MAX_K, ROW, K
 from .problems import Formula

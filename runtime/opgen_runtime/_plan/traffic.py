@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._arrays import ceil_div
 from .geometry import Geometry
-from .kernel import Schedule, column_items
+from .kernel import Schedule, column_items, itemsize
 from .problems import Formula
 
 
@@ -27,6 +27,11 @@ def streams_of(formula: Formula, geometry: Geometry) -> list[int]:
 
 def input_streams(formula: Formula, geometry: Geometry) -> int:
     return sum(formula.slots[n].role == "input" for n in streams_of(formula, geometry))
+
+
+def input_bytes(formula: Formula, geometry: Geometry) -> int:
+    """Of one element of each input that carries traffic."""
+    return sum(itemsize(formula, n) for n in streams_of(formula, geometry) if formula.slots[n].role == "input")
 
 
 def kept_items(geometry: Geometry, schedule: Schedule) -> int:

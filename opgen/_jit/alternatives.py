@@ -52,8 +52,19 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
         if not target.is_gpu or unroll * default.width <= MAX_HELD or is_staged:
-            for cluster in sorted({1, default.cluster if mode != "split" else 1}):
-                yield default._replace(mode=mode, threads=count, unroll=unroll, cluster=cluster)
+            plain = default._replace(mode=mode, threads=count, unroll=unroll, cluster=1)
+            yield plain
+            if _may_cluster(formula, plain, target) and count >= 256 and unroll >= 4:
+                yield from (plain._replace(cluster=it) for it in sorted({default.cluster, CLUSTERS[-1]}))
+    if is_staged:
+        yield from (default._replace(batches=it) for it in (1, 2, 4, 8) if it * default.unroll <= MAX_HELD // 2)
+    if target.is_gpu and default.column and default.width <= 2 and formula.family != "scan":
+        yield default._replace(width=4, unroll=min(8, default.unroll), interleaved=True, lockstep=False)
+
+
+def _may_cluster(formula: Formula, schedule: Schedule, target: Target) -> bool:
+    is_plain = formula.revisits and formula.family != "scan" and not formula.tallies
+    return target.has_clusters and is_plain and schedule.mode in ("stream", "resident") and not schedule.solo
 
 
 def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> bool:
@@ -65,7 +76,6 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
     if not target.is_gpu:
         is_plain = schedule == Schedule(mode, column, 1, width, unroll) and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
-    may_cluster = target.has_clusters and formula.revisits and mode in ("stream", "resident") and not solo
     widest = max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
     return (
         column == geometry.column
@@ -75,7 +85,7 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         and (not ragged or (width > 1 and not column))
         and (not flat or (ragged and not formula.reduces))
         and (column or not (solo or lockstep or interleaved))
-        and cluster in (CLUSTERS if may_cluster else [1])
+        and cluster in (CLUSTERS if _may_cluster(formula, schedule, target) else [1])
         and batches in (range(1, 9) if is_staged else [1])
     )
 

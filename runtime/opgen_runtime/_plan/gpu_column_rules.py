@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 
+from .._arrays import DTYPES
 from .._devices import Target
 from .geometry import Geometry
-from .gpu_spread import caching_team, looping_team, narrowest_tile, power_of_two, split_if_few
-from .kernel import CLUSTERS, Schedule, column_items, is_adjacent, phase
+from .gpu_spread import ACCESS_BYTES, caching_team, looping_team, narrowest_tile, power_of_two, split_if_few
+from .kernel import CLUSTERS, INTERLEAVING, Schedule, column_items, is_adjacent, phase
 from .problems import Formula
 from .traffic import input_streams, kept_items, streams_of
 
-# The elements of an input that a thread holds at once.
-_HELD = 32
+# The elements that a thread holds at once: of one input, and of all.
+_HELD, _HELD_IN_ALL = 32, 64
+# A team exchanges a value for each of its threads' columns through workgroup memory.
+_EXCHANGE_BYTES = 32 * 1024
 _INTERLEAVED_WIDTH = 4
 # Fewer workgroups of 1,024 threads leave much of a large GPU idle.
 _FEWEST_GROUPS = 96
@@ -26,34 +29,45 @@ def _vectors(formula: Formula, geometry: Geometry, width: int, target: Target) -
     def is_aligned(schedule: Schedule) -> bool:
         return columns % schedule.width == 0 and not any(phase(geometry, streams[0], schedule))
 
-    if wide := next(filter(is_aligned, (scalar._replace(width=it) for it in (width, max(1, width // 2)))), None):
-        return wide
+    widths = (scalar._replace(width=max(1, width // part)) for part in (1, 2, 4))
+    aligned = next(filter(is_aligned, widths), scalar)
+    # Four bytes a thread keep memory busy, if a column has enough of them.
+    access = aligned.width * ACCESS_BYTES // width
+    is_starved = access < 4 or (access == 4 and geometry.length <= 4)
     interleaved = scalar._replace(width=min(width, _INTERLEAVED_WIDTH), interleaved=True)
-    if columns >= 128 and column_items(columns, interleaved) * interleaved.width <= 1.25 * columns:
-        return interleaved
-    return narrow if is_aligned(narrow := scalar._replace(width=max(1, width // 4))) else scalar
+    covered = column_items(columns, interleaved) * interleaved.width
+    is_wide = columns >= INTERLEAVING * interleaved.width and covered <= 1.25 * columns
+    return interleaved if is_starved and is_wide else aligned
+
+
+def _held(formula: Formula, geometry: Geometry) -> int:
+    return min(_HELD, _HELD_IN_ALL // power_of_two(input_streams(formula, geometry)))
 
 
 def _solo(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """A thread holds its columns alone: the shorter they are, the more of them."""
     for unroll in (2, 4, 8, 16, 24):
-        width = min(schedule.width, max(2, _HELD // unroll))
+        width = min(schedule.width, max(2, _held(formula, geometry) // unroll))
         if geometry.length <= unroll and (width == schedule.width or schedule.interleaved or target.is_nvidia):
-            threads = min(128, target.max_threads)
-            return schedule._replace(mode="resident", threads=threads, width=width, unroll=unroll, solo=True)
+            alone = schedule._replace(mode="resident", width=width, unroll=unroll, solo=True)
+            if target.is_nvidia and width <= 2 and not schedule.interleaved:
+                return alone._replace(lockstep=True)
+            return alone._replace(threads=min(128, target.max_threads))
     return None
 
 
-def _sizes(target: Target, threads: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+def _sizes(formula: Formula, schedule: Schedule, target: Target, threads: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     """Of workgroups and their clusters, from the smallest team on."""
-    for cluster in (1, CLUSTERS[-1]) if target.has_clusters else (1,):
-        yield from ((count, cluster) for count in threads if count <= max(target.max_threads, 256))
+    sizes = {max(4, DTYPES[formula.options[0][step][1]].itemsize) for steps in formula.passes for step in steps}
+    most = min(target.max_threads, max(schedule.threads, _EXCHANGE_BYTES // (sum(sizes | {4}) * schedule.width)))
+    counts = [it for it in threads if it <= most]
+    return ((count, cluster) for cluster in ((1, CLUSTERS[-1]) if target.has_clusters else (1,)) for count in counts)
 
 
 def _resident(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
-    unroll = min(16, max(2, _HELD // max(schedule.width, 2) // max(1, input_streams(formula, geometry) // 2)))
-    for threads, cluster in _sizes(target, (256, 512)):
-        held = schedule._replace(mode="resident", threads=min(threads, target.max_threads), unroll=unroll)
+    unroll = max(2, _held(formula, geometry) // max(schedule.width, 2))
+    for threads, cluster in _sizes(formula, schedule, target, (schedule.threads, 512)):
+        held = schedule._replace(mode="resident", threads=threads, unroll=unroll)
         team = power_of_two(geometry.length / (unroll * cluster))
         if team * narrowest_tile(formula, geometry, held) <= held.threads and (cluster == 1 or team >= held.width):
             return held._replace(cluster=cluster)
@@ -62,7 +76,7 @@ def _resident(formula: Formula, geometry: Geometry, schedule: Schedule, target: 
 
 def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """One workgroup to a multiprocessor, with a tile so narrow that the second sweep finds it in the cache."""
-    for threads, cluster in _sizes(target, (1024,)):
+    for threads, cluster in _sizes(formula, schedule, target, (1024,)):
         unroll = 16 if schedule.width == 1 else 4 if schedule.width * input_streams(formula, geometry) <= 8 else 2
         large = schedule._replace(threads=threads, unroll=unroll, cluster=cluster)
         fits = caching_team(formula, geometry, large) * narrowest_tile(formula, geometry, large) <= threads

@@ -77,7 +77,8 @@ def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target
     if formula.family == "fused" and threads == 512:  # Two workgroups must fit in the registers.
         unroll = 2 if width * inputs > 4 else 4
     elif formula.family == "fused" and cluster == 1 and all(it.role != "output" for it in formula.slots):
-        threads, unroll = 256, 4  # Such rows are read twice in any case.
+        if team > 2048 or len(formula.passes) > 2:
+            threads, unroll = 256, 4  # Such rows are read from memory again in any case.
     return schedule._replace(threads=min(threads, target.max_threads), unroll=unroll, cluster=cluster)
 
 

@@ -1,12 +1,10 @@
 """The default schedule on a GPU where the fastest axis is not reduced, so that vectors lie across columns."""
 
-from collections.abc import Iterator
-
 from .._arrays import DTYPES
 from .._devices import Target
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES, caching_team, looping_team, narrowest_tile, power_of_two, split_if_few
-from .kernel import CLUSTERS, INTERLEAVING, Schedule, column_items, is_adjacent, phase
+from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, phase
 from .problems import Formula
 from .traffic import input_streams, kept_items, streams_of
 
@@ -56,34 +54,27 @@ def _solo(formula: Formula, geometry: Geometry, schedule: Schedule, target: Targ
     return None
 
 
-def _sizes(formula: Formula, schedule: Schedule, target: Target, threads: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """Of workgroups and their clusters, from the smallest team on."""
+def _most_threads(formula: Formula, schedule: Schedule, target: Target) -> int:
     sizes = {max(4, DTYPES[formula.options[0][step][1]].itemsize) for steps in formula.passes for step in steps}
-    most = min(target.max_threads, max(schedule.threads, _EXCHANGE_BYTES // (sum(sizes | {4}) * schedule.width)))
-    counts = [it for it in threads if it <= most]
-    return ((count, cluster) for cluster in ((1, CLUSTERS[-1]) if target.has_clusters else (1,)) for count in counts)
+    return min(target.max_threads, max(schedule.threads, _EXCHANGE_BYTES // (sum(sizes | {4}) * schedule.width)))
 
 
 def _resident(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     unroll = max(2, _held(formula, geometry) // max(schedule.width, 2))
-    for threads, cluster in _sizes(formula, schedule, target, (schedule.threads, 512)):
-        held = schedule._replace(mode="resident", threads=threads, unroll=unroll)
-        team = power_of_two(geometry.length / (unroll * cluster))
-        if team * narrowest_tile(formula, geometry, held) <= held.threads and (cluster == 1 or team >= held.width):
-            return held._replace(cluster=cluster)
-    return None
+    team = power_of_two(geometry.length / unroll)
+    threads = max(schedule.threads, team * narrowest_tile(formula, geometry, schedule))
+    fits = threads <= min(512, _most_threads(formula, schedule, target))
+    return schedule._replace(mode="resident", threads=threads, unroll=unroll) if fits else None
 
 
 def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """One workgroup to a multiprocessor, with a tile so narrow that the second sweep finds it in the cache."""
-    for threads, cluster in _sizes(formula, schedule, target, (1024,)):
-        unroll = 16 if schedule.width == 1 else 4 if schedule.width * input_streams(formula, geometry) <= 8 else 2
-        large = schedule._replace(threads=threads, unroll=unroll, cluster=cluster)
-        fits = caching_team(formula, geometry, large) * narrowest_tile(formula, geometry, large) <= threads
-        team = looping_team(formula, geometry, large, target)
-        if fits and kept_items(geometry, large) * team * cluster >= _FEWEST_GROUPS * threads:
-            return large
-    return None
+    unroll = 16 if schedule.width == 1 else 4 if schedule.width * input_streams(formula, geometry) <= 8 else 2
+    large = schedule._replace(threads=1024, unroll=unroll)
+    needed = caching_team(formula, geometry, large) * narrowest_tile(formula, geometry, large)
+    groups = kept_items(geometry, large) * looping_team(formula, geometry, large, target) // large.threads
+    fits = needed <= large.threads <= _most_threads(formula, schedule, target)
+    return large if fits and groups >= _FEWEST_GROUPS else None
 
 
 def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:

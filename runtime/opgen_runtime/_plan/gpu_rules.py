@@ -4,8 +4,8 @@ from .._arrays import round_up
 from .._devices import Target
 from .geometry import Geometry
 from .gpu_column_rules import column_schedule
-from .gpu_spread import ACCESS_BYTES, GPU_THREADS, caching_team, power_of_two, split_if_few
-from .kernel import CLUSTERS, Schedule, is_adjacent, is_dense, is_flat, itemsize, max_row_threads, phase, row_slots
+from .gpu_spread import ACCESS_BYTES, caching_team, power_of_two, split_if_few
+from .kernel import Schedule, is_adjacent, is_dense, is_flat, itemsize, max_row_threads, phase, row_slots
 from .problems import Formula
 from .traffic import input_streams, streams_of
 
@@ -66,20 +66,14 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
 def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """One or two workgroups to a multiprocessor, so that caches still hold the row for the second sweep."""
     team, inputs, width = caching_team(formula, geometry, schedule), input_streams(formula, geometry), schedule.width
-    threads, cluster = 512 if team <= 512 else 1024, 1
-    if target.has_clusters and 1024 < team <= 1024 * CLUSTERS[-1]:
-        cluster = min(CLUSTERS[-1], team // 512)
-        if geometry.rows * team >= GPU_THREADS // 4:
-            threads = team // cluster
-        else:
-            cluster = 1
+    threads = 512 if team <= 512 else 1024
     unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
+    is_uncached = team > 2048 or len(formula.passes) > 2
     if formula.family == "fused" and threads == 512:  # Two workgroups must fit in the registers.
         unroll = 2 if width * inputs > 4 else 4
-    elif formula.family == "fused" and cluster == 1 and all(it.role != "output" for it in formula.slots):
-        if team > 2048 or len(formula.passes) > 2:
-            threads, unroll = 256, 4  # Such rows are read from memory again in any case.
-    return schedule._replace(threads=min(threads, target.max_threads), unroll=unroll, cluster=cluster)
+    elif formula.family == "fused" and is_uncached and all(it.role != "output" for it in formula.slots):
+        threads, unroll = 256, 4  # Such rows are read from memory again in any case.
+    return schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
 
 
 def _flat(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -114,8 +108,6 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
         return resident
     if schedule.width > 1:
         schedule = _cached_row(formula, geometry, schedule, target)
-    if schedule.cluster > 1:
-        return schedule
     schedule = split_if_few(formula, geometry, schedule, target)
     # A split's workgroups are smaller, so their threads have the registers for more.
     return schedule._replace(unroll=max(4, schedule.unroll)) if schedule.mode == "split" else schedule

@@ -11,7 +11,7 @@ from .traffic import input_streams, streams_of
 
 STAGING_BYTES = 32 * 1024
 # Odd, so that the threads of a row read different banks of workgroup memory.
-STAGED_UNROLLS = (3, 5, 7, 11, 15)
+STAGED_UNROLLS = (5, 11, 15)
 # What a thread stages of each input, if its rows are short enough to take several.
 STAGED_THREAD_BYTES = 64
 # The ends of longer lines cost less than finding each lane's coordinates.

@@ -12,8 +12,8 @@ from .traffic import input_streams, streams_of
 STAGING_BYTES = 32 * 1024
 # Odd, so that the threads of a row read different banks of workgroup memory.
 STAGED_UNROLLS = (5, 11, 15)
-# What a thread stages of each input, if its rows are short enough to take several.
-STAGED_THREAD_BYTES = 64
+# How many wide accesses a thread makes in all, if its rows are short enough to take several.
+STAGED_THREAD_ACCESSES = 8
 # The ends of longer lines cost less than finding each lane's coordinates.
 FLAT_LINE = 4096
 
@@ -25,10 +25,9 @@ def _staged(formula: Formula, geometry: Geometry, width: int, target: Target) ->
     team = power_of_two(geometry.length / STAGED_UNROLLS[-1])
     unroll = next(count for count in STAGED_UNROLLS if team * count >= geometry.length)
     schedule = Schedule("staged", False, min(128, target.max_threads), width, unroll)
-    schedule = schedule._replace(batches=min(8, max(1, STAGED_THREAD_BYTES * width // (unroll * ACCESS_BYTES))))
-    staged_bytes = (
-        schedule.threads * round_up(unroll * schedule.batches, width) * sum(itemsize(formula, n) for n in streams)
-    )
+    batches = min(8, max(1, STAGED_THREAD_ACCESSES * width // (unroll * max(2, len(streams)))))
+    staged_bytes = schedule.threads * round_up(unroll * batches, width) * sum(itemsize(formula, n) for n in streams)
+    schedule = schedule._replace(batches=batches)
     return schedule if team <= max_row_threads(schedule, target) and staged_bytes <= STAGING_BYTES else None
 
 
@@ -66,7 +65,7 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
 def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """One or two workgroups to a multiprocessor, so that caches still hold the row for the second sweep."""
     team, inputs, width = caching_team(formula, geometry, schedule), input_streams(formula, geometry), schedule.width
-    threads = 512 if team <= 512 else 1024
+    threads = 512 if team <= 512 * max(1, inputs) else 1024
     unroll = 8 if threads == 1024 and width * inputs <= 4 else 2 if width * inputs * threads > 8192 else 4
     is_uncached = team > 2048 or len(formula.passes) > 2
     if formula.family == "fused" and threads == 512:  # Two workgroups must fit in the registers.

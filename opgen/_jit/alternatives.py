@@ -19,13 +19,12 @@ from opgen_runtime._plan import (
     default_kernel,
     default_schedule,
     default_spread,
-    itemsize,
     kernel_for,
     max_row_threads,
     min_row_threads,
     misfit,
     row_slots,
-    streams_of,
+    widest_element,
 )
 
 # A GPU thread that holds more elements than this spills, or leaves the device nearly empty.
@@ -52,10 +51,10 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
         if not target.is_gpu or unroll * default.width <= MAX_HELD or is_staged:
-            plain = default._replace(mode=mode, threads=count, unroll=unroll, cluster=1)
+            plain = default._replace(mode=mode, threads=count, unroll=unroll)
             yield plain
             if _may_cluster(formula, plain, target) and count >= 256 and unroll >= 4:
-                yield from (plain._replace(cluster=it) for it in sorted({default.cluster, CLUSTERS[-1]}))
+                yield plain._replace(cluster=CLUSTERS[-1])
     if is_staged:
         yield from (default._replace(batches=it) for it in (1, 2, 4, 8) if it * default.unroll <= MAX_HELD // 2)
     if target.is_gpu and default.column and default.width <= 2 and formula.family != "scan":
@@ -76,12 +75,11 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
     if not target.is_gpu:
         is_plain = schedule == Schedule(mode, column, 1, width, unroll) and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
-    widest = max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
     return (
         column == geometry.column
         and threads in {min(count, target.max_threads) for count in _THREADS}
         and width in (1, 2, 4, 8, 16)
-        and (interleaved or width * widest <= ACCESS_BYTES)
+        and (interleaved or width * widest_element(formula, geometry) <= ACCESS_BYTES)
         and (not ragged or (width > 1 and not column))
         and (not flat or (ragged and not formula.reduces))
         and (column or not (solo or lockstep or interleaved))

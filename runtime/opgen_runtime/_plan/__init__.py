@@ -4,7 +4,7 @@ from .cpu_rules import is_worth_the_pool
 from .expansion import graph_operation
 from .geometry import Geometry, geometry_of
 from .gpu_rules import STAGED_UNROLLS
-from .gpu_spread import ACCESS_BYTES, MAX_TURNS
+from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
 from .groups import STRATEGIES
 from .kernel import (
     CLUSTERS,
@@ -15,7 +15,6 @@ from .kernel import (
     Mode,
     Schedule,
     general_kernel,
-    itemsize,
     kernel_for,
     max_row_threads,
     min_row_threads,
@@ -56,7 +55,7 @@ from .rules import check_reach, default_kernel, default_schedule, default_spread
 from .spares import spare_problems
 from .tallies import band_for, is_worth_a_tally
 from .top_k_rules import BLOCK_LOADS
-from .traffic import Spread, streams_of
+from .traffic import Spread
 
 __all__ = [
     "ACCESS_BYTES",
@@ -105,7 +104,6 @@ __all__ = [
     "inverted_loops",
     "is_worth_a_tally",
     "is_worth_the_pool",
-    "itemsize",
     "kernel_for",
     "launch_for",
     "loop_name",
@@ -120,9 +118,9 @@ __all__ = [
     "scalar_encoder",
     "scalar_words",
     "spare_problems",
-    "streams_of",
     "strided_loops",
     "top_k_problems",
     "uses_table",
+    "widest_element",
     "word_count",
 ]

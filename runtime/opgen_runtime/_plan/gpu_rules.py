@@ -4,7 +4,7 @@ from .._arrays import round_up
 from .._devices import Target
 from .geometry import Geometry
 from .gpu_column_rules import column_schedule
-from .gpu_spread import ACCESS_BYTES, caching_team, power_of_two, split_if_few
+from .gpu_spread import ACCESS_BYTES, caching_team, power_of_two, split_if_few, widest_element
 from .kernel import Schedule, is_adjacent, is_dense, is_flat, itemsize, max_row_threads, phase, row_slots
 from .problems import Formula
 from .traffic import input_streams, streams_of
@@ -128,6 +128,5 @@ def _tallying_schedule(formula: Formula, geometry: Geometry, width: int, target:
 
 
 def gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
-    widest = max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
     rule = _tallying_schedule if formula.tallies else column_schedule if geometry.column else _row_schedule
-    return rule(formula, geometry, ACCESS_BYTES // widest, target)
+    return rule(formula, geometry, ACCESS_BYTES // widest_element(formula, geometry), target)

@@ -24,6 +24,11 @@ def power_of_two(at_least: float) -> int:
     return 1 << max(0, math.ceil(at_least) - 1).bit_length()
 
 
+def widest_element(formula: Formula, geometry: Geometry) -> int:
+    """In bytes, among the operands that carry the traffic."""
+    return max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
+
+
 def split_if_few(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """Split rows if they are too few to fill the device, or too long for one workgroup."""
     if not formula.can_split:
@@ -42,7 +47,7 @@ def narrowest_tile(formula: Formula, geometry: Geometry, schedule: Schedule) -> 
     """The fewest threads that should lie side by side across columns."""
     if schedule.interleaved:
         return INTERLEAVING
-    size = max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
+    size = widest_element(formula, geometry)
     return power_of_two(min(TILE_BYTES // size, geometry.kept[-1].extent) / schedule.width)
 
 

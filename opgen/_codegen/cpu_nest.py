@@ -233,6 +233,8 @@ class CpuNest(Nest):
     def across_team(self, kind: Kind, value: Value) -> Value:
         if self.schedule.column:
             return value
+        if kind in ("min", "max") and not value.is_float and value.lanes > 1:  # LLVM would tangle the tree below.
+            return Value("extreme_lane", (value,), value.type, f"{kind}{value.type[0]}i")
         while value.lanes > 1:
             half = value.lanes // 2
             value = combine(kind, [Value("slice", (value,), value.type, (start, half), half) for start in (0, half)])

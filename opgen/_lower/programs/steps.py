@@ -63,6 +63,8 @@ def plain_reduction(op: str, term: Value) -> tuple[Reducer, Value]:
     if term.is_float and op in ("min", "max"):
         # As integers, in which both ends stand for a NaN.
         bits, highest = term.reinterpret(f"s{term.bits}"), 2 ** (term.bits - 1) - 1
+        if op == "max" and term.op == "abs":  # The bits of magnitudes are in order as they are, with NaN last.
+            return Plain(kind), term.args[0].reinterpret(bits.type) & highest
         return Plain(kind), select(is_nan(term), highest + (op == "min"), flip_negatives(bits))
     return Plain(kind), term.to("s32") if term.bits < 32 else term
 

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import numpy.random  # NumPy would import these two on first use, which a fork must not interrupt.
@@ -21,6 +22,7 @@ import numpy.testing
 import psutil
 
 import opgen
+import opgen_runtime
 from opgen_runtime._launch.engine import MAX_REMEMBERED_CALLS
 from opgen_runtime._plan.cpu_rules import POOL_ELEMENTS
 
@@ -154,8 +156,32 @@ def daemons(device):
     time.sleep(0.05)
 
 
+def on_torchs_threads(device):
+    """They give the bits that opgen's own pool does, and keep their own way with subnormals."""
+    import torch
+
+    def pool_is_running():
+        return any(it.read_text().startswith("iree-worker") for it in Path("/proc/self/task").glob("*/comm"))
+
+    torch.set_num_threads(4)  # More than opgen may use.
+    x = torch.randn(8 * ROWS[-1], COLUMNS)
+    calls = [
+        opgen.softmax,
+        lambda it: opgen.soft_margin_loss(it, it),
+        lambda it: opgen.transform(lambda v: v * 1e-38, it, size_limit=POOL_ELEMENTS),
+    ]
+    found = [call(x) for call in calls]
+    assert not pool_is_running()
+    assert (torch.full_like(x, 1e-38) * 0.1).view(torch.int32).all()
+    for call, result in zip(calls, found):
+        assert result.numpy().tobytes() == call(x.numpy()).tobytes()
+    assert pool_is_running()
+    older = opgen_runtime.load(Path(__file__).parents[1] / "data" / "release1" / "ops.opgen")
+    assert torch.equal(older.argmax(x.bfloat16()), x.bfloat16().argmax(1))
+
+
 def beside_torchs_threads(device):
-    """Calls on the pool have torch's threads sleep meanwhile. That survives Ctrl-C, other threads and a fork."""
+    """Calls on them survive Ctrl-C, other threads and a fork."""
     import torch
 
     torch.set_num_threads(2)

@@ -81,6 +81,12 @@ def test_daemon_threads_leave_the_exit_status_alone(device):
     run("daemons", device)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_torchs_tensors_are_worked_on_by_torchs_threads():
+    pytest.importorskip("torch")
+    run("on_torchs_threads")
+
+
 def test_calls_beside_torchs_threads():
     pytest.importorskip("torch")
     run("beside_torchs_threads")

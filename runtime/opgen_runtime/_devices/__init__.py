@@ -1,10 +1,10 @@
 """Devices, and the targets that they run."""
 
 from .base import Device, Launcher, Memory, Runner
-from .cpu import thread_count
+from .cpu import Cpu, thread_count
 from .gpu import Gpu
 from .hal import runtime_version
-from .openmp import making_room
+from .openmp import openmp_launcher
 from .registry import DEVICE_NAMES, canonical_name, get_device, list_devices
 from .stream_launcher import StreamLauncher
 from .targets import KINDS, Target, excluded, missing_cpu_features, parse_target
@@ -12,6 +12,7 @@ from .targets import KINDS, Target, excluded, missing_cpu_features, parse_target
 __all__ = [
     "DEVICE_NAMES",
     "KINDS",
+    "Cpu",
     "Device",
     "Gpu",
     "Launcher",
@@ -23,8 +24,8 @@ __all__ = [
     "excluded",
     "get_device",
     "list_devices",
-    "making_room",
     "missing_cpu_features",
+    "openmp_launcher",
     "parse_target",
     "runtime_version",
     "thread_count",

@@ -50,7 +50,11 @@ class Cpu(Device):
     def load(self, module: bytes, parallel: bool) -> Runner:
         if parallel:
             return workers.waking_gently(self._thread_pool().load(module).on_arrays)
-        return self._inline.load(module).on_arrays
+        return self.load_inline(module).on_arrays
+
+    def load_inline(self, module: bytes) -> hal.Function:
+        """Its workgroups run on the thread that calls it."""
+        return self._inline.load(module)
 
     def allocate(self, nbytes: int) -> Memory:
         return fresh_bytes(nbytes)

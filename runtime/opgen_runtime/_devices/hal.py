@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import ctypes
 import functools
 import operator
@@ -105,10 +106,16 @@ class Driver:
 class Function:
     """The `main` of a loaded module."""
 
-    def __init__(self, context: Any, function: Any, allocator: Any, at: Callable[[int], Buffer]) -> None:
+    def __init__(self, context: Any, module: Any, allocator: Any, at: Callable[[int], Buffer]) -> None:
         self._import, self._at = allocator.import_host_allocation, at
-        self._invoke, self._function = context.invoke, function
+        self._invoke, self._module, self._function = context.invoke, module, module.lookup_function("main")
         self._no_results = iree.VmVariantList(0)
+
+    def twin(self, name: str) -> "Function | None":
+        """Another function of the module, if it has one of that name."""
+        twin = copy.copy(self)
+        twin._function = self._module.lookup_function(name)
+        return None if twin._function is None else twin
 
     def __call__(self, buffers: Sequence[Buffer], numbers: Sequence[int], fences: Sequence[Fence] = ()) -> Submission:
         arguments = iree.VmVariantList(len(buffers) + len(numbers) + 2)
@@ -177,7 +184,7 @@ class Queue:
         with _reporting("the module does not load"), no_fork:
             loaded = iree.VmModule.copy_buffer(_instance(), module)
             context = iree.VmContext(_instance(), [self._hal_module, loaded])
-            return Function(context, loaded.lookup_function("main"), self._allocator, self._host_buffer)
+            return Function(context, loaded, self._allocator, self._host_buffer)
 
     def buffer_at(self, address: int, nbytes: int) -> Buffer:
         """A buffer over device memory that it does not own."""

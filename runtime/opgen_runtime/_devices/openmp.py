@@ -1,15 +1,18 @@
-"""Keeping another library's OpenMP threads off the cores while opgen's pool runs.
+"""Running CPU kernels on another library's OpenMP threads.
 
-After each parallel region they spin for milliseconds, and a worker of ours that shares a core with one waits for its
-turn. So they are given a region in which they sleep on a semaphore.
+Those spin for milliseconds after each parallel region. So they start at once, while a pool of our own would have to be
+woken, and would then compete with them for the cores.
 """
 
 import ctypes
 import functools
-import operator
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from .base import Launcher, Memory, Runner
+from .cpu import Cpu
 
 _forked = False  # A child has none of its parent's OpenMP threads, and would wait for them for ever.
 
@@ -23,28 +26,41 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def making_room(run: Callable[..., Any], user: str, thread_count: Callable[[], int]) -> Callable[..., Any]:
-    """`run`, with the threads of the OpenMP runtime that the shared library `user` links to asleep."""
-    library = ctypes.CDLL(user)
-    # GNU's interface, which Intel's and LLVM's runtimes have too. The calling thread does not run the function.
-    if not hasattr(library, "GOMP_parallel_start"):
+class OpenMpLauncher(Launcher):
+    """`parallel` is the address of GOMP_parallel, and `team_size` tells how many threads that will start."""
+
+    def __init__(self, cpu: Cpu, parallel: int, team_size: Callable[[], int]) -> None:
+        self._cpu, self._team_size = cpu, team_size
+        self._team = np.array([parallel, cpu.threads], np.uintp)
+
+    def load(self, module: bytes, parallel: bool) -> Runner:
+        function, team_size, team = self._cpu.load_inline(module), self._team_size, self._team.ctypes.data
+        alone, on_team = function.on_arrays, function.twin("main_openmp")  # Older bundles lack it.
+        on_own_threads = functools.cache(lambda: self._cpu.load(module, parallel))
+
+        def run(memories: Iterable[Memory], numbers: Sequence[int]) -> None:
+            if numbers[0] == 1 or team_size() == 1:
+                alone(memories, numbers)
+            elif on_team and not _forked:
+                on_team.on_arrays((*memories, team), numbers)
+            else:
+                on_own_threads()(memories, numbers)
+
         return run
-    start, end, post = library.GOMP_parallel_start, library.GOMP_parallel_end, library.sem_post
 
-    def with_room(*arguments: Any) -> Any:
-        if _forked or (threads := thread_count()) == 1:
-            return run(*arguments)
-        semaphore, started = (ctypes.c_uint64 * 8)(), []  # type: ignore[var-annotated]
-        library.sem_init(semaphore, 0, 0)
-        # Both are lazy and native throughout, so that Ctrl-C cannot leave the region half open.
-        opening = map(start, [library.sem_wait], [semaphore], [threads])
-        endings: list[Callable[[], Any]] = [*[functools.partial(post, semaphore)] * (threads - 1), end]
-        closing = map(operator.call, endings)
-        try:
-            started += opening
-            return run(*arguments)
-        finally:
-            if started:
-                started += closing
+    def allocate(self, nbytes: int) -> Memory:
+        return self._cpu.allocate(nbytes)
 
-    return with_room
+    def constant(self, array: np.ndarray) -> Memory:
+        return self._cpu.constant(array)
+
+    def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None:
+        self._cpu.copy(source, start, target, at, nbytes)
+
+
+def openmp_launcher(cpu: Cpu, user: str, team_size: Callable[[], int]) -> Launcher:
+    """On the threads of the OpenMP runtime that the shared library `user` links to, if it links to one."""
+    # GNU's interface, which Intel's and LLVM's runtimes have too.
+    parallel = getattr(ctypes.CDLL(user), "GOMP_parallel", None)
+    address = parallel and ctypes.cast(parallel, ctypes.c_void_p).value
+    return OpenMpLauncher(cpu, address, team_size) if address else cpu

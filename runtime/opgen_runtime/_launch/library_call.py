@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import View, can_share
-from .._devices import Device, Gpu, Launcher, Memory, StreamLauncher
-from .._plan import Plan, is_worth_the_pool
+from .._devices import Cpu, Device, Gpu, Launcher, Memory, StreamLauncher
+from .._plan import Plan
 from .._tensors import Array, Foreign, OpenLibrary, Tensor
 from .steps import Step, in_sequence
 
@@ -27,8 +27,9 @@ def open_library(
 
 @functools.cache
 def launcher_for(library: OpenLibrary, device: Device) -> Launcher:
-    if not isinstance(device, Gpu):
-        return device
+    if isinstance(device, Cpu):
+        return library.cpu_launcher(device)
+    assert isinstance(device, Gpu)
     return StreamLauncher(device, library.stream(device.name), functools.partial(library.allocate, device.name))
 
 
@@ -41,8 +42,6 @@ class LibraryCall:
         self.library, self.constant, self._address = library, launcher.constant, library.address
         self._allocators = [library.allocator(view, device.name) for view in plan.outputs]
         self._launch = in_sequence(plan, steps, launcher)
-        if not device.is_gpu and any(is_worth_the_pool(problem, device.threads) for problem in plan.problems):
-            self._launch = library.making_room(self._launch)
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any], scalars: Sequence[Any]) -> list:
         memories: list[Memory] = []

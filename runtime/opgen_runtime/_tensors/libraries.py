@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DTYPES, VERSION, Shape, View, read_capsule
-from .._devices import get_device
+from .._devices import Cpu, Launcher, get_device
 from .._errors import InvalidArgument, Unimplemented
 
 
@@ -93,9 +93,9 @@ class OpenLibrary(Library, abc.ABC):
     def allocate(self, device: str, nbytes: int) -> tuple[int, Any]:
         """An address, and what keeps it. The memory is reused in the order of the current stream."""
 
-    def making_room(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a function that needs all of the host's cores."""
-        return run
+    def cpu_launcher(self, cpu: Cpu) -> Launcher:
+        """What runs kernels on the library's own threads, if it has any."""
+        return cpu
 
     def wait(self, device: str) -> None:
         get_device(device).wait_for_stream(self.stream(device)())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._arrays import DTYPES, View, with_huge_pages
-from .._devices import making_room
+from .._devices import Cpu, Launcher, openmp_launcher
 from .._errors import InvalidArgument, Unimplemented
 from .libraries import OpenLibrary, Placement, device_number
 
@@ -94,10 +94,9 @@ class Torch(OpenLibrary):
         memory = self._empty(device, (nbytes,), (1,), self._torch.uint8)
         return memory.data_ptr(), memory
 
-    def making_room(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        return (
-            making_room(run, self._torch._C.__file__, self._torch.get_num_threads) if sys.platform == "linux" else run
-        )
+    def cpu_launcher(self, cpu: Cpu) -> Launcher:
+        torch = self._torch
+        return openmp_launcher(cpu, torch._C.__file__, torch.get_num_threads) if sys.platform == "linux" else cpu
 
     def adopt(self, tensor: Any, like: Any) -> Any:
         return self._torch.from_dlpack(tensor)

@@ -100,12 +100,23 @@ class Archive:
         if records.checksum(text).encode() != self._member(records.MANIFEST_CHECKSUM, 256)[:64]:
             raise self._damaged(f"{records.MANIFEST}, for IREE {self.iree}, does not match its checksum")
         self._checksums: dict[str, str] = manifest["checksums"]
-        self.formulas = [*map(records.read_formula, manifest["formulas"])]
-        self._numbers = {records.formula_key(formula): number for number, formula in enumerate(self.formulas)}
+        # Fused formulas are long, so each is decoded when a call might need it.
+        self._operations = [(it["family"], it["op"]) for it in manifest["formulas"]]
+        self._formula = functools.cache(lambda number: records.read_formula(manifest["formulas"][number]))
         self.targets: list[Target] = []
         for name in manifest["targets"]:
             with contextlib.suppress(InvalidArgument):  # A later release may build for chips that this one lacks.
                 self.targets.append(parse_target(name))
+
+    @property
+    def formulas(self) -> list[Formula]:
+        with self._reading():
+            return [*map(self._formula, range(len(self._operations)))]
+
+    def _number_of(self, formula: Formula) -> int | None:
+        key = records.formula_key(formula)
+        kin = (number for number, it in enumerate(self._operations) if it == (formula.family, formula.op))
+        return next((number for number in kin if records.formula_key(self._formula(number)) == key), None)
 
     def _json(self, name: str) -> Any:
         with self._reading():
@@ -134,9 +145,9 @@ class Archive:
                 if len(listed) > records.MAX_KERNELS:
                     raise BundleError(f"{self.path} has {len(listed):,} kernels; the limit is {records.MAX_KERNELS:,}")
                 self._records[target] = listed
-            number = formula and self._numbers.get(records.formula_key(formula))
+            number = formula and self._number_of(formula)
             return [
-                records.read_kernel(record, self.formulas[record["formula"]])
+                records.read_kernel(record, self._formula(record["formula"]))
                 for record in self._records[target]
                 if formula is None or record["formula"] == number
             ]

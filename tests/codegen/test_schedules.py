@@ -100,6 +100,16 @@ def test_short_rows_end_anywhere_in_a_vector(op):
             assert outcome.status == "passed", (entry, outcome.message)
 
 
+@pytest.mark.parametrize("op", ["softmax", "argmax", "prelu_backward"])
+def test_long_columns_are_walked_in_stretches_on_a_cpu(op):
+    options = {"softmax": {"axis": 1, "out": "x"}, "argmax": {"axis": 1}, "prelu_backward": {"layout": "acb"}}[op]
+    shape = [2, 2053, 1031] if op == "prelu_backward" else [2, 1031, 2053]
+    case, _, geometry = planned({"op": op, "shape": shape, **options})
+    choice = opgen._operators._source.choose(case.planned()[0].problems[0], geometry, [parse_target("cpu")])
+    assert choice.kernel.schedule.mode == "split" and min(choice.spread) > 1
+    assert check_case(opgen._operators, case, "cpu").status == "passed"
+
+
 def test_f64_is_stored_whole_at_any_byte_offset(device):
     entry = {"op": "prelu", "shape": "10x17", "dtype": "f64", "out": {"byte_strides": "160x9"}}
     assert check_case(opgen._operators, Case.from_entry(entry), device).status == "passed"

@@ -15,6 +15,8 @@ LONG_ROW = 2**18
 RESIDENT_UNROLLS = (1, 2, 4, 8, 12)
 # Columns up to this length are kept on the stack from sweep to sweep.
 SHORT_COLUMN = 64
+# What is prefetched beside a longer stretch of a column leaves the cache before its turn comes.
+COLUMN_STRETCH = 512
 # Waking the thread pool takes as long as this many elements of light work.
 POOL_ELEMENTS = 2**18
 
@@ -48,7 +50,8 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
             return Schedule("resident", True, 1, width, SHORT_COLUMN)
         schedule = Schedule("stream", True, 1, width, 8 if _has_followers(formula) else 4 if formula.revisits else 2)
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
-        return schedule._replace(mode="split") if few and formula.can_split else schedule
+        outgrows_cache = length >= 2 * COLUMN_STRETCH and columns * length >= 2**21
+        return schedule._replace(mode="split") if (few or outgrows_cache) and formula.can_split else schedule
     one_line, one_input = len(geometry.swept) == 1, input_streams(formula, geometry) == 1
     # Combining a vector's lanes takes longer than gathering a tiny row. AVX-512's cheap masks lower the limit.
     tiny = length <= (10 if width >= 16 else 12) if formula.revisits else length <= 24
@@ -79,8 +82,11 @@ def cpu_spread(kernel: Kernel, geometry: Geometry) -> Spread:
         return Spread(max(1, share // row))
     if schedule.column:
         # Neighbouring columns share cache lines, so one workgroup takes them all for a short stretch.
-        team = min(16, kept_items(geometry, schedule))
-        return Spread(team, min(4096, ceil_div(row * team, GROUP_ELEMENTS if team > 1 else share)))
+        team = min(64, kept_items(geometry, schedule))
+        stretch = max(COLUMN_STRETCH, (GROUP_ELEMENTS if team > 1 else share) // (team * schedule.width))
+        # Before it writes outputs, each workgroup reads the partial results of all.
+        most = math.isqrt(geometry.length) // 4 if kernel.formula.revisits else 4096
+        return Spread(team, max(1, min(most, ceil_div(geometry.length, stretch))))
     if kernel.formula.reduces and len(geometry.swept) > 1 and geometry.rows > 1:
         return Spread(geometry.rows, max(1, min(geometry.length // 1024, 128)))
     splits = ceil_div(row, min(share, LONG_ROW // 2) if kernel.formula.revisits else share)

@@ -13,6 +13,7 @@ from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
+from .periodic_nest import PeriodicNest
 from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
@@ -70,7 +71,9 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
         return StashNest(kernel, target, program, stage)
     if kernel.schedule.interleaved:
         return InterleavedNest(kernel, target, program, stage)
-    on_gpu = StagedNest if kernel.schedule.mode == "staged" else FlatNest if kernel.schedule.flat else GpuNest
+    if kernel.schedule.flat:
+        return (FlatNest if target.is_gpu else PeriodicNest)(kernel, target, program, stage)
+    on_gpu = StagedNest if kernel.schedule.mode == "staged" else GpuNest
     return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
 
 

@@ -73,7 +73,8 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
     if not (mode in _modes(formula, target) or is_staged) or unroll not in range(1, MAX_HELD + 1):
         return False
     if not target.is_gpu:
-        is_plain = schedule == Schedule(mode, column, 1, width, unroll) and width in (8, 16, 32, 64)
+        plain = Schedule(mode, column, 1, width, unroll, flat=flat and not formula.reduces)
+        is_plain = schedule == plain and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
     return (
         column == geometry.column

@@ -76,6 +76,36 @@ def test_vectors_run_on_from_line_to_line_in_a_packed_map(gpu, dtype):
             check(case, geometry, choice, gpu)
 
 
+@pytest.mark.parametrize("dtype", ["f64", "bf16"])
+def test_a_cpu_repeats_short_lines_of_weights_across_spans_and_chunks(dtype):
+    for shape in ([2, 2], [171, 3], [40_001, 3], [5, 127], [999, 67], [33, 16]):
+        case, formula, geometry = planned({"op": "prelu", "shape": shape, "dtype": dtype, "offset": 3, "out": "x"})
+        default, *others = candidates(formula, geometry, parse_target("cpu:x86-64-v4"))
+        assert "periodic" in [it.lanes for it in default.kernel.accesses]
+        for choice in (default, *(it for it in others if it.kernel == default.kernel)):
+            check(case, geometry, choice._replace(target=parse_target("cpu")), "cpu")
+
+
+@pytest.mark.parametrize("shape", ["5x3x7", "3x513", "3x3x5x2"])
+def test_a_periodic_kernel_refuses_weights_that_do_not_repeat_within_a_span(shape):
+    (_, formula, geometry), target = planned({"op": "prelu", "shape": "100x3"}), parse_target("cpu")
+    kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
+    other = planned({"op": "prelu", "shape": shape})[2]
+    assert misfit(kernel._replace(swept_rank=3), other, target) == "w is not one short line that repeats"
+
+
+@pytest.mark.parametrize("count", [6, 7])
+def test_periodic_operands_of_any_type_and_number(count):
+    random = np.random.default_rng(0)
+    x, mask = random.integers(0, 256, (301, 5), np.uint8), np.array([True, False, True, True, False])
+    lines = random.integers(-9, 9, (count - 1, 10)).astype(np.float64)[:, ::-2]
+
+    def shifted(x, mask, *lines):
+        return np.where(mask, x + sum(lines[1:]), lines[0])
+
+    assert np.array_equal(opgen.fuse(shifted)(x, mask, *lines), shifted(x, mask, *lines))
+
+
 @pytest.mark.parametrize(
     "entry",
     [
@@ -95,7 +125,7 @@ def test_stores_in_lockstep(gpu, entry):
 def test_short_rows_end_anywhere_in_a_vector(op):
     in_place = {"softmax": {"out": "x"}, "log_softmax_backward": {"out": "y"}, "max": {}}[op]
     for length in [*range(1, 35), 63, 65, 95, 96, 97]:
-        for entry in ({"shape": [37, length]}, {"shape": [5, length], "strides": [2 * length + 1, 2]}):
+        for entry in ({"shape": [67, length]}, {"shape": [5, length], "strides": [2 * length + 1, 2]}):
             outcome = check_case(opgen._operators, Case.from_entry({"op": op, **entry, **in_place}), "cpu")
             assert outcome.status == "passed", (entry, outcome.message)
 

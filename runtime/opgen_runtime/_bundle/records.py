@@ -103,7 +103,10 @@ def write_schedule(schedule: Schedule) -> dict[str, Any]:
 
 def format_of(kernel: Kernel) -> int:
     """The oldest that can hold it."""
-    return 2 if kernel.formula.family == "fused" or write_schedule(kernel.schedule).keys() & NEWER_FIELDS else 1
+    is_newer = write_schedule(kernel.schedule).keys() & NEWER_FIELDS or "periodic" in (
+        it.lanes for it in kernel.accesses
+    )
+    return 2 if kernel.formula.family == "fused" or is_newer else 1
 
 
 def write_kernel(stored: Stored, formula: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import math
 from .._arrays import ceil_div
 from .._devices import Target
 from .geometry import Geometry
-from .kernel import Kernel, Schedule, is_adjacent, itemsize
+from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, misfit
 from .problems import Formula, Problem
 from .traffic import Spread, input_streams, kept_items, streams_of
 
@@ -17,6 +17,8 @@ RESIDENT_UNROLLS = (1, 2, 4, 8, 12)
 SHORT_COLUMN = 64
 # What is prefetched beside a longer stretch of a column leaves the cache before its turn comes.
 COLUMN_STRETCH = 512
+# The masked end of a longer line costs little.
+FLAT_LINE = 128
 # Waking the thread pool takes as long as this many elements of light work.
 POOL_ELEMENTS = 2**18
 
@@ -32,13 +34,21 @@ def _has_followers(formula: Formula) -> bool:
     return formula.family == "fused" and bool(formula.options[3])
 
 
+def _map_schedule(formula: Formula, geometry: Geometry, width: int, wide: int, target: Target) -> Schedule:
+    streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
+    if len(geometry.swept) == 2 and line < FLAT_LINE and line % (2 * width):
+        flat = Schedule("stream", False, 1, width, 2, flat=True)
+        if not misfit(kernel_for(formula, geometry, flat, target), geometry, target):
+            return flat
+    # Narrow types are short of instructions, and several registers a step share the packing.
+    narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)
+    return Schedule("stream", False, 1, wide if narrow and (line >= 1024 or line % wide == 0) else width, 2)
+
+
 def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
     width, wide, length = max(8, target.lanes), min(32, 4 * target.lanes), geometry.length
     if not formula.reduces:
-        # Narrow types are short of instructions, and several registers a step share the packing.
-        streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
-        narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)
-        return Schedule("stream", False, 1, wide if narrow and (line >= 1024 or line % wide == 0) else width, 2)
+        return _map_schedule(formula, geometry, width, wide, target)
     if formula.tallies:
         return Schedule("stream", False, 1, width, 2)
     is_short = formula.revisits and len(geometry.swept) == 1 and length <= SHORT_COLUMN
@@ -52,10 +62,10 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
         few = kept_items(geometry, schedule) < 16 and length * width > 4 * GROUP_ELEMENTS
         outgrows_cache = length >= 2 * COLUMN_STRETCH and columns * length >= 2**21
         return schedule._replace(mode="split") if (few or outgrows_cache) and formula.can_split else schedule
-    one_line, one_input = len(geometry.swept) == 1, input_streams(formula, geometry) == 1
+    one_line, inputs = len(geometry.swept) == 1, input_streams(formula, geometry)
     # Combining a vector's lanes takes longer than gathering a tiny row. AVX-512's cheap masks lower the limit.
-    tiny = length <= (10 if width >= 16 else 12) if formula.revisits else length <= 24
-    if one_line and one_input and tiny and geometry.kept[-1].extent >= 4 * width:
+    most_gathers = (10 if width >= 16 else 12) if formula.revisits else 24
+    if one_line and 0 < length * inputs <= most_gathers and geometry.kept[-1].extent >= 4 * width:
         return Schedule("resident", True, 1, width, SHORT_COLUMN) if is_short else Schedule("stream", True, 1, width, 2)
     # A resident row tests each vector's mask, which a loop of whole turns of AVX-512 is quicker without.
     has_whole_turns = width >= 16 and length % (4 * width) == 0
@@ -65,9 +75,9 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     # Rows that take turns in memory, as channels do, are walked together a stretch at a time.
     interleaved = len(geometry.swept) > 1 and not formula.revisits and length > 2 * GROUP_ELEMENTS
     # With AVX-512, a lone stream arrives from memory sooner in long turns.
-    likes_long_turns = formula.revisits or _has_followers(formula) or (one_input and width >= 16)
+    likes_long_turns = formula.revisits or _has_followers(formula) or (inputs == 1 and width >= 16)
     unroll = 8 if likes_long_turns and length >= 32 * width else 4
-    if unroll == 8 and one_line and one_input and (length >= 256 * width or length % (4 * wide) == 0):
+    if unroll == 8 and one_line and inputs == 1 and (length >= 256 * width or length % (4 * wide) == 0):
         # LLVM interleaves the registers of a wide vector, which hides the latency of long chains such as exp's.
         width, unroll = wide, 4
     return Schedule("split" if (few or interleaved) and formula.can_split else "stream", False, 1, width, unroll)

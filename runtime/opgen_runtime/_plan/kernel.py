@@ -14,6 +14,9 @@ NARROW_REACH = 2**31 - 2**20
 MAX_WIDTH = 16  # Of a GPU kernel's vectors.
 INTERLEAVING = 32
 CLUSTERS = (1, 2, 4, 8)
+# A CPU repeats a periodic operand for up to this many elements. Its stack has room for only a few such operands.
+PERIODIC_SPAN = 512
+MAX_PERIODIC = 6
 
 # resident: a row is loaded once and stays in registers; a CPU keeps short columns on its stack instead.
 # staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
@@ -28,7 +31,7 @@ class Schedule(NamedTuple):
     Each of `threads` handles `unroll` vectors of `width` elements at a time. Vectors lie across rows if
     `column` is set, and else within one. A `ragged` GPU kernel takes rows of any length and alignment
     and handles their ends element by element. In a `solo` one, each row has a single thread. A `flat`
-    one is a ragged map whose vectors run on from line to line, with other operands read lane by lane.
+    one is a map whose vectors run on from line to line; a GPU's is ragged, and reads other operands lane by lane.
     In a `lockstep` one a workgroup makes each store together, so that the cache joins the partly written
     sectors of neighbouring subgroups before it fetches the rest of them. The lanes of an `interleaved`
     kernel's vectors are `INTERLEAVING` columns apart, and need no alignment. A team has threads in each of the
@@ -49,15 +52,19 @@ class Schedule(NamedTuple):
     batches: int = 1
 
 
+Lanes = Literal["vector", "same", "strided", "periodic"]
+
+
 class Access(NamedTuple):
     """How a kernel addresses one operand.
 
     The elements of a vector are adjacent (`vector`), one and the same (`same`) or anywhere (`strided`).
+    In a CPU's flat kernel an operand may be the same in every line (`periodic`).
     A `uniform` operand does not change within a row. `blocks` lists (loop, block size), where swept
     loops are numbered ..., -2, -1 and kept ones ..., 2, 1.
     """
 
-    lanes: Literal["vector", "same", "strided"]
+    lanes: Lanes
     uniform: bool = False
     bytewise: bool = False
     blocks: tuple[tuple[int, int], ...] = ()
@@ -117,6 +124,16 @@ def is_flat(geometry: Geometry, operand: int) -> bool:
     )
 
 
+def is_periodic(formula: Formula, geometry: Geometry, operand: int) -> bool:
+    """Whether it is a plain input with one short line, which all lines of the row share."""
+    *outer, line = geometry.swept
+    is_plain = not (
+        geometry.bytewise[operand] or operand_blocks(geometry, operand) or operand in dict(geometry.lookups)
+    )
+    is_shared = line.extent <= PERIODIC_SPAN and not any(loop.strides[operand] for loop in outer)
+    return formula.slots[operand].role == "input" and is_plain and is_shared
+
+
 def is_dense(geometry: Geometry, operand: int) -> bool:
     """Whether rows follow each other without a gap."""
     (rows, *more), (row, *others) = geometry.kept, geometry.swept
@@ -169,6 +186,8 @@ def _misfit_of_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str 
         return "is not contiguous along the fastest axis"
     if access.lanes == "vector" and kernel.schedule.flat and not is_flat(geometry, operand):
         return "is not contiguous"
+    if access.lanes == "periodic" and not is_periodic(kernel.formula, geometry, operand):
+        return "is not one short line that repeats"
     return None
 
 
@@ -235,7 +254,12 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
             fits = geometry.length <= schedule.unroll * (1 if schedule.column else schedule.width)
         if not fits:
             return "the rows are too long"
-    return _misfit_of_vectors(kernel, geometry) if target.is_gpu else None
+    if target.is_gpu:
+        return _misfit_of_vectors(kernel, geometry)
+    lanes = [access.lanes for access in kernel.accesses]
+    if schedule.flat and ("strided" in lanes or not 0 < lanes.count("periodic") <= MAX_PERIODIC):
+        return "a flat kernel takes packed operands and a few periodic ones"
+    return None
 
 
 def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Kernel:
@@ -257,9 +281,10 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
     def access(n: int) -> Access:
         uniform = roles[n] == "result" or (geometry.length > 1 and is_uniform(geometry, n))
         if n in vectors and n not in unfit:
-            lanes: Literal["vector", "same", "strided"] = "vector"
+            lanes: Lanes = "vector"
         elif schedule.flat:
-            lanes = "same" if uniform else "strided"
+            repeats = not target.is_gpu and is_periodic(formula, geometry, n)
+            lanes = "same" if uniform else "periodic" if repeats else "strided"
         else:
             lanes = "strided" if inner.strides[n] or inner.jumps[n] else "same"
         if target.is_gpu and schedule.width == 1 and schedule.mode != "staged":

@@ -75,7 +75,8 @@ def strided_loops(kernel: Kernel, operand: int) -> list[int]:
     return [
         loop
         for loop in kernel.loop_numbers()
-        if (loop != inner or access.lanes == "strided") and (kernel.formula.reduces if loop > 0 else not access.uniform)
+        if (loop != inner or access.lanes in ("strided", "periodic"))
+        and (kernel.formula.reduces if loop > 0 else not access.uniform)
     ]
 
 

@@ -140,4 +140,6 @@ class Team:
 
             for_each_column(shared, place, total_of_cluster)
         mine = [(self._thread & tile - 1) + lane * pitch for lane in range(value.lanes)]
-        return shared.read(mine, builder.barrier()).reinterpret(value.type)
+        total = shared.read(mine, builder.barrier()).reinterpret(value.type)
+        builder.compute([total])  # Before the next exchange overwrites it.
+        return total

@@ -5,8 +5,9 @@ import itertools
 from opgen_runtime._arrays import ceil_div
 
 from .._lower import Value, accumulated, constant, minimum, pack, unpack
+from .gpu_memory import read_global
 from .gpu_nest import GpuNest
-from .nest import Item
+from .nest import Item, Place
 from .statements import Values
 
 
@@ -36,6 +37,12 @@ class TallyNest(GpuNest):
         self._move_to(minimum(turn + 1, self.parameter("band") - 1))
         count, slots = ceil_div(self.schedule.unroll, 2), self.parameter("slots")
         self.prefetch(self._items(self.member * 2, self.team * 2, slots, count, self.body_item))
+
+    def read(self, place: Place, item: Item) -> Value:
+        """NVIDIA's assembler moves a load of read-only data down past barriers, but leaves an ordinary one in place."""
+        if self._held and self.target.kind == "cuda":
+            return read_global(place, item.width, ".ca")
+        return super().read(place, item)
 
     def _load_now(self) -> None:
         """The compiler would move each load down to the pass that needs it, and then wait for it there."""

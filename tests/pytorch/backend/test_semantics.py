@@ -7,7 +7,7 @@ from compiling import CUDA, HOMES, compiled, device_of, on_gpu, telling_strides,
 from torch.nn import functional
 
 import opgen
-from opgen_runtime.torch._backend import padding, regions
+from opgen_runtime.torch._backend import padding, regions, staggering
 from opgen_runtime.torch._backend.aten import TRANSLATIONS
 
 everywhere = pytest.mark.parametrize("home", HOMES)
@@ -273,6 +273,29 @@ def test_padded_products_give_the_same(home, monkeypatch):
     torch.testing.assert_close(*outcomes, atol=0.05, rtol=0.02)
     assert [it.stride() for it in outcomes[0]] == [it.stride() for it in outcomes[1]]
     assert "addmm" in reports[0].fused  # Its padding.
+
+
+@on_kernels
+def test_a_staggered_product_fills_every_row_and_column(home):
+    for rows, columns in itertools.product((3, 8, 45), (5, *range(112, 121), 1001)):
+        left, right = (it.round().half() for it in randoms(home, (rows + 1, 16), (columns + 1, 16)))
+        found = staggering.staggered_product(left[1:], right[1:].T)
+        assert found.is_contiguous() and torch.equal(found.float(), left[1:].float() @ right[1:].float().T)
+
+
+@everywhere
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_returned_logits_are_staggered_and_not_copied(home, dynamic, monkeypatch):
+    monkeypatch.setattr(padding, "_LEAST_EXTENT", 4)
+    x, weights = (it.round().bfloat16().requires_grad_() for it in randoms(home, (3, 7, 8), (131, 8)))
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 1)
+    outcomes, (ours, reports) = [], compiled(lambda *it: functional.linear(*it), home)
+    for each in (ours, functional.linear):
+        y = each(x, weights)
+        outcomes.append([y, *torch.autograd.grad(y, (x, weights), y.detach().sign())])
+    torch.testing.assert_close(*outcomes, atol=0, rtol=0, check_stride=True)
+    assert ("staggered_mm", "a matrix product") in reports[0].left
 
 
 @everywhere

@@ -13,6 +13,7 @@ from .steps import fault, steps_of
 from .values import SYMBOLS, hint, hints, tensors_of, value_of
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_int_mm", "_scaled_mm", "_grouped_mm"}
+_PRODUCTS |= {"staggered_mm"}
 _NOT_TRANSLATED = "opgen has no translation"
 
 

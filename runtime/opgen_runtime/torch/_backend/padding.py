@@ -1,7 +1,7 @@
 """Padding large matrix products, whose fast kernels need rows that are a multiple of 16 bytes.
 
 A vocabulary of 50,257 makes them several times slower. The padding of a computed operand costs nothing, since its
-region writes it.
+region writes it. A result that the caller gets would need a copy to lose its padding, so it is staggered instead.
 """
 
 import functools
@@ -9,18 +9,18 @@ import functools
 import torch
 from torch.fx import Graph, Node
 
-from .rewrites import added
+from .rewrites import added, returned_nodes
+from .staggering import MULTIPLE
 from .values import identity, nominal, value_of
 
 aten = torch.ops.aten
 
-_MULTIPLE = 8
 # In a smaller product the copies cost more than they save.
 _LEAST_EXTENT = 512
 
 
 def _missing(extent: int | torch.SymInt) -> int:
-    return -extent % _MULTIPLE if type(extent) is int else 0
+    return -extent % MULTIPLE if type(extent) is int else 0
 
 
 def _is_transposition(node: Node) -> bool:
@@ -38,8 +38,16 @@ def _gains(node: Node) -> bool:
     return is_half and is_large and not node.kwargs and any(map(_is_misaligned, matrices))
 
 
+def _can_stagger(node: Node) -> bool:
+    """Only the result is misaligned, and any row of the left operand or column of the right one can come first."""
+    left, right = (value_of(it) for it in node.args[-2:])  # type: ignore[arg-type]
+    is_by_dots = identity((left.stride(1), right.stride(0))) == (1, 1)
+    return node.target is aten.mm.default and is_by_dots and not _missing(left.shape[1])
+
+
 def pad_products(graph: Graph) -> None:
     copies: dict[Node, Node] = {}
+    returned = returned_nodes(graph)
 
     def padded(operand: Node, user: Node) -> Node:
         amounts = [it for extent in reversed(value_of(operand).shape) for it in (0, _missing(extent))]
@@ -56,7 +64,11 @@ def pad_products(graph: Graph) -> None:
             node.target is aten.addmm.default
             and identity(value_of(node.args[0]).shape) == identity(value_of(node).shape[1:])  # type: ignore[arg-type]
         )
-        if is_product and _gains(node):
+        if not (is_product and _gains(node)):
+            continue
+        if node in returned and _can_stagger(node):
+            node.target = torch.ops.opgen.staggered_mm.default
+        else:
             add, (rows, columns) = functools.partial(added, graph, node), value_of(node).shape
             product = add(node.target, *(padded(it, node) for it in node.args))  # type: ignore[arg-type]
             if _missing(rows):

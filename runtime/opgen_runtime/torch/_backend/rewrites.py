@@ -26,7 +26,7 @@ def _may_alias(node: Node) -> bool:
     return node.target in VIEWS or schema is None or any(it.alias_info for it in schema.returns)
 
 
-def _returned(graph: Graph) -> set[Node]:
+def returned_nodes(graph: Graph) -> set[Node]:
     """The nodes whose memory the caller may get."""
     return set(postorder([graph.output_node()], lambda it: it.all_input_nodes if _may_alias(it) else ()))
 
@@ -39,7 +39,7 @@ def merge_repeats(graph: Graph) -> None:
     """Compute equal nodes once. torch's own pass would also merge some random draws."""
     if any(map(is_mutating, graph.nodes)):
         return
-    returned, first = _returned(graph), dict[str, Node]()
+    returned, first = returned_nodes(graph), dict[str, Node]()
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in TRANSLATIONS and node not in returned:
             # A checkpoint marks the nodes that it recomputes.
@@ -55,7 +55,7 @@ def _layout(node: Node) -> list[tuple]:
 
 def _drop_copies(graph: Graph) -> None:
     """Dropout in evaluation is one, as is joining keys to an empty cache."""
-    returned = _returned(graph)
+    returned = returned_nodes(graph)
     for node in list(graph.nodes):
         if node.target in _COPIES and node not in returned and not node.kwargs.get("pin_memory"):
             tensors = [it for it in node.all_input_nodes if _layout(it) == _layout(node)]

@@ -67,6 +67,8 @@ def _check(entry: dict[str, Any], options: argparse.Namespace) -> list[str]:
     for peer in others[len(engines) - 1 :]:
         if (distance := disagreement(expected, peer.call())) > PEER_TOLERANCE:
             print(f"    {peer.name} is {distance:.2g} away from opgen on {case.flags()}")
+    del ours, others, expected
+    torch.cuda.empty_cache()  # The other processes share the GPU.
     return faults
 
 
@@ -92,11 +94,15 @@ def main() -> int:
         faults = list(pool.map(_check, entries, [options] * len(entries)))
 
     engines, copier, onednn = _engines(options), _copier(options.device), options.onednn and OneDnn(options.onednn)
-    rows, kept = [], []
+
+    def field(entry: dict[str, Any]) -> list[Contender]:
+        """Made anew for each timing, since a GPU has no room for the inputs of all cases."""
+        return [*contenders(Case.from_entry(entry), options.device, engines, options.peers, onednn), copier]
+
+    rows = []
     for entry, found in zip(entries, faults):
         case = Case.from_entry(entry)
-        field = [*contenders(case, options.device, engines, options.peers, onednn), copier]
-        wall = wall_seconds(field, 0.05, settle=not device.is_gpu)
+        wall = wall_seconds(field(entry), 0.01 if kind == "cuda" else 0.05, settle=not device.is_gpu)
         rows.append({"case": entry, "bytes": floor_bytes(case, case.planned()[0]), "faults": found, "wall": wall})
         print(
             report.label(entry),
@@ -105,10 +111,9 @@ def main() -> int:
             sep=" | ",
             flush=True,
         )
-        kept += [field] * (kind == "cuda")
     # The profiler slows launches even after it has stopped, so it comes last.
-    for row, field in zip(rows, kept):
-        row["kernel"] = kernel_seconds(field)
+    for row in rows if kind == "cuda" else ():
+        row["kernel"] = kernel_seconds(field(row["case"]))
 
     about = {
         "device": device.model,

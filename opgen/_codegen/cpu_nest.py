@@ -135,10 +135,7 @@ class CpuNest(Nest):
         return self.builder.loop(begin, end, step, lambda it, done: turn([self._item(at(it), end - it)], done), carried)
 
     def sweeps(self, again: bool) -> list[Sweep]:
-        begin, end, row = self.index(0), self.parameter("slots"), self.row_item.at
-        if self.kernel.chunked:
-            begin = self.split * self.parameter("chunk")
-            end = minimum(begin + self.parameter("chunk"), end)
+        (begin, end), row = self._chunk(self.parameter("slots"), "chunk"), self.row_item.at
 
         def flat(turn: Turn, carried: Values) -> Values:
             return self._run(begin, end, lambda it: {**row, **self.coordinates(it, self.swept_loops)}, turn, carried)

@@ -166,12 +166,6 @@ class GpuNest(Nest):
         first, second = (rest, whole) if again else (whole, rest)
         return lambda turn, carried: second(turn, first(turn, carried))
 
-    def _chunk(self, total: Value, size: str) -> tuple[Value, Value]:
-        if not self.kernel.chunked:
-            return self.index(0), total
-        begin = self.split * self.parameter(size)
-        return begin, minimum(begin + self.parameter(size), total)
-
     def sweeps(self, again: bool) -> list[Sweep]:
         """A second sweep goes backwards, to find what it can still in cache."""
         slots, width = self.parameter("slots"), self.schedule.width

@@ -21,6 +21,7 @@ from .._lower import (
     combine,
     constant,
     identity,
+    minimum,
     narrow,
     parameter,
     select,
@@ -171,6 +172,13 @@ class Nest(abc.ABC):
             tiles = self.parameter("groups") // splits
             return group % tiles, group // tiles
         return group // splits, group % splits
+
+    def _chunk(self, total: Value, size: str) -> tuple[Value, Value]:
+        """Where this workgroup's part of `total` slots begins and ends. `size` names the parameter with its length."""
+        if not self.kernel.chunked:
+            return self.index(0), total
+        begin = self.split * self.parameter(size)
+        return begin, minimum(begin + self.parameter(size), total)
 
     def coordinates(self, number: Value, loops: Sequence[int], fastest: Value | None = None) -> dict[int, Value]:
         """Split a number over loops given from the slowest on. `fastest` overrides the last one's extent."""

@@ -38,8 +38,8 @@ class PeriodicNest(CpuNest):
         return widen(Value("load_whole", place, bits_type(dtype), lanes=item.width), dtype)
 
     def sweeps(self, again: bool) -> list[Sweep]:
-        begin, slots = self.split * self.parameter("chunk"), self.parameter("slots")
-        end = minimum(begin + self.parameter("chunk"), slots)
+        slots = self.parameter("slots")
+        begin, end = self._chunk(slots, "chunk")
         span = self.index(PERIODIC_SPAN) // self.extent(-1) * self.extent(-1)
 
         def by_spans(turn: Turn, carried: Values) -> Values:

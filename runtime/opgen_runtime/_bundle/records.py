@@ -103,10 +103,9 @@ def write_schedule(schedule: Schedule) -> dict[str, Any]:
 
 def format_of(kernel: Kernel) -> int:
     """The oldest that can hold it."""
-    is_newer = write_schedule(kernel.schedule).keys() & NEWER_FIELDS or "periodic" in (
-        it.lanes for it in kernel.accesses
-    )
-    return 2 if kernel.formula.family == "fused" or is_newer else 1
+    has_newer_fields = write_schedule(kernel.schedule).keys() & NEWER_FIELDS
+    is_periodic = any(access.lanes == "periodic" for access in kernel.accesses)
+    return 2 if kernel.formula.family == "fused" or has_newer_fields or is_periodic else 1
 
 
 def write_kernel(stored: Stored, formula: int) -> dict[str, Any]:

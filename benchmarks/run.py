@@ -58,6 +58,7 @@ def _engines(options: argparse.Namespace) -> dict[str, Any]:
 
 def _check(entry: dict[str, Any], options: argparse.Namespace) -> list[str]:
     """Verify opgen against its reference, and each peer against opgen. Leaves everyone's caches warm."""
+    torch.cuda.empty_cache()  # Of the last case, since the other processes share the GPU.
     case, engines = Case.from_entry(entry), _engines(options)
     with recycling():
         outcomes = {name: check_case(engine, case, options.device) for name, engine in engines.items()}
@@ -67,8 +68,6 @@ def _check(entry: dict[str, Any], options: argparse.Namespace) -> list[str]:
     for peer in others[len(engines) - 1 :]:
         if (distance := disagreement(expected, peer.call())) > PEER_TOLERANCE:
             print(f"    {peer.name} is {distance:.2g} away from opgen on {case.flags()}")
-    del ours, others, expected
-    torch.cuda.empty_cache()  # The other processes share the GPU.
     return faults
 
 

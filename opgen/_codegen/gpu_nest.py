@@ -9,6 +9,7 @@ from opgen_runtime._plan import Kernel
 
 from .._lower import (
     Kind,
+    Masks,
     Operand,
     Pass,
     Program,
@@ -32,6 +33,8 @@ Locate = Callable[[Value, Value], Item]
 
 
 class GpuNest(Nest):
+    repeats_elements = True
+
     def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
         super().__init__(kernel, target, program, stage, program.index_type)
         threads = self.schedule.threads
@@ -229,15 +232,22 @@ class GpuNest(Nest):
         # A term that is the same in every lane still counts once for each.
         return [pack(unpack(it) * (item.width // it.lanes)) for it in super().evaluate(values, item, state)]
 
-    def _fold_team(self, this: Pass, states: Sequence[State], masks: Sequence[Value | None]) -> State:
-        """Fields that are combined alike share one exchange."""
+    def fields_across_team(self, kind: Kind, fields: Values) -> list[Value]:
+        """Fields share an exchange if they can. Else a later field's terms would stay in registers until its turn."""
+        if len(fields) == 1 or len({it.type for it in fields}) > 1 or not self.exchange.has_room_for(fields):
+            return super().fields_across_team(kind, fields)
+        totals = iter(unpack(self.across_team(kind, pack([lane for it in fields for lane in unpack(it)]))))
+        return [pack([next(totals) for _ in range(it.lanes)]) for it in fields]
+
+    def _fold_team(self, this: Pass, states: Sequence[State], masks: Masks) -> State:
+        """The fields of several reducers share exchanges too."""
         kinds = this.reducer.field_kinds(states[0])
         if self.schedule.column or not kinds or not self._reduces_often:
             return super()._fold_team(this, states, masks)
         fields = list(this.reducer.fold(states, self._within_thread(masks)))
         for kind, type in dict.fromkeys((kind, it.type) for kind, it in zip(kinds, fields)):
             alike = [n for n, it in enumerate(fields) if (kinds[n], it.type) == (kind, type)]
-            for n, total in zip(alike, unpack(self.across_team(kind, pack([fields[n] for n in alike])))):
+            for n, total in zip(alike, self.fields_across_team(kind, [fields[n] for n in alike])):
                 fields[n] = total
         return fields
 

@@ -13,6 +13,8 @@ from .statements import Builder, Values
 _PADDING = 8
 # Reading all their parts is quicker than shuffling one each.
 _FEW_SUBGROUPS = 8
+# Half of the least workgroup memory that a GPU has.
+_JOINT_BYTES = 16 * 1024
 
 
 def shuffle(value: Value, distance: Value, subgroup: int) -> Value:
@@ -38,6 +40,12 @@ class Team:
         self._thread_bits, self._subgroup_bits = schedule.threads.bit_length() - 1, target.lanes.bit_length() - 1
         self._tile_bits = self._thread_bits - bits
         self.exchanges = 0
+
+    def has_room_for(self, fields: Values) -> bool:
+        """Whether they fit in one exchange. Across columns, every thread needs a place for each of their lanes."""
+        schedule = self._schedule
+        size = schedule.threads * sum(it.lanes * it.bits // 8 for it in fields)
+        return not schedule.column or (size <= _JOINT_BYTES and schedule.cluster == 1 and not self._unrolled)
 
     def total(self, kind: Kind, value: Value) -> Value:
         schedule = self._schedule

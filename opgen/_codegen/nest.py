@@ -10,6 +10,7 @@ from opgen_runtime._plan import FIELD_BYTES, WRITTEN, Kernel, inverted_loops, lo
 
 from .._lower import (
     Kind,
+    Masks,
     Operand,
     Over,
     Pass,
@@ -78,6 +79,9 @@ def both(first: Value | None, second: Value | None) -> Value | None:
 
 class Nest(abc.ABC):
     """Builds one dispatch. A subclass says how threads, vectors and memory work on its kind of device."""
+
+    # Whether an item that is not valid holds other elements of its row, which cannot change an extreme.
+    repeats_elements = False
 
     def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage, index_type: str) -> None:
         self.kernel, self.schedule, self.target = kernel, kernel.schedule, target
@@ -322,26 +326,29 @@ class Nest(abc.ABC):
             self.store_all(self.program.early_outputs, items, known)
         return [this.reducer.lift(self.evaluate(this.terms, item, known)) for item in items]
 
-    def _within_thread(self, masks: Sequence[Value | None]) -> Over:
-        def over(kind: Kind, values: Sequence[Value]) -> Value:
+    def _within_thread(self, masks: Masks) -> Over:
+        def reduced(kind: Kind, values: Sequence[Value]) -> Value:
             partials = [self.within_item(kind, value) for value in values]
-            masked = [
-                it if mask is None else select(mask, it, identity(kind, it.type)) for it, mask in zip(partials, masks)
-            ]
-            return combine(kind, masked)
+            if kind not in ("add", "mul") and self.repeats_elements:
+                return combine(kind, partials)
+            pairs = zip(partials, masks)
+            return combine(kind, [it if on is None else select(on, it, identity(kind, it.type)) for it, on in pairs])
 
-        return over
+        return lambda kind, *fields: [reduced(kind, values) for values in fields]
 
-    def _fold_team(self, this: Pass, states: Sequence[State], masks: Sequence[Value | None]) -> State:
+    def fields_across_team(self, kind: Kind, fields: Values) -> list[Value]:
+        return [self.across_team(kind, field) for field in fields]
+
+    def _fold_team(self, this: Pass, states: Sequence[State], masks: Masks) -> State:
         within = self._within_thread(masks)
-        return this.reducer.fold(states, lambda kind, values: self.across_team(kind, within(kind, values)))
+        return this.reducer.fold(states, lambda kind, *fields: self.fields_across_team(kind, within(kind, *fields)))
 
     def _reduce(self, this: Pass, known: State) -> State:
         """`known` is what the earlier passes gave."""
         reducer = this.reducer
 
         def turn(items: Sequence[Item], running: Values) -> Values:
-            masks = [item.valid for item in items]
+            masks = [None if reducer.is_idempotent and self.repeats_elements else item.valid for item in items]
             return reducer.step(running, self._states(this, items, known), masks, self._within_thread(masks))
 
         start = [self.running(it) for it in reducer.start(reducer.lift(this.terms), self.target)]

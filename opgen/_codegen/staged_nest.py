@@ -15,6 +15,8 @@ _IN_TILE = 0
 
 
 class StagedNest(GpuNest):
+    repeats_elements = False
+
     def build(self) -> None:
         slots, width, threads = self.kernel.formula.slots, self.schedule.width, self.schedule.threads
         staged = [

@@ -4,7 +4,7 @@ from .elements import bits_type, converted_without_f16c, float8_chip, narrow, na
 from .maths import expand
 from .maths.strict import after
 from .program import Pass, Program, leaves
-from .reducers import Kind, Over, Reducer, State, accumulated, combine, identity
+from .reducers import Kind, Masks, Over, Reducer, State, accumulated, combine, identity
 from .values import (
     Operand,
     Value,
@@ -27,6 +27,7 @@ from .values import (
 __all__ = [
     "Kind",
     "Operand",
+    "Masks",
     "Over",
     "Pass",
     "Program",

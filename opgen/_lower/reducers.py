@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 from opgen_runtime._devices import Target
 
@@ -15,10 +15,13 @@ from .values import Value, bit_width, call, constant, is_nan, maximum, minimum, 
 State = Sequence[Value]
 # `min` and `max` may lose a NaN; `least` and `greatest` keep it.
 Kind = Literal["add", "mul", "min", "max", "least", "greatest"]
-# Combines one value for each of some states. How far that reaches (a thread, a team) is the schedule's affair.
-Over = Callable[[Kind, Sequence[Value]], Value]
-# Which of those states count; None means yes.
+# Which of some states count; None means yes.
 Masks = Sequence[Value | None]
+
+
+class Over(Protocol):
+    def __call__(self, kind: Kind, *fields: Sequence[Value]) -> list[Value]:
+        """Combine each field over some states. How far that reaches (a thread, a team) is the schedule's affair."""
 
 
 def identity(kind: Kind, type: str) -> Value:
@@ -66,6 +69,8 @@ class Reducer(abc.ABC):
     prefers_steps = False
     # Whether steps must meet a row's elements from first to last.
     needs_order = False
+    # Whether an element may count twice.
+    is_idempotent = False
 
     def field_kinds(self, model: State) -> list[Kind] | None:
         """How each field is combined, if that is all that folding does."""
@@ -106,7 +111,7 @@ class Plain(Reducer):
     """Each term under one kind of combination. Terms are 32 or 64 bits wide."""
 
     def __init__(self, kind: Kind = "add") -> None:
-        self.kind = kind
+        self.kind, self.is_idempotent = kind, kind not in ("add", "mul")
 
     def field_kinds(self, model: State) -> list[Kind] | None:
         return [self.kind] * len(model)
@@ -118,7 +123,7 @@ class Plain(Reducer):
         return terms
 
     def fold(self, states: Sequence[State], over: Over) -> State:
-        return [over(self.kind, column) for column in zip(*states)]
+        return over(self.kind, *zip(*states))
 
     def start(self, model: State, target: Target) -> State:
         return [identity(self.kind, it.type) for it in model for _ in range(1 + self._compensates(model))]
@@ -156,12 +161,12 @@ class ExpSum(Reducer):
         shifts = [state[0] - exp_origin(top) for state in states]
         totals = [state[1] * call("exp_nonpositive", shift) for state, shift in zip(states, shifts)]
         if not self.below:
-            return [over("add", totals)]
+            return over("add", totals)
         belows = [select(shift < 0, total, state[2]) for state, shift, total in zip(states, shifts, totals)]
-        return [over("add", totals), over("add", belows)]
+        return over("add", totals, belows)
 
     def fold(self, states: Sequence[State], over: Over) -> State:
-        top = over(self.kind, [state[0] for state in states])
+        (top,) = over(self.kind, [state[0] for state in states])
         return [top, *self._sums(top, states, over)]
 
     def start(self, model: State, target: Target) -> State:
@@ -169,7 +174,7 @@ class ExpSum(Reducer):
 
     def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
         old_top, total, lost, *below = running
-        top = combine(self.kind, [over(self.kind, [state[0] for state in states]), old_top])
+        top = combine(self.kind, [*over(self.kind, [state[0] for state in states]), old_top])
         shift = old_top - exp_origin(top)
         # On slowly rising data, multiplying by a rounded exp(shift) would repeat one error every turn.
         power, excess = exp_parts(shift)
@@ -203,9 +208,9 @@ class Moments(Reducer):
         return total if is_one else call("opaque", total * call("reciprocal", maximum(count, 1)))
 
     def fold(self, states: Sequence[State], over: Over) -> State:
-        count, total = (over("add", [state[field] for state in states]) for field in (0, 1))
+        count, total = over("add", *([state[field] for state in states] for field in (0, 1)))
         gaps = [call("opaque", self._mean(*state[:2]) - self._mean(count, total)) for state in states]
-        return [count, total, over("add", [call("fma", it[0] * gap, gap, it[2]) for it, gap in zip(states, gaps)])]
+        return [count, total, *over("add", [call("fma", it[0] * gap, gap, it[2]) for it, gap in zip(states, gaps)])]
 
     def start(self, model: State, target: Target) -> State:
         return [constant(0, model[0].type)] * 5
@@ -269,14 +274,20 @@ class Extreme(Reducer):
     that the values may have any.
     """
 
-    prefers_steps = needs_order = True
+    prefers_steps = needs_order = is_idempotent = True
 
     def __init__(self, largest: bool, subnormals: bool = True) -> None:
         self.kind: Kind = "max" if largest else "min"
         self.subnormals = subnormals
+        self._may_reverse_tests = True
 
     def _beats(self, challenger: Value, holder: Value) -> Value:
         return challenger > holder if self.kind == "max" else challenger < holder
+
+    def _beats_or_is_nan(self, challenger: Value, holder: Value) -> Value:
+        if self._may_reverse_tests:
+            return self._beats(challenger, holder) | is_nan(challenger)
+        return ~(challenger <= holder if self.kind == "max" else holder <= challenger)
 
     def _key(self, value: Value) -> Value:
         """An integer in the value's order, equal for both zeros, and unbeatable for NaN."""
@@ -293,16 +304,17 @@ class Extreme(Reducer):
 
     def fold(self, states: Sequence[State], over: Over) -> State:
         keys, model = [self._key(value) for value, _ in states], states[0][0]
-        best = over(self.kind, keys)
+        (best,) = over(self.kind, keys)
         # The sign rides in the position's lowest bit, since the key has lost that of a zero.
         signs = [(value.reinterpret(best.type) < 0).to(position.type) for value, position in states]
         tags = [select(key.eq(best), state[1] * 2 + sign, -1) for key, state, sign in zip(keys, states, signs)]
-        tag = over("min", tags)
+        (tag,) = over("min", tags)
         if not model.is_float:
             return [best, tag >> 1]
         return [(abs(best) | tag.to(best.type) << model.bits - 1).reinterpret(model.type), tag >> 1]
 
     def start(self, model: State, target: Target) -> State:
+        self._may_reverse_tests = target.kind == "vulkan"  # Its drivers may take "not below" for "above".
         # If nothing beats the starting value then the whole row equals it, and position 0 is right.
         worst = identity(self.kind, model[0].type)
         keyed = worst.is_float and self.subnormals and target.kind not in ("cuda", "rocm")
@@ -316,7 +328,7 @@ class Extreme(Reducer):
                 if len(running) == 3:
                     wins = self._beats(challenger[2], running[2])
                 elif value.is_float:
-                    wins = (self._beats(value, running[0]) | is_nan(value) | is_nan(running[0])) & ~is_nan(running[0])
+                    wins = self._beats_or_is_nan(value, running[0]) & ~is_nan(running[0])
                 else:
                     wins = self._beats(value, running[0])
                 wins = wins if mask is None else wins & mask

@@ -106,8 +106,10 @@ class Statement:
                     terms.append(digit if stride == unit else digit * (stride // unit))
         return combine("add", terms or [constant(0, self.index_type)])
 
-    def _over(self, kind: Kind, values: Sequence[Value]) -> Value:
-        (term,) = values
+    def _over(self, kind: Kind, *fields: Sequence[Value]) -> list[Value]:
+        return [self._reduced(kind, term) for (term,) in fields]
+
+    def _reduced(self, kind: Kind, term: Value) -> Value:
         if not self.swept:
             return term
         self.reductions.append(Reduction(kind, term, self._problem.formula.family == "scan"))

@@ -4,6 +4,7 @@ import math
 
 from opgen_runtime._devices import Target
 
+from ..elements import ptx
 from ..values import Value, call, constant, is_nan, select
 from .basics import Format, clamp, hardware, has_sign, magnitude_bits, normalized_bits, polynomial, power_of_two, scale
 
@@ -16,6 +17,7 @@ __all__ = [
     "log1p",
     "log1p_near_zero",
     "log2",
+    "log_of_exp_sum",
     "logaddexp",
     "sigmoid",
     "softplus",
@@ -158,6 +160,16 @@ def log1p(target: Target | None, x: Value) -> Value:
     whole = call("opaque", x + 1)
     (k, f), near = split_log(whole), (x > -0.5) & (x < 1)
     return select(x.eq(0), x, _join_log(whole, select(near, 0, k), select(near, x, f)))
+
+
+def log_of_exp_sum(target: Target | None, total: Value, below: Value) -> Value:
+    """From the sums of `ExpSum`. A total near 1 has one maximum in it, and has lost the last bits of the rest."""
+    if target is not None and target.kind == "cuda" and total.type == "f32":
+        # The instruction's error is absolute below 2, but from here on that is under 3 epsilons of the result.
+        is_near = (total > 0.5) & (total < 1.9)
+        rough = ptx("lg2.approx.ftz.f32 $0, $1;", "=f,f", "f32", total)
+        return select(is_near, call("log1p_near_zero", below), call("product", rough, constant(math.log(2), "f32")))
+    return call("log1p", select((total > 0.5) & (total < 1.5), below, total - 1))
 
 
 def sigmoid(target: Target | None, x: Value) -> Value:

@@ -41,8 +41,7 @@ def softmax(program: Program) -> None:
 def log_softmax(program: Program) -> None:
     x = program.load("x")
     shifted, _, (total, below) = _exponentials(program, x, below=True)
-    one_maximum = (total > 0.5) & (total < 1.5)
-    _store_forward(program, call("opaque", shifted) - call("log1p", select(one_maximum, below, total - 1)))
+    _store_forward(program, call("opaque", shifted) - call("log_of_exp_sum", total, below))
 
 
 def softmax_backward(program: Program) -> None:

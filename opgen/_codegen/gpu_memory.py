@@ -123,11 +123,17 @@ class Shared:
     def read(self, addresses: Sequence[Value], after: Value) -> Value:
         return pack([_load(self._memory, address, self.type, after=(after,)) for address in addresses])
 
+    def byte_address(self, address: Value) -> Value:
+        return Value("pointer", (self._memory,), "u64").to("u32") + address * DTYPES[self.type].itemsize
+
     def read_from(self, rank: Value, addresses: Sequence[Value], after: Value) -> Value:
         """From the array of the cluster's workgroup of that rank."""
-        type, start = bits_type(self.type), Value("pointer", (self._memory,), "u64").to("u32")
-        places = (start + address * DTYPES[type].itemsize for address in addresses)
-        return pack([Value("cluster_load", (it, rank, after), type) for it in places]).reinterpret(self.type)
+        loads = [Value("cluster_load", (self.byte_address(it), rank, after), bits_type(self.type)) for it in addresses]
+        return pack(loads).reinterpret(self.type)
+
+    def read_sent(self, addresses: Sequence[Value], after: Value) -> Value:
+        """What other workgroups have written, which the compiler cannot know of."""
+        return pack([Value("shared_load", (self.byte_address(it), after), self.type) for it in addresses])
 
     def write(self, addresses: Sequence[Value], value: Value) -> None:
         for address, element in zip(addresses, unpack(value), strict=True):

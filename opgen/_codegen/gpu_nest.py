@@ -2,8 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
+from opgen_runtime._arrays import ceil_div
 from opgen_runtime._devices import Target
 from opgen_runtime._plan import Kernel
 
@@ -18,6 +20,7 @@ from .._lower import (
     call,
     combine,
     constant,
+    leaves,
     minimum,
     pack,
     select,
@@ -54,7 +57,11 @@ class GpuNest(Nest):
         if (cluster := self.schedule.cluster) > 1:
             self.member += self.tile % cluster * self.team
             self.tile, self.team = self.tile // cluster, self.team * cluster
+        self._reads_across_cluster = cluster > 1 and self.schedule.column
         self.row_exists: Value | None = None
+        # How many items a thread holds of a row in registers.
+        self.share = self.schedule.unroll
+        self._fetched: object = None
         self._reduces_often = kernel.formula.family == "fused" or kernel.formula.tallies
         self.exchange = Team(self.builder, self.schedule, target, self.thread, self.team_bits, self._reduces_often)
         # Only the first of several sweeps reads memory, so too few loads would be in flight.
@@ -62,7 +69,24 @@ class GpuNest(Nest):
         self._fetches_ahead = self._reduces_often and is_swept_again and target.kind == "cuda"
 
     def build(self) -> None:
-        self.compute_at((self.tile << self.tile_bits.to(self.index_type)) + self.tile_row)
+        schedule, row = self.schedule, (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row
+        # Where a thread holds many narrow items or whole columns, and the arithmetic is known to be short.
+        is_plain = self.kernel.formula.family == "softmax" and self.target.kind == "cuda" and schedule.cluster == 1
+        if is_plain and self.in_registers and schedule.column and (schedule.solo or schedule.width <= 2):
+            shares = [ceil_div(schedule.unroll * quarters, 4) for quarters in (2, 3)[not schedule.solo :]]
+            self.with_fitting_share(shares, self.index(1), 1, lambda zero: self.compute_at(row + zero))
+        else:
+            self.compute_at(row)
+
+    def with_fitting_share(
+        self, shares: Sequence[int], end: Value, step: Operand, body: Callable[[Value], None]
+    ) -> None:
+        """A loop with code for each of several shares of a row, since a thread's empty places cost as much as any."""
+        slots, most = self.parameter("slots"), self.schedule.unroll
+        for fewer, self.share in itertools.pairwise([0, *sorted({it for it in shares if it < most}), most]):
+            suits = (slots > self.team * fewer) & (slots <= self.team * self.share)
+            self._fetched, self.exchange.exchanges = None, 0
+            self.builder.loop(0, select(suits, end, 0), step, lambda counter, _: body(counter))
 
     def compute_at(self, row: Value) -> None:
         rows = self.parameter("rows")
@@ -70,7 +94,7 @@ class GpuNest(Nest):
         self.row, self.row_exists = (minimum(row, rows - 1), row < rows if self.kernel.formula.reduces else None)
         self.row_item = Item(self.row_coordinates(self.row), self.row_width)
         self.compute_row()
-        if self.schedule.cluster > 1:  # A workgroup's memory must last until the others have read it.
+        if self._reads_across_cluster:  # A workgroup's memory must last until the others have read it.
             self.builder.effect("cluster_wait")
 
     @property
@@ -116,7 +140,7 @@ class GpuNest(Nest):
         return [item(minimum(slot, end - 1), slot < end) for slot in slots]
 
     def resident_items(self) -> list[Item]:
-        items = self._items(self.member, self.team, self.parameter("slots"), self.schedule.unroll, self.body_item)
+        items = self._items(self.member, self.team, self.parameter("slots"), self.share, self.body_item)
         if self.schedule.ragged:
             items += self._items(self.member, self.team, self.index(2 * self.schedule.width), 1, self.edge_item)
         return items
@@ -146,6 +170,37 @@ class GpuNest(Nest):
     def vector_inputs(self) -> list[int]:
         pairs = enumerate(zip(self.kernel.formula.slots, self.kernel.accesses))
         return [n for n, (slot, access) in pairs if slot.role == "input" and access.lanes == "vector"]
+
+    def _loaded_words(self, values: Values, items: Sequence[Item]) -> Iterator[Value]:
+        """One of each load that the values make from an input that moves along the row."""
+        for operand, item in itertools.product(sorted({it.attr for it in leaves(values) if it.op == "element"}), items):
+            access, is_input = self.kernel.accesses[operand], self.kernel.formula.slots[operand].role == "input"
+            if is_input and not access.uniform and (access.lanes == "vector" or item.width == 1):
+                place = self.places(operand, item)[0]
+                for bits in unpack(self.read(place, item))[: None if place.lanes == "strided" else 1]:
+                    yield (bits.args[0] if bits.op == "convert" else bits).to("u32")
+
+    def fetch(self, values: Values, items: Sequence[Item]) -> None:
+        """NVIDIA's compilers save registers by moving each load down to its use, which leaves too few in flight.
+
+        So a test that depends on all of them comes first. It never holds. On Vulkan it does not help a loop.
+        """
+        formula, is_resident = self.kernel.formula, self.schedule.mode == "resident"
+        helps = self.target.is_nvidia if is_resident else self.target.kind == "cuda" and not self.in_registers
+        batch = self if is_resident else items
+        if not (helps and values and (len(items) > 1 or formula.tallies)) or self._fetched is batch:
+            return
+        self._fetched = batch
+        # Other rows' later passes mostly read weights, which the cache has and the registers have no room for.
+        if is_resident and (formula.family == "softmax" or formula.tallies):
+            values = [*(it for this in self.program.passes for it in this.terms), *self.program.stores.values()]
+        if len(words := list(self._loaded_words(values, items))) < 2:
+            return
+        zero = call("hidden_zero", functools.reduce(operator.and_, words))
+        if self.target.kind == "cuda":
+            self.builder.effect("exit_unless_zero", zero)
+        else:
+            self.builder.when(zero.ne(0), lambda: self.builder.effect("barrier"))
 
     def prefetch(self, items: Sequence[Item]) -> None:
         """Into CUDA's L2 cache. One request brings the next vector too."""
@@ -256,7 +311,7 @@ class GpuNest(Nest):
 
     def _reduce(self, this: Pass, known: State) -> State:
         state = super()._reduce(this, known)
-        if self.schedule.cluster > 1 and this is self.program.passes[-1]:
+        if self._reads_across_cluster and this is self.program.passes[-1]:
             self.builder.compute(state)
             self.builder.effect("cluster_arrive")
         return state

@@ -6,6 +6,7 @@ from opgen_runtime._devices import Target
 from opgen_runtime._plan import Schedule
 
 from .._lower import Kind, Operand, Value, combine, constant, elementwise, identity, maximum, minimum, select
+from .gpu_mailbox import Mailbox
 from .gpu_memory import Shared
 from .statements import Builder, Values
 
@@ -40,6 +41,8 @@ class Team:
         self._thread_bits, self._subgroup_bits = schedule.threads.bit_length() - 1, target.lanes.bit_length() - 1
         self._tile_bits = self._thread_bits - bits
         self.exchanges = 0
+        shares_rows = schedule.cluster > 1 and not schedule.column
+        self._mailbox = Mailbox(builder, thread, schedule.cluster) if shares_rows else None
 
     def has_room_for(self, fields: Values) -> bool:
         """Whether they fit in one exchange. Across columns, every thread needs a place for each of their lanes."""
@@ -100,12 +103,10 @@ class Team:
         return self._builder.when(is_part, lambda: [by_shuffles(self._builder.mark())], [total])[0]
 
     def _across_cluster_of_row(self, kind: Kind, value: Value) -> Value:
-        """The team is a whole workgroup."""
-        cluster, fields = self._schedule.cluster, [constant(field, "u32") for field in range(value.lanes)]
-        shared = Shared(self._builder, f"cluster{self.exchanges}", value.type, value.lanes)
-        self._builder.when(self._thread.eq(0), lambda: shared.write(fields, value))
-        total = shared.read_from(self._thread & cluster - 1, fields, self._builder.barrier("cluster_barrier"))
-        for bit in range(cluster.bit_length() - 1):
+        """The team is a whole workgroup, and sends its total to each other one."""
+        assert self._mailbox is not None
+        total = self._mailbox.exchange(value)
+        for bit in range(self._schedule.cluster.bit_length() - 1):
             total = combine(kind, [total, shuffle(total, constant(1 << bit, "u32"), self._target.lanes)])
         return total
 

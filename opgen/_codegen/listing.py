@@ -10,7 +10,7 @@ import numpy as np
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
 
-from .._lower import Value, bit_width, broadcast, call, converted_without_f16c, expand, postorder
+from .._lower import Value, bit_width, broadcast, call, converted_without_f16c, expand, obeys_no_contraction, postorder
 from .statements import Effect, Loop, Statement, When
 
 # For floats, signed and unsigned integers.
@@ -35,6 +35,7 @@ _ARITHMETIC = {
     "fma": ("math.fma",),
     "spirv_exp2": ("spirv.GL.Exp2",),
 }
+_UNCONTRACTED = {"add": "FAdd", "sub": "FSub", "mul": "FMul", "fma": "GL.Fma"}
 _COMPARISONS = {
     "lt": ("arith.cmpf olt", "arith.cmpi slt", "arith.cmpi ult"),
     "le": ("arith.cmpf ole", "arith.cmpi sle", "arith.cmpi ule"),
@@ -104,8 +105,10 @@ def _conversion(source: Value, target: Value) -> str:
     return "arith.trunci" if target.bits < source.bits else "arith.extsi" if source.is_signed else "arith.extui"
 
 
-def _spelling(value: Value) -> tuple[str, Any]:
+def _spelling(value: Value, target: Target | None) -> tuple[str, Any]:
     """The macro that prints a value, and its attribute."""
+    if value.op in _UNCONTRACTED and obeys_no_contraction(target, value):
+        return "uncontracted", _UNCONTRACTED[value.op]
     if value.op in _ARITHMETIC:
         return "arithmetic", _ARITHMETIC[value.op][_family(value)]
     if value.op in _COMPARISONS:
@@ -166,7 +169,7 @@ class Listing:
         if value.op in ("lt", "le") and value.args[0].is_float and may_be_vulkan and value.attr is None:
             # NVIDIA's driver turns `a < b ? a : b` into a minimum, which loses a NaN.
             args, hidden = list(value.args), int(value.args[0].op == "constant")
-            args[hidden] = call("opaque", args[hidden])
+            args[hidden] = call("hidden", args[hidden])
             return Value(value.op, tuple(args), "bool", "hidden", value.lanes)
         if (
             value.op == "sub"
@@ -189,7 +192,7 @@ class Listing:
             else:
                 depth = max([arg.depth for arg in args], default=0)
                 self._seen[key] = self._fresh(value, depth, "c" if value.op == "constant" else "v")
-                macro, attr = _spelling(value)
+                macro, attr = _spelling(value, self._target)
                 self._blocks[depth].append(Operation(macro, args, [self._seen[key]], attr))
         return self._seen[key]
 

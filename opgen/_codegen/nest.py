@@ -294,8 +294,12 @@ class Nest(abc.ABC):
 
         return substitute(values, replace)
 
+    def fetch(self, values: Values, items: Sequence[Item]) -> None:  # noqa: B027
+        """A chance to start all the loads that the values need, before any is waited for."""
+
     def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
         """All loads come before the first store, so that they are in flight together."""
+        self.fetch(list(stores.values()), items)
         computed = [self.evaluate(list(stores.values()), item, state) for item in items]
         self.builder.compute([value for values in computed for value in values])
         self.store_computed(list(stores), items, computed)
@@ -322,8 +326,9 @@ class Nest(abc.ABC):
                 ]
                 for item in items
             ]
-        if this is self.program.passes[-1]:
-            self.store_all(self.program.early_outputs, items, known)
+        early = self.program.early_outputs if this is self.program.passes[-1] else {}
+        self.fetch([*this.terms, *early.values()], items)
+        self.store_all(early, items, known)
         return [this.reducer.lift(self.evaluate(this.terms, item, known)) for item in items]
 
     def _within_thread(self, masks: Masks) -> Over:
@@ -358,6 +363,13 @@ class Nest(abc.ABC):
                 return self._fold_team(this, self._states(this, items, known), [item.valid for item in items])
             assert not self.schedule.ragged, "steps must meet positions in order"
             states = [reducer.finish(turn(items, start))]
+        elif self.stage == "finish" and reducer.needs_order and self.schedule.ragged:
+            # A line's ends are summed up apart from its middle, so the partial results are not in order.
+            def fold(items: Sequence[Item], so_far: Values) -> Values:
+                within = self._within_thread([None, *(item.valid for item in items)])
+                return reducer.fold([so_far, *self._states(this, items, known)], within)
+
+            states = [self.sweep_of_partials()(fold, reducer.finish(start))]
         else:
             is_last = this is self.program.passes[-1] and not self.program.late_outputs
             again = bool(known) and is_last and not reducer.needs_order

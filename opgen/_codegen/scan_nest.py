@@ -41,7 +41,7 @@ class _Scan(Nest):
         return self.advanced(running, self._reduce(self.sum, ())[0]) if self.stage == "finish" else running
 
     def advanced(self, running: Values, total: Value) -> Values:
-        return self.sum.reducer.step(running, [[total]], [None], lambda kind, values: values[0])
+        return self.sum.reducer.step(running, [[total]], [None], lambda kind, *fields: [total])
 
     def store_prefixes(self, items: Sequence[Item], prefixes: Values, running: Values) -> None:
         (earlier,), stores = self.sum.reducer.finish(running), self.program.late_outputs

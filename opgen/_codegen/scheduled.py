@@ -13,6 +13,7 @@ from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
+from .occupancy import groups_per_multiprocessor
 from .periodic_nest import PeriodicNest
 from .render import render
 from .scan_nest import CpuScan, GpuScan
@@ -22,6 +23,7 @@ from .tally_nest import TallyNest
 from .top_k_nest import CpuTopK, GpuTopK
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
+_CLUSTER_CHIP = ("sm_90", "ptx81")
 
 
 class Dispatch(NamedTuple):
@@ -69,20 +71,13 @@ def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nes
         return TallyNest(kernel, target, program, stage)
     if not target.is_gpu and StashNest.suits(kernel, program):
         return StashNest(kernel, target, program, stage)
+    if kernel.schedule.mode == "staged":
+        return StagedNest(kernel, target, program, stage)
     if kernel.schedule.interleaved:
         return InterleavedNest(kernel, target, program, stage)
     if kernel.schedule.flat:
         return (FlatNest if target.is_gpu else PeriodicNest)(kernel, target, program, stage)
-    on_gpu = StagedNest if kernel.schedule.mode == "staged" else GpuNest
-    return (on_gpu if target.is_gpu else CpuNest)(kernel, target, program, stage)
-
-
-def _groups_per_multiprocessor(kernel: Kernel, target: Target) -> int | None:
-    """How many workgroups NVIDIA's assembler must leave registers for, where it would take a few too many."""
-    schedule = kernel.schedule
-    if target.kind == "cuda" and kernel.formula.tallies and schedule.mode == "resident" and schedule.threads == 256:
-        return 2 if schedule.unroll * schedule.width <= 16 else None
-    return None
+    return (GpuNest if target.is_gpu else CpuNest)(kernel, target, program, stage)
 
 
 def scheduled_form(kernel: Kernel, target: Target) -> str:
@@ -111,8 +106,8 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         target=target,
         device=_DEVICES[target.kind],
         schedule=schedule,
-        chip=float8_chip(target) if stores_float8 or schedule.cluster > 1 else None,
-        groups_per_multiprocessor=_groups_per_multiprocessor(kernel, target),
+        chip=_CLUSTER_CHIP if schedule.cluster > 1 else float8_chip(target) if stores_float8 else None,
+        groups_per_multiprocessor=groups_per_multiprocessor(kernel) if target.kind == "cuda" else None,
         dispatches=dispatches,
         bindings=bindings + [False] * (table is not None),
         words=[] if table else parameters.words,

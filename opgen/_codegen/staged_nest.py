@@ -3,12 +3,12 @@
 import functools
 
 from opgen_runtime._arrays import ceil_div
+from opgen_runtime._plan import STAGED_UNROLLS
 
-from .._lower import Value, bits_type, maximum, minimum, narrow, widen
+from .._lower import Value, bits_type, maximum, minimum, narrow, select, widen
 from .gpu_memory import Shared, read_global, write_global
 from .gpu_nest import GpuNest
-from .nest import Buffer, Item, Place
-from .statements import Values
+from .nest import Buffer, Item, Place, both
 
 # The coordinate that is no loop's.
 _IN_TILE = 0
@@ -22,10 +22,11 @@ class StagedNest(GpuNest):
         staged = [
             n for n, it in enumerate(self.kernel.accesses) if it.lanes == "vector" and slots[n].role != "position"
         ]
-        turns = ceil_div(self.schedule.batches * self.schedule.unroll, width)
+        turns = self.schedule.loads or ceil_div(self.schedule.unroll, width)
         batch = (1 << self.tile_bits).to(self.index_type)
-        first_row = self.tile * self.schedule.batches * batch
-        rows = minimum(self.parameter("rows") - first_row, self.schedule.batches * batch)
+        most = self.parameter("tile_rows") if self.schedule.loads else batch
+        first_row = self.tile * most
+        rows = minimum(self.parameter("rows") - first_row, most)
         self._start, self._count = first_row * self.extent(-1), rows * self.extent(-1)
         self._positions = [(self.thread.to(self.index_type) + turn * threads) * width for turn in range(turns)]
 
@@ -40,14 +41,15 @@ class StagedNest(GpuNest):
         self._copy_in([n for n in staged if slots[n].role == "input"])
         self._filled = self.builder.barrier()
 
-        def compute_batch(first: Value, _: Values = ()) -> None:
+        def compute_batch(first: Value) -> None:
             self._row_in_tile = first + self.tile_row
-            self.compute_at(first_row + self._row_in_tile)
+            row = first_row + self._row_in_tile
+            if self.schedule.interleaved:  # The tile may end within a batch.
+                row = select(self._row_in_tile < rows, row, self.parameter("rows"))
+                self._row_in_tile = minimum(self._row_in_tile, rows - 1)
+            self.compute_at(row)
 
-        if self.schedule.batches == 1:
-            compute_batch(self.index(0))
-        else:
-            self.builder.loop(0, rows, batch, compute_batch)
+        self.with_fitting_share(STAGED_UNROLLS, rows, batch, compute_batch)
         if outputs := [n for n in staged if slots[n].role == "output"]:
             computed = self.builder.barrier()
             for operand in outputs:
@@ -81,12 +83,19 @@ class StagedNest(GpuNest):
 
     def resident_items(self) -> list[Item]:
         """A thread takes neighbours, at constant offsets. In a tile it may read past its row."""
-        length, unroll = self.extent(-1), self.schedule.unroll
-        first = self.member * unroll
-        start, left = self._row_in_tile * length + first, maximum(length, first) - first
+        length, first = self.extent(-1), self.member * self.share
+        positions = [minimum(first + place, length - 1) for place in range(self.share)]
+        if self.schedule.interleaved:
+            at, columns = self.coordinates(self._row_in_tile, [2, 1]), self.extent(1)
+            start = at[2] * (length * columns) + at[1]
+            addresses = [start + position * columns for position in positions]
+        else:
+            start = self._row_in_tile * length + first
+            addresses = [start + place for place in range(self.share)]
+        left = maximum(length, first) - first
         return [
-            Item({**self.row_item.at, -1: minimum(first + place, length - 1), _IN_TILE: start + place}, 1, left > place)
-            for place in range(unroll)
+            Item({**self.row_item.at, -1: position, _IN_TILE: address}, 1, left > place)
+            for place, (position, address) in enumerate(zip(positions, addresses))
         ]
 
     def load(self, operand: int, item: Item) -> Value:
@@ -101,4 +110,5 @@ class StagedNest(GpuNest):
             super().store(operand, item, value)
             return
         bits = narrow(value, self.kernel.formula.slots[operand].dtype, self.target)
-        self.builder.when(item.valid, lambda: self._tiles[operand].write([item.at[_IN_TILE]], bits))
+        valid = both(self.row_exists, item.valid) if self.schedule.interleaved else item.valid
+        self.builder.when(valid, lambda: self._tiles[operand].write([item.at[_IN_TILE]], bits))

@@ -1,10 +1,8 @@
 """Sums down the columns on a GPU, beside a row's own reductions: each team takes a band of rows, one after another."""
 
-import itertools
-
 from opgen_runtime._arrays import ceil_div
 
-from .._lower import Value, accumulated, constant, minimum, pack, unpack
+from .._lower import Value, accumulated, constant, minimum, pack
 from .gpu_memory import read_global
 from .gpu_nest import GpuNest
 from .nest import Item, Place
@@ -44,19 +42,12 @@ class TallyNest(GpuNest):
             return read_global(place, item.width, ".ca")
         return super().read(place, item)
 
-    def _load_now(self) -> None:
-        """The compiler would move each load down to the pass that needs it, and then wait for it there."""
-        for operand, item in itertools.product(self.vector_inputs(), self.resident_items()):
-            self.builder.effect("needed", unpack(self.read(self.places(operand, item)[0], item))[0].to("u32"))
-
     def _one_row(self, turn: Value, totals: Values) -> Values:
         if self._held and self.target.kind == "cuda":
             self._fetch_ahead(turn)
         self.turn = turn
         self._terms: dict[int, list[Value]] = {operand: [] for operand in self._held}
         self._move_to(turn)
-        if self._held and self.target.kind == "cuda":
-            self._load_now()
         self.compute_row()
         # The next row must not overwrite an exchange that a slower subgroup still reads.
         if self.exchange.exchanges < 2:

@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
+from opgen_runtime._arrays import ceil_div
 from opgen_runtime._devices import Target
 from opgen_runtime._launch import Choice
 from opgen_runtime._plan import (
     ACCESS_BYTES,
     CLUSTERS,
     MAX_TURNS,
-    STAGED_UNROLLS,
     Formula,
     Geometry,
     Kernel,
@@ -45,18 +45,20 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     threads = {min(count, target.max_threads) for count in _THREADS}
     if not formula.revisits or is_staged:
         threads = {count for count in threads if count <= 256}
-    unrolls = {default.unroll, *(STAGED_UNROLLS if is_staged else _UNROLLS)}
+    unrolls = {default.unroll, *(() if is_staged else _UNROLLS)}
     if default.mode == "resident" and default.column and not target.is_gpu:
         unrolls.remove(default.unroll)  # There it is a length, and no loop is unrolled so far.
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
         if not target.is_gpu or unroll * default.width <= MAX_HELD or is_staged:
-            plain = default._replace(mode=mode, threads=count, unroll=unroll)
+            plain = default._replace(mode=mode, threads=count, unroll=unroll, cluster=1)
             yield plain
             if _may_cluster(formula, plain, target) and count >= 256 and unroll >= 4:
                 yield plain._replace(cluster=CLUSTERS[-1])
     if is_staged:
-        yield from (default._replace(batches=it) for it in (1, 2, 4, 8) if it * default.unroll <= MAX_HELD // 2)
+        yield from (
+            default._replace(loads=it) for it in range(2, default.loads, 2) if it * default.width >= default.unroll
+        )
     if target.is_gpu and default.column and default.width <= 2 and formula.family != "scan":
         yield default._replace(width=4, unroll=min(8, default.unroll), interleaved=True, lockstep=False)
 
@@ -68,7 +70,7 @@ def _may_cluster(formula: Formula, schedule: Schedule, target: Target) -> bool:
 
 def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> bool:
     """Whether its fields have values that kernels are made for, and that go together."""
-    mode, column, threads, width, unroll, ragged, solo, flat, lockstep, interleaved, cluster, batches = schedule
+    mode, column, threads, width, unroll, ragged, solo, flat, lockstep, interleaved, cluster, loads = schedule
     is_staged = mode == "staged" and target.is_gpu and formula.reduces and not column and not ragged
     if not (mode in _modes(formula, target) or is_staged) or unroll not in range(1, MAX_HELD + 1):
         return False
@@ -77,15 +79,15 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         is_plain = schedule == plain and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
     return (
-        column == geometry.column
+        (column or (is_staged and interleaved)) == geometry.column
         and threads in {min(count, target.max_threads) for count in _THREADS}
         and width in (1, 2, 4, 8, 16)
-        and (interleaved or width * widest_element(formula, geometry) <= ACCESS_BYTES)
+        and ((interleaved and column) or width * widest_element(formula, geometry) <= ACCESS_BYTES)
         and (not ragged or (width > 1 and not column))
         and (not flat or (ragged and not formula.reduces))
-        and (column or not (solo or lockstep or interleaved))
+        and (column or not (solo or lockstep or (interleaved and not loads)))
         and cluster in (CLUSTERS if _may_cluster(formula, schedule, target) else [1])
-        and batches in (range(1, 9) if is_staged else [1])
+        and (not loads or (is_staged and loads in range(ceil_div(unroll, width), 9)))
     )
 
 

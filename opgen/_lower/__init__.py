@@ -2,6 +2,7 @@
 
 from .elements import bits_type, converted_without_f16c, float8_chip, narrow, narrow_word, value_type, widen
 from .maths import expand
+from .maths.basics import obeys_no_contraction
 from .maths.strict import after
 from .program import Pass, Program, leaves
 from .reducers import Kind, Masks, Over, Reducer, State, accumulated, combine, identity
@@ -26,8 +27,8 @@ from .values import (
 
 __all__ = [
     "Kind",
-    "Operand",
     "Masks",
+    "Operand",
     "Over",
     "Pass",
     "Program",
@@ -52,6 +53,7 @@ __all__ = [
     "minimum",
     "narrow",
     "narrow_word",
+    "obeys_no_contraction",
     "pack",
     "parameter",
     "postorder",

@@ -142,8 +142,14 @@ def float8_chip(target: Target) -> tuple[str, str] | None:
 
 def _e4m3_pair(low: Value, high: Value) -> Value:
     """The instruction saturates, so what would round past the largest number becomes NaN first."""
-    pair = (select(abs(it) <= 464.125, it, np.nan) for it in (low, high))
-    halves = ptx("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", "u32", *pair)
+    halves = ptx("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", "u32", low, high)
+    # 128 |x| + 6112 overflows just where |x| is over 464, and only infinity times zero changes a sum.
+    factor, addend, zero = (constant(int(np.float16(it).view("u2")) * 0x10001, "u32") for it in (128, 6112, -0.0))
+    fma, magnitudes = (
+        ("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", "u32"),
+        ptx("abs.f16x2 $0, $1;", "=r,r", "u32", halves),
+    )
+    halves = ptx(*fma, ptx(*fma, magnitudes, factor, addend), zero, halves)
     return ptx("cvt.rn.satfinite.e4m3x2.f16x2 $0, $1;", "=h,r", "u16", halves)
 
 

@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from opgen_runtime._devices import Target
@@ -53,10 +53,12 @@ def combine(kind: Kind, values: Sequence[Value]) -> Value:
         return values[0]
     if kind == "add" and len(values) <= 4 and all(map(_is_product, values)):
         return functools.reduce(accumulated, values)
+    if kind in ("least", "greatest"):
+        return call(kind, *values)
     left, right = combine(kind, values[: len(values) // 2]), combine(kind, values[len(values) // 2 :])
     if kind in ("add", "mul"):
         return left + right if kind == "add" else left * right
-    return minimum(left, right) if kind == "min" else maximum(left, right) if kind == "max" else call(kind, left, right)
+    return minimum(left, right) if kind == "min" else maximum(left, right)
 
 
 class Reducer(abc.ABC):

@@ -1,11 +1,15 @@
 """The GPU schedules that only large calls get by default, forced onto small ones."""
 
+import numpy as np
 import pytest
 from test_schedules import check, planned
 
+import opgen
+from opgen._tune.tuner import Forcing
 from opgen_runtime._devices import get_device
 from opgen_runtime._launch import Choice
-from opgen_runtime._plan import Schedule, Spread, kernel_for, misfit
+from opgen_runtime._ops import Operators
+from opgen_runtime._plan import Schedule, Spread, kernel_for, misfit, parameters
 
 COLUMNS = {"axis": 1, "out": "x"}
 
@@ -39,13 +43,70 @@ def test_interleaved_channels_keep_their_weights(gpu):
     check_with(gpu, entry, Schedule("split", True, 64, 4, 4, interleaved=True), 2, 3)
 
 
+@pytest.fixture
+def full_tiles(monkeypatch):
+    """A staged workgroup takes as many rows as fit, as it does in a large call."""
+    monkeypatch.setattr(parameters, "GPU_THREADS", 1)
+
+
 @pytest.mark.parametrize(
     "entry", [{"op": "softmax", "dtype": "bf16", "out": "x"}, {"op": "min"}], ids=lambda it: it["op"]
 )
-def test_batches_of_staged_rows_end_anywhere_in_a_tile(gpu, entry):
-    schedule = Schedule("staged", False, 64, 8 if "dtype" in entry else 4, 3, batches=4)
-    for rows, length, team in ((2, 2, 1), (255, 3, 1), (257, 2, 1), (600, 3, 1), (131, 5, 2), (70, 11, 4)):
+def test_staged_rows_end_anywhere_in_a_tile(gpu, entry, full_tiles):
+    schedule = Schedule("staged", False, 64, 8 if "dtype" in entry else 4, 7, loads=4)
+    for rows, length, team in (
+        (2, 2, 1),
+        (1025, 2, 1),
+        (1300, 3, 1),
+        (700, 4, 1),
+        (500, 7, 1),
+        (300, 9, 2),
+        (99, 23, 4),
+    ):
         check_with(gpu, entry | {"shape": [rows, length]}, schedule, team)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [{"op": "softmax", "dtype": "f16", **COLUMNS}, {"op": "log_softmax_backward", "axis": 1}],
+    ids=lambda it: it["op"],
+)
+def test_staged_columns_end_anywhere_in_a_tile(gpu, entry, full_tiles):
+    schedule = Schedule("staged", False, 64, 8 if "dtype" in entry else 4, 7, interleaved=True, loads=4)
+    for shape, team in (([2, 2, 2], 1), ([500, 3, 3], 1), ([90, 7, 5], 1), ([45, 9, 14], 2), ([9, 28, 7], 4)):
+        check_with(gpu, entry | {"shape": shape}, schedule, team)
+
+
+@pytest.mark.parametrize(("unroll", "solo"), [(4, True), (24, True), (16, False)])
+def test_resident_columns_fill_any_part_of_a_thread(gpu, unroll, solo):
+    schedule, team = Schedule("resident", True, 64, 2, unroll, solo=solo), 1 if solo else 2
+    for length in sorted({max(2, team * unroll * quarters // 4 + more) for quarters in (2, 3) for more in (0, 1)}):
+        check_with(gpu, {"op": "log_softmax", "dtype": "f16", "shape": [3, length, 50], **COLUMNS}, schedule, team)
+
+
+@pytest.mark.parametrize(("team", "splits"), [(1, 5), (64, 100)])
+def test_the_end_of_a_split_ragged_row_does_not_win_a_tie(gpu, team, splits):
+    length, target = 4 * team * splits + 3, get_device(gpu).targets[0]
+    _, formula, geometry = planned({"op": "argmax", "shape": [splits, length]})
+    kernel = kernel_for(formula, geometry, Schedule("split", False, 64, 4, 1, ragged=True), target)
+    operators = Operators(Forcing(opgen._operators._source, geometry, Choice(kernel, Spread(team, splits), target)))
+    # Each row has its first maximum in another chunk.
+    x, first = np.zeros((splits, length), np.float32), np.arange(splits) * 4 * team + 3
+    x[np.arange(splits), first] = x[:, -1] = 1
+    assert operators.argmax(opgen.asarray(x, gpu), axis=1).numpy().tolist() == first.tolist()
+
+
+def five_passes(x):
+    for _ in range(2):
+        x = x - x.max(-1, keepdims=True)
+        x = x / x.min(-1, keepdims=True)
+    return x / x.sum(-1, keepdims=True)
+
+
+def test_a_cluster_exchanges_values_many_times(gpu):
+    for slots in (700, 1024):
+        entry = {"op": "fuse", "function": f"{__name__}:five_passes", "shape": [300, 4 * slots]}
+        check_with(gpu, entry, Schedule("resident", False, 128, 4, 2, cluster=4), 128)
 
 
 @pytest.mark.parametrize("cluster", [2, 8])

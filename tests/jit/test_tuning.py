@@ -93,7 +93,7 @@ def test_an_edited_schedule_is_not_believed(tuning_file):
         {"solo": True},
         {"flat": True},
         {"cluster": 3},
-        {"batches": 2},
+        {"loads": 2},
         {"x": 1},
     ],
     ids=str,

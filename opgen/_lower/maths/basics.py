@@ -8,7 +8,7 @@ from opgen_runtime._devices import Target
 from ..elements import ptx
 from ..values import Value, call, constant, elementwise, parameter, select
 
-__all__ = ["copysign", "fma", "opaque", "reciprocal"]
+__all__ = ["copysign", "fma", "hidden", "opaque", "reciprocal"]
 
 
 class Format(NamedTuple):
@@ -28,7 +28,8 @@ def hardware(target: Target | None, value: Value, instruction: str, intrinsic: s
     if target is None or value.type != "f32":
         return None
     if target.arch == "nvidia" and intrinsic == "exp2":  # Vulkan promises less, but this driver uses CUDA's.
-        return call("opaque", elementwise("spirv_exp2", (value,), "f32"))
+        power = elementwise("spirv_exp2", (value,), "f32")
+        return power if obeys_no_contraction(target, value) else call("opaque", power)
     if target.kind == "cuda":
         return ptx(f"{instruction}.approx.ftz.f32 $0, $1;", "=f,f", "f32", value)
     if target.kind == "rocm":
@@ -43,16 +44,31 @@ def fma(target: Target | None, a: Value, b: Value, c: Value) -> Value:
     return elementwise("fma", (a, b, c), a.type)
 
 
-_HIDING = ("opaque", "product", "quotient", "quick_quotient", "quotient_by", "quick_quotient_by")
+_QUOTIENTS = ("quotient", "quick_quotient")
+_HIDING = (*_QUOTIENTS, "opaque", "product", "quotient_by", "quick_quotient_by")
 
 
-def opaque(target: Target | None, value: Value) -> Value:
-    """The value, hidden from Vulkan's drivers, which would otherwise simplify `(a + b) - a` to `b`."""
-    # Hiding it twice would cancel.
-    if (target is not None and target.kind != "vulkan") or (value.op == "call" and value.attr in _HIDING):
+def obeys_no_contraction(target: Target | None, value: Value) -> bool:
+    """Whether arithmetic of its type is marked as not to be rearranged, for a Vulkan driver that is known to obey."""
+    return target is not None and target.arch == "nvidia" and value.type == "f32"
+
+
+def hidden(target: Target | None, value: Value) -> Value:
+    """The value, of which a compiler then knows nothing."""
+    if (value.op, value.attr) == ("call", "opaque"):  # Hiding it twice would cancel.
+        return hidden(target, value.args[0])
+    if value.op == "call" and value.attr in (_QUOTIENTS if obeys_no_contraction(target, value) else _HIDING):
         return value
     bits = f"u{value.bits}"
     return (value.reinterpret(bits) ^ parameter("zero", bits)).reinterpret(value.type)
+
+
+def opaque(target: Target | None, value: Value) -> Value:
+    """The value, safe from Vulkan's drivers, which would otherwise simplify `(a + b) - a` to `b`."""
+    if (target is not None and target.kind != "vulkan") or (value.op == "call" and value.attr in _HIDING):
+        return value
+    is_arithmetic = value.op in ("add", "sub", "mul") or (value.op, value.attr) == ("call", "fma")
+    return value if is_arithmetic and obeys_no_contraction(target, value) else hidden(target, value)
 
 
 def reciprocal(target: Target | None, value: Value) -> Value:

@@ -8,6 +8,7 @@ from opgen_runtime._devices import Target
 
 from ..elements import ptx
 from ..values import Value, call, constant, elementwise, parameter, select
+from .basics import obeys_no_contraction
 
 __all__ = [
     "add_scaled",
@@ -40,7 +41,7 @@ def hidden_zero(target: Target | None, bits: Value) -> Value:
 
 def product(target: Target | None, a: Value, b: Value) -> Value:
     """Never fused with a sum, which would make `a * a - a * a` differ from 0."""
-    if target is None:
+    if target is None or obeys_no_contraction(target, a):
         return call("opaque", a * b)
     if target.kind == "cuda":
         return ptx(f"mul.rn.{a.type} $0, $1, $2;", "=f,f,f" if a.type == "f32" else "=d,d,d", a.type, a, b)
@@ -70,12 +71,17 @@ def add_scaled(
     return select(adds, call("opaque", call("fma", cotangent, slope, total)), total)
 
 
+def _moderated(a: Value, b: Value) -> tuple[Value, Value]:
+    """With the same quotient, and a divisor whose inverse is normal."""
+    scale = select(abs(b) > 2.0**100, constant(2.0**-32, a.type), 1)
+    return call("opaque", a * scale), call("opaque", b * scale)
+
+
 def quotient(target: Target | None, a: Value, b: Value) -> Value:
     """Vulkan promises 2.5 ulp, and only for a moderate divisor. One correction makes `6 / 3` exact."""
     if target is None or target.kind != "vulkan" or target.arch == "llvmpipe" or a.type != "f32":
         return call("opaque", a / b)
-    scale = select(abs(b) > 2.0**100, constant(2.0**-32, a.type), 1)
-    a, b = call("opaque", a * scale), call("opaque", b * scale)
+    a, b = _moderated(a, b)
     rough = call("opaque", a / b)
     correction = call("opaque", call("fma", -rough, b, a)) / b
     return call("opaque", select((abs(correction) < abs(rough)), rough + correction, rough))
@@ -85,6 +91,8 @@ def quick_quotient(target: Target | None, a: Value, b: Value) -> Value:
     """Within 2 ulp over the whole range, and on CUDA free of branches."""
     if target is not None and target.kind == "cuda" and a.type == "f32":
         return ptx("div.full.f32 $0, $1, $2;", "=f,f,f", "f32", a, b)
+    if target is not None and target.arch == "nvidia" and a.type == "f32":
+        return call("opaque", operator.truediv(*_moderated(a, b)))
     return call("quotient", a, b)
 
 
@@ -108,7 +116,8 @@ def quotient_by(target: Target | None, a: Value, b: Value) -> Value:
 
     Up to AVX2, dividing is as quick.
     """
-    if target is None or a.type != "f32" or target.kind == "vulkan" or target.arch in ("x86-64-v2", "x86-64-v3"):
+    may_split_fma = target is None or (target.kind == "vulkan" and not obeys_no_contraction(target, a))
+    if may_split_fma or a.type != "f32" or (target and target.arch in ("x86-64-v2", "x86-64-v3")):
         return call("quotient", a, b)
     scale, scaled, inverse = _scaled_inverse(b)
     rough = call("product", a, inverse)

@@ -55,7 +55,7 @@ def schedule_text(kernel: Kernel) -> str:
         "lockstep": schedule.lockstep,
         "interleaved": schedule.interleaved,
         f"clusters of {schedule.cluster}": schedule.cluster > 1,
-        f"{schedule.batches} batches": schedule.batches > 1,
+        f"{schedule.loads} loads": schedule.loads > 0,
         "any strides": all(access.lanes == "strided" for access in kernel.accesses),
         "blocked": any(access.blocks for access in kernel.accesses),
         "64-bit": kernel.wide,

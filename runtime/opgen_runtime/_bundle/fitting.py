@@ -30,10 +30,10 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
     score = 0.9 * _ratio(have.width, want.width) ** 0.3 * _ratio(have.unroll, want.unroll) ** 0.1
     score *= _ratio(have.threads, want.threads) ** 0.1 * 0.7**gathers * 0.9**rereads * 0.95**loops
     score *= 0.9 ** ((have.ragged > want.ragged) + (have.flat != want.flat) + (kernel.wide > wanted.wide))
-    score *= 0.7 ** (have.interleaved > want.interleaved) * _ratio(have.batches, want.batches) ** 0.2
+    score *= 0.7 ** (have.interleaved > want.interleaved)
     score *= _ratio(have.cluster, want.cluster) ** (0.6 if have.cluster > want.cluster else 0.15)
     if have.solo != want.solo:
         score *= 0.2 if have.solo else 0.9
     if have.mode != want.mode:
         score *= 0.05 if want.mode == "split" else 0.6 if have.mode == "split" else 0.8
-    return score * (1 if have.column == want.column else 0.2)
+    return score * (1 if (have.column or have.interleaved) == (want.column or want.interleaved) else 0.2)

@@ -8,7 +8,7 @@ from .._arrays import DTYPES, View
 from .._plan import POSITION, Access, Binding, Formula, Kernel, Problem, Schedule, Slot, Spread
 
 FORMAT = 2  # The newest.
-NEWER_FIELDS = ("interleaved", "cluster", "batches")
+NEWER_FIELDS = ("interleaved", "cluster", "loads")
 MAX_KERNELS = 50_000
 MAX_JSON_BYTES = 32 << 20
 MAX_MODULE_BYTES = 64 << 20

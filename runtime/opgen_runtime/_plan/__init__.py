@@ -3,7 +3,6 @@
 from .cpu_rules import is_worth_the_pool
 from .expansion import graph_operation
 from .geometry import Geometry, geometry_of
-from .gpu_rules import STAGED_UNROLLS
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
 from .groups import STRATEGIES
 from .kernel import (
@@ -11,6 +10,7 @@ from .kernel import (
     INTERLEAVING,
     NARROW_REACH,
     PERIODIC_SPAN,
+    STAGED_UNROLLS,
     Access,
     Kernel,
     Mode,

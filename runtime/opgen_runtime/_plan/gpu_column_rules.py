@@ -6,17 +6,26 @@ An operator may have thirty kernels in all, so there are few kinds of vector, an
 from .._arrays import DTYPES
 from .._devices import Target
 from .geometry import Geometry
-from .gpu_spread import ACCESS_BYTES, caching_team, looping_team, narrowest_tile, power_of_two, split_if_few
-from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, phase
+from .gpu_spread import (
+    ACCESS_BYTES,
+    GPU_THREADS,
+    TILE_BYTES,
+    looping_team,
+    power_of_two,
+    split_if_few,
+    tile_threads,
+    widest_element,
+)
+from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, itemsize, phase
 from .problems import Formula
-from .traffic import input_streams, kept_items, streams_of
+from .traffic import input_bytes, input_streams, kept_items, stores_outputs, streams_of
 
 # The elements that a thread holds at once: of one input, and of all.
 _HELD, _HELD_IN_ALL = 32, 64
 # A team exchanges a value for each of its threads' columns through workgroup memory.
 _EXCHANGE_BYTES = 32 * 1024
-# Fewer workgroups of 1,024 threads leave much of a large GPU idle.
-_FEWEST_GROUPS = 96
+# Of a larger tile the cache keeps next to nothing.
+_HALF_CACHED_TILE = 512 * 1024
 
 
 def _aligned(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -29,7 +38,7 @@ def _interleaved(formula: Formula, geometry: Geometry, schedule: Schedule) -> Sc
     """If the columns fill their blocks well."""
     streams, columns = streams_of(formula, geometry), geometry.kept[-1].extent
     schedule = schedule._replace(width=4, interleaved=True)
-    fills = INTERLEAVING * schedule.width <= columns >= 0.8 * column_items(columns, schedule) * schedule.width
+    fills = INTERLEAVING * schedule.width <= columns >= 0.75 * column_items(columns, schedule) * schedule.width
     return schedule if fills and streams and is_adjacent(geometry, streams[0], True) else None
 
 
@@ -40,26 +49,43 @@ def _resident(
     length, is_wide = geometry.length, widest.width > narrow.width
     if length <= 4 and (several := widest if is_wide else _interleaved(formula, geometry, narrow)):
         return several._replace(mode="resident", threads=min(128, target.max_threads), unroll=4, solo=True)
-    if length <= 24 and narrow.width <= 2 and (target.is_nvidia or not is_wide):
+    schedule = _for_a_team(formula, geometry, widest, target) or widest
+    if schedule != widest and formula.family != "fused":
+        unrolls = [12, 8]
+    else:
+        held = min(_HELD, _HELD_IN_ALL // power_of_two(input_streams(formula, geometry)))
+        unrolls = [24 if schedule.width == 1 else max(2, min(16, held // schedule.width))]
+    unroll = min(unrolls, key=lambda it: it * power_of_two(length / it))
+    is_alone = length <= 8 or unroll < length <= 16 or (length <= 24 and schedule.width <= 2)
+    if is_alone and narrow.width <= 2 and (target.is_nvidia or not is_wide):
         return narrow._replace(mode="resident", unroll=8 if length <= 8 else 24, solo=True, lockstep=target.is_nvidia)
-    held = min(_HELD, _HELD_IN_ALL // power_of_two(input_streams(formula, geometry)))
-    unroll = 24 if widest.width <= 2 else max(2, held // widest.width)
-    fits = power_of_two(length / unroll) * narrowest_tile(formula, geometry, widest) <= widest.threads
-    return widest._replace(mode="resident", unroll=unroll) if fits else None
+    # The neighbours that share an unaligned tile's sectors may come too late, so it must be wider.
+    is_unaligned = schedule.width <= 2 and _interleaved(formula, geometry, schedule)
+    tile = tile_threads(formula, geometry, schedule, TILE_BYTES * (2 if is_unaligned else 1))
+    fits = power_of_two(length / unroll) * tile <= schedule.threads
+    return schedule._replace(mode="resident", unroll=unroll) if fits else None
+
+
+def _for_a_team(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """A team exchanges values for each of a thread's columns, so fewer and longer ones cost less."""
+    is_16_bit = widest_element(formula, geometry) == 2
+    return _aligned(formula, geometry, schedule._replace(width=4)) if target.is_nvidia and is_16_bit else None
 
 
 def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
-    """One workgroup to a multiprocessor, with a tile so narrow that the second sweep finds it in the cache."""
+    """Few workgroups to a multiprocessor, with tiles so narrow that a second sweep finds much of them in cache."""
     sizes = {max(4, DTYPES[formula.options[0][step][1]].itemsize) for steps in formula.passes for step in steps}
-    unroll = 16 if schedule.width == 1 else 4 if schedule.width * input_streams(formula, geometry) <= 8 else 2
-    large = schedule._replace(threads=1024, unroll=unroll)
+    if schedule.width == 1:
+        schedule = _interleaved(formula, geometry, schedule) or schedule
+    is_light = schedule.width * input_bytes(formula, geometry) <= 8 and not schedule.interleaved
+    large = schedule._replace(threads=256 if is_light and schedule.width == 4 else 512, unroll=8 if is_light else 4)
     if not target.is_nvidia or large.threads * large.width * sum(sizes | {4}) > _EXCHANGE_BYTES:
         return None
-    fits = caching_team(formula, geometry, large) * narrowest_tile(formula, geometry, large) <= large.threads
     team = looping_team(formula, geometry, large, target)
-    fills = kept_items(geometry, large) * team >= _FEWEST_GROUPS * large.threads
-    is_brief = geometry.length <= 2 * team * unroll  # A second dispatch would cost more than idling does.
-    return large if fits and (fills or is_brief) else None
+    tile_bytes = tile_threads(formula, geometry, large, 2 * TILE_BYTES) * large.width * input_bytes(formula, geometry)
+    is_brief = geometry.length <= 4 * team * large.unroll  # A second dispatch would cost more than idling does.
+    fills = kept_items(geometry, large) * team >= GPU_THREADS // 4
+    return large if geometry.length * tile_bytes <= _HALF_CACHED_TILE and (fills or is_brief) else None
 
 
 def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
@@ -67,21 +93,31 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
     # Below a whole access, four bytes a thread is the one step that is worth its kernels.
     narrow = _aligned(formula, geometry, scalar._replace(width=max(1, width // 4))) or scalar
     schedule = _aligned(formula, geometry, scalar._replace(width=width)) or narrow
+    # Several reductions leave fewer registers, and so does a store for each element.
+    is_crowded = sum(map(len, formula.passes)) > 1 or (stores_outputs(formula) and not formula.revisits)
+    at_once = _HELD // 2 if is_crowded else _HELD
     if formula.revisits:
-        held = _resident(formula, geometry, schedule, narrow, target) or _cached(formula, geometry, schedule, target)
-        if held:
+        if held := _resident(formula, geometry, schedule, narrow, target):
+            return held
+        if input_streams(formula, geometry) == 1:
+            schedule = _for_a_team(formula, geometry, schedule, target) or schedule
+        if held := _cached(formula, geometry, schedule, target):
             return held
     else:
-        if schedule.width * ACCESS_BYTES < 4 * width:  # Under four bytes a thread, too few would be in flight.
+        results = max((itemsize(formula, n) for n, it in enumerate(formula.slots) if it.role == "result"), default=1)
+        if length <= 4 and target.is_nvidia and schedule.width * results > 2 * ACCESS_BYTES:
+            schedule = schedule._replace(width=2 * ACCESS_BYTES // results)  # The results are most of the traffic.
+        elif schedule.width * ACCESS_BYTES < 4 * width:  # Under four bytes a thread, too few would be in flight.
             schedule = _interleaved(formula, geometry, schedule) or schedule
-        unroll = 2 if length <= 2 else 12 if schedule.width == 1 and width > 4 else min(8, _HELD // schedule.width)
+        unroll = (
+            2 if length <= 2 else 12 if schedule.width == 1 and width > 4 else min(8, max(1, at_once // schedule.width))
+        )
         alone = schedule._replace(threads=min(128, target.max_threads), unroll=unroll, solo=True)
         is_alone = length <= 2 or looping_team(formula, geometry, schedule, target) == 1
         if is_alone and split_if_few(formula, geometry, alone, target) == alone:
             return alone
-    is_narrow = schedule.width < width and not schedule.interleaved
-    lockstep = target.is_nvidia and is_narrow and any(it.role == "output" for it in formula.slots)
-    at_once = _HELD // 2 if sum(map(len, formula.passes)) > 1 else _HELD  # Several reductions leave fewer registers.
+    is_narrow = schedule.width * widest_element(formula, geometry) <= 4 and not schedule.interleaved
+    lockstep = target.is_nvidia and is_narrow and stores_outputs(formula)
     schedule = schedule._replace(unroll=min(8, max(1, at_once // schedule.width)), lockstep=lockstep)
     has_few_partials = length > 2**11 or geometry.rows < 2**17
     if formula.revisits and formula.can_split and target.is_nvidia and has_few_partials:  # Either way reads twice.

@@ -2,12 +2,12 @@
 
 import math
 
-from .._arrays import ceil_div
+from .._arrays import ceil_div, round_up
 from .._devices import Target
 from .geometry import Geometry
 from .kernel import INTERLEAVING, Kernel, Schedule, itemsize, max_row_threads, min_row_threads, row_slots
 from .problems import Formula
-from .traffic import Spread, input_bytes, kept_items, streams_of
+from .traffic import Spread, input_bytes, kept_items, stores_outputs, streams_of
 
 ACCESS_BYTES = 16
 # Memory is fetched in pairs of sectors, so a tile of columns is at least this wide.
@@ -16,6 +16,8 @@ TILE_BYTES = 64
 CACHED_BYTES = 256
 # A large GPU holds about this many threads at once.
 GPU_THREADS = 2**18
+# Its memory is kept busy by about this many bytes of loads that have not yet arrived.
+BYTES_IN_FLIGHT = 8 << 20
 # Mesa's software driver silently ends a shader's loops after 65,535 turns in all.
 MAX_TURNS = 4096
 
@@ -29,26 +31,33 @@ def widest_element(formula: Formula, geometry: Geometry) -> int:
     return max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
 
 
+def filling_threads(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
+    """How many keep enough bytes in flight. More would each add to the combining."""
+    each = schedule.unroll * schedule.width * max(1, input_bytes(formula, geometry))
+    threads = min(2 * GPU_THREADS, max(GPU_THREADS // 2, power_of_two(BYTES_IN_FLIGHT / each)))
+    return threads if target.is_nvidia else 4 * threads
+
+
 def split_if_few(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """Split rows if they are too few to fill the device, or too long for one workgroup."""
     if not formula.can_split:
         return schedule
-    team = looping_team(formula, geometry, schedule, target)
+    team = looping_team(formula, geometry, schedule, target) * schedule.cluster
     turns = row_slots(geometry, schedule) / (team * schedule.unroll)
     threads = kept_items(geometry, schedule) * team
     # A second dispatch costs two microseconds; and a second read, where outputs need the reduction.
-    enough = GPU_THREADS // 4 if formula.revisits else GPU_THREADS if turns <= 8 else 2 * GPU_THREADS
+    enough = GPU_THREADS // 4 if formula.revisits else filling_threads(formula, geometry, schedule, target)
     if (threads < enough and turns > (1 if formula.revisits and not schedule.column else 4)) or turns > MAX_TURNS:
-        return schedule._replace(mode="split", threads=min(256, schedule.threads))
+        return schedule._replace(mode="split", threads=min(256, schedule.threads), cluster=1)
     return schedule
 
 
-def narrowest_tile(formula: Formula, geometry: Geometry, schedule: Schedule) -> int:
-    """The fewest threads that should lie side by side across columns."""
-    if schedule.interleaved:
-        return INTERLEAVING
-    size = widest_element(formula, geometry)
-    return power_of_two(min(TILE_BYTES // size, geometry.kept[-1].extent) / schedule.width)
+def tile_threads(formula: Formula, geometry: Geometry, schedule: Schedule, nbytes: int) -> int:
+    """How many threads lie side by side across so many bytes of columns, or across all if they are fewer."""
+    columns = min(nbytes // widest_element(formula, geometry), geometry.kept[-1].extent)
+    return min(
+        schedule.threads, max(INTERLEAVING if schedule.interleaved else 1, power_of_two(columns / schedule.width))
+    )
 
 
 def caching_team(formula: Formula, geometry: Geometry, schedule: Schedule) -> int:
@@ -57,27 +66,69 @@ def caching_team(formula: Formula, geometry: Geometry, schedule: Schedule) -> in
     return power_of_two(row_bytes / (CACHED_BYTES * schedule.cluster))
 
 
+def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
+    """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
+    if not schedule.column:
+        return team * (4 if formula.revisits else 8)
+    most = team * (4 if formula.revisits else 64 if stores_outputs(formula) and team <= 16 else 16 if team > 16 else 8)
+    most //= 2 if sum(map(len, formula.passes)) > 1 else 1
+    return min(most, 1 + math.isqrt(geometry.length) // (5 if formula.revisits else 2))
+
+
+def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
+    """Wide tiles make long runs in memory, so teams start small, and grow while the device is not full."""
+    items, turns = kept_items(geometry, schedule), geometry.length / schedule.unroll
+    narrowest, wide, widest = (tile_threads(formula, geometry, schedule, it * TILE_BYTES) for it in (2, 4, 8))
+    most = min(schedule.threads // narrowest, power_of_two(turns))
+    if formula.revisits and schedule.mode == "stream":
+        caching = caching_team(formula, geometry, schedule)
+        team = caching if caching <= 4 * most else 1
+        filling = power_of_two(GPU_THREADS / (4 * items))
+        if not formula.can_split and filling > most:  # Nothing else can fill the device, or shorten the loops.
+            most *= 2
+        team = max(schedule.threads // wide, min(most, max(team, filling)))
+        return min(schedule.threads, team if formula.can_split else max(team, power_of_two(turns / MAX_TURNS)))
+    while widest > narrowest and round_up(items, widest) > 1.1 * items and widest < items / 2:
+        widest //= 2
+    team = min(schedule.threads // widest, power_of_two(turns / 4))
+    team = max(team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
+    enough = filling_threads(formula, geometry, schedule, target) // (2 if schedule.mode == "split" else 1)
+    while team < most:
+        splits = _most_splits(formula, geometry, schedule, team) if schedule.mode == "split" else 1
+        if items * team * splits >= enough:
+            break
+        team *= 2
+    return min(team, power_of_two(turns), schedule.threads)
+
+
 def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
     """Few threads to a row keep the combining cheap; more are taken while the device is not full."""
-    slots, items = row_slots(geometry, schedule), kept_items(geometry, schedule)
-    useful = min(schedule.threads, power_of_two(slots / schedule.unroll))
     if not formula.reduces or schedule.solo:
         return max_row_threads(schedule, target)
-    if not schedule.column:
-        if schedule.cluster > 1:
-            return schedule.threads
-        if formula.revisits or formula.tallies:
-            return useful
-        return min(useful, max(target.lanes, power_of_two(4 * GPU_THREADS / items)))
-    across = power_of_two(geometry.kept[-1].extent / schedule.width)
-    if formula.revisits and schedule.threads == 1024:
-        most = schedule.threads // narrowest_tile(formula, geometry, schedule)
-        wanted = max(caching_team(formula, geometry, schedule), schedule.threads // across)
-        return max(min(most, wanted), min_row_threads(schedule))
-    tile = INTERLEAVING if schedule.interleaved else min(across, target.lanes // (1 if schedule.width == 1 else 4))
-    most = max(1, schedule.threads // tile)
-    narrow = target.lanes // across
-    return max(min(useful, most, max(narrow, power_of_two(2 * GPU_THREADS / items))), min_row_threads(schedule))
+    if schedule.column:
+        return max(_team_across_columns(formula, geometry, schedule, target), min_row_threads(schedule))
+    if schedule.cluster > 1:
+        return schedule.threads
+    turns = row_slots(geometry, schedule) / schedule.unroll
+    useful = min(schedule.threads, power_of_two(turns))
+    if formula.revisits or formula.tallies:
+        return useful
+    if len(geometry.swept) > 1:  # The next rows continue short lines, so a workgroup takes several.
+        useful = min(
+            useful, max(target.lanes, power_of_two(geometry.swept[-1].extent * widest_element(formula, geometry)))
+        )
+    least = (
+        target.lanes if stores_outputs(formula) or schedule.width == 1 else min(target.lanes, power_of_two(turns / 8))
+    )
+    filling = (4 if stores_outputs(formula) else 2) * GPU_THREADS / kept_items(geometry, schedule)
+    return min(useful, max(4, least, power_of_two(filling)))
+
+
+def _turns_of_map(geometry: Geometry, schedule: Schedule, target: Target) -> int:
+    """Several turns share the cost of fetching many strides."""
+    loops = len(geometry.swept)
+    turns = 4 if schedule.flat else min(8, 2 ** max(0, loops - 2 + schedule.ragged))
+    return 2 * turns if target.kind == "vulkan" else turns
 
 
 def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
@@ -88,11 +139,14 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     team = looping_team(formula, geometry, schedule, target)
     turns = ceil_div(slots, team * schedule.unroll)
     if not formula.reduces:
-        return Spread(team, turns)
+        fewest = min(turns, 4 * GPU_THREADS // team)
+        return Spread(team, max(fewest, ceil_div(turns, _turns_of_map(geometry, schedule, target))))
     if schedule.mode == "stream":
         return Spread(team)
-    wanted = ceil_div((2 if formula.revisits else 8) * GPU_THREADS, kept_items(geometry, schedule) * team)
-    # Whoever combines the partial results reads all of a row's.
-    most = team * (4 if formula.revisits else 8 if not schedule.column else 16 if team > 16 else 64)
-    most //= 2 if schedule.column and sum(map(len, formula.passes)) > 1 else 1
-    return Spread(team, max(1, min(wanted, most, turns), ceil_div(turns, MAX_TURNS)))
+    # Short chunks keep the stores of neighbouring workgroups together.
+    threads = filling_threads(formula, geometry, schedule, target)
+    if stores_outputs(formula):
+        threads = (4 if schedule.column else 8) * GPU_THREADS
+    wanted = max(2, threads // (kept_items(geometry, schedule) * team))
+    splits = min(wanted, _most_splits(formula, geometry, schedule, team), turns)
+    return Spread(team, max(1, splits, ceil_div(turns, MAX_TURNS)))

@@ -1,6 +1,7 @@
 """What is fixed when a kernel is compiled, and which geometries it then serves."""
 
 import itertools
+import math
 from typing import Literal, NamedTuple
 
 from .._arrays import DTYPES, ceil_div
@@ -14,6 +15,8 @@ NARROW_REACH = 2**31 - 2**20
 MAX_WIDTH = 16  # Of a GPU kernel's vectors.
 INTERLEAVING = 32
 CLUSTERS = (1, 2, 4, 8)
+# Odd where it can be, so that the threads of a row read different banks of workgroup memory.
+STAGED_UNROLLS = (2, 3, 5, 7, 11, 15, 23)
 # A CPU repeats a periodic operand for up to this many elements. Its stack has room for only a few such operands.
 PERIODIC_SPAN = 512
 MAX_PERIODIC = 6
@@ -34,8 +37,9 @@ class Schedule(NamedTuple):
     one is a map whose vectors run on from line to line; a GPU's is ragged, and reads other operands lane by lane.
     In a `lockstep` one a workgroup makes each store together, so that the cache joins the partly written
     sectors of neighbouring subgroups before it fetches the rest of them. The lanes of an `interleaved`
-    kernel's vectors are `INTERLEAVING` columns apart, and need no alignment. A team has threads in each of the
-    `cluster` workgroups that run together. A staged workgroup moves `batches` rows for each of its teams at once.
+    kernel's vectors are `INTERLEAVING` columns apart, and need no alignment; if it is staged, its rows are the
+    columns of slabs. A team has threads in each of the `cluster` workgroups that run together. A staged kernel with
+    `loads` moves up to that many vectors for each thread, and without them one row for each team.
     """
 
     mode: Mode
@@ -49,7 +53,7 @@ class Schedule(NamedTuple):
     lockstep: bool = False
     interleaved: bool = False
     cluster: int = 1
-    batches: int = 1
+    loads: int = 0
 
 
 Lanes = Literal["vector", "same", "strided", "periodic"]
@@ -142,6 +146,29 @@ def is_dense(geometry: Geometry, operand: int) -> bool:
     return not more and not others and follows and fixed and is_adjacent(geometry, operand, False)
 
 
+def is_in_slabs(geometry: Geometry, operand: int) -> bool:
+    """Whether rows are the columns of matrices that are dense, and follow each other without a gap."""
+    if len(geometry.kept) != 2 or len(geometry.swept) != 1 or operand in dict(geometry.lookups):
+        return False
+    (slabs, columns), (row,) = geometry.kept, geometry.swept
+    strides = (slabs.strides[operand], row.strides[operand], columns.strides[operand])
+    is_plain = not geometry.bytewise[operand] and not operand_blocks(geometry, operand)
+    return is_plain and strides == (row.extent * columns.extent, columns.extent, 1)
+
+
+def can_be_staged(geometry: Geometry, operand: int, schedule: Schedule) -> bool:
+    is_packed = (is_in_slabs if schedule.interleaved else is_dense)(geometry, operand)
+    return is_packed and geometry.offsets[operand] % schedule.width == 0
+
+
+def slabs_in_tile(geometry: Geometry, schedule: Schedule, most: int | None = None) -> int:
+    """So many that the next tile is aligned too. `most` is a wish, which the fewest of those may exceed."""
+    slab = geometry.length * geometry.kept[-1].extent
+    step = schedule.width // math.gcd(schedule.width, slab)
+    fitting = schedule.threads * schedule.loads * schedule.width // slab
+    return min(fitting, max(step, most or fitting)) // step * step
+
+
 def phase(geometry: Geometry, operand: int, schedule: Schedule) -> tuple[int, ...]:
     """How the start of each line of an operand lies against vector boundaries; all zero if on them."""
     inner = 1 if schedule.column else -1
@@ -182,7 +209,8 @@ def _misfit_of_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str 
         return "changes within a row"
     if access.lanes == "same" and (inner.strides[operand] or inner.jumps[operand]):
         return "is not broadcast along the fastest axis"
-    if access.lanes == "vector" and not is_adjacent(geometry, operand, column):
+    is_staged = kernel.schedule.mode == "staged" and kernel.formula.slots[operand].role != "position"
+    if access.lanes == "vector" and not is_staged and not is_adjacent(geometry, operand, column):
         return "is not contiguous along the fastest axis"
     if access.lanes == "vector" and kernel.schedule.flat and not is_flat(geometry, operand):
         return "is not contiguous"
@@ -199,11 +227,12 @@ def _misfit_of_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
         for n, (slot, access) in enumerate(zip(kernel.formula.slots, kernel.accesses))
         if access.lanes == "vector" and slot.role != "position"
     ]
+    if schedule.mode == "staged":
+        if not all(can_be_staged(geometry, n, schedule) for n in vectors):
+            return "the rows are not packed and aligned"
+        return "the slabs are too large" if schedule.interleaved and not slabs_in_tile(geometry, schedule) else None
     if schedule.interleaved:
         return None if line_length(geometry, schedule) >= INTERLEAVING * width else "the columns are too few"
-    if schedule.mode == "staged":
-        packed = all(is_dense(geometry, n) and geometry.offsets[n] % width == 0 for n in vectors)
-        return None if packed else "the rows are not packed and aligned"
     extent, phases = line_length(geometry, schedule), {phase(geometry, n, schedule) for n in vectors}
     if schedule.ragged:
         return None if extent >= 2 * width and len(phases) == 1 else "the rows are too short or unequally aligned"
@@ -272,7 +301,8 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
         vectors = [n for n in vectors if roles[n] != "result" and (not schedule.flat or is_flat(geometry, n))]
     stored = sorted((n for n in vectors if roles[n] != "position"), key=lambda n: roles[n] != "output")
     if schedule.mode == "staged":
-        unfit = [n for n in stored if not is_dense(geometry, n) or geometry.offsets[n] % schedule.width]
+        packed = [n for n in operands if roles[n] in ("input", "output") and can_be_staged(geometry, n, schedule)]
+        vectors, unfit = [*packed, *(n for n in vectors if roles[n] == "position")], []
     elif schedule.ragged:
         unfit = [n for n in stored if phase(geometry, n, schedule) != phase(geometry, stored[0], schedule)]
     else:

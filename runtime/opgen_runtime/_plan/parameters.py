@@ -9,7 +9,8 @@ import numpy as np
 from .._arrays import DTYPES, ceil_div, round_up
 from .._devices import Target
 from .geometry import Geometry
-from .kernel import Kernel, column_items, line_length, numbered_loops, row_slots
+from .gpu_spread import GPU_THREADS
+from .kernel import Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
 from .problems import Problem
 from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
@@ -34,6 +35,8 @@ def parameter_names(kernel: Kernel) -> list[str]:
     names = ["zero", "team", "rows", "slots"]
     if kernel.chunked:
         names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
+    if kernel.schedule.loads:
+        names += ["tile_rows"]
     if kernel.schedule.mode == "split":
         names += ["partials", "groups"]
     if kernel.formula.tallies:
@@ -117,14 +120,29 @@ def _geometry_parameters(kernel: Kernel, geometry: Geometry) -> dict[str, int]:
     return values | {f"offset_{operand}": offset for operand, offset in enumerate(geometry.offsets)}
 
 
+def _rows_in_tile(geometry: Geometry, schedule: Schedule, team: int) -> int:
+    """Of a GPU's workgroup. A staged one takes as many as fit, unless that leaves the device unfilled."""
+    batch = schedule.threads // team
+    if not schedule.loads:
+        return batch
+    wanted, columns = max(1, 4 * geometry.rows * team // GPU_THREADS) * batch, geometry.kept[-1].extent
+    if schedule.interleaved:
+        return slabs_in_tile(geometry, schedule, ceil_div(wanted, columns)) * columns
+    # The last team may read beyond its row, but not beyond the tile.
+    room = schedule.threads * schedule.loads * schedule.width - (team * schedule.unroll - geometry.length)
+    return min(wanted, max(1, room // (batch * geometry.length)) * batch)
+
+
 def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spread, target: Target) -> Launch:
     schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
+    tile_rows = _rows_in_tile(geometry, schedule, spread.team) if target.is_gpu else spread.team
+    tiles = ceil_div(rows, tile_rows)
     if target.is_gpu:
         slots, turn = row_slots(geometry, schedule), spread.team * schedule.unroll
-        team, tiles = spread.team.bit_length() - 1, ceil_div(rows, schedule.threads // spread.team * schedule.batches)
+        team = spread.team.bit_length() - 1
     else:
         slots, turn = geometry.length, schedule.unroll * (1 if schedule.column else schedule.width)
-        team, tiles = spread.team, ceil_div(rows, spread.team)
+        team = spread.team
     chunk = round_up(ceil_div(slots, spread.splits), turn)
     splits = ceil_div(slots, chunk)
     groups = tiles * splits * schedule.cluster
@@ -138,6 +156,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "team": team,
         "rows": rows,
         "slots": slots,
+        "tile_rows": tile_rows,
         "splits": splits,
         "chunk": chunk,
         "edge_chunk": ceil_div(lines, splits) * 2 * schedule.width,

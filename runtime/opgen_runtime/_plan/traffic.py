@@ -25,6 +25,10 @@ def streams_of(formula: Formula, geometry: Geometry) -> list[int]:
     return [n for n in stored if all(loop.strides[n] for loop in loops)] or stored
 
 
+def stores_outputs(formula: Formula) -> bool:
+    return any(slot.role == "output" for slot in formula.slots)
+
+
 def input_streams(formula: Formula, geometry: Geometry) -> int:
     return sum(formula.slots[n].role == "input" for n in streams_of(formula, geometry))
 

@@ -1,0 +1,34 @@
+"""How many workgroups NVIDIA's assembler must leave registers for, where it would take a few too many.
+
+A limit that is too tight spills, so only kernels whose arithmetic is known get one.
+"""
+
+from opgen_runtime._arrays import DTYPES
+from opgen_runtime._plan import Kernel, Schedule
+
+
+def _for_softmax(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:
+    if schedule.mode == "stream":
+        return 2 if schedule.threads == 512 and is_16_bit and (schedule.interleaved or not schedule.column) else None
+    held = schedule.unroll * schedule.width * inputs
+    if 24 < held <= 32 and not schedule.solo:
+        return 1024 // schedule.threads
+    if schedule.threads != 256 or not is_16_bit or held <= 32:
+        return None
+    if inputs == 1:
+        return 3 if held <= 48 else None
+    return 3 if held <= 64 and schedule.width >= 4 and (schedule.column or schedule.ragged) else None
+
+
+def groups_per_multiprocessor(kernel: Kernel) -> int | None:
+    formula, schedule = kernel.formula, kernel.schedule
+    if schedule.mode not in ("resident", "stream") or schedule.threads not in (256, 512) or schedule.width == 1:
+        return None
+    if formula.tallies:
+        is_light = schedule.mode == "resident" and schedule.unroll * schedule.width <= 16
+        return 2 if is_light and schedule.threads == 256 else None
+    sizes = [DTYPES[slot.dtype].itemsize for slot in formula.slots if slot.role == "input"]
+    is_plain = formula.op.endswith("backward") or (len(formula.slots) == 2 and not formula.scalars)
+    if formula.family != "softmax" or not is_plain or max(sizes) > 4:
+        return None
+    return _for_softmax(schedule, len(sizes), max(sizes) == 2)

@@ -1,0 +1,93 @@
+"""Where a GPU keeps a row that is swept more than once: in registers if it fits, and else in the L2 cache."""
+
+from .._devices import Target
+from .geometry import Geometry
+from .gpu_spread import caching_team, power_of_two, split_if_few
+from .kernel import Schedule, row_slots
+from .problems import Formula
+from .traffic import input_bytes, input_streams, stores_outputs
+
+# The most bytes of input in a row for so many threads and workgroups, if the L2 cache is to keep it for a second sweep.
+_CACHED_ROWS = ((48 << 10, 256, 1), (128 << 10, 512, 1))
+_CLUSTERED_ROWS = ((540 << 10, 256, 8), (1400 << 10, 512, 8), (4 << 20, 1024, 8))
+_HALF_CACHED_ROWS = ((720 << 10, 1024, 1),)
+# Threads and workgroups that hold a longer row of 32-bit elements in their registers.
+_RESIDENT_CLUSTERS = ((256, 4), (256, 8), (512, 8))
+
+
+def _resident_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """Each reduction costs every thread the same, however little it holds, so threads hold much and teams are small."""
+    slots, most = row_slots(geometry, schedule), 64 // (schedule.width * max(1, input_streams(formula, geometry)))
+    for threads, unrolls in ((128, range(2, 9)), (256, range(2, 9)), (512, range(2, 5))):
+        threads = min(threads, target.max_threads)
+        team = min(threads, max(2, power_of_two(slots / min(4, max(most, 1)))))
+        for unroll in unrolls:
+            if slots <= team * unroll and unroll <= most:
+                return schedule._replace(mode="resident", threads=threads, unroll=unroll)
+    return None
+
+
+def _ragged_anyway(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
+    """The ends of a very long row cost next to nothing, so one kernel serves aligned rows and others."""
+    return schedule._replace(ragged=True) if len(geometry.swept) == 1 and formula.family != "fused" else schedule
+
+
+def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """The smallest that holds the row."""
+    if schedule.ragged and len(geometry.swept) > 1:
+        return None
+    if formula.family == "fused" and schedule.width > 1:
+        return _resident_fused_row(formula, geometry, schedule, target)
+    slots, inputs = row_slots(geometry, schedule), input_streams(formula, geometry)
+    sizes = [4] if schedule.width == 1 else [2, 3, 4, 8 if schedule.width <= 4 else 6][schedule.ragged :]
+    for unroll in sizes:
+        team = min(schedule.threads, max(2 * schedule.width if schedule.ragged else 2, power_of_two(slots / 4)))
+        if slots <= team * unroll and unroll * schedule.width * inputs <= (96 if schedule.width == 8 else 64):
+            return schedule._replace(mode="resident", unroll=unroll)
+    if target.has_clusters and schedule.width == 4 and inputs <= 2 and slots > 16 * schedule.threads:
+        for threads, cluster in _RESIDENT_CLUSTERS:
+            if slots <= threads * cluster * 8:
+                held = schedule._replace(mode="resident", threads=threads, unroll=8, cluster=cluster)
+                return _ragged_anyway(formula, geometry, held)
+    return None
+
+
+def _cached_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
+    team, elements = caching_team(formula, geometry, schedule), schedule.width * input_streams(formula, geometry)
+    is_uncached = team > 2048 or len(formula.passes) > 2
+    size = geometry.length * input_bytes(formula, geometry)
+    if size <= 88 << 10 and elements <= 8:
+        threads, unroll = 256, 4
+    elif team <= 512 * max(1, input_streams(formula, geometry)):  # Two workgroups must fit in the registers.
+        threads, unroll = 512, 2 if elements > 4 else 4
+    elif target.has_clusters and 256 << 10 < size <= 1280 << 10:
+        return schedule._replace(threads=512, unroll=2 if elements > 4 else 4, cluster=power_of_two(size / (160 << 10)))
+    elif is_uncached and not stores_outputs(formula):
+        threads, unroll = 256, 4  # Such rows are read from memory again in any case.
+    else:
+        threads, unroll = 1024, 8 if elements <= 4 else 2 if elements > 8 else 4
+    return schedule._replace(threads=min(threads, target.max_threads), unroll=unroll)
+
+
+def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
+    """So few rows are at work at once that caches still hold each for the second sweep."""
+    if formula.family == "fused":
+        return _cached_fused_row(formula, geometry, schedule, target)
+    size = geometry.length * input_bytes(formula, geometry)
+    for most, threads, cluster in (*_CACHED_ROWS, *(_CLUSTERED_ROWS if target.has_clusters else _HALF_CACHED_ROWS)):
+        if size <= most:
+            cached = schedule._replace(threads=min(threads, target.max_threads), cluster=cluster)
+            return _ragged_anyway(formula, geometry, cached) if cluster > 1 else cached
+    return schedule._replace(mode="split")
+
+
+def revisiting_schedule(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
+    """`schedule` gives the kind of vector."""
+    if resident := _resident_row(formula, geometry, schedule, target):
+        return resident
+    if schedule.width > 1:
+        schedule = _cached_row(formula, geometry, schedule, target)
+    schedule = split_if_few(formula, geometry, schedule, target)
+    if schedule.mode != "split" or schedule.width == 1:
+        return schedule
+    return _ragged_anyway(formula, geometry, schedule._replace(unroll=4))

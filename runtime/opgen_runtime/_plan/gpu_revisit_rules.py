@@ -58,7 +58,7 @@ def _cached_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, 
     """Its arithmetic may be long, so a thread takes fewer elements at once."""
     inputs, size = max(1, input_streams(formula, geometry)), geometry.length * input_bytes(formula, geometry)
     team, elements = caching_team(formula, geometry, schedule), schedule.width * inputs
-    if size <= _SHORT_FUSED_ROW and elements <= 8:
+    if size <= _SHORT_FUSED_ROW and schedule.width == elements == 8:  # Arithmetic then matters more than the cache.
         threads, unroll = 256, 4
     elif team <= 512 * inputs or target.has_clusters:  # Two workgroups must fit in the registers.
         threads, unroll = 512, 2 if elements > 4 else 4

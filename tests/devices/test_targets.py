@@ -9,7 +9,7 @@ from opgen._jit.forms import sources
 from opgen.compile import compile_module, target_flags
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices import targets as _targets
-from opgen_runtime._devices.targets import cuda_targets, host_targets, parse_target
+from opgen_runtime._devices.targets import cuda_targets, for_cuda_driver, host_targets, parse_target
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._plan.geometry import geometry_of
 
@@ -54,6 +54,12 @@ def test_target_names(name, canonical, lanes):
 def test_bad_target_names(name, words):
     with pytest.raises(opgen.InvalidArgument, match=words):
         parse_target(name)
+
+
+@pytest.mark.parametrize(("version", "first"), [("11.8", 80), ("12.0", 80), ("12.1", 90), ("12.10", 90), (None, 90)])
+def test_an_old_driver_gets_old_ptx_and_still_takes_any_bundle(version, first):
+    targets = for_cuda_driver(cuda_targets(90), version)
+    assert targets[0].arch == f"sm_{first}" and sorted(targets) == sorted(cuda_targets(90))
 
 
 def test_chips_that_iree_rejects_get_older_ptx():

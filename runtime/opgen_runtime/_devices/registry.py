@@ -14,7 +14,7 @@ from . import hal, streams
 from .base import Device
 from .cpu import Cpu
 from .gpu import Gpu
-from .targets import KINDS, cuda_targets, parse_target
+from .targets import KINDS, cuda_targets, for_cuda_driver, parse_target
 from .vendor_libraries import cuda_library, hip_library
 from .vulkan import VulkanGpu
 
@@ -67,8 +67,9 @@ def _open_gpu(kind: str, number: int) -> Gpu:
         capability = facts["gpu-compute-capability"]
         if not (targets := cuda_targets(int(capability.replace(".", "")))):
             raise DeviceError(f"its compute capability is {capability}, and opgen needs 8.0")
-        version = f"CUDA {facts.get('driver-max-cuda-version', 'of unknown version')}"
-        return Gpu(name, models[number], version, targets, driver.open(number), vendor)
+        version = facts.get("driver-max-cuda-version")
+        about, targets = f"CUDA {version or 'of unknown version'}", for_cuda_driver(targets, version)
+        return Gpu(name, models[number], about, targets, driver.open(number), vendor)
 
 
 def _any_gpu(number: int) -> Device:

@@ -105,6 +105,12 @@ def cuda_targets(capability: int) -> tuple[Target, ...]:
     return tuple(Target("cuda", f"sm_{older}", 32) for older in range(capability, _OLDEST_CUDA - 1, -1))
 
 
+def for_cuda_driver(targets: tuple[Target, ...], version: str | None) -> tuple[Target, ...]:
+    """The targets in the order of choice. Kernels for the newer chips may hold PTX that CUDA reads from 12.1 on."""
+    is_old = version is not None and [*map(int, version.split(".")[:2])] < [12, 1]
+    return (targets[-1], *targets[:-1]) if is_old else targets
+
+
 def _excluded_of(kind: str, chips: Sequence[str]) -> str:
     if kind == "cpu":
         oldest = [arch for arch in _CPU_LEVELS if arch in chips and arch.startswith("x86")][-1:]

@@ -70,10 +70,10 @@ class GpuNest(Nest):
 
     def build(self) -> None:
         schedule, row = self.schedule, (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row
-        # Where a thread holds many narrow items or whole columns, and the arithmetic is known to be short.
-        is_plain = self.kernel.formula.family == "softmax" and self.target.kind == "cuda" and schedule.cluster == 1
-        if is_plain and self.in_registers and schedule.column and (schedule.solo or schedule.width <= 2):
-            shares = [ceil_div(schedule.unroll * quarters, 4) for quarters in (2, 3)[not schedule.solo :]]
+        # Where a thread holds whole columns, and the arithmetic is known to be short.
+        is_plain = self.kernel.formula.family == "softmax" and self.target.kind == "cuda"
+        if is_plain and self.in_registers and schedule.column and schedule.solo:
+            shares = [ceil_div(schedule.unroll * quarters, 4) for quarters in (2, 3)]
             self.with_fitting_share(shares, self.index(1), 1, lambda zero: self.compute_at(row + zero))
         else:
             self.compute_at(row)

@@ -11,13 +11,13 @@ def _for_softmax(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None
     if schedule.mode == "stream":
         return 2 if schedule.threads == 512 and is_16_bit and (schedule.interleaved or not schedule.column) else None
     held = schedule.unroll * schedule.width * inputs
-    if 24 < held <= 32 and not schedule.solo:
+    if 24 < held <= 32 and not schedule.solo and schedule.cluster == 1:
         return 1024 // schedule.threads
     if schedule.threads != 256 or not is_16_bit or held <= 32:
         return None
     if inputs == 1:
         return 3 if held <= 48 else None
-    return 3 if held <= 64 and schedule.width >= 4 and (schedule.column or schedule.ragged) else None
+    return 3 if held <= 64 and schedule.width >= 4 else None
 
 
 def groups_per_multiprocessor(kernel: Kernel) -> int | None:

@@ -107,7 +107,8 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
         results = max((itemsize(formula, n) for n, it in enumerate(formula.slots) if it.role == "result"), default=1)
         if length <= 4 and target.is_nvidia and schedule.width * results > 2 * ACCESS_BYTES:
             schedule = schedule._replace(width=2 * ACCESS_BYTES // results)  # The results are most of the traffic.
-        elif schedule.width * ACCESS_BYTES < 4 * width:  # Under four bytes a thread, too few would be in flight.
+        # Under four bytes a thread, or with two loads of that size, too few would be in flight.
+        elif schedule.width * ACCESS_BYTES < 4 * width or (length <= 2 and schedule.width == 1 and width == 4):
             schedule = _interleaved(formula, geometry, schedule) or schedule
         unroll = (
             2 if length <= 2 else 12 if schedule.width == 1 and width > 4 else min(8, max(1, at_once // schedule.width))

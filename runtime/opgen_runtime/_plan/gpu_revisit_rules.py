@@ -11,8 +11,8 @@ from .traffic import input_bytes, input_streams, stores_outputs
 _CACHED_ROWS = ((48 << 10, 256, 1), (128 << 10, 512, 1))
 _CLUSTERED_ROWS = ((540 << 10, 256, 8), (1400 << 10, 512, 8), (4 << 20, 1024, 8))
 _HALF_CACHED_ROWS = ((720 << 10, 1024, 1),)
-# The same for a fused function: with small workgroups, and with two large ones.
-_SHORT_FUSED_ROW, _PAIRED_FUSED_ROW = 88 << 10, 400 << 10
+# The same for a fused function and a cluster of two.
+_PAIRED_FUSED_ROW = 400 << 10
 # Threads and workgroups that hold a longer row of 32-bit elements in their registers.
 _RESIDENT_CLUSTERS = ((256, 4), (256, 8), (512, 8))
 
@@ -58,9 +58,7 @@ def _cached_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, 
     """Its arithmetic may be long, so a thread takes fewer elements at once."""
     inputs, size = max(1, input_streams(formula, geometry)), geometry.length * input_bytes(formula, geometry)
     team, elements = caching_team(formula, geometry, schedule), schedule.width * inputs
-    if size <= _SHORT_FUSED_ROW and schedule.width == elements == 8:  # Arithmetic then matters more than the cache.
-        threads, unroll = 256, 4
-    elif team <= 512 * inputs or target.has_clusters:  # Two workgroups must fit in the registers.
+    if team <= 512 * inputs or target.has_clusters:  # Two workgroups must fit in the registers.
         threads, unroll = 512, 2 if elements > 4 else 4
         schedule = schedule._replace(cluster=1 if team <= 512 * inputs else 2 if size <= _PAIRED_FUSED_ROW else 8)
     elif (team > 2048 or len(formula.passes) > 2) and not stores_outputs(formula):

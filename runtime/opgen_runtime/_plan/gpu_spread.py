@@ -66,13 +66,18 @@ def caching_team(formula: Formula, geometry: Geometry, schedule: Schedule) -> in
     return power_of_two(row_bytes / (CACHED_BYTES * schedule.cluster))
 
 
+def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
+    """With more, reading a column's partial results would take longer than reading a chunk of it."""
+    return 1 + math.isqrt(geometry.length) // (5 if formula.revisits else 2)
+
+
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
     if not schedule.column:
         return team * (4 if formula.revisits else 8)
     most = team * (4 if formula.revisits else 64 if stores_outputs(formula) and team <= 16 else 16 if team > 16 else 8)
     most //= 2 if sum(map(len, formula.passes)) > 1 else 1
-    return min(most, 1 + math.isqrt(geometry.length) // (5 if formula.revisits else 2))
+    return min(most, _balanced_splits(formula, geometry))
 
 
 def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
@@ -88,6 +93,8 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
             most *= 2
         team = max(schedule.threads // wide, min(most, max(team, filling)))
         return min(schedule.threads, team if formula.can_split else max(team, power_of_two(turns / MAX_TURNS)))
+    if schedule.mode == "split":
+        most = min(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
     while widest > narrowest and round_up(items, widest) > 1.1 * items and widest < items / 2:
         widest //= 2
     team = min(schedule.threads // widest, power_of_two(turns / 4))
@@ -114,9 +121,7 @@ def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targe
     if formula.revisits or formula.tallies:
         return useful
     if len(geometry.swept) > 1:  # The next rows continue short lines, so a workgroup takes several.
-        useful = min(
-            useful, max(target.lanes, power_of_two(geometry.swept[-1].extent * widest_element(formula, geometry)))
-        )
+        useful = min(useful, max(8, power_of_two(geometry.swept[-1].extent * widest_element(formula, geometry) / 2)))
     least = (
         target.lanes if stores_outputs(formula) or schedule.width == 1 else min(target.lanes, power_of_two(turns / 8))
     )
@@ -147,6 +152,9 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     threads = filling_threads(formula, geometry, schedule, target)
     if stores_outputs(formula):
         threads = (4 if schedule.column else 8) * GPU_THREADS
-    wanted = max(2, threads // (kept_items(geometry, schedule) * team))
-    splits = min(wanted, _most_splits(formula, geometry, schedule, team), turns)
+    each, most = kept_items(geometry, schedule) * team, _most_splits(formula, geometry, schedule, team)
+    if schedule.column:  # An unfilled device costs more than many partial results do.
+        filling = filling_threads(formula, geometry, schedule, target) // (2 * each)
+        most = max(most, min(filling, _balanced_splits(formula, geometry)))
+    splits = min(max(2, threads // each), most, turns)
     return Spread(team, max(1, splits, ceil_div(turns, MAX_TURNS)))

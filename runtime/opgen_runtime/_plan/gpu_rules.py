@@ -41,6 +41,8 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
         far_apart = abs(geometry.swept[-1].strides[streams[0]]) * itemsize(formula, streams[0]) >= 128
         is_crowded = stores_outputs(formula) or (schedule.ragged and formula.family != "extreme")
         unroll = 1 if far_apart else 2 if is_crowded and schedule.width > 1 else 4
+        if formula.family == "extreme" and schedule.width > 1 and row_slots(geometry, schedule) <= 2:
+            unroll = row_slots(geometry, schedule)
         return split_if_few(formula, geometry, schedule._replace(unroll=unroll), target)
     return revisiting_schedule(formula, geometry, schedule, target)
 

@@ -68,13 +68,13 @@ def caching_team(formula: Formula, geometry: Geometry, schedule: Schedule) -> in
 
 def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
     """With more, reading a column's partial results would take longer than reading a chunk of it."""
-    return 1 + math.isqrt(geometry.length) // (5 if formula.revisits else 2)
+    return 1 + math.isqrt(geometry.length) // (3 if formula.revisits else 2)
 
 
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
     if not schedule.column:
-        return team * (4 if formula.revisits else 8)
+        return team * 4 if formula.revisits else max(256, team * 8)
     most = team * (4 if formula.revisits else 64 if stores_outputs(formula) and team <= 16 else 16 if team > 16 else 8)
     most //= 2 if sum(map(len, formula.passes)) > 1 else 1
     return min(most, _balanced_splits(formula, geometry))
@@ -121,7 +121,8 @@ def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targe
     if formula.revisits or formula.tallies:
         return useful
     if len(geometry.swept) > 1:  # The next rows continue short lines, so a workgroup takes several.
-        useful = min(useful, max(8, power_of_two(geometry.swept[-1].extent * widest_element(formula, geometry) / 2)))
+        line = geometry.swept[-1].extent * widest_element(formula, geometry)
+        useful = min(useful, max(8, power_of_two(line / (4 if schedule.ragged or schedule.width == 1 else 2))))
     least = (
         target.lanes if stores_outputs(formula) or schedule.width == 1 else min(target.lanes, power_of_two(turns / 8))
     )
@@ -132,7 +133,7 @@ def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targe
 def _turns_of_map(geometry: Geometry, schedule: Schedule, target: Target) -> int:
     """Several turns share the cost of fetching many strides."""
     loops = len(geometry.swept)
-    turns = 4 if schedule.flat else min(8, 2 ** max(0, loops - 2 + schedule.ragged))
+    turns = 4 if schedule.flat else min(4, 2 ** max(0, loops - 2 + schedule.ragged))
     return 2 * turns if target.kind == "vulkan" else turns
 
 
@@ -154,7 +155,7 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         threads = (4 if schedule.column else 8) * GPU_THREADS
     each, most = kept_items(geometry, schedule) * team, _most_splits(formula, geometry, schedule, team)
     if schedule.column:  # An unfilled device costs more than many partial results do.
-        filling = filling_threads(formula, geometry, schedule, target) // (2 * each)
+        filling = filling_threads(formula, geometry, schedule, target) // each
         most = max(most, min(filling, _balanced_splits(formula, geometry)))
     splits = min(max(2, threads // each), most, turns)
     return Spread(team, max(1, splits, ceil_div(turns, MAX_TURNS)))

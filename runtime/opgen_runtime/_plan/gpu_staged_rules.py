@@ -32,8 +32,10 @@ def staged_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
 def staged_columns(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule | None:
     """Threads that lie side by side across a few columns would each touch another sector."""
     line = geometry.kept[-1].extent * ACCESS_BYTES // width
-    is_awkward = line < TILE_BYTES or (line % 8 and width == 8)
-    is_awkward = is_awkward and (line % ACCESS_BYTES or geometry.length > 4)  # Else one thread holds a whole vector.
+    is_awkward = line < TILE_BYTES or (line % 8 != 0 and width == 8)
+    is_awkward = is_awkward and (
+        line % ACCESS_BYTES != 0 or geometry.length > 4
+    )  # Else one thread holds a whole vector.
     if not (formula.revisits and is_awkward and streams_of(formula, geometry)):
         return None
     schedule = staged_schedule(formula, geometry, width, target)

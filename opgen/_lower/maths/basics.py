@@ -44,23 +44,21 @@ def fma(target: Target | None, a: Value, b: Value, c: Value) -> Value:
     return elementwise("fma", (a, b, c), a.type)
 
 
-_QUOTIENTS = ("quotient", "quick_quotient")
-_HIDING = (*_QUOTIENTS, "opaque", "product", "quotient_by", "quick_quotient_by")
+# Hiding their results again would cancel.
+_HIDING = ("opaque", "product", "quotient", "quick_quotient", "quotient_by", "quick_quotient_by")
 
 
 def obeys_no_contraction(target: Target | None, value: Value) -> bool:
     """Whether arithmetic of its type is marked as not to be rearranged, for a Vulkan driver that is known to obey."""
-    return target is not None and target.arch == "nvidia" and value.type == "f32"
+    return target is not None and target.arch == "nvidia" and value.type in ("f32", "f64")
 
 
 def hidden(target: Target | None, value: Value) -> Value:
-    """The value, of which a compiler then knows nothing."""
-    if (value.op, value.attr) == ("call", "opaque"):  # Hiding it twice would cancel.
-        return hidden(target, value.args[0])
-    if value.op == "call" and value.attr in (_QUOTIENTS if obeys_no_contraction(target, value) else _HIDING):
-        return value
+    """The value, which Vulkan's drivers then cannot match with another use of it, as they would in `x / x`."""
+    if target is None or target.kind != "vulkan":
+        return call("opaque", value)
     bits = f"u{value.bits}"
-    return (value.reinterpret(bits) ^ parameter("zero", bits)).reinterpret(value.type)
+    return (value.reinterpret(bits) + parameter("zero", bits)).reinterpret(value.type)
 
 
 def opaque(target: Target | None, value: Value) -> Value:
@@ -68,7 +66,10 @@ def opaque(target: Target | None, value: Value) -> Value:
     if (target is not None and target.kind != "vulkan") or (value.op == "call" and value.attr in _HIDING):
         return value
     is_arithmetic = value.op in ("add", "sub", "mul") or (value.op, value.attr) == ("call", "fma")
-    return value if is_arithmetic and obeys_no_contraction(target, value) else hidden(target, value)
+    if is_arithmetic and obeys_no_contraction(target, value):
+        return value
+    bits = f"u{value.bits}"
+    return (value.reinterpret(bits) ^ parameter("zero", bits)).reinterpret(value.type)
 
 
 def reciprocal(target: Target | None, value: Value) -> Value:

@@ -74,13 +74,13 @@ def add_scaled(
 def _moderated(a: Value, b: Value) -> tuple[Value, Value]:
     """With the same quotient, and a divisor whose inverse is normal."""
     scale = select(abs(b) > 2.0**100, constant(2.0**-32, a.type), 1)
-    return call("opaque", a * scale), call("opaque", b * scale)
+    return call("opaque", a * scale), call("hidden", b * scale)
 
 
 def quotient(target: Target | None, a: Value, b: Value) -> Value:
     """Vulkan promises 2.5 ulp, and only for a moderate divisor. One correction makes `6 / 3` exact."""
     if target is None or target.kind != "vulkan" or target.arch == "llvmpipe" or a.type != "f32":
-        return call("opaque", a / b)
+        return call("opaque", a / (call("hidden", b) if target and target.kind == "vulkan" else b))
     a, b = _moderated(a, b)
     rough = call("opaque", a / b)
     correction = call("opaque", call("fma", -rough, b, a)) / b

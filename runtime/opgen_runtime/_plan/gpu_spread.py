@@ -122,7 +122,9 @@ def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targe
         return useful
     if len(geometry.swept) > 1:  # The next rows continue short lines, so a workgroup takes several.
         line = geometry.swept[-1].extent * widest_element(formula, geometry)
-        useful = min(useful, max(8, power_of_two(line / (4 if schedule.ragged or schedule.width == 1 else 2))))
+        rows = min(schedule.threads // 8, power_of_two(kept_items(geometry, schedule)))
+        wanted = power_of_two(line / (4 if schedule.ragged or schedule.width == 1 else 2))
+        useful = min(useful, max(schedule.threads // rows, wanted))
     least = (
         target.lanes if stores_outputs(formula) or schedule.width == 1 else min(target.lanes, power_of_two(turns / 8))
     )

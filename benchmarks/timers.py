@@ -10,6 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 
 ROUNDS = 5
 KERNEL_CALLS = 8
+# One call that takes this long is a batch.
+SLOW_SECONDS = 0.005
 # Long enough for a thread pool that spins after its work to go to sleep.
 SETTLE_SECONDS = 0.02
 
@@ -38,9 +40,11 @@ def wall_seconds(contenders: Sequence[Contender], batch_seconds: float, settle: 
 def kernel_seconds(contenders: Sequence[Contender]) -> dict[str, float]:
     """The median of the summed durations of a call's CUDA kernels, as CUPTI reports them."""
     order = [*contenders] * ROUNDS
+    _ = [_batch(contender, 1) for contender in contenders]
+    calls = {it.name: 1 if _batch(it, 1) > SLOW_SECONDS else KERNEL_CALLS for it in contenders}
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for contender in order:
-            _batch(contender, KERNEL_CALLS)
+            _batch(contender, calls[contender.name])
             torch.cuda._sleep(1)  # A kernel that marks the end of the batch.
             torch.cuda.synchronize()
     events = [
@@ -51,6 +55,7 @@ def kernel_seconds(contenders: Sequence[Contender]) -> dict[str, float]:
         if "spin_kernel" in event.name():
             batches.append(0.0)
         else:
-            batches[-1] += event.duration_ns() / 1e9 / KERNEL_CALLS
+            batches[-1] += event.duration_ns() / 1e9
     assert len(batches) == len(order) + 1, "the profiler lost events"
-    return {it.name: statistics.median(batches[place : -1 : len(contenders)]) for place, it in enumerate(contenders)}
+    count = len(contenders)
+    return {it.name: statistics.median(batches[at:-1:count]) / calls[it.name] for at, it in enumerate(contenders)}

@@ -92,7 +92,7 @@ def fixed_power(x: Value, exponent: float) -> Value:
 _FLOATS: Table = {
     **_RELATIONS,
     "add": lambda a, b: _opaque(a + b),
-    "subtract": lambda a, b: _opaque(a - b),
+    "subtract": lambda a, b: _opaque(a - (call("hidden", b) if a is b else b)),  # Mesa takes x - x for 0.
     "multiply": _product,
     "divide": lambda a, b: call("quotient", a, b),
     "floor_divide": lambda a, b: _float_divmod(a, b)[0],

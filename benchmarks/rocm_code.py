@@ -19,9 +19,10 @@ from opgen_runtime._devices.targets import Target, parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case, Planner
 from opgen_runtime._ops.fuse import Fused
-from opgen_runtime._plan import Problem, geometry_of
-from opgen_runtime._plan.kernel import itemsize
-from opgen_runtime._plan.traffic import streams_of
+from opgen_runtime._problems import Problem
+from opgen_runtime._schedule import geometry_of
+from opgen_runtime._schedule.kernel import itemsize
+from opgen_runtime._schedule.traffic import streams_of
 
 
 def _layer_problem(layer: Layer) -> Problem:

@@ -19,7 +19,7 @@ from opgen_runtime._bundle.describe import schedule_text
 from opgen_runtime._devices import get_device
 from opgen_runtime._launch import Choice
 from opgen_runtime._ops import Case, Operators
-from opgen_runtime._plan import Geometry, geometry_of
+from opgen_runtime._schedule import Geometry, geometry_of
 from opgen_runtime._verify.timing import seconds_per_call, time_case, timing_arguments
 
 SHOWN = 3

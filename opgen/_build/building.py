@@ -11,7 +11,7 @@ from opgen_runtime._bundle import formula_text
 from opgen_runtime._devices import Target
 from opgen_runtime._errors import BundleError, InvalidArgument
 from opgen_runtime._files import is_stream, replacing
-from opgen_runtime._plan import Kernel
+from opgen_runtime._schedule import Kernel
 
 from .._jit import cached_module, in_parallel, kernel_source, operators, read_entries
 from .._progress import shown

@@ -9,7 +9,8 @@ from opgen_runtime._arrays import DTYPES, Shape, View, dtype_name, shape_text, t
 from opgen_runtime._bundle import Entry
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._ops import Case, find_operator, parse_shape
-from opgen_runtime._plan import K, Problem, Request
+from opgen_runtime._partition import Request
+from opgen_runtime._problems import K, Problem
 
 from . import ladder, patterns
 

@@ -9,7 +9,9 @@ import math
 from collections.abc import Collection, Iterator
 
 from opgen_runtime._arrays import Shape, View
-from opgen_runtime._plan import Problem, Slot, band_for, geometry_of, is_worth_a_tally
+from opgen_runtime._partition import band_for, is_worth_a_tally
+from opgen_runtime._problems import Problem, Slot
+from opgen_runtime._schedule import geometry_of
 
 from .ladder import LENGTHS, LONG
 

@@ -13,17 +13,9 @@ from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._graph import postorder
 from opgen_runtime._launch import KernelSource
 from opgen_runtime._ops import Case
-from opgen_runtime._plan import (
-    STRATEGIES,
-    Geometry,
-    Kernel,
-    Problem,
-    Spread,
-    check_reach,
-    general_kernel,
-    geometry_of,
-    spare_problems,
-)
+from opgen_runtime._partition import STRATEGIES, spare_problems
+from opgen_runtime._problems import Problem
+from opgen_runtime._schedule import Geometry, Kernel, Spread, check_reach, general_kernel, geometry_of
 
 from . import dynamic, ladder, patterns, resizing
 from .recipe import Request, blaming

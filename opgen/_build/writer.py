@@ -28,7 +28,7 @@ from opgen_runtime._bundle import (
 from opgen_runtime._devices import Target
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._ops import Case
-from opgen_runtime._plan import Kernel
+from opgen_runtime._schedule import Kernel
 
 from ..compile import compiler_version
 from .selection import Wanted

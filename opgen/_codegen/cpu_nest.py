@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from opgen_runtime._arrays import CACHE_LINE, DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import Kernel
+from opgen_runtime._schedule import Kernel
 
 from .._lower import (
     Kind,

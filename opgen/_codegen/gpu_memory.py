@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import ACCESS_BYTES
+from opgen_runtime._schedule import ACCESS_BYTES
 
 from .._lower import Value, bit_width, bits_type, constant, narrow, narrow_word, pack, unpack
 from .listing import mlir_type

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from opgen_runtime._arrays import ceil_div
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import Kernel
+from opgen_runtime._schedule import Kernel
 
 from .._lower import (
     Kind,

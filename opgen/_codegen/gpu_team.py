@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import Schedule
+from opgen_runtime._schedule import Schedule
 
 from .._lower import Kind, Operand, Value, combine, constant, elementwise, identity, maximum, minimum, select
 from .gpu_mailbox import Mailbox

@@ -6,7 +6,7 @@ The accesses are narrow, but a thread's columns share their address arithmetic a
 import functools
 from collections.abc import Mapping
 
-from opgen_runtime._plan import INTERLEAVING
+from opgen_runtime._schedule import INTERLEAVING
 
 from .._lower import Operand, Value, minimum, unpack
 from .gpu_memory import further, write_global

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import FIELD_BYTES, WRITTEN, Kernel, inverted_loops, loop_name, strided_loops
+from opgen_runtime._problems import WRITTEN
+from opgen_runtime._schedule import FIELD_BYTES, Kernel, inverted_loops, loop_name, strided_loops
 
 from .._lower import (
     Kind,

@@ -4,7 +4,7 @@ A limit that is too tight spills, so only kernels whose arithmetic is known get 
 """
 
 from opgen_runtime._arrays import DTYPES
-from opgen_runtime._plan import Kernel, Schedule
+from opgen_runtime._schedule import Kernel, Schedule
 
 
 def _for_softmax(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:

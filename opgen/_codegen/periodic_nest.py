@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from opgen_runtime._plan import PERIODIC_SPAN
+from opgen_runtime._schedule import PERIODIC_SPAN
 
 from .._lower import Value, bits_type, maximum, minimum, widen
 from .cpu_nest import CpuNest, as_index

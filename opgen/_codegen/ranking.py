@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import Schedule
+from opgen_runtime._schedule import Schedule
 
 from .._lower import Operand, Value, broadcast, constant, identity, maximum, minimum, select, typed
 from .listing import mlir_type

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import WRITTEN, Kernel, parameter_names, scalar_words, uses_table, word_count
+from opgen_runtime._problems import WRITTEN
+from opgen_runtime._schedule import Kernel, parameter_names, scalar_words, uses_table, word_count
 
 from .._lower import Program, Value, bits_type, constant, float8_chip, widen
 from .cpu_nest import CpuNest

@@ -3,7 +3,7 @@
 import functools
 
 from opgen_runtime._arrays import ceil_div
-from opgen_runtime._plan import STAGED_UNROLLS
+from opgen_runtime._schedule import STAGED_UNROLLS
 
 from .._lower import Value, bits_type, maximum, minimum, narrow, select, widen
 from .gpu_memory import Shared, read_global, write_global

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from opgen_runtime._arrays import CACHE_LINE, DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import Kernel
+from opgen_runtime._schedule import Kernel
 
 from .._lower import Pass, Program, State, Value, after, broadcast, expand, leaves, minimum, postorder
 from .cpu_nest import CpuNest, as_index

@@ -1,10 +1,11 @@
-"""Top-k in its three modes, which `opgen_runtime._plan.top_k_rules` describes."""
+"""Top-k in its three modes, which `opgen_runtime._schedule.top_k_rules` describes."""
 
 import abc
 import functools
 from collections.abc import Callable
 
-from opgen_runtime._plan import BLOCK_LOADS, INDICES, ROW, VALUES, K
+from opgen_runtime._problems import INDICES, ROW, VALUES, K
+from opgen_runtime._schedule import BLOCK_LOADS
 
 from .._lower import Value, after, combine, constant, identity, maximum, minimum, select, unpack
 from .cpu_nest import CpuNest

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from opgen_runtime._arrays import ceil_div
 from opgen_runtime._devices import Target
 from opgen_runtime._launch import Choice
-from opgen_runtime._plan import (
+from opgen_runtime._problems import Formula
+from opgen_runtime._schedule import (
     ACCESS_BYTES,
     CLUSTERS,
     MAX_TURNS,
-    Formula,
     Geometry,
     Kernel,
     Mode,

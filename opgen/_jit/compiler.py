@@ -10,8 +10,9 @@ from opgen_runtime._errors import DeviceError, InvalidArgument
 from opgen_runtime._fork import no_fork
 from opgen_runtime._launch import Choice, KernelSource
 from opgen_runtime._ops import Operators
-from opgen_runtime._plan import Formula, Geometry, Kernel, Problem, default_kernel, default_spread, geometry_of
+from opgen_runtime._problems import Formula, Problem
 from opgen_runtime._resources import host_memory, usable_cores
+from opgen_runtime._schedule import Geometry, Kernel, default_kernel, default_spread, geometry_of
 
 from .._codegen import scheduled_form
 from ..compile import SCHEDULED_FLAGS, Source, stop_compilers, target_flags

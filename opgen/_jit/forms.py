@@ -8,7 +8,8 @@ from opgen_runtime._devices import Device, Launcher, Target
 from opgen_runtime._errors import Unimplemented, check_choice
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case, Operators
-from opgen_runtime._plan import MAX_TURNS, K, Plan, Problem, check_reach, geometry_of
+from opgen_runtime._problems import K, Plan, Problem
+from opgen_runtime._schedule import MAX_TURNS, check_reach, geometry_of
 
 from .._codegen import Statement, TopKStatement, linalg_form, stablehlo_form, top_k_form
 from ..compile import Source, target_flags

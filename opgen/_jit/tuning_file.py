@@ -13,7 +13,8 @@ from opgen_runtime._devices import Target
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
 from opgen_runtime._launch import Choice
-from opgen_runtime._plan import ALIGNMENT, NARROW_REACH, Formula, Geometry, Schedule, Spread
+from opgen_runtime._problems import ALIGNMENT, Formula
+from opgen_runtime._schedule import NARROW_REACH, Geometry, Schedule, Spread
 
 from .alternatives import checked_choice
 from .cache import cache_directory

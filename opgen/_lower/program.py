@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES, computing_dtype, dtype_name
 from opgen_runtime._devices import Target
-from opgen_runtime._plan import Formula
+from opgen_runtime._problems import Formula
 
 from .elements import value_type
 from .reducers import Reducer

@@ -7,7 +7,8 @@ from opgen_runtime._devices import Target, get_device
 from opgen_runtime._errors import CompileError, DeviceError, InvalidArgument
 from opgen_runtime._launch import Choice, KernelSource
 from opgen_runtime._ops import Case, Operators
-from opgen_runtime._plan import Geometry, Kernel, Problem, geometry_of
+from opgen_runtime._problems import Problem
+from opgen_runtime._schedule import Geometry, Kernel, geometry_of
 from opgen_runtime._verify import check_case, seconds_per_call, timing_arguments
 
 from .._jit import Compiler, candidates, in_parallel, problem_key, save_choice

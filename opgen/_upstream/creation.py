@@ -7,7 +7,8 @@ from opgen_runtime._devices import Device, Target
 from opgen_runtime._errors import CompileError, KernelNotFound, OpgenError, Unimplemented
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Operators
-from opgen_runtime._plan import Kernel, Plan
+from opgen_runtime._problems import Plan
+from opgen_runtime._schedule import Kernel
 
 from .._jit import Compiler, cache_directory, cached_module, in_parallel, kernel_source, lookup, size_limit
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opgen_runtime._errors import InvalidArgument, OpgenError, Unimplemented
 from opgen_runtime._ops import Case
-from opgen_runtime._plan import Plan
+from opgen_runtime._problems import Plan
 from opgen_runtime._resources import host_memory
 from opgen_runtime._verify import check_case, floor_bytes, period_of
 

@@ -17,7 +17,7 @@ from opgen_runtime._devices import get_device, parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Operators
 from opgen_runtime._ops.function_entries import stand_in
-from opgen_runtime._plan import default_kernel, geometry_of
+from opgen_runtime._schedule import default_kernel, geometry_of
 from opgen_runtime._tensors import view_of_array
 from opgen_runtime._verify import fused_problem
 
@@ -158,6 +158,8 @@ def test_a_bundle_of_fused_kernels_runs_verifies_and_explains_a_miss(tmp_path, c
         ops.fuse(np.tanh)(x)
     assert command(f"verify {path}", "opgen_runtime")[0] == 0
     assert "iree-run-module" in command(f"inspect {path} --extract 0 -o {tmp_path}/kernel", "opgen_runtime")[1]
-    monkeypatch.setattr(fused_problem, "Scalar", lambda name, dtype, value: opgen_runtime._plan.Scalar(name, dtype, 1))
+    monkeypatch.setattr(
+        fused_problem, "Scalar", lambda name, dtype, value: opgen_runtime._problems.Scalar(name, dtype, 1)
+    )
     status, output, _ = command(f"verify {path}", "opgen_runtime")
     assert status == 1 and "wrong" in output

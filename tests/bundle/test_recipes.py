@@ -21,8 +21,8 @@ from opgen_runtime._bundle.describe import entry_text
 from opgen_runtime._bundle.fitting import objection
 from opgen_runtime._ops import OPERATORS, Case
 from opgen_runtime._ops.cases import Planner
-from opgen_runtime._plan import geometry_of
-from opgen_runtime._plan.rules import default_kernel
+from opgen_runtime._schedule import geometry_of
+from opgen_runtime._schedule.rules import default_kernel
 
 STANDARD = Path(__file__).parents[2] / "artifacts" / "standard.toml"
 X = np.ones((4, 8), np.float32)

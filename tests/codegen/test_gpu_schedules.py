@@ -9,7 +9,7 @@ from opgen._tune.tuner import Forcing
 from opgen_runtime._devices import get_device
 from opgen_runtime._launch import Choice
 from opgen_runtime._ops import Operators
-from opgen_runtime._plan import Schedule, Spread, kernel_for, misfit, parameters
+from opgen_runtime._schedule import Schedule, Spread, kernel_for, misfit, parameters
 
 COLUMNS = {"axis": 1, "out": "x"}
 

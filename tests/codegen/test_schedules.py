@@ -11,10 +11,10 @@ from opgen_runtime._devices.targets import parse_target
 from opgen_runtime._launch import Choice
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._ops.operators import Operators
-from opgen_runtime._plan.cpu_rules import is_worth_the_pool
-from opgen_runtime._plan.geometry import geometry_of
-from opgen_runtime._plan.kernel import general_kernel, kernel_for, misfit
-from opgen_runtime._plan.rules import default_schedule, default_spread
+from opgen_runtime._schedule.cpu_rules import is_worth_the_pool
+from opgen_runtime._schedule.geometry import geometry_of
+from opgen_runtime._schedule.kernel import general_kernel, kernel_for, misfit
+from opgen_runtime._schedule.rules import default_schedule, default_spread
 from opgen_runtime._verify.check import check_case
 
 LENGTHS = [1, 2, 7, 8, 9, 31, 32, 33, 95, 97, 255, 256, 257, 1023, 1024, 1025, 2048, 2049, 9001]

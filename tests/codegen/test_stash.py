@@ -6,7 +6,7 @@ import pytest
 import opgen
 from opgen._codegen.stash_nest import STASH_BYTES
 from opgen_runtime._ops.cases import Case
-from opgen_runtime._plan.cpu_rules import SHORT_COLUMN
+from opgen_runtime._schedule.cpu_rules import SHORT_COLUMN
 from opgen_runtime._verify.check import check_case
 
 FULL = STASH_BYTES // 4

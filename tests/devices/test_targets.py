@@ -11,7 +11,7 @@ from opgen_runtime._devices import get_device
 from opgen_runtime._devices import targets as _targets
 from opgen_runtime._devices.targets import cuda_targets, for_cuda_driver, host_targets, parse_target
 from opgen_runtime._ops.cases import Case
-from opgen_runtime._plan.geometry import geometry_of
+from opgen_runtime._schedule.geometry import geometry_of
 
 X = np.zeros(4, np.float32)
 

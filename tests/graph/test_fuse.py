@@ -15,7 +15,7 @@ from opgen._jit import kernel_source, resolve_target
 from opgen.compile import compile_module
 from opgen_runtime._ops.cases import Planner
 from opgen_runtime._ops.fuse import Fused
-from opgen_runtime._plan import default_kernel, geometry_of
+from opgen_runtime._schedule import default_kernel, geometry_of
 
 layers = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fused_layers.py")))
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32

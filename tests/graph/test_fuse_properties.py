@@ -8,7 +8,7 @@ from random_graphs import RandomFunction, check
 
 import opgen
 from opgen_runtime._graph import graph_of
-from opgen_runtime._plan import Request, partition
+from opgen_runtime._partition import Request, partition
 
 SEEDS = range(*map(int, os.environ.get("OPGEN_TEST_GRAPHS", "8").split(":")))
 

@@ -11,7 +11,7 @@ from opgen_runtime._bundle import write_schedule
 from opgen_runtime._devices.targets import parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case
-from opgen_runtime._plan.geometry import geometry_of
+from opgen_runtime._schedule.geometry import geometry_of
 from opgen_runtime._verify.check import Outcome
 
 CASE = Case.from_entry({"op": "prelu", "shape": "40x1x300"})

@@ -24,7 +24,7 @@ import psutil
 import opgen
 import opgen_runtime
 from opgen_runtime._launch.engine import MAX_REMEMBERED_CALLS
-from opgen_runtime._plan.cpu_rules import POOL_ELEMENTS
+from opgen_runtime._schedule.cpu_rules import POOL_ELEMENTS
 
 COLUMNS = 515
 # The last sends a CPU's calls to its thread pool.

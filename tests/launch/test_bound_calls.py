@@ -11,7 +11,7 @@ from opgen_runtime._arrays import DTYPES, dense, frozen
 from opgen_runtime._launch import make_plan, workspace_bytes
 from opgen_runtime._launch.steps import in_sequence
 from opgen_runtime._ops import rms_norm
-from opgen_runtime._plan import Operand, Plan, problem
+from opgen_runtime._problems import Operand, Plan, problem
 from opgen_runtime._tensors import as_array
 
 torch = pytest.importorskip("torch")

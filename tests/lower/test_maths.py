@@ -9,7 +9,7 @@ import pytest
 
 import opgen
 from opgen._lower.values import call
-from opgen_runtime._plan.problems import Operand, Plan, problem
+from opgen_runtime._problems.problems import Operand, Plan, problem
 
 REFERENCES = {
     name: getattr(np, name)

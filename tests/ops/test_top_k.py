@@ -14,7 +14,7 @@ from opgen._jit import operators_for
 from opgen_runtime._devices import parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case
-from opgen_runtime._plan import geometry_of, misfit
+from opgen_runtime._schedule import geometry_of, misfit
 from opgen_runtime._verify import check_case
 
 # One shape and k for registers, for one ranking, and for blocks.

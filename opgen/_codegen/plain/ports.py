@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from opgen_runtime._arrays import DTYPES, Shape, View
-from opgen_runtime._plan import Problem, Slot
+from opgen_runtime._problems import Problem, Slot
 
 # A buffer can be bound from any multiple of this on every device.
 BINDING_ALIGNMENT = 256

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES, Shape, View, ceil_div, dense
-from opgen_runtime._plan import Problem
+from opgen_runtime._problems import Problem
 
 from ..._lower import Kind, Program, Value, combine, constant, substitute
 from .ports import Port, ports_of

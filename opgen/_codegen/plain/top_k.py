@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from opgen_runtime._arrays import DTYPES, View, dense
 from opgen_runtime._errors import Unimplemented
-from opgen_runtime._plan import VALUES, Problem
+from opgen_runtime._problems import VALUES, Problem
 
 from ..._lower import Value, constant, identity
 from ..listing import literal

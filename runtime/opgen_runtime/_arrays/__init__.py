@@ -26,7 +26,7 @@ from .host import (
     with_huge_pages,
 )
 from .layouts import LETTERS, Descriptor, make_view, parse_tag, tag_of, whole_numbers
-from .views import Shape, View, ceil_div, dense, round_up, shape_text, view_of
+from .views import Shape, View, ceil_div, dense, power_of_two, round_up, shape_text, view_of
 
 __all__ = [
     "CACHE_LINE",
@@ -61,6 +61,7 @@ __all__ = [
     "never_free",
     "parse_dtype",
     "parse_tag",
+    "power_of_two",
     "read_capsule",
     "round_up",
     "shape_text",

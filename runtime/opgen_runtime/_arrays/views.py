@@ -141,6 +141,10 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
+def power_of_two(at_least: float) -> int:
+    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
+
+
 def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 

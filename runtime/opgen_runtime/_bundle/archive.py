@@ -14,7 +14,7 @@ from typing import Any
 from .._devices import Target, parse_target, runtime_version
 from .._errors import BundleError, InvalidArgument
 from .._fork import no_fork
-from .._plan import Formula
+from .._problems import Formula
 from .._version import __version__
 from . import records
 from .records import Entry, Stored

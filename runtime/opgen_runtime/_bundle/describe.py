@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import InvalidArgument
-from .._plan import Formula, Kernel, graph_operation
+from .._partition import graph_operation
+from .._problems import Formula
+from .._schedule import Kernel
 
 _OPTIONS_SHOWN = 60
 _SOURCE_SHOWN = 160

@@ -1,7 +1,7 @@
 """Which of a bundle's kernels can stand in for the one that the compiler would make, and how well."""
 
 from .._devices import Target
-from .._plan import MAX_TURNS, Geometry, Kernel, default_spread, misfit, row_slots
+from .._schedule import MAX_TURNS, Geometry, Kernel, default_spread, misfit, row_slots
 
 
 def objection(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:

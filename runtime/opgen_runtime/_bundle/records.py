@@ -5,7 +5,8 @@ import json
 from typing import Any, NamedTuple
 
 from .._arrays import DTYPES, View
-from .._plan import POSITION, Access, Binding, Formula, Kernel, Problem, Schedule, Slot, Spread
+from .._problems import POSITION, Binding, Formula, Problem, Slot
+from .._schedule import Access, Kernel, Schedule, Spread
 
 FORMAT = 2  # The newest.
 NEWER_FIELDS = ("interleaved", "cluster", "loads")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from .._devices import Target, missing_cpu_features
 from .._errors import DeviceError, KernelNotFound
 from .._launch import Choice, KernelSource
-from .._plan import Formula, Geometry, Kernel, Problem, default_kernel, default_spread, geometry_of, misfit
+from .._problems import Formula, Problem
+from .._schedule import Geometry, Kernel, default_kernel, default_spread, geometry_of, misfit
 from .archive import Archive
 from .describe import formula_text, schedule_text
 from .fitting import likeness, objection

@@ -13,7 +13,8 @@ from .._errors import InvalidArgument
 from .._files import STANDARD_STREAM, replacing
 from .._launch import Step
 from .._ops import Case
-from .._plan import WRITTEN, Problem, uses_table
+from .._problems import WRITTEN, Problem
+from .._schedule import uses_table
 from .._verify import Forced, staged, witnesses_of
 
 _DRIVERS = {"cpu": "local-sync", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arrays import LARGE_BYTES, fresh_bytes, host_bytes, strided_array
 from .._devices import Device
-from .._plan import Plan
+from .._problems import Plan
 from .._tensors import Array, Tensor, to_device
 from .steps import Step, in_sequence
 

@@ -11,7 +11,8 @@ import numpy as np
 from .._arrays import View, can_share, never_free, view_of
 from .._devices import Device, Launcher, Runner, get_device
 from .._errors import InvalidArgument, Unimplemented
-from .._plan import Plan, is_worth_the_pool
+from .._problems import Plan
+from .._schedule import is_worth_the_pool
 from .._tensors import Array, Foreign, OpenLibrary, Tensor, check_overlap, library_named, view_of_array, view_on
 from .device_call import DeviceCall
 from .foreign_call import ForeignCall

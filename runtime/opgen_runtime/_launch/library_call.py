@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays import View, can_share
 from .._devices import Cpu, Device, Gpu, Launcher, Memory, StreamLauncher
-from .._plan import Plan
+from .._problems import Plan
 from .._tensors import Array, Foreign, OpenLibrary, Tensor
 from .steps import Step, in_sequence
 

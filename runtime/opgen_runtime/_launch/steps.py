@@ -8,19 +8,8 @@ import numpy as np
 
 from .._arrays import View
 from .._devices import Launcher, Memory, Runner, Target
-from .._plan import (
-    Geometry,
-    Kernel,
-    Plan,
-    Problem,
-    Spread,
-    check_reach,
-    fill,
-    geometry_of,
-    launch_for,
-    scalar_encoder,
-    uses_table,
-)
+from .._problems import Plan, Problem, fill
+from .._schedule import Geometry, Kernel, Spread, check_reach, geometry_of, launch_for, scalar_encoder, uses_table
 from .._tensors import check_distinct_elements
 
 # An operator's rules: from its options, its inputs' views and those of any given outputs, to a plan.

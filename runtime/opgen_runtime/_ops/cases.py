@@ -20,7 +20,7 @@ from .._arrays import Shape, View, dtype_name, make_view, parse_dtype, shape_tex
 from .._errors import InvalidArgument, suggestion
 from .._graph import Counting, counting, discard, is_number
 from .._launch import Caller, Rule, make_plan
-from .._plan import Plan
+from .._problems import Plan
 from .._tensors import Array, Tensor, as_array, library_of, view_of_array
 from . import function_entries as entries
 from .axes import SYNONYMS, read_axis, without_synonyms, write_axis

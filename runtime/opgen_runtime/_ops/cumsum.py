@@ -10,7 +10,7 @@ from .._arrays import DTYPES, View, bits_dtype, check_dtype, dense, dtype_name, 
 from .._errors import InvalidArgument
 from .._graph import Expected, Precision
 from .._launch import Caller
-from .._plan import Operand, Plan, cumsum_problems, problem
+from .._problems import Operand, Plan, cumsum_problems, problem
 from .._tensors import as_array, as_output
 from .arguments import check_axis, optional_dtype, output_view
 from .axes import LAST, given_axis

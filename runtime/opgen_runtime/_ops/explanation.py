@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._arrays import View, ceil_div, shape_text
-from .._plan import WRITTEN, Plan, Problem
+from .._problems import WRITTEN, Plan, Problem
 
 _UNNAMED = ("input", "position", "scalar", "constant")
 

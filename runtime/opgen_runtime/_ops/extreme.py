@@ -24,7 +24,7 @@ from .._arrays import (
 from .._errors import InvalidArgument
 from .._graph import Expected
 from .._launch import Caller
-from .._plan import Operand, Plan, position, problem
+from .._problems import Operand, Plan, position, problem
 from .._tensors import as_array, as_output
 from .arguments import flag, one_per_row, output_view, outputs
 from .axes import LAST, Axis, check_axes, given_axis

@@ -29,7 +29,7 @@ from .._graph import (
     trace_arrays,
 )
 from .._launch import Caller, make_plan
-from .._plan import Request, partition
+from .._partition import Request, partition
 from .._tensors import Array, Tensor, as_array, as_output, library_of, view_of_array
 from .definition import observers
 from .explanation import Explanation, explanation_of

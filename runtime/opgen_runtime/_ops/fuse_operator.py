@@ -8,7 +8,7 @@ import numpy as np
 from .._arrays import View, is_float
 from .._graph import VIEWS, Expected, Graph, Node, evaluate, fields, graph_of, postorder, shapes
 from .._launch import Caller
-from .._plan import partition
+from .._partition import partition
 from .._tensors import as_array
 from . import function_entries as entries
 from .definition import Definition, operator

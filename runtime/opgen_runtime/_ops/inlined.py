@@ -9,7 +9,7 @@ import numpy as np
 from .._arrays import computing_dtype, is_float, parse_dtype
 from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._graph import axes_of, is_traced, leaves_of, shapes
-from .._plan import check_k
+from .._problems import check_k
 from .arguments import check_axis, whole_number
 from .axes import without_synonyms
 from .extreme import Extremes

@@ -10,7 +10,7 @@ from .._devices import get_device
 from .._errors import InvalidArgument
 from .._graph import Expected
 from .._launch import Caller, Engine
-from .._plan import Operand, Plan, problem
+from .._problems import Operand, Plan, problem
 from .._tensors import Foreign, Tensor, as_array, as_output, to_device
 from .arguments import optional_text, output_view
 from .definition import Definition, alike, operator

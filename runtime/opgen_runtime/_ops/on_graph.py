@@ -10,7 +10,8 @@ from .._arrays import View, computing_dtype, is_float, parse_dtype
 from .._errors import Unimplemented
 from .._graph import Node, graph_of, is_traced, node, rebuilt, unrounded
 from .._launch import Caller
-from .._plan import Plan, Request, partition
+from .._partition import Request, partition
+from .._problems import Plan
 from .._tensors import Array, is_same_array
 
 Function = TypeVar("Function", bound=Callable[..., Any])

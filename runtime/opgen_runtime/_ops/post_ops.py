@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays import DTYPES, FLOAT8S, FLOATS, Shape, View, check_dtype, shape_text
 from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._graph import Expected, Node, convert, evaluate, exactly, graph_of, span
-from .._plan import Operand
+from .._problems import Operand
 from .._tensors import Array
 from .arguments import real_number, weak_array
 from .on_graph import with_constants

@@ -9,7 +9,7 @@ from .._arrays import FLOATS, Shape, View, check_dtype, computing_dtype, dense, 
 from .._errors import InvalidArgument, Unimplemented
 from .._graph import Expected, Precision
 from .._launch import Caller
-from .._plan import Operand, Plan, fill, problem
+from .._problems import Operand, Plan, fill, problem
 from .._tensors import as_output
 from .arguments import check_same_dtype, check_shape, outputs, real_array, weak_array
 from .definition import Definition, operator

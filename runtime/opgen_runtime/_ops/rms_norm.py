@@ -8,7 +8,8 @@ import numpy as np
 from .._arrays import View, bits_dtype, ceil_div, computing_dtype, dense, dtype_name
 from .._graph import Expected, Precision
 from .._launch import Caller
-from .._plan import Operand, Plan, Scalar, band_for, fill, is_worth_a_tally, problem
+from .._partition import band_for, is_worth_a_tally
+from .._problems import Operand, Plan, Scalar, fill, problem
 from .._tensors import Array, as_output
 from .arguments import (
     check_same_dtype,

@@ -10,7 +10,7 @@ from .._arrays import FLOATS, INTEGERS, View, check_dtype, computing_dtype, dens
 from .._errors import check_choice
 from .._graph import Expected, Precision
 from .._launch import Caller
-from .._plan import Operand, Plan, Scalar, fill, problem
+from .._problems import Operand, Plan, Scalar, fill, problem
 from .._tensors import Array, as_output
 from .arguments import check_same_dtype, check_shape, output_view, real_array, weak_array
 from .definition import Definition, alike, operator

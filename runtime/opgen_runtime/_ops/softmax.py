@@ -9,7 +9,7 @@ import numpy as np
 from .._arrays import DTYPES, FLOAT8S, FLOATS, LETTERS, Shape, View, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._launch import Caller
-from .._plan import Operand, Plan, Scalar, position, problem
+from .._problems import Operand, Plan, Scalar, position, problem
 from .._tensors import as_array, as_output
 from . import softmax_reference as reference
 from .arguments import (

@@ -11,7 +11,7 @@ from .._arrays import DTYPES, View, check_dtype, dense, dtype_name, is_float, pa
 from .._errors import InvalidArgument
 from .._graph import Expected
 from .._launch import Caller
-from .._plan import Operand, Plan, check_k, top_k_problems
+from .._problems import Operand, Plan, check_k, top_k_problems
 from .._tensors import as_array
 from .arguments import check_axis, flag, optional_dtype, output_view, outputs, whole_number
 from .axes import LAST, given_axis

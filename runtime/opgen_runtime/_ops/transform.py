@@ -30,7 +30,7 @@ from .._graph import (
     stored_nodes,
 )
 from .._launch import Caller
-from .._plan import POSITION, Operand, Plan, Scalar, fill, position, problem
+from .._problems import POSITION, Operand, Plan, Scalar, fill, position, problem
 from .._tensors import Array, as_array, as_output
 from . import function_entries as entries
 from . import transform_reference as reference

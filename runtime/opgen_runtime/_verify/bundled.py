@@ -21,7 +21,8 @@ from .._bundle import (
 from .._devices import Target
 from .._launch import Choice
 from .._ops import Case, Operators
-from .._plan import Geometry, Problem, default_spread
+from .._problems import Problem
+from .._schedule import Geometry, default_spread
 from .check import Outcome, check_case, reporting_outcome
 from .fused_problem import check_problem
 from .runner import Check, case_check

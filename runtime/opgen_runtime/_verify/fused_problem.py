@@ -9,7 +9,8 @@ from .._arrays import DTYPES, View, ceil_div, dense, is_float, round_up, strided
 from .._devices import get_device
 from .._graph import REDUCERS, Expected, Node, evaluate, held_as, input_node, node, shapes
 from .._ops import Operators, expected_values, moderate_values
-from .._plan import Lookup, Plan, Problem, Scalar, graph_operation
+from .._partition import graph_operation
+from .._problems import Lookup, Plan, Problem, Scalar
 from .check import Outcome, poison
 from .compare import Verdict, compare
 from .guarded import FILLER, GUARD_BYTES, Guarded

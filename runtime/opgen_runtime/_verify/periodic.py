@@ -14,7 +14,7 @@ from .._arrays import Shape, View, ceil_div, dense, strided_array
 from .._errors import InvalidArgument
 from .._graph import Counting, Expected
 from .._ops import Case
-from .._plan import Plan, Problem
+from .._problems import Plan, Problem
 from .._tensors import check_distinct_elements
 from .compare import reshaped
 from .pieces import Box, boxes, for_each, raw

@@ -13,7 +13,7 @@ from .._devices import Device, Memory, get_device
 from .._errors import KernelNotFound
 from .._launch import Caller
 from .._ops import Case, reorder
-from .._plan import Plan
+from .._problems import Plan
 from .._tensors import Tensor
 
 SECTOR_BYTES = 32

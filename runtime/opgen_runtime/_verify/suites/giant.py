@@ -12,8 +12,8 @@ from ..._arrays import View, dense, host_bytes
 from ..._devices import Device, get_device
 from ..._errors import DeviceError, Unimplemented
 from ..._ops import Case, Operators, parse_shape
-from ..._plan import check_reach, geometry_of
 from ..._resources import host_memory
+from ..._schedule import check_reach, geometry_of
 from ..._tensors import Tensor
 from ..check import Outcome, poison
 from ..compare import Verdict, compare, reshaped

@@ -14,7 +14,8 @@ from ..._errors import KernelNotFound
 from ..._graph import Graph, Trace, Traced, flattened, input_node
 from ..._launch import make_plan
 from ..._ops import Operators, announce
-from ..._plan import Plan, Request, partition
+from ..._partition import Request, partition
+from ..._problems import Plan
 from ..._tensors import library_named
 from .aten import Declined, element_type
 from .steps import Step, run_steps

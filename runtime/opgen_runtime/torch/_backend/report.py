@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from ..._ops import explanation_of
-from ..._plan import Plan
+from ..._problems import Plan
 from .kinds import Kinds
 from .program import Launch
 from .regions import Region

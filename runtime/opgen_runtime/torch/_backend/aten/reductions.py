@@ -8,7 +8,7 @@ import numpy as np
 from ...._arrays import DTYPES, is_float
 from ...._errors import OpgenError
 from ...._graph import Node, held_as, shapes
-from ...._plan import check_k
+from ...._problems import check_k
 from .site import Declined, Site, Table, axis_of
 
 TABLE = Table()

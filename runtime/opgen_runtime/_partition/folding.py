@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays import ceil_div, is_float
 from .._graph import REDUCERS, VIEWS, Node, constant, node, postorder, rebuilt, shapes
-from .problems import Problem
+from .._problems import Problem
 from .tasks import ORDERED
 
 _MAX_PARTS = 4

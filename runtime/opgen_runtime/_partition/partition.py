@@ -10,13 +10,12 @@ import numpy as np
 from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
+from .._problems import POSITION, Operand, Plan, Problem, cumsum_problems, problem, top_k_problems
 from .expansion import expanded, selected
 from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join
-from .ordered import cumsum_problems, top_k_problems
-from .problems import POSITION, Operand, Plan, Problem, problem
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
 from .tasks import ORDERED, Target, Task, Tasks, Unaligned, loads_of
 

@@ -2,10 +2,10 @@
 
 from .._arrays import ceil_div
 from .._devices import Target
+from .._problems import Formula
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES, TILE_BYTES
 from .kernel import STAGED_UNROLLS, Schedule, can_be_staged, itemsize, max_row_threads, slabs_in_tile
-from .problems import Formula
 from .traffic import input_streams, streams_of
 
 _STAGING_BYTES = 32 * 1024

@@ -8,14 +8,13 @@ split: a first dispatch finds the best of each block of a row. The k best elemen
 
 import math
 
-from .._arrays import ceil_div
+from .._arrays import ceil_div, power_of_two
 from .._devices import Target
+from .._problems import LONGEST_RANKED, MAX_K, ROW, Formula, K
 from .cpu_rules import GROUP_ELEMENTS
 from .geometry import Geometry
-from .gpu_spread import ACCESS_BYTES, power_of_two
+from .gpu_spread import ACCESS_BYTES
 from .kernel import Access, Kernel, Schedule, is_adjacent, itemsize, kernel_for, phase
-from .ordered import LONGEST_RANKED, MAX_K, ROW, K
-from .problems import Formula
 from .traffic import Spread
 
 SOLO_K = 8

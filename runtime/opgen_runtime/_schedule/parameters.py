@@ -8,10 +8,10 @@ import numpy as np
 
 from .._arrays import DTYPES, ceil_div, round_up
 from .._devices import Target
+from .._problems import Problem
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
 from .kernel import Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
-from .problems import Problem
 from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
 

@@ -2,13 +2,12 @@
 
 from .._devices import Target
 from .._errors import Unimplemented
+from .._problems import Formula, K
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for
-from .ordered import K
-from .problems import Formula
 from .scan_rules import scan_schedule, scan_spread
 from .top_k_rules import top_k_kernel, top_k_spread
 from .traffic import Spread

@@ -2,11 +2,11 @@
 
 import math
 
-from .._arrays import ceil_div, round_up
+from .._arrays import ceil_div, power_of_two, round_up
 from .._devices import Target
+from .._problems import Formula
 from .geometry import Geometry
 from .kernel import INTERLEAVING, Kernel, Schedule, itemsize, max_row_threads, min_row_threads, row_slots
-from .problems import Formula
 from .traffic import Spread, input_bytes, kept_items, stores_outputs, streams_of
 
 ACCESS_BYTES = 16
@@ -20,10 +20,6 @@ GPU_THREADS = 2**18
 BYTES_IN_FLIGHT = 8 << 20
 # Mesa's software driver silently ends a shader's loops after 65,535 turns in all.
 MAX_TURNS = 4096
-
-
-def power_of_two(at_least: float) -> int:
-    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
 
 
 def widest_element(formula: Formula, geometry: Geometry) -> int:

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .._arrays import ceil_div, dense, round_up
+from .._arrays import ceil_div, dense, power_of_two, round_up
 from .._graph import Node, held_as, node
-from .gpu_spread import power_of_two
 from .groups import Group, Strategy
 from .strides import Move, NoStrides, Walk, merged, moved, transposition, walk_of
 from .tasks import Target, Task, loads_of, reframed

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from .._arrays import ceil_div
+from .._problems import Formula
 from .geometry import Geometry
 from .kernel import Schedule, column_items, itemsize
-from .problems import Formula
 
 
 class Spread(NamedTuple):

@@ -3,21 +3,20 @@
 An operator may have thirty kernels in all, so there are few kinds of vector, and few schedules for each.
 """
 
-from .._arrays import DTYPES
+from .._arrays import DTYPES, power_of_two
 from .._devices import Target
+from .._problems import Formula
 from .geometry import Geometry
 from .gpu_spread import (
     ACCESS_BYTES,
     GPU_THREADS,
     TILE_BYTES,
     looping_team,
-    power_of_two,
     split_if_few,
     tile_threads,
     widest_element,
 )
 from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, itemsize, phase
-from .problems import Formula
 from .traffic import input_bytes, input_streams, kept_items, stores_outputs, streams_of
 
 # The elements that a thread holds at once: of one input, and of all.

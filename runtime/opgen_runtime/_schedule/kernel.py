@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 
 from .._arrays import DTYPES, ceil_div
 from .._devices import Target
+from .._problems import LONGEST_RANKED, MAX_K, Formula, K
 from .geometry import Geometry, Loop
-from .ordered import LONGEST_RANKED, MAX_K, K
-from .problems import Formula
 
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
 NARROW_REACH = 2**31 - 2**20

@@ -4,13 +4,13 @@ A team walks along its row and carries the total. Few long rows are split: the f
 the second starts each chunk from the sums before it, so that no workgroup waits for another.
 """
 
-from .._arrays import ceil_div
+from .._arrays import ceil_div, power_of_two
 from .._devices import Target
+from .._problems import Formula
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
-from .gpu_spread import ACCESS_BYTES, GPU_THREADS, MAX_TURNS, power_of_two
+from .gpu_spread import ACCESS_BYTES, GPU_THREADS, MAX_TURNS
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, phase, row_slots
-from .problems import Formula
 from .traffic import Spread, kept_items
 
 _INPUT, _OUTPUT = 0, 1

@@ -7,8 +7,8 @@ import numpy as np
 
 from .._arrays import dense, is_float
 from .._graph import Node, held_as, input_node, node, shapes
+from .._problems import Problem
 from .partition import Request, partition
-from .problems import Problem
 
 _SHAPE = (2, 3)
 _DIVISIONS = ("divide", "divide_by", "quick_divide", "quick_divide_by")

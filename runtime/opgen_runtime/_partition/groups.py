@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
 from .._graph import Node, postorder, rebuilt
-from .problems import MAX_BINDINGS
+from .._problems import MAX_BINDINGS
 from .strides import Move, NoStrides, Walk, common_axes, transposition
 from .tasks import MAX_COST, MAX_LOADS, Target, Task, cost_of, loads_of, reframed
 

@@ -1,10 +1,11 @@
 """Where a GPU keeps a row that is swept more than once: in registers if it fits, and else in the L2 cache."""
 
+from .._arrays import power_of_two
 from .._devices import Target
+from .._problems import Formula
 from .geometry import Geometry
-from .gpu_spread import caching_team, power_of_two, split_if_few
+from .gpu_spread import caching_team, split_if_few
 from .kernel import Schedule, row_slots
-from .problems import Formula
 from .traffic import input_bytes, input_streams, stores_outputs
 
 # The most bytes of input in a row for so many threads and workgroups, if the L2 cache is to keep it for a second sweep.

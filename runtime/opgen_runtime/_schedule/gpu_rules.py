@@ -1,13 +1,14 @@
 """The default schedule on a GPU."""
 
+from .._arrays import power_of_two
 from .._devices import Target
+from .._problems import Formula
 from .geometry import Geometry
 from .gpu_column_rules import column_schedule
 from .gpu_revisit_rules import revisiting_schedule
-from .gpu_spread import ACCESS_BYTES, power_of_two, split_if_few, widest_element
+from .gpu_spread import ACCESS_BYTES, split_if_few, widest_element
 from .gpu_staged_rules import staged_columns, staged_schedule
 from .kernel import Schedule, is_adjacent, is_flat, itemsize, phase, row_slots
-from .problems import Formula
 from .traffic import stores_outputs, streams_of
 
 # The ends of longer lines cost less than finding each lane's coordinates.

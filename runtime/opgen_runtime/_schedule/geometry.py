@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from .._arrays import View
-from .problems import Problem
+from .._problems import Problem
 
 Jumps = tuple[tuple[int, int], ...]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from .._arrays import View, dtype_name
 from .._graph import Node, constant_value, held_as, postorder
+from .._problems import POSITION, Binding, Lookup, Operand, Problem, Role, Scalar, problem
 from .groups import Group
-from .problems import POSITION, Binding, Lookup, Operand, Problem, Role, Scalar, problem
 from .strides import Walk, common_axes, strides_over
 from .tasks import NUMBERS, Target, cost_of
 

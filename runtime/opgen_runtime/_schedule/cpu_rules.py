@@ -4,9 +4,9 @@ import math
 
 from .._arrays import ceil_div
 from .._devices import Target
+from .._problems import Formula, Problem
 from .geometry import Geometry
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, misfit
-from .problems import Formula, Problem
 from .traffic import Spread, input_streams, kept_items, streams_of
 
 # What one workgroup gets: enough to hide its start, and little enough to stay in cache.

@@ -2,12 +2,12 @@
 
 from .building import build, build_recipe, check_output, select
 from .processes import worker_processes
-from .recipe import Recipe, Request, blaming, read_recipe, read_targets
+from .recipe import BuildItem, Recipe, blaming, read_recipe, read_targets
 from .recording import record
 
 __all__ = [
+    "BuildItem",
     "Recipe",
-    "Request",
     "blaming",
     "build",
     "build_recipe",

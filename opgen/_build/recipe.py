@@ -26,7 +26,7 @@ _NUMBER_LISTS = ("strides", "byte_strides")
 _SHAPES = ("shape", "weights", "target", "dy")
 
 
-class Request(NamedTuple):
+class BuildItem(NamedTuple):
     """An entry without lists. `variants` limits, by kind of device, the kernels made for its `?` extents.
 
     `dynamic` asks for every other extent too.
@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 class Recipe(NamedTuple):
     targets: list[Target]
-    requests: list[Request]
+    requests: list[BuildItem]
 
 
 @contextlib.contextmanager
@@ -112,7 +112,7 @@ def _is_dynamic(table: Mapping[str, Any], default: bool) -> bool:
     return value
 
 
-def _requests(where: str, table: Any, variants: Mapping[str, int], dynamic: bool) -> Iterator[Request]:
+def _requests(where: str, table: Any, variants: Mapping[str, int], dynamic: bool) -> Iterator[BuildItem]:
     with blaming(where):
         if not isinstance(table, Mapping):
             raise InvalidArgument("it is not a table; write [[kernel]] above its keys")
@@ -127,7 +127,7 @@ def _requests(where: str, table: Any, variants: Mapping[str, int], dynamic: bool
         entries = functools.cache(functools.partial(_combinations, rest))
         for op in _choices("op", table["op"]):
             for entry in entries(_list_keys(find_operator(op))):
-                yield Request(f"{where} ({op})", {"op": op, **entry}, variants, _is_dynamic(table, dynamic))
+                yield BuildItem(f"{where} ({op})", {"op": op, **entry}, variants, _is_dynamic(table, dynamic))
 
 
 def read_targets(names: Any) -> list[Target]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from opgen_runtime._bundle import MAX_KERNELS, Entry, formula_key, likeness, objection, problem_key, write_problem
+from opgen_runtime._bundle import MAX_KERNELS, Entry, formula_key, likeness, problem_key, why_unusable, write_problem
 from opgen_runtime._devices import KINDS, Target
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._graph import postorder
@@ -18,7 +18,7 @@ from opgen_runtime._problems import Problem
 from opgen_runtime._schedule import Geometry, Kernel, Spread, check_reach, general_kernel, geometry_of
 
 from . import dynamic, ladder, patterns, resizing
-from .recipe import Request, blaming
+from .recipe import BuildItem, blaming
 
 WITNESSES = 3
 WITNESS_ELEMENTS = 2**17
@@ -103,7 +103,7 @@ def _witnesses(kernel: Kernel, target: Target, own: Sequence[Call], small: Seque
         if len(chosen) == WITNESSES:
             break
         alike = call.problem.formula == kernel.formula and call.geometry.column == kernel.schedule.column
-        if alike and call not in chosen and not objection(kernel, call.geometry, target):
+        if alike and call not in chosen and not why_unusable(kernel, call.geometry, target):
             chosen.append(call)
     return [call.entry for call in chosen or [min(own, key=_size)]]
 
@@ -127,7 +127,7 @@ def _most_useful(own: Mapping[Kernel, Sequence[Call]], limit: int, target: Targe
     ]
 
     def worth(kernel: Kernel, wanted: Kernel, geometry: Geometry) -> float:
-        fits = kernel.formula == wanted.formula and not objection(kernel, geometry, target)
+        fits = kernel.formula == wanted.formula and not why_unusable(kernel, geometry, target)
         return math.log(max(1, 50 * likeness(kernel, wanted))) if fits else 0
 
     worths = {it: [weight * worth(it, wanted, geometry) for wanted, geometry, weight in probes] for it in own}
@@ -143,7 +143,7 @@ def _without_needless(own: Mapping[Kernel, list[Call]], target: Target) -> dict[
     kept: dict[Kernel, list[Call]] = {}
     for kernel, calls in sorted(own.items(), key=lambda it: -max(map(_size, it[1]))):
         is_small = max(map(_size, calls)) <= _LAUNCH_ELEMENTS[target.is_gpu]
-        if not is_small or any(all(objection(it, call.geometry, target) for it in kept) for call in calls):
+        if not is_small or any(all(why_unusable(it, call.geometry, target) for it in kept) for call in calls):
             kept[kernel] = calls
     return kept
 
@@ -157,7 +157,7 @@ def _general(call: Call, target: Target) -> Kernel:
     )
 
 
-def _conversions(request: Request) -> Iterable[Request]:
+def _conversions(request: BuildItem) -> Iterable[BuildItem]:
     """What `asarray(x, layout=...)` needs to give an input the layout that the entry names."""
     entry = request.entry
     tables = [it for value in entry.values() for it in (value if isinstance(value, list) else [value])]
@@ -165,7 +165,7 @@ def _conversions(request: Request) -> Iterable[Request]:
         if table.get("layout", "any") != "any" and (shape := table.get("shape", entry.get("shape"))):
             dtype = table.get("dtype", entry.get("dtype", "f32"))
             conversion = {"op": "reorder", "shape": shape, "dtype": dtype, "out_layout": table["layout"]}
-            yield Request(request.where, conversion, dict.fromkeys(KINDS, 2))
+            yield BuildItem(request.where, conversion, dict.fromkeys(KINDS, 2))
 
 
 class Selection:
@@ -178,7 +178,7 @@ class Selection:
         self._general: dict[tuple[Target, Kernel], tuple[Kernel, list[Entry]]] = {}
         self.benchmarks: list[Entry] = []
 
-    def add(self, request: Request) -> None:
+    def add(self, request: BuildItem) -> None:
         with blaming(request.where):
             if self._add(request):
                 entry = request.entry
@@ -193,7 +193,7 @@ class Selection:
         if sum(map(len, self._kernels.values())) > MAX_KERNELS:
             raise InvalidArgument(f"{request.where}: the bundle would pass the limit of {MAX_KERNELS:,} kernels")
 
-    def _add(self, request: Request) -> bool:
+    def _add(self, request: BuildItem) -> bool:
         """Whether the request is new."""
         key = json.dumps([request.entry, request.dynamic, request.variants], sort_keys=True, default=repr)
         if key in self._seen:
@@ -213,7 +213,7 @@ class Selection:
                     self._add(request._replace(entry=dynamic.opened(entry), dynamic=False))
         return True
 
-    def _add_resized(self, request: Request, case: Case, other: Case | None = None) -> None:
+    def _add_resized(self, request: BuildItem, case: Case, other: Case | None = None) -> None:
         """A fused call at every extent; or, with `other`, at every extent along the axes where that one differs."""
         plans = [*case.plans()]
         nodes = [*postorder(plans[0].fallback.results)]
@@ -230,7 +230,7 @@ class Selection:
             is_stepwise = plan.fallback is None
             for problem in [*plan.problems, *(spare_problems(nodes, plan.problems) if is_stepwise else ())]:
                 for entry, matters in dynamic.built_in_entries(problem):
-                    self._add(Request(request.where, entry, request.variants if matters else dict.fromkeys(KINDS, 0)))
+                    self._add(BuildItem(request.where, entry, request.variants if matters else dict.fromkeys(KINDS, 0)))
                 if problem.formula.family == "fused" and not problem.formula.tallies:
                     self._add_fused_general(problem, rank, is_stepwise)
                 if problem.formula.family == "fused" and not is_stepwise:
@@ -286,7 +286,9 @@ class Selection:
         for target in targets:
             check_reach(call.problem.formula, call.geometry, target)
             kernel, spread, _ = self._source.choose(call.problem, call.geometry, [target])
-            witness = next((it for it in reversed(smaller) if not objection(kernel, it.geometry, target)), smaller[0])
+            witness = next(
+                (it for it in reversed(smaller) if not why_unusable(kernel, it.geometry, target)), smaller[0]
+            )
             self._wanted(target, kernel, [witness.entry]).pins[problem_key(call.problem)] = spread
 
     def _add_open(self, calls: Sequence[Call], variants: Mapping[str, int]) -> None:

@@ -7,9 +7,9 @@ from opgen_runtime._devices import Target
 from opgen_runtime._schedule import Kernel
 
 from .._lower import (
+    Arithmetic,
     Kind,
     Operand,
-    Program,
     State,
     Value,
     after,
@@ -44,8 +44,8 @@ def _lane_numbers(width: int) -> Value:
 
 
 class CpuNest(Nest):
-    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
-        super().__init__(kernel, target, program, stage, "s64")
+    def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
+        super().__init__(kernel, target, arithmetic, stage, "s64")
         self.unroll = self.schedule.unroll
 
     def build(self) -> None:
@@ -107,7 +107,7 @@ class CpuNest(Nest):
     def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
         """Resident vectors overlap, so in place no store may precede a load that the reduction has not forced."""
         if self.in_registers and len(items) > 1:
-            terms = [term for this in self.program.passes for term in this.terms]
+            terms = [term for this in self.arithmetic.passes for term in this.terms]
             reduced, stored = (
                 {leaf.attr for leaf in leaves(it) if leaf.op == "element"} for it in (terms, list(stores.values()))
             )

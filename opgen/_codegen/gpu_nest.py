@@ -10,11 +10,11 @@ from opgen_runtime._devices import Target
 from opgen_runtime._schedule import Kernel
 
 from .._lower import (
+    Arithmetic,
     Kind,
     Masks,
     Operand,
     Pass,
-    Program,
     State,
     Value,
     call,
@@ -38,8 +38,8 @@ Locate = Callable[[Value, Value], Item]
 class GpuNest(Nest):
     repeats_elements = True
 
-    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
-        super().__init__(kernel, target, program, stage, program.index_type)
+    def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
+        super().__init__(kernel, target, arithmetic, stage, arithmetic.index_type)
         threads = self.schedule.threads
         self.thread = Value("thread", (), "u32", threads)
         self.thread_bits, self.subgroup_bits = threads.bit_length() - 1, target.lanes.bit_length() - 1
@@ -193,7 +193,7 @@ class GpuNest(Nest):
         self._fetched = batch
         # Other rows' later passes mostly read weights, which the cache has and the registers have no room for.
         if is_resident and (formula.family == "softmax" or formula.tallies):
-            values = [*(it for this in self.program.passes for it in this.terms), *self.program.stores.values()]
+            values = [*(it for this in self.arithmetic.passes for it in this.terms), *self.arithmetic.stores.values()]
         if len(words := list(self._loaded_words(values, items))) < 2:
             return
         zero = call("hidden_zero", functools.reduce(operator.and_, words))
@@ -311,7 +311,7 @@ class GpuNest(Nest):
 
     def _reduce(self, this: Pass, known: State) -> State:
         state = super()._reduce(this, known)
-        if self._reads_across_cluster and this is self.program.passes[-1]:
+        if self._reads_across_cluster and this is self.arithmetic.passes[-1]:
             self.builder.compute(state)
             self.builder.effect("cluster_arrive")
         return state

@@ -10,12 +10,12 @@ from opgen_runtime._problems import WRITTEN
 from opgen_runtime._schedule import FIELD_BYTES, Kernel, inverted_loops, loop_name, strided_loops
 
 from .._lower import (
+    Arithmetic,
     Kind,
     Masks,
     Operand,
     Over,
     Pass,
-    Program,
     State,
     Value,
     bits_type,
@@ -84,9 +84,9 @@ class Nest(abc.ABC):
     # Whether an item that is not valid holds other elements of its row, which cannot change an extreme.
     repeats_elements = False
 
-    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage, index_type: str) -> None:
+    def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage, index_type: str) -> None:
         self.kernel, self.schedule, self.target = kernel, kernel.schedule, target
-        self.program, self.stage, self.index_type = program, stage, index_type
+        self.arithmetic, self.stage, self.index_type = arithmetic, stage, index_type
         self.builder = Builder()
         self.in_registers = self.schedule.mode in ("resident", "staged")
         self.inner = 1 if self.schedule.column else -1
@@ -259,7 +259,9 @@ class Nest(abc.ABC):
         slot = self.kernel.formula.slots[operand]
         if slot.role == "position":
             width = 1 if self.kernel.accesses[operand].lanes == "same" else item.width
-            return self.each_lane(width, lambda lane: self.address(operand, item.at, lane)).to(self.program.index_type)
+            return self.each_lane(width, lambda lane: self.address(operand, item.at, lane)).to(
+                self.arithmetic.index_type
+            )
         bits, *others = (self.read(place, item).to(bits_type(slot.dtype)) for place in self.places(operand, item))
         for byte, more in enumerate(others, 1):
             bits |= more << 8 * byte
@@ -327,7 +329,7 @@ class Nest(abc.ABC):
                 ]
                 for item in items
             ]
-        early = self.program.early_outputs if this is self.program.passes[-1] else {}
+        early = self.arithmetic.early_outputs if this is self.arithmetic.passes[-1] else {}
         self.fetch([*this.terms, *early.values()], items)
         self.store_all(early, items, known)
         return [this.reducer.lift(self.evaluate(this.terms, item, known)) for item in items]
@@ -372,7 +374,7 @@ class Nest(abc.ABC):
 
             states = [self.sweep_of_partials()(fold, reducer.finish(start))]
         else:
-            is_last = this is self.program.passes[-1] and not self.program.late_outputs
+            is_last = this is self.arithmetic.passes[-1] and not self.arithmetic.late_outputs
             again = bool(known) and is_last and not reducer.needs_order
             sweeps = [self.sweep_of_partials()] if self.stage == "finish" else self.sweeps(again)
             states = [reducer.finish(sweep(turn, start)) for sweep in sweeps]
@@ -388,12 +390,12 @@ class Nest(abc.ABC):
             sweep(lambda items, carried: self.store_all(stores, items, state), ())
 
     def compute_row(self) -> None:
-        program = self.program
-        if not program.passes:
-            self._store_outputs(program.early_outputs)
+        arithmetic = self.arithmetic
+        if not arithmetic.passes:
+            self._store_outputs(arithmetic.early_outputs)
             return
         state: list[Value] = []
-        for this in program.passes:
+        for this in arithmetic.passes:
             state += self._reduce(this, state)
         item = self.as_spokesman(self.row_item)
         if self.stage == "partial":
@@ -401,7 +403,9 @@ class Nest(abc.ABC):
             for field, value in enumerate(state):
                 self.write(self._partial(field, value.type, item), item, value)
             return
-        if program.late_outputs:
-            self._store_outputs(program.late_outputs, state)
-        first_chunk = self.split.eq(0) if self.stage == "finish" and program.late_outputs and program.results else None
-        self.builder.when(first_chunk, lambda: self.store_all(program.results, [item], state))
+        if arithmetic.late_outputs:
+            self._store_outputs(arithmetic.late_outputs, state)
+        first_chunk = (
+            self.split.eq(0) if self.stage == "finish" and arithmetic.late_outputs and arithmetic.results else None
+        )
+        self.builder.when(first_chunk, lambda: self.store_all(arithmetic.results, [item], state))

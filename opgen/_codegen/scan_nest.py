@@ -28,7 +28,7 @@ def _joined(runs: Sequence[Values], totals: Values) -> tuple[list[list[Value]], 
 class _Scan(Nest):
     @property
     def sum(self) -> Pass:
-        (only,) = self.program.passes
+        (only,) = self.arithmetic.passes
         return only
 
     def term(self, item: Item) -> Value:
@@ -44,7 +44,7 @@ class _Scan(Nest):
         return self.sum.reducer.step(running, [[total]], [None], lambda kind, *fields: [total])
 
     def store_prefixes(self, items: Sequence[Item], prefixes: Values, running: Values) -> None:
-        (earlier,), stores = self.sum.reducer.finish(running), self.program.late_outputs
+        (earlier,), stores = self.sum.reducer.finish(running), self.arithmetic.late_outputs
         for item, prefix in zip(items, prefixes, strict=True):
             self.store_all(stores, [item], [earlier + prefix])
 

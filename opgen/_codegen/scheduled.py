@@ -7,7 +7,7 @@ from opgen_runtime._devices import Target
 from opgen_runtime._problems import WRITTEN
 from opgen_runtime._schedule import Kernel, parameter_names, scalar_words, uses_table, word_count
 
-from .._lower import Program, Value, bits_type, constant, float8_chip, widen
+from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .cpu_nest import CpuNest
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
@@ -63,29 +63,29 @@ class _Parameters:
         return widen(bits | high[0] << 32 if high else bits, type).to(leaf.type)
 
 
-def _nest(kernel: Kernel, target: Target, program: Program, stage: Stage) -> Nest:
+def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest:
     if kernel.formula.family == "scan":
-        return (GpuScan if target.is_gpu else CpuScan)(kernel, target, program, stage)
+        return (GpuScan if target.is_gpu else CpuScan)(kernel, target, arithmetic, stage)
     if kernel.formula.family == "top_k":
-        return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, program, stage)
+        return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:
-        return TallyNest(kernel, target, program, stage)
-    if not target.is_gpu and StashNest.suits(kernel, program):
-        return StashNest(kernel, target, program, stage)
+        return TallyNest(kernel, target, arithmetic, stage)
+    if not target.is_gpu and StashNest.suits(kernel, arithmetic):
+        return StashNest(kernel, target, arithmetic, stage)
     if kernel.schedule.mode == "staged":
-        return StagedNest(kernel, target, program, stage)
+        return StagedNest(kernel, target, arithmetic, stage)
     if kernel.schedule.interleaved:
-        return InterleavedNest(kernel, target, program, stage)
+        return InterleavedNest(kernel, target, arithmetic, stage)
     if kernel.schedule.flat:
-        return (FlatNest if target.is_gpu else PeriodicNest)(kernel, target, program, stage)
-    return (GpuNest if target.is_gpu else CpuNest)(kernel, target, program, stage)
+        return (FlatNest if target.is_gpu else PeriodicNest)(kernel, target, arithmetic, stage)
+    return (GpuNest if target.is_gpu else CpuNest)(kernel, target, arithmetic, stage)
 
 
 def scheduled_form(kernel: Kernel, target: Target) -> str:
     formula, schedule = kernel.formula, kernel.schedule
     # Another pass is cheap while the row is in registers, or in a CPU's cache.
     online = schedule.mode == "split" or (schedule.mode == "stream" and (target.is_gpu or schedule.column))
-    program = Program.of(formula, "u64" if kernel.wide else "u32", target, online)
+    arithmetic = Arithmetic.of(formula, "u64" if kernel.wide else "u32", target, online)
     writable = {slot.binding: False for slot in formula.slots if slot.binding is not None}
     writable |= {slot.binding: True for slot in formula.slots if slot.role in WRITTEN and slot.binding is not None}
     bindings = [writable[number] for number in range(len(writable))] + [True] * (schedule.mode == "split")
@@ -96,7 +96,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
     stages: list[Stage] = ["partial", "finish"] if schedule.mode == "split" else ["whole"]
     dispatches = []
     for stage in stages:
-        nest = _nest(kernel, target, program, stage)
+        nest = _nest(kernel, target, arithmetic, stage)
         nest.build()
         listing = Listing(target, parameters.resolve)
         listing.add(nest.builder.statements)

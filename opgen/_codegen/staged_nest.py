@@ -35,7 +35,7 @@ class StagedNest(GpuNest):
         self._tiles: dict[int, Shared] = {}
         for n in staged:
             type = bits_type(slots[n].dtype)
-            owner = n if slots[n].role == "input" or self.program.early_outputs else inputs.pop(type, n)
+            owner = n if slots[n].role == "input" or self.arithmetic.early_outputs else inputs.pop(type, n)
             self._tiles[n] = Shared(self.builder, f"tile{owner}", type, turns * threads * width)
 
         self._copy_in([n for n in staged if slots[n].role == "input"])

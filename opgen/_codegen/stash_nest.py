@@ -7,7 +7,7 @@ from opgen_runtime._arrays import CACHE_LINE, DTYPES
 from opgen_runtime._devices import Target
 from opgen_runtime._schedule import Kernel
 
-from .._lower import Pass, Program, State, Value, after, broadcast, expand, leaves, minimum, postorder
+from .._lower import Arithmetic, Pass, State, Value, after, broadcast, expand, leaves, minimum, postorder
 from .cpu_nest import CpuNest, as_index
 from .listing import mlir_type
 from .nest import Item, Stage, Sweep, Turn
@@ -32,15 +32,15 @@ def _nodes(roots: Iterable[Value], known: Iterable[Value] = ()) -> list[Value]:
 class StashNest(CpuNest):
     """For rows of one line. Across columns a row is resident: `unroll` is its greatest length, and all is stashed."""
 
-    def __init__(self, kernel: Kernel, target: Target, program: Program, stage: Stage) -> None:
-        super().__init__(kernel, target, program, stage)
+    def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
+        super().__init__(kernel, target, arithmetic, stage)
         self.in_registers = False
         if self.schedule.column:
             self.unroll = COLUMN_UNROLL
         # What each sweep works out, and the sweep that stashes each value.
-        self._roots = [list(this.terms) for this in program.passes]
-        self._roots[-1] += program.early_outputs.values()
-        self._roots.append(list(program.late_outputs.values()))
+        self._roots = [list(this.terms) for this in arithmetic.passes]
+        self._roots[-1] += arithmetic.early_outputs.values()
+        self._roots.append(list(arithmetic.late_outputs.values()))
         self._varying: set[Value] = set()
         for value in _nodes(it for roots in self._roots for it in roots):
             moves = value.op in ("element", "lookup") and not kernel.accesses[value.attr].uniform
@@ -55,8 +55,8 @@ class StashNest(CpuNest):
         self._known: State = ()
 
     @staticmethod
-    def suits(kernel: Kernel, program: Program) -> bool:
-        sweeps, mode = len(program.passes) + bool(program.late_outputs), kernel.schedule.mode
+    def suits(kernel: Kernel, arithmetic: Arithmetic) -> bool:
+        sweeps, mode = len(arithmetic.passes) + bool(arithmetic.late_outputs), kernel.schedule.mode
         return sweeps > 1 and kernel.swept_rank == 1 and mode == ("resident" if kernel.schedule.column else "stream")
 
     def _size(self, operand: int) -> int:
@@ -94,7 +94,7 @@ class StashNest(CpuNest):
 
         It may be an input too, so nothing may read the inputs after the value that replaces them is known.
         """
-        late, last = self.program.late_outputs, len(self.program.passes) - 1
+        late, last = self.arithmetic.late_outputs, len(self.arithmetic.passes) - 1
         if self.schedule.column or len(late) != 1 or list(self._stashed.values()) != [last]:
             return None
         (value,), (output,) = self._stashed, late
@@ -104,8 +104,10 @@ class StashNest(CpuNest):
 
         slot, own = self.kernel.formula.slots[output], read([value])
         fits = (slot.role, slot.dtype, self.kernel.accesses[output].lanes) == ("output", value.type, "vector")
-        is_last = read(self._roots[last]) == own and not read([late[output], *self.program.results.values()], [value])
-        is_plain = not self.program.early_outputs and all(op == "element" for op, _ in own)
+        is_last = read(self._roots[last]) == own and not read(
+            [late[output], *self.arithmetic.results.values()], [value]
+        )
+        is_plain = not self.arithmetic.early_outputs and all(op == "element" for op, _ in own)
         return output if fits and is_last and is_plain else None
 
     def _ready(self, sweep: int) -> list[Value]:
@@ -144,11 +146,11 @@ class StashNest(CpuNest):
         super().store_all(stores, items, state)
 
     def _reduce(self, this: Pass, known: State) -> State:
-        self._sweep, self._known = self.program.passes.index(this), known
+        self._sweep, self._known = self.arithmetic.passes.index(this), known
         return super()._reduce(this, known)
 
     def _store_outputs(self, stores: Mapping[int, Value], state: State = ()) -> None:
-        self._sweep = len(self.program.passes)
+        self._sweep = len(self.arithmetic.passes)
         super()._store_outputs(stores, state)
 
     def _looking_ahead(self, turn: Turn) -> Turn:
@@ -157,7 +159,7 @@ class StashNest(CpuNest):
         if self.schedule.column or self._sweep != costs.index(max(costs[1:]), 1):
             return turn
         read = [it.attr for it in leaves(self._roots[self._sweep]) if it.op == "element"]
-        written = list(self.program.late_outputs) if self._sweep < len(self.program.passes) else []
+        written = list(self.arithmetic.late_outputs) if self._sweep < len(self.arithmetic.passes) else []
 
         every = max(1, CACHE_LINE // (max(map(self._size, read + written), default=1) * self.schedule.width))
 

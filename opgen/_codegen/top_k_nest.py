@@ -43,7 +43,7 @@ class _TopK(Nest):
 
     @property
     def key_type(self) -> str:
-        return self.program.passes[0].terms[0].type
+        return self.arithmetic.passes[0].terms[0].type
 
     @property
     def slot_length(self) -> int:
@@ -66,7 +66,7 @@ class _TopK(Nest):
         return self.row_item._replace(at={**self.row_item.at, **coordinates})
 
     def key(self, item: Item) -> Value:
-        (key,) = self.evaluate(self.program.passes[0].terms, item)
+        (key,) = self.evaluate(self.arithmetic.passes[0].terms, item)
         return key if item.valid is None else select(item.valid, key, identity("max", key.type))
 
     def enter_block(self, number: Value) -> None:

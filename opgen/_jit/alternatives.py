@@ -22,8 +22,8 @@ from opgen_runtime._schedule import (
     kernel_for,
     max_row_threads,
     min_row_threads,
-    misfit,
     row_slots,
+    why_invalid,
     widest_element,
 )
 
@@ -124,7 +124,7 @@ def checked_choice(
     if not _is_well_formed(formula, geometry, schedule, target):
         return None
     kernel = kernel_for(formula, geometry, schedule, target)
-    is_right = not misfit(kernel, geometry, target) and _is_safe(kernel, geometry, spread, target)
+    is_right = not why_invalid(kernel, geometry, target) and _is_safe(kernel, geometry, spread, target)
     return Choice(kernel, spread, target) if is_right else None
 
 
@@ -135,5 +135,5 @@ def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Cho
         return [Choice(kernel, default_spread(kernel, geometry, target), target)]
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)
     kernels = (kernel_for(formula, geometry, schedule, target) for schedule in schedules)
-    fitting = (kernel for kernel in kernels if misfit(kernel, geometry, target) is None)
+    fitting = (kernel for kernel in kernels if why_invalid(kernel, geometry, target) is None)
     return list(dict.fromkeys(choice for kernel in fitting for choice in _choices(kernel, geometry, target)))

@@ -41,7 +41,7 @@ def resolve_target(name: str) -> Target:
 
 
 def kernel_source(kernel: Kernel, target: Target) -> Source:
-    with no_fork:  # Programs, and parts of Jinja, are imported on first use.
+    with no_fork:  # Formulas, and parts of Jinja, are imported on first use.
         return Source(scheduled_form(kernel, target), target_flags(target) + SCHEDULED_FLAGS)
 
 

@@ -66,7 +66,7 @@ def _plain_plan(case: Case) -> Plan:
 
 
 class _PlainOperators(Operators):
-    _is_scheduled = False
+    is_scheduled = False
 
     def __init__(self, form: str) -> None:
         super().__init__(_WithoutTallies())

@@ -1,10 +1,10 @@
 """From a formula to its arithmetic for one element."""
 
+from .arithmetic import Arithmetic, Pass, leaves
 from .elements import bits_type, converted_without_f16c, float8_chip, narrow, narrow_word, value_type, widen
 from .maths import expand
 from .maths.basics import obeys_no_contraction
 from .maths.strict import after
-from .program import Pass, Program, leaves
 from .reducers import Kind, Masks, Over, Reducer, State, accumulated, combine, identity
 from .values import (
     Operand,
@@ -26,12 +26,12 @@ from .values import (
 )
 
 __all__ = [
+    "Arithmetic",
     "Kind",
     "Masks",
     "Operand",
     "Over",
     "Pass",
-    "Program",
     "Reducer",
     "State",
     "Value",

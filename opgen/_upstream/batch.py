@@ -17,7 +17,7 @@ from .words import Word, quoted
 MAX_PROBLEMS = 1_000_000
 
 
-class Problem(NamedTuple):
+class Combination(NamedTuple):
     """One combination. `options` are the driver's, and `settings` the filters and the global ones."""
 
     driver: str
@@ -44,17 +44,17 @@ class Problem(NamedTuple):
 class _Product(NamedTuple):
     """A problem as written, and the lists that were in force."""
 
-    written: Problem
+    written: Combination
     lists: Mapping[str, list[str]]
 
-    def _combinations(self) -> Iterator[Problem]:
+    def _combinations(self) -> Iterator[Combination]:
         driver, shapes, _, name, settings, place = self.written
         for combination in itertools.product(*self.lists.values()):
             options = dict(zip(self.lists, combination))
             batch = int(options.get("mb", 0))
-            yield Problem(driver, ((batch, *shapes[0][1:]),) if batch else shapes, options, name, settings, place)
+            yield Combination(driver, ((batch, *shapes[0][1:]),) if batch else shapes, options, name, settings, place)
 
-    def problems(self) -> Iterator[Problem]:
+    def problems(self) -> Iterator[Combination]:
         if not self.written.settings["match"]:
             return self._combinations()
         search = values.basic_regex(self.written.settings["match"]).search
@@ -87,7 +87,7 @@ class Batch:
             with blaming(word.place):
                 self._read(word)
 
-    def __iter__(self) -> Iterator[Problem]:
+    def __iter__(self) -> Iterator[Combination]:
         return itertools.chain.from_iterable(product.problems() for product in self._products)
 
     def _read(self, word: Word) -> None:
@@ -124,6 +124,6 @@ class Batch:
                 f"the lists multiply to {self._combinations:,} problems so far, and the limit is {MAX_PROBLEMS:,}"
             )
         self._products.append(
-            _Product(Problem(self._driver, shapes, {}, name, self._settings, word.place), self._lists)
+            _Product(Combination(self._driver, shapes, {}, name, self._settings, word.place), self._lists)
         )
         self.trailing = []

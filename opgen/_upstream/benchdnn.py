@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from opgen_runtime._devices import get_device
 
-from .batch import Problem
+from .batch import Combination
 from .creation import Creator
 from .progress import Progress
 from .selection import Selection
@@ -43,7 +43,7 @@ def run_batch(selection: Selection) -> collections.Counter[str]:
     creators: dict[str, Creator] = {}
     start, compiling = time.perf_counter(), 0.0
 
-    def creator_for(problem: Problem) -> Creator | None:
+    def creator_for(problem: Combination) -> Creator | None:
         if problem.settings["mode"] == "L":
             return None
         engine = problem.settings["device"] or problem.settings["engine"]

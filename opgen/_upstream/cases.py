@@ -9,14 +9,14 @@ from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._ops import Case, SameAs
 
 from . import values
-from .batch import Problem
+from .batch import Combination
 
 
-def is_backward(problem: Problem) -> bool:
+def is_backward(problem: Combination) -> bool:
     return problem.options["dir"].startswith("BWD")
 
 
-def skip_reason(problem: Problem) -> str | None:
+def skip_reason(problem: Combination) -> str | None:
     """Why upstream passes over the problem on any device."""
     options = problem.options
     differ = options.get("ddt") != options["sdt"] or options.get("dtag") not in ("any", options["stag"])
@@ -44,13 +44,13 @@ def _operand(operand: values.Operand, dst: View) -> View:
     return _view(shape, operand.dtype, "abx" if plain else operand.tag, dst)
 
 
-def _refuse_attributes(problem: Problem, what: str) -> None:
+def _refuse_attributes(problem: Combination, what: str) -> None:
     for name in ("attr-scales", "attr-post-ops", "attr-dropout"):
         if problem.options[name]:
             raise Unimplemented(f"{what} takes no --{name}")
 
 
-def _forward_attributes(problem: Problem, dst: View, out: Any) -> dict[str, Any]:
+def _forward_attributes(problem: Combination, dst: View, out: Any) -> dict[str, Any]:
     options, arguments = problem.options, {"out": out}
     for scale in values.scales(options["attr-scales"]):
         if scale.mask or scale.argument not in ("src", "dst"):
@@ -66,7 +66,7 @@ def _forward_attributes(problem: Problem, dst: View, out: Any) -> dict[str, Any]
     return arguments
 
 
-def _softmax(problem: Problem) -> Case:
+def _softmax(problem: Combination) -> Case:
     options, (shape,) = problem.options, problem.shapes
     op, in_place = "log_softmax" if options["alg"] == "LOGSOFTMAX" else "softmax", options["inplace"] == "true"
     common = {"axis": int(options["axis"]), "accumulation": options["attr-acc-mode"]}
@@ -86,7 +86,7 @@ def _softmax(problem: Problem) -> Case:
     return Case(op, {"x": x, **common, "dtype": options["ddt"], **attributes})
 
 
-def _prelu(problem: Problem) -> Case:
+def _prelu(problem: Combination) -> Case:
     options, (shape, weights_shape) = problem.options, problem.shapes
     (data_type, weights_type), (layout, weights_layout) = options["sdt"].split(":"), options["stag"].split(":")
     if len(weights_shape) != len(shape):
@@ -99,6 +99,6 @@ def _prelu(problem: Problem) -> Case:
     return Case("prelu_backward", arguments | {"dy": _view(shape, data_type, options.get("diff-dst-tag", "any"), x)})
 
 
-def case_of(problem: Problem) -> Case:
+def case_of(problem: Combination) -> Case:
     """Raises what only oneDNN's descriptors rule out; the operator's own rules apply when it is planned."""
     return _softmax(problem) if problem.driver == "softmax" else _prelu(problem)

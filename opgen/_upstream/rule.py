@@ -11,7 +11,7 @@ from opgen_runtime._graph import Expected
 from opgen_runtime._verify import boxes, for_each, rounded
 
 from . import values
-from .batch import Problem
+from .batch import Combination
 from .cases import is_backward
 from .options import ATTRIBUTES
 
@@ -30,7 +30,7 @@ def _wide(numbers: np.ndarray) -> np.ndarray:
 class Rule:
     """The judge of one problem. A large output comes as one period, and then the elements that differ from it."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Combination) -> None:
         options = problem.options
         self._problem, self._softmax = problem, problem.driver == "softmax"
         self._log = options.get("alg") == "LOGSOFTMAX"

@@ -7,7 +7,7 @@ import random
 from collections.abc import Hashable, Iterator
 
 from . import values
-from .batch import Batch, Problem
+from .batch import Batch, Combination
 from .cases import is_backward, skip_reason
 
 # Work is counted in small problems. Compiling a formula's kernels is worth many of them.
@@ -15,7 +15,7 @@ ELEMENTS_PER_UNIT = 50_000
 UNITS_PER_FORMULA = 200
 
 
-def _formula(problem: Problem) -> Hashable:
+def _formula(problem: Combination) -> Hashable:
     """Problems that differ in this share no kernel."""
     options = problem.options
     post_ops = tuple((op.name, *(it.dtype for it in op.operands)) for op in values.post_ops(options["attr-post-ops"]))
@@ -23,7 +23,7 @@ def _formula(problem: Problem) -> Hashable:
     return is_backward(problem), options["sdt"], options.get("ddt"), options.get("alg"), attributes
 
 
-def _work(problem: Problem) -> int:
+def _work(problem: Combination) -> int:
     return 0 if skip_reason(problem) else 1 + math.prod(problem.shapes[0]) // ELEMENTS_PER_UNIT
 
 
@@ -45,7 +45,7 @@ class Selection:
     def __len__(self) -> int:
         return self._chosen.count(1)
 
-    def __iter__(self) -> Iterator[tuple[int, Problem]]:
+    def __iter__(self) -> Iterator[tuple[int, Combination]]:
         return itertools.compress(enumerate(self._batch), self._chosen)
 
     def _keep_shard(self, number: int, count: int) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._ops import Case
 
-from .._build import Request, blaming
+from .._build import BuildItem, blaming
 from . import verbose_log
-from .batch import Batch, Problem
+from .batch import Batch, Combination
 from .cases import case_of, skip_reason
 from .miopen_flags import BASES, parse_command
 from .options import DRIVER_OPTIONS
@@ -36,7 +36,7 @@ class Found:
     """The distinct calls of a file, each with where it first stands, and how much was passed over and why."""
 
     def __init__(self, path: Path) -> None:
-        self.requests: list[Request] = []
+        self.requests: list[BuildItem] = []
         self.passed_over: collections.Counter[str] = collections.Counter()
         self._seen: set[object] = set()
         lines: list[Word] = []
@@ -71,7 +71,7 @@ class Found:
     def _add(self, place: str, case: Case) -> None:
         if self._is_new(repr(case)):
             case.planned()
-            self.requests.append(Request(place, case.entry()))
+            self.requests.append(BuildItem(place, case.entry()))
 
     def _read_log_line(self, line: Word) -> bool:
         """Whether the line is oneDNN's or MIOpen's."""
@@ -110,7 +110,7 @@ class Found:
         for problem in Batch([Word("--prelu" if ":" in first.partition("n")[0] else "--softmax", ""), *words]):
             self._add_problem(problem)
 
-    def _add_problem(self, problem: Problem) -> None:
+    def _add_problem(self, problem: Combination) -> None:
         if reason := skip_reason(problem):
             self.passed_over[reason.lower()] += 1
         else:

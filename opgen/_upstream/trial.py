@@ -11,7 +11,7 @@ from opgen_runtime._resources import host_memory
 from opgen_runtime._verify import check_case, floor_bytes, period_of
 
 from . import calls
-from .batch import Problem
+from .batch import Combination
 from .cases import case_of, skip_reason
 from .creation import Creator
 from .data import benchdnn_data
@@ -48,7 +48,7 @@ def lacks_memory(case: Case, plan: Plan, on_gpu: bool, checked: bool) -> bool:
 class Trial:
     """Making one plans the problem and announces its kernels. Run it once they are compiled."""
 
-    def __init__(self, index: int, problem: Problem, creator: Creator | None) -> None:
+    def __init__(self, index: int, problem: Combination, creator: Creator | None) -> None:
         self.index, self.problem = index, problem
         self._settled: Result | None = None
         if index < int(problem.settings["start"]):

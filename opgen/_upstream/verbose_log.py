@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 
-from .batch import Problem, parse_problem
+from .batch import Combination, parse_problem
 from .options import DRIVER_OPTIONS, defaults
 from .words import quoted
 
@@ -88,7 +88,7 @@ def _attributes(text: str) -> dict[str, str]:
     return options
 
 
-def problem_of(event: Event) -> Problem:
+def problem_of(event: Event) -> Combination:
     driver, (kind, tensor_text, attributes, auxiliary, shape) = _DRIVERS[event.primitive], event.fields
     if driver == "softmax" and "axis:" not in auxiliary:
         raise InvalidArgument("the line does not give the softmax's axis, as the oldest logs do not; write a recipe")
@@ -112,4 +112,4 @@ def problem_of(event: Event) -> Problem:
         said = {"alg": event.primitive.removesuffix("_v2"), **dict(it.partition(":")[::2] for it in auxiliary.split())}
         options |= {name: table[name].read(said[name]) for name in ("alg", "axis")}
         options["diff-src-tag"] = source[1]
-    return Problem(driver, parse_problem(driver, shape)[0], options)
+    return Combination(driver, parse_problem(driver, shape)[0], options)

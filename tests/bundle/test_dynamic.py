@@ -12,7 +12,7 @@ import opgen_runtime
 import small_transformer
 from opgen._build import read_recipe, select
 from opgen._jit import Compiler
-from opgen_runtime._bundle import Archive, BundleSource, Stored, objection, read_problem
+from opgen_runtime._bundle import Archive, BundleSource, Stored, read_problem, why_unusable
 from opgen_runtime._devices import get_device, parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Operators
@@ -48,9 +48,9 @@ class Dry(Operators):
         super().__init__(source)
         self.targets, self.steps = [target], []
 
-    def _call(self, rule, options, inputs, outs, device, scalars=()):
+    def call(self, rule, options, inputs, outs, device, scalars=()):
         views = [tuple(it if it is None else view_of_array(it) for it in arrays) for arrays in (inputs, outs)]
-        plan = self._plan(rule, options, *views, self)
+        plan = self.plan_for(rule, options, *views, self)
         self.steps.append([Step(it, self._source, self.targets) for it in plan.problems])
         return [*map(stand_in, plan.outputs)]
 
@@ -84,7 +84,7 @@ def test_training_is_served_at_every_extent_and_mostly_by_the_compilers_own_kern
         assert step.choice.kernel == default_kernel(step.problem.formula, geometry_of(step.problem), CUDA)
     for kernel, wanted in source.chosen[CUDA].items():
         geometries = [geometry_of(read_problem(it, kernel.formula)) for it in wanted.witnesses]
-        assert geometries and all(it.reach <= 2**20 and not objection(kernel, it, CUDA) for it in geometries)
+        assert geometries and all(it.reach <= 2**20 and not why_unusable(kernel, it, CUDA) for it in geometries)
 
 
 def ones(*shape, dtype=np.float32):

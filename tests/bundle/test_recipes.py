@@ -18,7 +18,7 @@ from opgen._build.recipe import read_recipe
 from opgen._build.selection import calls_of
 from opgen_runtime._bundle.calls import entry_of_call
 from opgen_runtime._bundle.describe import entry_text
-from opgen_runtime._bundle.fitting import objection
+from opgen_runtime._bundle.fitting import why_unusable
 from opgen_runtime._ops import OPERATORS, Case
 from opgen_runtime._ops.cases import Planner
 from opgen_runtime._schedule import geometry_of
@@ -163,7 +163,7 @@ def test_an_operator_on_the_graph_serves_any_shape_without_its_stepwise_kernels(
 
     def is_served(problem):
         alike = [it for it in kernels if it.formula == problem.formula]
-        return any(not objection(it, geometry_of(problem), target) for it in alike)
+        return any(not why_unusable(it, geometry_of(problem), target) for it in alike)
 
     for shape in ("3x5x77", "168", "1x168", "7x1", "1", "0x5", "2x3000000"):
         plans = Case.from_entry(entry | {"shape": shape}).plans()
@@ -190,7 +190,7 @@ def test_the_standard_recipe_serves_random_shapes_and_axes(standard):
     for call in (call for _ in range(500) for call in calls_of(random_entry(chance))):
         for target, kernels in standard.items():
             alike = [kernel for kernel in kernels if kernel.formula == call.problem.formula]
-            assert any(not objection(kernel, call.geometry, target) for kernel in alike), (target, call.entry)
+            assert any(not why_unusable(kernel, call.geometry, target) for kernel in alike), (target, call.entry)
 
 
 def test_each_kernel_of_the_standard_recipe_has_small_witnesses_that_fit(standard):
@@ -198,7 +198,7 @@ def test_each_kernel_of_the_standard_recipe_has_small_witnesses_that_fit(standar
         for kernel, wanted in kernels.items():
             calls = [it for entry in wanted.witnesses for it in calls_of(entry) if it.problem.formula == kernel.formula]
             assert calls
-            assert all(it.size <= 2**20 and not objection(kernel, it.geometry, target) for it in calls), kernel
+            assert all(it.size <= 2**20 and not why_unusable(kernel, it.geometry, target) for it in calls), kernel
 
 
 def test_large_problems_get_the_compilers_own_kernel(standard, shared):

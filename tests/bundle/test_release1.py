@@ -78,10 +78,10 @@ def test_the_tuning_file_applies(call, monkeypatch):
     engine, plans = Operators(Compiler()), []
 
     def plan_only(rule, options, inputs, outs, *others):
-        plans.append(engine._plan(rule, options, tuple(it._view for it in inputs), tuple(outs), device))
+        plans.append(engine.plan_for(rule, options, tuple(it._view for it in inputs), tuple(outs), device))
         return outs
 
-    engine._call = plan_only
+    engine.call = plan_only
     case.bound(engine, case.with_arrays(lambda name, view: opgen.Tensor(view, None, "nowhere")))()
     problems = plans[0].problems
     choices = [Step(problem, Compiler(), [parse_target(call[1])]).choice for problem in problems]

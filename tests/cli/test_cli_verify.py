@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from opgen._jit.compiler import Compiler
-from opgen._lower.programs import softmax as softmax_program
+from opgen._lower.formulas import softmax as softmax_program
 from opgen_runtime._ops import OPERATORS, Operators
 
 

@@ -9,7 +9,7 @@ from opgen._tune.tuner import Forcing
 from opgen_runtime._devices import get_device
 from opgen_runtime._launch import Choice
 from opgen_runtime._ops import Operators
-from opgen_runtime._schedule import Schedule, Spread, kernel_for, misfit, parameters
+from opgen_runtime._schedule import Schedule, Spread, kernel_for, parameters, why_invalid
 
 COLUMNS = {"axis": 1, "out": "x"}
 
@@ -19,7 +19,7 @@ def check_with(device, entry, schedule, team, splits=1):
     if schedule.cluster > 1 and not target.has_clusters:
         pytest.skip(f"{target} has no clusters")
     kernel = kernel_for(formula, geometry, schedule, target)
-    assert misfit(kernel, geometry, target) is None
+    assert why_invalid(kernel, geometry, target) is None
     check(case, geometry, Choice(kernel, Spread(team, splits), target), device)
 
 

@@ -13,7 +13,7 @@ from opgen_runtime._ops.cases import Case
 from opgen_runtime._ops.operators import Operators
 from opgen_runtime._schedule.cpu_rules import is_worth_the_pool
 from opgen_runtime._schedule.geometry import geometry_of
-from opgen_runtime._schedule.kernel import general_kernel, kernel_for, misfit
+from opgen_runtime._schedule.kernel import general_kernel, kernel_for, why_invalid
 from opgen_runtime._schedule.rules import default_schedule, default_spread
 from opgen_runtime._verify.check import check_case
 
@@ -61,7 +61,7 @@ def test_the_general_kernel_takes_any_length_axis_and_strides(device, op):
                 {"op": op, "shape": shape, "axis": axis} | ({"strides": strides} if strides else {})
             )
             kernel = general_kernel(formula, geometry, target, 2)
-            assert misfit(kernel, geometry, target) is None
+            assert why_invalid(kernel, geometry, target) is None
             check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), device)
 
 
@@ -91,7 +91,7 @@ def test_a_periodic_kernel_refuses_weights_that_do_not_repeat_within_a_span(shap
     (_, formula, geometry), target = planned({"op": "prelu", "shape": "100x3"}), parse_target("cpu")
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     other = planned({"op": "prelu", "shape": shape})[2]
-    assert misfit(kernel._replace(swept_rank=3), other, target) == "w is not one short line that repeats"
+    assert why_invalid(kernel._replace(swept_rank=3), other, target) == "w is not one short line that repeats"
 
 
 @pytest.mark.parametrize("count", [6, 7])
@@ -155,7 +155,7 @@ def test_the_default_always_fits(target, op):
                 entry = {"op": op, "shape": shape, "dtype": dtype} | ({} if "prelu" in op else {"axis": 1})
                 case, _, geometry = planned(entry)
                 choice = opgen._operators._source.choose(case.planned()[0].problems[0], geometry, [target])
-                assert misfit(choice.kernel, geometry, target) is None, entry
+                assert why_invalid(choice.kernel, geometry, target) is None, entry
                 assert choice.spread.team <= choice.kernel.schedule.threads or not target.is_gpu, entry
 
 

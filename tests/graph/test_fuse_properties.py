@@ -33,7 +33,7 @@ def test_the_plans_that_bundles_fall_back_on_are_right(seed, strategy):
     function = RandomFunction(seed)
     graph = graph_of(function, function.inputs)
     inputs, outs = [*function.inputs, *graph.captured], [None] * len(graph.results)
-    found = opgen._operators._call(partition, Request(graph.results, (), strategy), inputs, outs, "cpu", graph.scalars)
+    found = opgen._operators.call(partition, Request(graph.results, (), strategy), inputs, outs, "cpu", graph.scalars)
     check(function, function.inputs, tuple(found))
 
 

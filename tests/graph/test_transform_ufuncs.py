@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opgen
-from opgen._lower.program import Program
+from opgen._lower.arithmetic import Arithmetic
 from opgen_runtime._arrays.dtypes import DTYPES, INTEGERS, is_float
 from opgen_runtime._graph.operations import APPROXIMATE, COMPARISONS, OPERATIONS, SYNONYMS
 from opgen_runtime._graph.tracing import trace
@@ -109,7 +109,7 @@ def test_every_loop_has_numpys_type_and_a_program(name):
         if (loop := tuple((arg.dtype, arg.op == "constant") for arg in result.args)) not in built:
             built.add(loop)
             (problem,) = Case.from_call("transform", (ufunc, *operands), {}).planned()[0].problems
-            assert Program.of(problem.formula, "u32").stores
+            assert Arithmetic.of(problem.formula, "u32").stores
 
 
 def test_each_approximate_function_is_the_one_of_its_name():

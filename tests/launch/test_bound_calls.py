@@ -28,7 +28,7 @@ def x(request):
 def test_a_bound_call_takes_any_address_constants_and_new_scalars(x):
     weights = frozen(np.linspace(1, 2, 40, dtype=np.float32))
     inputs, outputs = [dense((6, 40), F32), weights], [dense((6, 40), F32, (1, 0))]
-    call = opgen._operators._bind(rms_norm._plan_forward, None, inputs, outputs, x.device, [0.5])
+    call = opgen._operators.bind(rms_norm._plan_forward, None, inputs, outputs, x.device, [0.5])
     for rows in (x[:-1].view(6, 40), x[1:].view(6, 40)):
         for eps, (y,) in ((0.5, call(rows)), (2.0, call(rows, scalars=[2.0]))):
             assert y.stride() == (1, 6)
@@ -44,7 +44,7 @@ def chain(count, inputs, outs):
 
 def test_a_long_plan_runs_on_torch_tensors(x):
     bits = x.view(torch.uint32)
-    (y,) = opgen._operators._call(chain, 5, [as_array("x", bits)], [None], None)
+    (y,) = opgen._operators.call(chain, 5, [as_array("x", bits)], [None], None)
     assert torch.equal(y.view(torch.float32), x)
 
 

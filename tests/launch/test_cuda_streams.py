@@ -36,16 +36,16 @@ class Twice(type(opgen._operators)):
 
     compared = 0
 
-    def _call(self, rule, options, inputs, outs, device, scalars=()):
+    def call(self, rule, options, inputs, outs, device, scalars=()):
         if not all(type(it) is Tensor and it.device == "cuda:0" for it in (*inputs, *outs)):
-            return super()._call(rule, options, inputs, outs, device, scalars)
+            return super().call(rule, options, inputs, outs, device, scalars)
 
         def whole(memory):
             return torch.from_dlpack(Tensor(dense((memory.buffer.byte_length(),), DTYPES["u8"]), memory, "cuda:0"))
 
         copies = {it._memory: whole(it._memory).clone() for it in (*inputs, *outs)}
         torch.cuda.synchronize()
-        results = super()._call(rule, options, inputs, outs, device, scalars)
+        results = super().call(rule, options, inputs, outs, device, scalars)
         plan = make_plan(rule, options, tuple(map(view_of_array, inputs)), tuple(map(view_of_array, outs)))
         launcher = launcher_for(library_named("torch"), gpu := get_device("cuda:0"))
         run = in_sequence(plan, self._steps(plan, gpu, launcher), launcher)

@@ -34,7 +34,7 @@ def evaluate(program):
 
 @pytest.fixture(autouse=True)
 def maths_program(monkeypatch):
-    monkeypatch.setitem(sys.modules, "opgen._lower.programs.maths", types.SimpleNamespace(evaluate=evaluate))
+    monkeypatch.setitem(sys.modules, "opgen._lower.formulas.maths", types.SimpleNamespace(evaluate=evaluate))
 
 
 def plan(names, inputs, outs):
@@ -49,7 +49,7 @@ def run(name, x, y, device):
     # One length for all calls, so that they share a kernel.
     padded = [np.resize(it, 2**16) for it in (x, y)]
     assert x.size <= 2**16
-    return opgen._operators._call(plan, names, padded, [None] * len(names), device)[names.index(name)][: x.size]
+    return opgen._operators.call(plan, names, padded, [None] * len(names), device)[names.index(name)][: x.size]
 
 
 def arguments(dtype):

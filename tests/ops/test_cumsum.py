@@ -11,7 +11,7 @@ from opgen._jit import operators_for
 from opgen_runtime._devices import parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case
-from opgen_runtime._schedule import geometry_of, misfit
+from opgen_runtime._schedule import geometry_of, why_invalid
 from opgen_runtime._verify import check_case
 
 
@@ -75,7 +75,7 @@ def test_the_default_fits_and_needs_under_a_tenth_more_memory(target):
             case = Case.from_entry({"op": "cumsum", "shape": shape, "dtype": dtype, "axis": axis})
             (problem,) = case.planned()[0].problems
             step = Step(problem, opgen._operators._source, [target])
-            assert misfit(step.choice.kernel, geometry_of(problem), target) is None, case.flags()
+            assert why_invalid(step.choice.kernel, geometry_of(problem), target) is None, case.flags()
             assert step.workspace_bytes < max(case.first.nbytes / 10, 1024), case.flags()
 
 

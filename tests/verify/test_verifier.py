@@ -7,7 +7,7 @@ import pytest
 
 import opgen
 from opgen._jit.compiler import Compiler
-from opgen._lower.programs import softmax as softmax_program
+from opgen._lower.formulas import softmax as softmax_program
 from opgen._lower.values import select
 from opgen_runtime._graph import Expected
 from opgen_runtime._ops.cases import Case

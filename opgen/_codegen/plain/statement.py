@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opgen_runtime._arrays import DTYPES, Shape, View, ceil_div, dense
 from opgen_runtime._problems import Problem
 
-from ..._lower import Kind, Program, Value, combine, constant, substitute
+from ..._lower import Arithmetic, Kind, Value, combine, constant, substitute
 from .ports import Port, ports_of
 
 # A compiler may add in any order, one by one included. This many terms at a time keeps the error within the rules.
@@ -79,12 +79,12 @@ class Statement:
         reach = max([reach, *(port.nbytes for port in self.ports if port.is_table)])
         self.index_type = "u32" if reach < 2**31 else "u64"
         self.reductions: list[Reduction] = []
-        program = Program.of(problem.formula, self.index_type)
+        arithmetic = Arithmetic.of(problem.formula, self.index_type)
         self._state: list[Value] = []
-        for reducer, terms in program.passes:
+        for reducer, terms in arithmetic.passes:
             self._state += reducer.fold([reducer.lift(self._restated(terms))], self._over)
-        stored = self._restated(list(program.stores.values()))
-        self.stores = {self._ports[number]: value for number, value in zip(program.stores, stored)}
+        stored = self._restated(list(arithmetic.stores.values()))
+        self.stores = {self._ports[number]: value for number, value in zip(arithmetic.stores, stored)}
 
     def extents(self, axes: Shape) -> Shape:
         return tuple(self._problem.shape[axis] for axis in axes)

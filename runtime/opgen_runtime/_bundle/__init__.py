@@ -3,7 +3,7 @@
 from .archive import Archive
 from .calls import entry_of_call
 from .describe import entry_text, formula_text, schedule_text, toml_value
-from .fitting import likeness, objection
+from .fitting import likeness, why_unusable
 from .inspection import contents, listing, numbered_kernels, summary
 from .operators import Bundle, device_for, load
 from .records import (
@@ -58,7 +58,6 @@ __all__ = [
     "load",
     "module_member",
     "numbered_kernels",
-    "objection",
     "problem_key",
     "read_problem",
     "schedule_text",
@@ -66,6 +65,7 @@ __all__ = [
     "summary",
     "toml_value",
     "usable_targets",
+    "why_unusable",
     "write_formula",
     "write_kernel",
     "write_problem",

@@ -1,12 +1,12 @@
 """Which of a bundle's kernels can stand in for the one that the compiler would make, and how well."""
 
 from .._devices import Target
-from .._schedule import MAX_TURNS, Geometry, Kernel, default_spread, misfit, row_slots
+from .._schedule import MAX_TURNS, Geometry, Kernel, default_spread, row_slots, why_invalid
 
 
-def objection(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
-    """As `misfit`, for a kernel that the rules did not pick and whose loops may therefore be too long."""
-    if reason := misfit(kernel, geometry, target):
+def why_unusable(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
+    """As `why_invalid`, for a kernel that the rules did not pick and whose loops may therefore be too long."""
+    if reason := why_invalid(kernel, geometry, target):
         return reason
     if target.is_gpu and not kernel.chunked:
         turn = default_spread(kernel, geometry, target).team * kernel.schedule.unroll

@@ -6,10 +6,10 @@ from .._devices import Target, missing_cpu_features
 from .._errors import DeviceError, KernelNotFound
 from .._launch import Choice, KernelSource
 from .._problems import Formula, Problem
-from .._schedule import Geometry, Kernel, default_kernel, default_spread, geometry_of, misfit
+from .._schedule import Geometry, Kernel, default_kernel, default_spread, geometry_of, why_invalid
 from .archive import Archive
 from .describe import formula_text, schedule_text
-from .fitting import likeness, objection
+from .fitting import likeness, why_unusable
 from .records import Stored, formula_key, problem_key
 
 NEAREST_SHOWN = 3
@@ -56,9 +56,9 @@ class BundleSource(KernelSource):
         for target in usable:
             stored = self._stored(target, problem.formula)
             for kernel, _, _, pins in stored:
-                if key in pins and not misfit(kernel, geometry, target):
+                if key in pins and not why_invalid(kernel, geometry, target):
                     return Choice(kernel, pins[key], target)
-            if fitting := [it.kernel for it in stored if not objection(it.kernel, geometry, target)]:
+            if fitting := [it.kernel for it in stored if not why_unusable(it.kernel, geometry, target)]:
                 wanted = default_kernel(problem.formula, geometry, target)
                 kernel = max(fitting, key=lambda it: likeness(it, wanted))
                 return Choice(kernel, default_spread(kernel, geometry, target), target)
@@ -70,7 +70,7 @@ class BundleSource(KernelSource):
         def fits(problem: Problem) -> bool:
             geometry = geometry_of(problem)
             stored = ((it.kernel, target) for target in usable for it in self._stored(target, problem.formula))
-            return any(not objection(kernel, geometry, target) for kernel, target in stored)
+            return any(not why_unusable(kernel, geometry, target) for kernel, target in stored)
 
         return all(map(fits, problems))
 
@@ -85,7 +85,7 @@ class BundleSource(KernelSource):
         if kernels := [it.kernel for it in self._stored(target, formula)]:
             wanted = default_kernel(formula, geometry, target)
             kernels.sort(key=lambda it: -likeness(it, wanted))
-            reasons = [f"{schedule_text(it)}: {objection(it, geometry, target)}" for it in kernels]
+            reasons = [f"{schedule_text(it)}: {why_unusable(it, geometry, target)}" for it in kernels]
         else:
             others = sorted(
                 self.archive.formulas,

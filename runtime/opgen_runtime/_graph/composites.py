@@ -12,7 +12,7 @@ from .._arrays import DTYPES, is_float
 from .arguments import shape_of, spread
 from .nodes import held_as, node
 from .promotion import common_type, is_record, loop_types, not_elementwise, numpy_dtype, type_of, unsupported
-from .recorder import Trace, Value
+from .recorder import StandIn, Trace
 
 
 def _where(trace: Trace, condition: Any, *choices: Any) -> Any:
@@ -64,7 +64,7 @@ def _nan_to_num(trace: Trace, x: Any, *, nan: Any = 0.0, posinf: Any = None, neg
 
 
 def _result_type(trace: Trace, *values: Any) -> np.dtype:
-    return np.result_type(*(it.node.dtype if isinstance(it, Value) else it for it in values))
+    return np.result_type(*(it.node.dtype if isinstance(it, StandIn) else it for it in values))
 
 
 def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Any:

@@ -9,14 +9,14 @@ from .._errors import InvalidArgument, Unimplemented
 from .arguments import integers
 from .gradients import gradients
 from .nodes import Node, constant, node, postorder, rebuilt
-from .recorder import Trace, Value, input_node
+from .recorder import StandIn, Trace, input_node
 from .tracer import Traced
 from .tracing import Graph
 from .trees import flattened, leaves_of, nested
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, Value) and is_float(value.node.dtype)
+    return isinstance(value, StandIn) and is_float(value.node.dtype)
 
 
 def _seeds(trace: Trace, dy: Any, results: Sequence[Node | None]) -> list[tuple[Node, Node]]:
@@ -59,7 +59,7 @@ class Derivative(NamedTuple):
             if not -len(arguments) <= place < len(arguments):
                 raise InvalidArgument(f"argnums names argument {place}, but the call has {len(arguments)}")
             if not any(map(_is_float, leaves_of(value := arguments[place]))):
-                kind = f"has type {dtype_name(value.node.dtype)}" if isinstance(value, Value) else "is not an array"
+                kind = f"has type {dtype_name(value.node.dtype)}" if isinstance(value, StandIn) else "is not an array"
                 raise InvalidArgument(f"argument {place} {kind}; only an array of floats has a gradient")
         return [place % len(arguments) for place in places]
 
@@ -68,7 +68,7 @@ class Derivative(NamedTuple):
             raise InvalidArgument("the call needs positional arrays" + ", after dy" * (not self.with_value))
         dy, *arguments = (None, *given) if self.with_value else given
         places = self._places(arguments)
-        trace: Trace = next(it.trace for it in leaves_of(arguments) if isinstance(it, Value))
+        trace: Trace = next(it.trace for it in leaves_of(arguments) if isinstance(it, StandIn))
         # A variable stands apart from every other use of the same array.
         marked = {}
         for place in set(places):

@@ -11,7 +11,7 @@ from .composites import COMPOSITE_UFUNCS, COMPOSITES
 from .indexing import GATHERS
 from .promotion import not_elementwise, numpy_dtype, unsupported
 from .rearranging import REARRANGEMENTS
-from .recorder import NoValue, Trace, Value
+from .recorder import NoValue, StandIn, Trace
 from .reductions import REDUCTIONS, accumulate, reduce
 from .shorthands import SHORTHANDS, outer, vecdot
 
@@ -42,7 +42,7 @@ METHODS: dict[str, Callable] = {
 def _into(out: Any, result: Any) -> Any:
     if out is None:
         return result
-    if not isinstance(out, Value):
+    if not isinstance(out, StandIn):
         raise NoValue(
             "the function writes a traced value into a real array. Write total = total + x for total += x, "
             "or make the array from a traced one, as np.zeros_like(x) does"

@@ -12,7 +12,7 @@ from . import shapes
 from .arguments import axis_of, integer, spread
 from .nodes import Node, common_shape
 from .promotion import BOOL, not_elementwise, unsupported
-from .recorder import Trace, Value
+from .recorder import StandIn, Trace
 
 
 class _Key(NamedTuple):
@@ -28,7 +28,7 @@ class _Key(NamedTuple):
 
 
 def _is_array(part: Any) -> bool:
-    return isinstance(part, Value | list | tuple | range) or bool(getattr(part, "ndim", 0))
+    return isinstance(part, StandIn | list | tuple | range) or bool(getattr(part, "ndim", 0))
 
 
 def _is_mask(part: Any) -> bool:

@@ -13,11 +13,11 @@ from . import shapes
 from .arguments import axes_of, axis_of, integer, integers, shape_of, spread
 from .nodes import Node, check_element_type, common_shape
 from .promotion import numpy_dtype, promoted, unsupported
-from .recorder import Trace, Value
+from .recorder import StandIn, Trace
 
 
 def _own(trace: Trace, a: Any) -> Any:
-    return a if isinstance(a, Value) and a.trace is trace else trace.value(a)
+    return a if isinstance(a, StandIn) and a.trace is trace else trace.value(a)
 
 
 def _only_splits(old: Shape, new: Shape) -> bool:

@@ -42,7 +42,7 @@ class NoValue(InvalidArgument):
     """A function asked for the contents of a traced value."""
 
 
-class Value:
+class StandIn:
     """What belongs to a trace. `Traced` adds NumPy's interface."""
 
     __slots__ = ("node", "trace")
@@ -84,7 +84,7 @@ class Trace:
     def _capture(self, value: Any) -> Node:
         if self._inputs is None:
             raise InvalidArgument("the function captures an array; pass it to transform as one more input")
-        if isinstance(value, list | tuple) and any(isinstance(it, Value) for it in value):
+        if isinstance(value, list | tuple) and any(isinstance(it, StandIn) for it in value):
             raise InvalidArgument("a list of traced values is not an array; join them with np.stack")
         array, place = as_array("a captured array", value), self._places.get(id(value))
         if isinstance(array, np.ndarray):
@@ -99,7 +99,7 @@ class Trace:
 
     def term(self, value: Any) -> Term:
         """What an operand stands for."""
-        if isinstance(value, Value):
+        if isinstance(value, StandIn):
             if value.trace is not self:
                 raise InvalidArgument("the function uses a value that it kept from another call")
             return value.node

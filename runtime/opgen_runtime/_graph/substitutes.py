@@ -16,13 +16,13 @@ from .arguments import shape_of, spread
 from .guards import is_pure
 from .promotion import numpy_dtype
 from .reads import reads_of
-from .recorder import Trace, Value
+from .recorder import StandIn, Trace
 from .reductions import REDUCTIONS
 from .trees import leaves_of
 
 
 def _trace_in(tree: Any) -> Trace | None:
-    return next((it.trace for it in leaves_of(tree) if isinstance(it, Value)), None)
+    return next((it.trace for it in leaves_of(tree) if isinstance(it, StandIn)), None)
 
 
 class _Table(np.ndarray):
@@ -66,7 +66,7 @@ class _Numpy:
     def asarray(self, a: Any, dtype: Any = None) -> Any:
         if _trace_in(a) is None:
             return _as_table(np.asarray(a, dtype))
-        array: Any = a if isinstance(a, Value) else np.stack([self.asarray(it) for it in a])
+        array: Any = a if isinstance(a, StandIn) else np.stack([self.asarray(it) for it in a])
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def array(self, a: Any, dtype: Any = None) -> Any:
@@ -74,7 +74,7 @@ class _Numpy:
 
     def ascontiguousarray(self, a: Any, dtype: Any = None) -> Any:
         array = self.asarray(a, dtype)
-        return np.atleast_1d(array).aliased(lambda it: it, None) if isinstance(array, Value) else array  # type: ignore[call-overload]
+        return np.atleast_1d(array).aliased(lambda it: it, None) if isinstance(array, StandIn) else array  # type: ignore[call-overload]
 
     empty, asanyarray = zeros, asarray
 

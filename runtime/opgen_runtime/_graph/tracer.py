@@ -13,7 +13,7 @@ from .dispatch import METHODS, call_function, call_ufunc
 from .indexing import assign_items, items
 from .nodes import MAX_FUSED_OPERATIONS, Node, common_shape, node, too_long
 from .promotion import BOOL, Untraceable, converted, not_elementwise, numpy_dtype, remembered_operation, unsupported
-from .recorder import NoValue, Trace, Value
+from .recorder import NoValue, StandIn, Trace
 from .shapes import broadcast
 
 _OPERATORS = {
@@ -44,7 +44,7 @@ _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": 
 Put = Callable[[Node, Node], Node]
 
 
-class Traced(Value):
+class Traced(StandIn):
     """An array, or in `transform` one element of it. Writing into it changes its `node`."""
 
     __slots__ = ()

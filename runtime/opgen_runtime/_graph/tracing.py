@@ -15,7 +15,7 @@ from .guards import is_pure_package
 from .memo import number_key, remembered
 from .nodes import Node
 from .promotion import Term, number_as, promoted
-from .recorder import NoValue, Trace, Value, input_node
+from .recorder import NoValue, StandIn, Trace, input_node
 from .substitutes import with_substitutes
 from .tracer import Traced
 from .trees import Structure, flattened, nested
@@ -71,7 +71,7 @@ def is_number(value: Any) -> bool:
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, Value)
+    return isinstance(value, StandIn)
 
 
 # The traces that are running, in any thread. While there is none, no argument can be a traced value.

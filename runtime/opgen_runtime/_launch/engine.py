@@ -45,7 +45,7 @@ class Caller(abc.ABC):
         """A chance to add to the message of a `KernelNotFound` that this call raised."""
 
     @abc.abstractmethod
-    def _call(
+    def call(
         self,
         rule: Rule,
         options: Hashable,
@@ -62,7 +62,7 @@ class Engine(Caller):
 
     _observed = True
     # Whether its modules are scheduled ones, whose kernels can be launched without IREE's runtime.
-    _is_scheduled = True
+    is_scheduled = True
 
     def __init__(self, source: KernelSource, device: str = "cpu") -> None:
         self._source, self._device = source, device
@@ -74,7 +74,7 @@ class Engine(Caller):
         """Choose kernels afresh from the next call on."""
         self._calls = {}
 
-    def _plan(
+    def plan_for(
         self, rule: Rule, options: Any, inputs: tuple[View, ...], outs: tuple[View | None, ...], device: Device
     ) -> Plan:
         """The first of the rule's plans that the source has kernels for; failing that, the first."""
@@ -113,7 +113,7 @@ class Engine(Caller):
         launcher = launcher_for(library, device)
         return LibraryCall(plan, self._steps(plan, device, launcher), library, device, launcher)
 
-    def _bind(
+    def bind(
         self,
         rule: Rule,
         options: Hashable,
@@ -133,7 +133,7 @@ class Engine(Caller):
         def for_offsets(offsets: Sequence[int]) -> LibraryCall:
             remaining = iter(offsets)
             views = [it._replace(offset=next(remaining)) if isinstance(it, View) else view_of(it) for it in inputs]
-            plan = self._plan(rule, options, tuple(views), tuple(outputs), home)
+            plan = self.plan_for(rule, options, tuple(views), tuple(outputs), home)
             if not all(map(can_share, plan.outputs)):
                 raise Unimplemented("a torch tensor cannot hold records or a blocked layout")
             return self._library_call(plan, library, home)
@@ -157,14 +157,14 @@ class Engine(Caller):
     ) -> Callable[..., list]:
         views = tuple(None if out is None else view_of_array(out) for out in outs)
         home = _home(inputs, outs, device, self._device)
-        plan = self._plan(rule, options, tuple(view_on(it, home) for it in inputs), views, home)
+        plan = self.plan_for(rule, options, tuple(view_on(it, home) for it in inputs), views, home)
         check_overlap(inputs, outs)
-        if self._is_scheduled and (library := open_library(plan, inputs, outs, home)):
+        if self.is_scheduled and (library := open_library(plan, inputs, outs, home)):
             return self._library_call(plan, library, home).run
         run = DeviceCall(plan, self._steps(plan, home), home, inputs, outs).run
         return ForeignCall(run, plan.outputs, home).run if Foreign in map(type, (*inputs, *outs)) else run
 
-    def _call(
+    def call(
         self,
         rule: Rule,
         options: Hashable,

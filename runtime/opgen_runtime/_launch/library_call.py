@@ -72,7 +72,7 @@ class LibraryCall:
 
 
 class BoundCall:
-    """A call on bare tensors, which returns a list of fresh ones. `Engine._bind` makes it.
+    """A call on bare tensors, which returns a list of fresh ones. `Engine.bind` makes it.
 
     Nothing is checked: each tensor must have the shape, type, strides and device that the call was bound to.
     Any address will do. Observers and autograd hear nothing of the call.

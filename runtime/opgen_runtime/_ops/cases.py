@@ -119,7 +119,7 @@ class Planner(Caller):
     options: Hashable
     scalars: Sequence[Any]
 
-    def _call(
+    def call(
         self,
         rule: Rule,
         options: Hashable,

@@ -104,4 +104,4 @@ def cumsum(
     Floats keep their type and integers become 64 bits wide, as in NumPy, unless `dtype` or `out` says otherwise.
     """
     options = given_axis(axis, dim), optional_dtype(dtype)
-    return caller._call(_plan, options, (as_array("x", x),), (as_output(out),), device)[0]
+    return caller.call(_plan, options, (as_array("x", x),), (as_output(out),), device)[0]

@@ -109,7 +109,7 @@ def _run(
         keepdims = keepdim
     dtype = None if index_dtype is None else parse_dtype(index_dtype)
     options = _options(largest, axis, flag("keepdims", keepdims), dtype)
-    return caller._call(_plan, options, (as_array("x", x),), outs, device)
+    return caller.call(_plan, options, (as_array("x", x),), outs, device)
 
 
 def _reference(

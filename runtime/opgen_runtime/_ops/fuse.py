@@ -173,7 +173,7 @@ def run_graph(
     caller: Caller, graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None], device: str | None
 ) -> list[Array]:
     try:
-        results = caller._call(partition, request_of(graph, arrays, outs), arrays, outs, device, graph.scalars)
+        results = caller.call(partition, request_of(graph, arrays, outs), arrays, outs, device, graph.scalars)
     except KernelNotFound as miss:
         announce(caller, graph, arrays, outs, device, miss)
         raise

@@ -108,5 +108,5 @@ def fuse(caller: Caller, function: Callable, *inputs: Any, out: Any = None, devi
     """`opgen.fuse(function)(*inputs)`, with several results as one flat tuple."""
     graph, arrays = Fused(caller, function)._traced(len(inputs), inputs)
     outs = outputs_of(out, len(graph.results))
-    results = caller._call(partition, request_of(graph, arrays, outs), arrays, outs, device, graph.scalars)
+    results = caller.call(partition, request_of(graph, arrays, outs), arrays, outs, device, graph.scalars)
     return tuple(results) if len(results) > 1 else results[0]

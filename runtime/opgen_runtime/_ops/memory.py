@@ -37,7 +37,7 @@ def _plan(layout: str | None, inputs: tuple[View, ...], outs: tuple[View | None,
 def reorder(caller: Caller, x: Any, layout: str | None = None, *, out: Any = None, device: str | None = None) -> Any:
     """Copy `x` into another layout, or into `out`, on the device."""
     inputs = (as_array("x", x),)
-    return caller._call(_plan, optional_text("layout", layout), inputs, (as_output(out),), device)[0]
+    return caller.call(_plan, optional_text("layout", layout), inputs, (as_output(out),), device)[0]
 
 
 def asarray(engine: Engine, x: Any, device: str | None = None, layout: str | None = None) -> Tensor:

@@ -115,4 +115,4 @@ def call_on_graph(
     scalars: Sequence[Any],
 ) -> list[Array]:
     """Run `function(*arrays, **dict(settings))`, where each `Given` among the settings is one of `scalars`."""
-    return caller._call(_plan, (function, settings, aliases_of(arrays, outs)), arrays, outs, device, scalars)
+    return caller.call(_plan, (function, settings, aliases_of(arrays, outs)), arrays, outs, device, scalars)

@@ -132,7 +132,7 @@ def _definition(backward: bool, examples: Sequence[Mapping[str, Any]]) -> Defini
 def prelu(caller: Caller, x: Any, weights: Any, *, out: Any = None, device: str | None = None) -> Any:
     """`x` where it is positive, else `weights * x`. One-dimensional weights run along axis 1."""
     x = real_array("x", x)
-    return caller._call(
+    return caller.call(
         _plan_forward, None, (x, weak_array("weights", weights, computing_dtype(x.dtype))), (as_output(out),), device
     )[0]
 
@@ -153,5 +153,5 @@ def prelu_backward(
     """The gradients `(dx, dw)` of `prelu`, in one pass. `out` is a pair."""
     x = real_array("x", x)
     inputs = x, weak_array("weights", weights, computing_dtype(x.dtype)), weak_array("dy", dy, x.dtype)
-    dx, dw = caller._call(_plan_backward, None, inputs, outputs(out, 2), device)
+    dx, dw = caller.call(_plan_backward, None, inputs, outputs(out, 2), device)
     return dx, dw

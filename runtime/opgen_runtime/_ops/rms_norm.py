@@ -152,7 +152,7 @@ def rms_norm(
 ) -> Any:
     """`x / sqrt(mean(x**2) + eps) * weights`, with the mean and the weights along the last axis. None is ones."""
     x, weights, eps = _arguments(x, weights, eps)
-    return caller._call(_plan_forward, None, (x, weights), (as_output(out),), device, (eps,))[0]
+    return caller.call(_plan_forward, None, (x, weights), (as_output(out),), device, (eps,))[0]
 
 
 @operator(Definition(_backward_arrays, _backward_reference, _data, _EXAMPLES, ("dx", "dw")))
@@ -162,5 +162,5 @@ def rms_norm_backward(
     """The gradients `(dx, dw)` of `rms_norm`. `out` is a pair."""
     x, weights, eps = _arguments(x, weights, eps)
     inputs = x, weights, weak_array("dy", dy, x.dtype)
-    dx, dw = caller._call(_plan_backward, True, inputs, outputs(out, 2), device, (eps,))
+    dx, dw = caller.call(_plan_backward, True, inputs, outputs(out, 2), device, (eps,))
     return dx, dw

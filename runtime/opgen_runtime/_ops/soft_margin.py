@@ -119,7 +119,7 @@ def soft_margin_loss(
     x = real_array("x", x)
     inputs = x, weak_array("target", target, x.dtype)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
-    return caller._call(_plan_forward, reduction, inputs, (as_output(out),), device)[0]
+    return caller.call(_plan_forward, reduction, inputs, (as_output(out),), device)[0]
 
 
 @operator(
@@ -138,4 +138,4 @@ def soft_margin_loss_backward(
     x = real_array("x", x)
     inputs = x, weak_array("target", target, x.dtype), _incoming(dy, x)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
-    return caller._call(_plan_backward, reduction, inputs, (as_output(out),), device)[0]
+    return caller.call(_plan_backward, reduction, inputs, (as_output(out),), device)[0]

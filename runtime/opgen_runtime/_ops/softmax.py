@@ -141,14 +141,14 @@ def _forward(
     elif key or offset or with_mask:
         raise InvalidArgument("dropout_key, dropout_offset and dropout_mask need dropout, a probability")
     if with_mask is not False and flag("dropout_mask", with_mask):
-        return tuple(caller._call(_plan_forward, options, inputs, outputs(out, 2), device, scalars))
-    return caller._call(_plan_forward, options, inputs, (as_output(out),), device, scalars)[0]
+        return tuple(caller.call(_plan_forward, options, inputs, outputs(out, 2), device, scalars))
+    return caller.call(_plan_forward, options, inputs, (as_output(out),), device, scalars)[0]
 
 
 def _backward(caller: Caller, options: Options, y: Any, dy: Any, out: Any, device: Any) -> Any:
     y = real_array("y", y)
     inputs = y, weak_array("dy", dy, y.dtype)
-    return caller._call(_plan_backward, options, inputs, (as_output(out),), device)[0]
+    return caller.call(_plan_backward, options, inputs, (as_output(out),), device)[0]
 
 
 def _definition(log: bool, backward: bool, examples: Sequence[Mapping[str, Any]]) -> Definition:

@@ -106,4 +106,4 @@ def top_k(
     """
     along = whole_number("axis", given_axis(axis, dim))
     options = _options(whole_number("k", k), along, flag("largest", largest), optional_dtype(index_dtype))
-    return Extremes(*caller._call(_plan, options, (as_array("x", x),), outputs(out, 2), device))
+    return Extremes(*caller.call(_plan, options, (as_array("x", x),), outputs(out, 2), device))

@@ -197,13 +197,13 @@ def transform(
     limit = None if size_limit is None else _size_limit(size_limit)
     if type(returned) is Node and dtype is None and (out is None or type(out) is np.ndarray):
         options = (returned,), (None,), sources, limit
-        return caller._call(_plan, options, arrays, (out if out is None else as_output(out),), device, scalars)[0]
+        return caller.call(_plan, options, arrays, (out if out is None else as_output(out),), device, scalars)[0]
     results, dtypes, outs, several = grouped(returned, dtype, out)
     kept = [place for place, it in enumerate(outs) if it is not discard]
     delivered: dict[int, Array] = {}
     if kept:
         options = tuple(results[n] for n in kept), tuple(dtypes[n] for n in kept), sources, limit  # type: ignore[assignment]
-        delivered = dict(zip(kept, caller._call(_plan, options, arrays, [outs[n] for n in kept], device, scalars)))
+        delivered = dict(zip(kept, caller.call(_plan, options, arrays, [outs[n] for n in kept], device, scalars)))
     else:  # The function is pure, so there is nothing to run.
         _shape(sources, arrays)
         get_device(device or "cpu")
@@ -245,4 +245,4 @@ def transform_reduce(
         sources,
         None if size_limit is None else _size_limit(size_limit),
     )
-    return caller._call(_plan_reduction, options, arrays, (as_output(out),), device, scalars)[0]
+    return caller.call(_plan_reduction, options, arrays, (as_output(out),), device, scalars)[0]

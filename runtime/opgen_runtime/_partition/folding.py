@@ -92,8 +92,8 @@ def _folded(it: Node, length: int) -> Node:
     (x,), axis = it.args, it.detail[0][-1]
     extent, pairwise = x.shape[axis], functools.partial(node, _PAIRWISE[it.op], it.dtype)
     others = x.size // (it.size * extent)
-    step, misfit = divmod(length, others)
-    if misfit or step == extent or ceil_div(extent, step) > _MAX_PARTS:
+    step, left_over = divmod(length, others)
+    if left_over or step == extent or ceil_div(extent, step) > _MAX_PARTS:
         return it
     rest = extent % step
     is_single = rest == others == 1 and extent > step

@@ -13,7 +13,7 @@ from .._graph import Node, constant_value, held_as, postorder
 from .._problems import POSITION, Binding, Lookup, Operand, Problem, Role, Scalar, problem
 from .groups import Group
 from .strides import Walk, common_axes, strides_over
-from .tasks import NUMBERS, Target, cost_of
+from .tasks import NUMBERS, Destination, cost_of
 
 _LIGHT_COST = 4
 
@@ -56,7 +56,7 @@ class _Statement:
 
 def problem_of(
     group: Group,
-    stores: Sequence[tuple[Node, Target, bool]],
+    stores: Sequence[tuple[Node, Destination, bool]],
     array_of: Callable[[int | Node], tuple[int | None, View]],
     apart: bool,
 ) -> Problem:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from .._graph import Node, postorder, rebuilt
 from .._problems import MAX_BINDINGS
 from .strides import Move, NoStrides, Walk, common_axes, transposition
-from .tasks import MAX_COST, MAX_LOADS, Target, Task, cost_of, loads_of, reframed
+from .tasks import MAX_COST, MAX_LOADS, Destination, Task, cost_of, loads_of, reframed
 
 # fitted: reductions that need each other share a kernel if their rows suit one workgroup each.
 # tallied and chained: they do whenever a row's length allows, with and without tallies. unchained: they never do.
@@ -58,7 +58,7 @@ class Group(Unit):
         super().__init__()
         self.rows, self.length, self.reduces = task.rows, task.length, task.reduces
         self.frames: list[Move] = []
-        self.stores: list[tuple[Node, Target, bool]] = []  # The flag says that there is one value for each row.
+        self.stores: list[tuple[Node, Destination, bool]] = []  # The flag says that there is one value for each row.
         self.members: dict[Node, tuple[Node, Walk]] = {}
         self.passes: dict[Node, int] = {}
         self.followers: dict[Node, tuple[str, Node]] = {}

@@ -17,7 +17,7 @@ from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
-from .tasks import ORDERED, Target, Task, Tasks, Unaligned, loads_of
+from .tasks import ORDERED, Destination, Task, Tasks, Unaligned, loads_of
 
 # A larger plan takes too long to make several times.
 _FEW_KERNELS = 8
@@ -151,7 +151,7 @@ class _Partition:
             self._stored[owner] = self._temporary(self._view_of(owner))
         return self._stored[owner], self._view_of(owner)
 
-    def _result_targets(self, splits: bool, fold: Fold | None) -> list[tuple[Node, Target]]:
+    def _result_targets(self, splits: bool, fold: Fold | None) -> list[tuple[Node, Destination]]:
         values, targets = [], []
         for result, array in zip(self._request.results, self._output_numbers):
             for place, value in enumerate(result.args if result.op == "record" else [result]):
@@ -162,7 +162,7 @@ class _Partition:
                     (_parts(value, walk_of(view)) if splits else [(value, walk_of(view))]) if view.size else ()
                 ):
                     values.append(part)
-                    targets.append(Target(array, walk, view.dtype))
+                    targets.append(Destination(array, walk, view.dtype))
         values = folded(expanded(values), fold) if fold else expanded(values)
         pairs = list(zip(values if self._request.strategy == "stepwise" else selected(values), targets))
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
@@ -184,9 +184,9 @@ class _Partition:
     def _own_tasks(self, it: Node) -> list[Task]:
         view = self._view_of(it)
         if it.op != "concatenate":
-            return [self._tasks.make(it, Target(it, walk_of(view), view.dtype), is_own=True)]
+            return [self._tasks.make(it, Destination(it, walk_of(view), view.dtype), is_own=True)]
         parts = _parts(it, walk_of(view))
-        return [self._tasks.make(part, Target(it, walk, view.dtype), is_own=False) for part, walk in parts]
+        return [self._tasks.make(part, Destination(it, walk, view.dtype), is_own=False) for part, walk in parts]
 
     def _ordered(self, it: Node) -> _Ordered:
         """Its input is read where it is, if strides reach it."""
@@ -195,7 +195,7 @@ class _Partition:
             x = x.args[0] if x.dtype.kind in "iu" else x
         shown = shapes.viewed(x)
         if shown.op == "input" or shown.op in (*REDUCERS, *ORDERED):
-            load = self._tasks.make(x, Target(x, walk_of(dense(x.shape, POSITION)), x.dtype), is_own=False).value
+            load = self._tasks.make(x, Destination(x, walk_of(dense(x.shape, POSITION)), x.dtype), is_own=False).value
             with contextlib.suppress(NoStrides):
                 strides_over(load.detail[1], x.shape)
                 return _Ordered(it, *load.detail)
@@ -203,7 +203,7 @@ class _Partition:
         return _Ordered(it, copy, walk_of(self._view_of(copy)))
 
     def _make_tasks(
-        self, results: Sequence[tuple[Node, Target]]
+        self, results: Sequence[tuple[Node, Destination]]
     ) -> tuple[dict[Node, list[Task] | _Ordered], list[Task]]:
         self._tasks.store_costly_terms([value for value, _ in results])
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]

@@ -12,7 +12,7 @@ from .._arrays import ceil_div, dense, power_of_two, round_up
 from .._graph import Node, held_as, node
 from .groups import Group, Strategy
 from .strides import Move, NoStrides, Walk, merged, moved, transposition, walk_of
-from .tasks import Target, Task, loads_of, reframed
+from .tasks import Destination, Task, loads_of, reframed
 
 # A band is summed one row after another, so a longer one would err too much. Narrow types, for which a tally's
 # bytes count double, get the most that is safe.
@@ -56,7 +56,9 @@ def _tally(group: Group, task: Task) -> Task | None:
     streams = (it.dtype for it in group.loads if all(stride for _, stride in it.detail[1].digits))
     band = group.band if group.band > 1 else band_for(group.rows, group.length, streams)
     sums = node("tally", dtype, detail=object(), shape=(ceil_div(group.rows, band), group.length))
-    term = term._replace(target=Target(sums, Walk(merged([(group.rows, 0), (group.length, dtype.itemsize)])), dtype))
+    term = term._replace(
+        target=Destination(sums, Walk(merged([(group.rows, 0), (group.length, dtype.itemsize)])), dtype)
+    )
     frame = transposition(sums.shape, (1, 0))
     totals = moved(task.target.walk, Move("slice", shape, (task.rows, 1), (range(task.rows), range(1))))
     target = task.target._replace(walk=moved(totals, Move("broadcast", (task.rows, 1), frame.shape)))

@@ -39,7 +39,7 @@ class Unaligned(Exception):
     """A gather reads an input whose elements are not a whole number of elements apart."""
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """Where a value goes: a place in one of the plan's arrays, by its number, or in a stored node's."""
 
     owner: int | Node
@@ -54,7 +54,7 @@ class Task(NamedTuple):
     """
 
     value: Node
-    target: Target
+    target: Destination
     rows: int
     length: int
     frame: Move
@@ -233,7 +233,7 @@ class Tasks:
                 built[use] = args[-1] if it.op in (*VIEWS, "pick") else node(it.op, it.dtype, *args)
         return [built[use] for use in uses]
 
-    def make(self, value: Node, target: Target, is_own: bool) -> Task:
+    def make(self, value: Node, target: Destination, is_own: bool) -> Task:
         """`is_own` says that `value` is the stored node that `target` belongs to, and is not to be loaded."""
         root, reduces = (value if is_own else None), is_own and value.op in REDUCERS
         shape, axes = (value.args[0].shape, value.detail[0]) if reduces else (value.shape, range(len(value.shape)))

@@ -30,7 +30,7 @@ class Slot(NamedTuple):
 class Formula(NamedTuple):
     """All that decides a result, and nothing that decides the speed. Bundles find kernels by it.
 
-    `family` names the module of `opgen._lower.programs` that states the arithmetic, and `op` its function.
+    `family` names the module of `opgen._lower.formulas` that states the arithmetic, and `op` its function.
     `options` holds only strings, numbers and tuples. `revisits` says that the row is swept more than once.
     """
 
@@ -124,7 +124,7 @@ class Plan(NamedTuple):
     fallback: Any = None  # Options under which the same rule gives another plan, for a bundle that lacks this one's.
 
 
-def _bind(operands: Sequence[Operand]) -> tuple[list[Operand], list[Binding], dict[int | None, int]]:
+def _with_bindings(operands: Sequence[Operand]) -> tuple[list[Operand], list[Binding], dict[int | None, int]]:
     """Give each array a binding. Inputs beyond the limit share one."""
     arrays = list(dict.fromkeys(operand.array for operand in operands if operand.array is not None))
     surplus = len(arrays) - MAX_BINDINGS + 1 if len(arrays) > MAX_BINDINGS else 0
@@ -160,11 +160,11 @@ def problem(
     size_limit: int | None = None,
     light: bool = False,
 ) -> Problem:
-    """State the program `name` ("family.function") over `shape`: a map, or a reduction over `reduced`.
+    """State the formula `name` ("family.function") over `shape`: a map, or a reduction over `reduced`.
 
     Operands broadcast as in NumPy; a result has extent 1 along the reduced axes.
     """
-    operands, bindings, numbers = _bind(operands)
+    operands, bindings, numbers = _with_bindings(operands)
     family, op = name.split(".")
     slots = (Slot(it.name, it.role, dtype_name(it.view.dtype), numbers.get(it.array)) for it in operands)
     types = tuple((scalar.name, scalar.dtype) for scalar in scalars)

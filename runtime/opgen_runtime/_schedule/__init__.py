@@ -17,8 +17,8 @@ from .kernel import (
     kernel_for,
     max_row_threads,
     min_row_threads,
-    misfit,
     row_slots,
+    why_invalid,
 )
 from .parameters import (
     FIELD_BYTES,
@@ -65,13 +65,13 @@ __all__ = [
     "loop_name",
     "max_row_threads",
     "min_row_threads",
-    "misfit",
     "parameter_names",
     "row_slots",
     "scalar_encoder",
     "scalar_words",
     "strided_loops",
     "uses_table",
+    "why_invalid",
     "widest_element",
     "word_count",
 ]

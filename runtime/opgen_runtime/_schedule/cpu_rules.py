@@ -6,7 +6,7 @@ from .._arrays import ceil_div
 from .._devices import Target
 from .._problems import Formula, Problem
 from .geometry import Geometry
-from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, misfit
+from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_invalid
 from .traffic import Spread, input_streams, kept_items, streams_of
 
 # What one workgroup gets: enough to hide its start, and little enough to stay in cache.
@@ -38,7 +38,7 @@ def _map_schedule(formula: Formula, geometry: Geometry, width: int, wide: int, t
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
     if len(geometry.swept) == 2 and line < FLAT_LINE and line % (2 * width):
         flat = Schedule("stream", False, 1, width, 2, flat=True)
-        if not misfit(kernel_for(formula, geometry, flat, target), geometry, target):
+        if not why_invalid(kernel_for(formula, geometry, flat, target), geometry, target):
             return flat
     # Narrow types are short of instructions, and several registers a step share the packing.
     narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)

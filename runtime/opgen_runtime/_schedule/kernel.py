@@ -197,7 +197,7 @@ def row_slots(geometry: Geometry, schedule: Schedule) -> int:
     return geometry.length // line * (line // schedule.width)
 
 
-def _misfit_of_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str | None:
+def _why_invalid_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str | None:
     access, column = kernel.accesses[operand], kernel.schedule.column
     inner = geometry.inner(column)
     if access.blocks != operand_blocks(geometry, operand):
@@ -218,7 +218,7 @@ def _misfit_of_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str 
     return None
 
 
-def _misfit_of_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
+def _why_invalid_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
     """GPUs need wide accesses aligned."""
     schedule, width = kernel.schedule, kernel.schedule.width
     vectors = [
@@ -252,7 +252,7 @@ def max_row_threads(schedule: Schedule, target: Target) -> int:
     return min(target.lanes, schedule.threads // schedule.width) if schedule.mode == "staged" else schedule.threads
 
 
-def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
+def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     """Why the kernel would be wrong for this geometry, or None if it is right."""
     schedule = kernel.schedule
     if len(geometry.kept) > kernel.kept_rank or len(geometry.swept) > kernel.swept_rank:
@@ -265,7 +265,7 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     if geometry.reach > NARROW_REACH and not kernel.wide:
         return "the call needs 64-bit indices"
     for operand, slot in enumerate(kernel.formula.slots):
-        if reason := _misfit_of_operand(kernel, geometry, operand):
+        if reason := _why_invalid_operand(kernel, geometry, operand):
             return f"{slot.name} {reason}"
     if kernel.formula.family == "top_k":
         if geometry.offsets[K] > (most := max_row_threads(schedule, target) * schedule.unroll):
@@ -283,7 +283,7 @@ def misfit(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
         if not fits:
             return "the rows are too long"
     if target.is_gpu:
-        return _misfit_of_vectors(kernel, geometry)
+        return _why_invalid_vectors(kernel, geometry)
     lanes = [access.lanes for access in kernel.accesses]
     if schedule.flat and ("strided" in lanes or not 0 < lanes.count("periodic") <= MAX_PERIODIC):
         return "a flat kernel takes packed operands and a few periodic ones"

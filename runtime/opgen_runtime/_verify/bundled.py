@@ -12,11 +12,11 @@ from .._bundle import (
     formula_key,
     formula_text,
     numbered_kernels,
-    objection,
     problem_key,
     read_problem,
     schedule_text,
     usable_targets,
+    why_unusable,
 )
 from .._devices import Target
 from .._launch import Choice
@@ -37,7 +37,7 @@ class Forced(BundleSource):
 
     def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
         kernel, target = self.stored.kernel, self.target
-        if formula_key(problem.formula) != formula_key(kernel.formula) or objection(kernel, geometry, target):
+        if formula_key(problem.formula) != formula_key(kernel.formula) or why_unusable(kernel, geometry, target):
             return super().choose(problem, geometry, [target])
         self.uses += 1
         spread = self.stored.pins.get(problem_key(problem)) or default_spread(kernel, geometry, target)

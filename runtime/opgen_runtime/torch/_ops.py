@@ -70,7 +70,7 @@ class Op:
         (device,) = {get_device(_library.device_name(it.device)) for it in self._given(arguments)}
         plan = planner.plan
         if plan.fallback is not None:  # A bundle may have the kernels of another plan.
-            plan = operators._plan(planner.rule, planner.options, plan.inputs, plan.outputs, device)
+            plan = operators.plan_for(planner.rule, planner.options, plan.inputs, plan.outputs, device)
         call = operators._library_call(plan, _library, device)
         return lambda addresses: call.on_memories(addresses, planner.scalars)
 

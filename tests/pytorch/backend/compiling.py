@@ -31,10 +31,10 @@ class NoKernels:
 class Evaluator(Operators):
     """Plans each region, and then evaluates it. Only its results are rounded to narrow types."""
 
-    def _plan(self, rule, options, inputs, outs, device):
+    def plan_for(self, rule, options, inputs, outs, device):
         return make_plan(rule, options, inputs, outs)
 
-    def _bind(self, rule, request, inputs, outputs, device, scalars=()):
+    def bind(self, rule, request, inputs, outputs, device, scalars=()):
         def run(*tensors, scalars=scalars, given=None):
             arrays = [np.asarray(opgen.asarray(it.detach())) for it in tensors]
             assert [(it.shape, it.dtype) for it in arrays] == [(it.shape, it.dtype) for it in inputs]

@@ -19,7 +19,7 @@ from .decompositions import decompositions
 from .kinds import Kinds
 from .options import Options, read_options
 from .padding import pad_products
-from .program import Program
+from .program import CompiledGraph
 from .regions import Region, Remembering
 from .report import number_calls, report_of
 from .rewrites import merge_repeats, tidy
@@ -34,8 +34,8 @@ class _Heard(Remembering):
         super().__init__()
         self._region = region
 
-    def learn(self, key: Any, *arguments: Any) -> Any:
-        self.known[key] = self._region.known.get(key) or self._region.learn(key, *arguments)
+    def remember(self, key: Any, *arguments: Any) -> Any:
+        self.known[key] = self._region.known.get(key) or self._region.remember(key, *arguments)
         self._region.announce(arguments)
         return self.known[key]
 
@@ -68,7 +68,9 @@ class _Compiled:
         self._kinds = Kinds(module.graph)
         donated = _donated(module) if kind == "backward" else set()
         items = schedule(module.graph, self._kinds)
-        self._program = Program(module, self._kinds, items, options.source, () if options.cuda_graphs else donated)
+        self._program = CompiledGraph(
+            module, self._kinds, items, options.source, () if options.cuda_graphs else donated
+        )
         self._run: Callable[[list], Any] | None = None
 
     def _prepare(self) -> None:

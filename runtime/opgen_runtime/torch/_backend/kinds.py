@@ -44,7 +44,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return all(extent == 1 or stride == step for extent, stride, step in zip(shape, strides, steps))
 
 
-def _objection_to(tensor: torch.Tensor) -> str | None:
+def _why_not_fused_tensor(tensor: torch.Tensor) -> str | None:
     if not is_supported(tensor.dtype):
         return f"the type {tensor.dtype}"
     if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor():
@@ -88,7 +88,7 @@ class Kinds:
             if node.target is operator.getitem:
                 for kind in (self.fused, self.views):
                     kind.update([node] * (node.args[0] in kind))
-            elif reason := self._objection(node):
+            elif reason := self._why_not_fused(node):
                 self.left[node] = reason
             else:
                 (self.views if node.target in VIEWS else self.fused).add(node)
@@ -99,12 +99,12 @@ class Kinds:
             node = node.args[0]  # type: ignore[assignment]
         return node
 
-    def _objection(self, node: Node) -> str | None:
+    def _why_not_fused(self, node: Node) -> str | None:
         if node.target not in TRANSLATIONS:
             return _why_untranslated(node.target)
         results, values = tensors_of(node), [value_of(it) for it in node.all_input_nodes]
         tensors, device = [it for it in values if isinstance(it, torch.Tensor)], results[0].device
-        if reason := next(filter(None, map(_objection_to, results + tensors)), None):
+        if reason := next(filter(None, map(_why_not_fused_tensor, results + tensors)), None):
             return reason
         if any(not isinstance(it, (torch.Tensor, *SYMBOLS, int, float)) or hint(it) is None for it in values):
             return "a number that depends on data"

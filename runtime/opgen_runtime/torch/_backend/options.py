@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from ..._errors import InvalidArgument, KernelNotFound, suggestion
 from ..._ops import Operators
 from .._dispatch import COMPILER, operators_of
-from .regions import Source
+from .regions import Provider
 
 _DEFAULTS = {"bundle": None, "missing": "error", "cuda_graphs": False, "report": None}
 
 
 class Options(NamedTuple):
-    source: Source
+    source: Provider
     cuda_graphs: bool
     report: Callable[[Any], Any] | None
 
@@ -55,7 +55,7 @@ def read_options(mode: str | None, options: Mapping[str, Any] | None) -> Options
     if not (callable(report) or report in (None, False, True)):
         raise InvalidArgument(f"the option report must be True or a function, not {report!r}")
     return Options(
-        Source(_operators(given["bundle"]), given["missing"] == "eager"),
+        Provider(_operators(given["bundle"]), given["missing"] == "eager"),
         bool(given["cuda_graphs"]),
         functools.partial(print, file=sys.stderr) if report is True else report or None,
     )

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ..._graph import postorder
 from .kinds import Kinds, is_host_scalar, memory_order
-from .regions import Outline, Output, Region, Remembering, Source, ViewChain, keeps_graph, reinterpret
+from .regions import Outline, Output, Provider, Region, Remembering, ViewChain, keeps_graph, reinterpret
 from .schedule import Cut
 from .steps import steps_of
 from .values import hints, identity, is_static, origin, tensors_of, value_of
@@ -23,7 +23,7 @@ _FRESH = (*_QUICKER, aten.convolution.default)
 _NAMES_IN_TITLE = 8
 
 
-class Launch(NamedTuple):
+class RegionCall(NamedTuple):
     """One use of a region. `arguments` are the nodes that it takes."""
 
     region: Region
@@ -47,14 +47,19 @@ def _title(cut: Cut, kinds: Kinds) -> str:
     return f"the region of {cut.outputs[-1].name} ({listed})"
 
 
-class Program:
+class CompiledGraph:
     """`donated` has the inputs that may be overwritten, unless autograd keeps its graph."""
 
     def __init__(
-        self, module: GraphModule, kinds: Kinds, items: Sequence[Node | Cut], source: Source, donated: Collection[Node]
+        self,
+        module: GraphModule,
+        kinds: Kinds,
+        items: Sequence[Node | Cut],
+        source: Provider,
+        donated: Collection[Node],
     ) -> None:
         self._module, self._kinds, self._source, self._donated = module, kinds, source, donated
-        self.launches: list[Launch] = []
+        self.launches: list[RegionCall] = []
         self._namespace: dict[str, Any] = {"reinterpret": reinterpret, "keeps_graph": keeps_graph}
         self._shared: dict[str, Remembering] = {}
         self._names: dict[int, str] = {}
@@ -74,7 +79,7 @@ class Program:
         for name, it in self._namespace.items():
             if isinstance(it, Remembering):
                 it = wrap(it) if wrap and isinstance(it, Region) else it
-                namespace |= {f"find_{name}": it.known.get, f"learn_{name}": it.learn}
+                namespace |= {f"find_{name}": it.known.get, f"remember_{name}": it.remember}
         exec(self._code, namespace)
         return namespace["run"]
 
@@ -127,7 +132,7 @@ class Program:
         key = repr((outline, facts))
         shared = self._shared[key] = self._shared.get(key) or make()
         name, listed = self._constant(shared, type(shared).__name__.lower()), ", ".join(map(_variable, arguments))
-        return shared, f"(find_{name}(key := ({', '.join([*parts, more])})) or learn_{name}(key, {listed}))".replace(
+        return shared, f"(find_{name}(key := ({', '.join([*parts, more])})) or remember_{name}(key, {listed}))".replace(
             "(, ", "("
         )
 
@@ -176,7 +181,7 @@ class Program:
             return Region(outline, self._source, [it.name for it in cut.nodes], _title(cut, self._kinds))
 
         region, found = self._lookup(outline, make, arguments, "keeps_graph()" * bool(saved))
-        self.launches.append(Launch(region, cut, arguments))
+        self.launches.append(RegionCall(region, cut, arguments))
         text = f"[{', '.join(map(_variable, cut.outputs))}] = {found}({', '.join(map(_variable, tensors))})"
         self._lines.append((text, arguments, cut.outputs))
 

@@ -18,7 +18,7 @@ from ..._partition import Request, partition
 from ..._problems import Plan
 from ..._tensors import library_named
 from .aten import Declined, element_type
-from .steps import Step, run_steps
+from .steps import AtenCall, run_steps
 from .values import hint, hints
 
 MAX_REMEMBERED = 1024
@@ -30,19 +30,19 @@ _partition = functools.lru_cache(256)(partition)  # A call is planned to compile
 
 
 class Remembering:
-    """`known` has what `work_out` gave, by a key that the generated code makes of the same arguments."""
+    """`known` has what `compute` gave, by a key that the generated code makes of the same arguments."""
 
     def __init__(self) -> None:
         self.known: dict[Any, Any] = {}
         _all.add(self)
 
-    def work_out(self, *arguments: Any) -> Any:
+    def compute(self, *arguments: Any) -> Any:
         raise NotImplementedError
 
-    def learn(self, key: Any, *arguments: Any) -> Any:
+    def remember(self, key: Any, *arguments: Any) -> Any:
         if len(self.known) >= MAX_REMEMBERED:
             self.known.pop(next(iter(self.known)), None)
-        found = self.known[key] = self.work_out(*arguments)
+        found = self.known[key] = self.compute(*arguments)
         return found
 
 
@@ -62,11 +62,11 @@ if hasattr(os, "register_at_fork"):
 class ViewChain(Remembering):
     """Views of views, as one shape, strides and offset."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[AtenCall]) -> None:
         super().__init__()
         self._steps = steps
 
-    def work_out(self, *arguments: Any) -> tuple:
+    def compute(self, *arguments: Any) -> tuple:
         view = run_steps(self._steps, arguments)[-1]
         return tuple(view.shape), view.stride(), view.storage_offset() - arguments[0].storage_offset()
 
@@ -86,7 +86,7 @@ class Outline(NamedTuple):
     may have been asked to keep.
     """
 
-    steps: list[Step]
+    steps: list[AtenCall]
     outputs: list[Output]
     device: torch.device
     tensors: int
@@ -94,7 +94,7 @@ class Outline(NamedTuple):
     saved: tuple[int, ...]
 
 
-class Source(NamedTuple):
+class Provider(NamedTuple):
     """Whose kernels run. `may_miss` lets a region that lacks them run in eager."""
 
     operators: Operators
@@ -120,7 +120,7 @@ def _view(shape: tuple[int, ...], dtype: Any, strides: Sequence[int]) -> View:
 class Region(Remembering):
     """`names` has the name of each step's node, and `title` describes the whole."""
 
-    def __init__(self, outline: Outline, source: Source, names: Sequence[str], title: str) -> None:
+    def __init__(self, outline: Outline, source: Provider, names: Sequence[str], title: str) -> None:
         super().__init__()
         self.outline, self._source, self._names, self.title = outline, source, names, title
         self.device = library_named("torch").device_name(outline.device)
@@ -149,7 +149,7 @@ class Region(Remembering):
 
     def plan(self, arguments: Sequence[Any]) -> Plan:
         graph, inputs, outputs = self._traced(arguments)
-        return self._source.operators._plan(
+        return self._source.operators.plan_for(
             _partition, Request(graph.results), inputs, outputs, get_device(self.device)
         )
 
@@ -173,9 +173,7 @@ class Region(Remembering):
             return [it.formula for it in make_plan(_partition, request, inputs, outputs).problems]
 
         def bind(request: Request) -> Any:
-            return self._source.operators._bind(
-                _partition, request, inputs, outputs, self.outline.device, graph.scalars
-            )
+            return self._source.operators.bind(_partition, request, inputs, outputs, self.outline.device, graph.scalars)
 
         plain = Request(graph.results)
         for output, place in self._reuses(call):
@@ -192,7 +190,7 @@ class Region(Remembering):
 
         return run
 
-    def work_out(self, *arguments: Any) -> Callable[..., list]:
+    def compute(self, *arguments: Any) -> Callable[..., list]:
         """A function of the tensors among the arguments."""
         count, numbers = self.outline.tensors, [it for it in arguments if not isinstance(it, torch.Tensor)]
         try:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from ..._ops import explanation_of
 from ..._problems import Plan
 from .kinds import Kinds
-from .program import Launch
+from .program import RegionCall
 from .regions import Region
 from .values import hints, is_written, name_of, origin, tensors_of
 
@@ -75,7 +75,7 @@ def number_calls(graph: Graph) -> None:
 
 
 def report_of(
-    kind: str, graph: Graph, kinds: Kinds, launches: Sequence[Launch], plans: Mapping[Region, Plan]
+    kind: str, graph: Graph, kinds: Kinds, launches: Sequence[RegionCall], plans: Mapping[Region, Plan]
 ) -> Report:
     calls: dict[tuple, set[Node]] = collections.defaultdict(set)
     for node in graph.nodes:

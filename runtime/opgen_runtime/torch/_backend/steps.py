@@ -30,7 +30,7 @@ def _mapped(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     return {key: _mapped(it, kind, replace) for key, it in value.items()} if isinstance(value, dict) else value
 
 
-class Step(NamedTuple):
+class AtenCall(NamedTuple):
     """Its `repr` tells it from any other. `dtypes` are those of its results."""
 
     target: Any
@@ -64,10 +64,10 @@ def fault(name: str, target: Any, what: str) -> OpgenError:
     return OpgenError(f"opgen failed to translate the node {name} ({target}), which is a bug in opgen. {what}")
 
 
-def steps_of(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Step]:
+def steps_of(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[AtenCall]:
     refs = {node: Ref(place) for place, node in enumerate([*inputs, *nodes])}
     return [
-        Step(
+        AtenCall(
             node.target,
             _mapped(node.args, Node, refs.__getitem__),
             _mapped(node.kwargs, Node, refs.__getitem__),
@@ -78,7 +78,7 @@ def steps_of(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Step]:
     ]
 
 
-def run_steps(steps: Sequence[Step], inputs: Sequence[Any]) -> list:
+def run_steps(steps: Sequence[AtenCall], inputs: Sequence[Any]) -> list:
     """With torch's own kernels. Gives the inputs, then each step's result."""
     values = list(inputs)
     for step in steps:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 
+from ..arithmetic import Arithmetic, leaves
 from ..maths.extremes import has_nan_extremes
 from ..maths.strict import after
-from ..program import Program, leaves
 from ..reducers import ExpSum, Extreme, Moments, Plain, Reducer, State, Together
 from ..values import Value, constant, select
 from . import steps as lowered
@@ -25,19 +25,19 @@ class _Part(NamedTuple):
 class _Steps:
     """Works out each step when it is first needed, since a reduction's value exists only after its pass."""
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._steps = program, program.options[0]
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._arithmetic, self._steps = arithmetic, arithmetic.options[0]
         self.values: dict[int, Value] = {}
 
     def _leaf(self, op: str, dtype: str, name: str, *distance: int) -> Value:
-        program = self._program
+        arithmetic = self._arithmetic
         if op == "constant":
             return lowered.number(dtype, name)
         if op == "scalar":
-            return program.scalar(name)
+            return arithmetic.scalar(name)
         if op == "position":
-            return sum((self.values[it] for it in distance), program.element(name).to(dtype))
-        return program.lookup(name, self.values[distance[0]]) if distance else program.element(name)
+            return sum((self.values[it] for it in distance), arithmetic.element(name).to(dtype))
+        return arithmetic.lookup(name, self.values[distance[0]]) if distance else arithmetic.element(name)
 
     def __getitem__(self, number: int) -> Value:
         needed = {number}
@@ -51,14 +51,14 @@ class _Steps:
         return self.values[number]
 
 
-def _alone(program: Program, steps: _Steps, number: int, is_followed: bool) -> _Part:
-    op, _, *args = program.options[0][number]
+def _alone(arithmetic: Arithmetic, steps: _Steps, number: int, is_followed: bool) -> _Part:
+    op, _, *args = arithmetic.options[0][number]
     term = steps[args[0]]
     if op in ("argmax", "argmin"):
-        at = steps[args[1]].to(program.index_type)
+        at = steps[args[1]].to(arithmetic.index_type)
         return _Part(Extreme(op == "argmax"), [term, at], lambda state: {number: state[1].to("s64")})
     # Where a maximum only keeps exp in range, the order of subnormals does not matter.
-    if op in ("max", "min") and (has_nan_extremes(program.target, term) or (is_followed and program.target)):
+    if op in ("max", "min") and (has_nan_extremes(arithmetic.target, term) or (is_followed and arithmetic.target)):
         return _Part(Plain("greatest" if op == "max" else "least"), [term], lambda state: {number: state[0]})
     reducer, key = lowered.plain_reduction(op, term)
     return _Part(reducer, [key], lambda state: {number: lowered.reduced_value(state[0], term.type)})
@@ -78,30 +78,30 @@ def _online(term: Value, number: int, followers: dict[int, str]) -> _Part:
     return _Part(ExpSum("exp_sum_below" in followers.values(), "greatest"), [term], values)
 
 
-def _reduce(program: Program, steps: _Steps, parts: Sequence[_Part]) -> None:
+def _reduce(arithmetic: Arithmetic, steps: _Steps, parts: Sequence[_Part]) -> None:
     together = Together([(part.reducer, part.terms) for part in parts])
-    state = program.reduce(together, *(term for part in parts for term in part.terms))
+    state = arithmetic.reduce(together, *(term for part in parts for term in part.terms))
     for part, fields in zip(parts, together.fields):
         steps.values |= part.values(state[fields])
 
 
-def _run_pass(program: Program, steps: _Steps, numbers: Sequence[int]) -> None:
-    followers = {it: (kind, leader) for it, kind, leader in program.options[3] if it in numbers}
+def _run_pass(arithmetic: Arithmetic, steps: _Steps, numbers: Sequence[int]) -> None:
+    followers = {it: (kind, leader) for it, kind, leader in arithmetic.options[3] if it in numbers}
     parts = []
     for number in (it for it in numbers if it not in followers):
         own = {it: kind for it, (kind, leader) in followers.items() if leader == number}
-        term = steps[program.options[0][number][2]]
+        term = steps[arithmetic.options[0][number][2]]
         parts.append(
-            _online(term, number, own) if own and program.online else _alone(program, steps, number, bool(own))
+            _online(term, number, own) if own and arithmetic.online else _alone(arithmetic, steps, number, bool(own))
         )
-    _reduce(program, steps, parts)
-    if followers and not program.online:
-        _reduce(program, steps, [_alone(program, steps, number, False) for number in followers])
+    _reduce(arithmetic, steps, parts)
+    if followers and not arithmetic.online:
+        _reduce(arithmetic, steps, [_alone(arithmetic, steps, number, False) for number in followers])
 
 
-def _in_order(program: Program, name: str, value: Value, others: Sequence[Value]) -> Value:
+def _in_order(arithmetic: Arithmetic, name: str, value: Value, others: Sequence[Value]) -> Value:
     """An output may be an input too, so it waits for whatever else may read the element that it overwrites."""
-    slots, size, own = program.formula.slots, DTYPES[program.dtype(name)].itemsize, leaves([value])
+    slots, size, own = arithmetic.formula.slots, DTYPES[arithmetic.dtype(name)].itemsize, leaves([value])
     read = {leaf.attr for leaf in own if leaf.op == "element"}
     loads = {
         leaf.attr: leaf
@@ -109,19 +109,19 @@ def _in_order(program: Program, name: str, value: Value, others: Sequence[Value]
         if leaf.op == "element" and leaf.attr not in read and slots[leaf.attr].role == "input"
     }
     waits = [leaf for slot, leaf in loads.items() if DTYPES[slots[slot].dtype].itemsize == size]
-    done = program.state if program.formula.revisits else program.state[: program.last_pass_start]
+    done = arithmetic.state if arithmetic.formula.revisits else arithmetic.state[: arithmetic.last_pass_start]
     return after([*waits, *(it for it in done if it not in own)], [value])[0]
 
 
-def run(program: Program) -> None:
-    _, results, passes, _ = program.options
-    steps = _Steps(program)
+def run(arithmetic: Arithmetic) -> None:
+    _, results, passes, _ = arithmetic.options
+    steps = _Steps(arithmetic)
     for numbers in passes:
-        _run_pass(program, steps, numbers)
-    stores = {f"y{place}": lowered.stored(program, place, number, steps) for place, number in enumerate(results)}  # type: ignore[arg-type]
-    outputs = [slot.name for slot in program.formula.slots if slot.role == "output"]
-    others = [stores[slot.name] for slot in program.formula.slots if slot.role in ("output", "tally")]
-    others += program.passes[-1].terms if passes and not program.formula.revisits else ()
+        _run_pass(arithmetic, steps, numbers)
+    stores = {f"y{place}": lowered.stored(arithmetic, place, number, steps) for place, number in enumerate(results)}  # type: ignore[arg-type]
+    outputs = [slot.name for slot in arithmetic.formula.slots if slot.role == "output"]
+    others = [stores[slot.name] for slot in arithmetic.formula.slots if slot.role in ("output", "tally")]
+    others += arithmetic.passes[-1].terms if passes and not arithmetic.formula.revisits else ()
     is_alone = len(stores) == 1
     for name, value in stores.items():
-        program.store(name, value if is_alone or name not in outputs else _in_order(program, name, value, others))
+        arithmetic.store(name, value if is_alone or name not in outputs else _in_order(arithmetic, name, value, others))

@@ -7,7 +7,7 @@ from opgen_runtime._arrays import DTYPES
 from opgen_runtime._graph import flatten
 from opgen_runtime._ops import post_op_node
 
-from ..program import Program
+from ..arithmetic import Arithmetic
 from ..values import Value, rint
 from . import steps as lowered
 
@@ -21,10 +21,10 @@ _RELAXED: dict[str, Callable[..., Value]] = {
 }
 
 
-def apply_post_ops(program: Program, names: Sequence[str], v: Value) -> Value:
+def apply_post_ops(arithmetic: Arithmetic, names: Sequence[str], v: Value) -> Value:
     for place, name in enumerate(names):
-        inputs = [v, *(program.scalar(f"{it}{place}") for it in ("alpha", "beta") if f"{it}{place}" in program)]
-        inputs += [program.load(f"{it}{place}") for it in ("operand", "condition") if f"{it}{place}" in program]
+        inputs = [v, *(arithmetic.scalar(f"{it}{place}") for it in ("alpha", "beta") if f"{it}{place}" in arithmetic)]
+        inputs += [arithmetic.load(f"{it}{place}") for it in ("operand", "condition") if f"{it}{place}" in arithmetic]
         steps, (result,), leaves = flatten([post_op_node(name, DTYPES[v.type])])
         values: list[Value] = []
         for step in steps:

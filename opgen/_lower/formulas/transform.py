@@ -2,30 +2,32 @@
 
 from opgen_runtime._graph import APPROXIMATE
 
+from ..arithmetic import Arithmetic, leaves
 from ..elements import value_type
 from ..maths.strict import after
-from ..program import Program, leaves
 from ..values import Value
 from . import steps as lowered
 from . import ufuncs
 
 
-def _leaf(program: Program, op: str, dtype: str, name: str) -> Value:
+def _leaf(arithmetic: Arithmetic, op: str, dtype: str, name: str) -> Value:
     if op == "constant":
         return lowered.number(dtype, name)
     if op == "scalar":
-        return program.scalar(name)
-    counts = f"{name}_start" in program
-    return program.element(name).to(dtype) + program.scalar(f"{name}_start") if counts else program.element(name)
+        return arithmetic.scalar(name)
+    counts = f"{name}_start" in arithmetic
+    return (
+        arithmetic.element(name).to(dtype) + arithmetic.scalar(f"{name}_start") if counts else arithmetic.element(name)
+    )
 
 
-def _values(program: Program) -> list[Value]:
-    steps = program.options[0]
+def _values(arithmetic: Arithmetic) -> list[Value]:
+    steps = arithmetic.options[0]
     values: list[Value] = []
     approximate: set[int] = set()
     for number, (op, dtype, *args) in enumerate(steps):
         if isinstance(args[0], str):
-            values.append(_leaf(program, op, dtype, args[0]))
+            values.append(_leaf(arithmetic, op, dtype, args[0]))
             continue
         rounds = op in APPROXIMATE and not lowered.is_fixed_power(steps, steps[number])
         if op != "astype" and (rounds or approximate.intersection(args)):
@@ -35,20 +37,20 @@ def _values(program: Program) -> list[Value]:
     return values
 
 
-def each(program: Program) -> None:
-    values = _values(program)
-    results = [lowered.stored(program, place, number, values) for place, number in enumerate(program.options[1])]
+def each(arithmetic: Arithmetic) -> None:
+    values = _values(arithmetic)
+    results = [lowered.stored(arithmetic, place, number, values) for place, number in enumerate(arithmetic.options[1])]
     if len(results) > 1:  # One output may be an input of another.
         results = after([leaf for leaf in leaves(results) if leaf.op == "element"], results)
     for place, value in enumerate(results):
-        program.store(f"y{place}", value)
+        arithmetic.store(f"y{place}", value)
 
 
-def reduce(program: Program) -> None:
-    _, (number,), op = program.options
-    dtype = program.dtype("y0")
-    term = ufuncs.held(_values(program)[number], dtype).to(value_type(dtype))
+def reduce(arithmetic: Arithmetic) -> None:
+    _, (number,), op = arithmetic.options
+    dtype = arithmetic.dtype("y0")
+    term = ufuncs.held(_values(arithmetic)[number], dtype).to(value_type(dtype))
     if term.type == "bool":
         op = "min" if op in ("all", "min") else "max"
-    (total,) = program.reduce(*lowered.plain_reduction(op, term))
-    program.store("y0", lowered.reduced_value(total, term.type))
+    (total,) = arithmetic.reduce(*lowered.plain_reduction(op, term))
+    arithmetic.store("y0", lowered.reduced_value(total, term.type))

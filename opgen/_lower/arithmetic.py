@@ -20,8 +20,8 @@ class Pass(NamedTuple):
     terms: Sequence[Value]
 
 
-class Program:
-    """A function of `opgen._lower.programs` fills this in: it loads, reduces the row in some passes, and stores.
+class Arithmetic:
+    """A function of `opgen._lower.formulas` fills this in: it loads, reduces the row in some passes, and stores.
 
     The leaves of its expressions are `element` (an operand's number), `parameter` (a scalar's name) and
     `reduced` (a field of the passes' states, counted through). A `lookup` is an element at a computed distance.
@@ -38,12 +38,12 @@ class Program:
         self._operands = {slot.name: number for number, slot in enumerate(formula.slots)}
 
     @classmethod
-    def of(cls, formula: Formula, index_type: str, target: Target | None = None, online: bool = False) -> "Program":
+    def of(cls, formula: Formula, index_type: str, target: Target | None = None, online: bool = False) -> "Arithmetic":
         """`index_type` is the unsigned type of positions."""
-        program = cls(formula, index_type, target, online)
-        getattr(importlib.import_module(f"opgen._lower.programs.{formula.family}"), formula.op)(program)
-        assert formula.reduces == bool(program.passes) and formula.revisits >= bool(program.late_outputs)
-        return program
+        arithmetic = cls(formula, index_type, target, online)
+        getattr(importlib.import_module(f"opgen._lower.formulas.{formula.family}"), formula.op)(arithmetic)
+        assert formula.reduces == bool(arithmetic.passes) and formula.revisits >= bool(arithmetic.late_outputs)
+        return arithmetic
 
     def __contains__(self, name: str) -> bool:
         return name in self._operands or name in dict(self.formula.scalars)

@@ -6,9 +6,9 @@ import numpy as np
 
 from opgen_runtime._arrays import DTYPES
 
+from ..arithmetic import Arithmetic
 from ..elements import value_type
 from ..maths.extremes import flip_negatives
-from ..program import Program
 from ..reducers import Kind, Plain, Reducer, accumulated
 from ..values import Value, call, constant, is_nan, select
 from . import ufuncs
@@ -51,9 +51,9 @@ def is_fixed_power(steps: Sequence[tuple], step: tuple) -> bool:
     return exponent == 0.5 or (exponent.is_integer() and (-4 <= exponent <= 8 or step[1][0] in "su"))
 
 
-def stored(program: Program, place: int, number: int, values: Sequence[Value]) -> Value:
+def stored(arithmetic: Arithmetic, place: int, number: int, values: Sequence[Value]) -> Value:
     """In the type of output `place`, but not yet rounded if that is a narrow float, since the store rounds."""
-    (op, kind, *args), dtype = program.options[0][number], program.dtype(f"y{place}")
+    (op, kind, *args), dtype = arithmetic.options[0][number], arithmetic.dtype(f"y{place}")
     return ufuncs.held(values[args[0] if op == "astype" and kind == dtype else number], dtype)
 
 

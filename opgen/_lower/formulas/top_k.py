@@ -1,11 +1,11 @@
-"""Top-k ranks a row by the term that this program reduces; the outputs are the schedule's affair."""
+"""Top-k ranks a row by the term that this arithmetic reduces; the outputs are the schedule's affair."""
 
 import ml_dtypes
 import numpy as np
 
 from opgen_runtime._arrays import DTYPES, is_float
 
-from ..program import Program
+from ..arithmetic import Arithmetic
 from ..reducers import Plain
 from ..values import Value, minimum, select
 
@@ -24,6 +24,6 @@ def _key(bits: Value, dtype: str, flip: Value) -> Value:
     return select(is_negative_number ^ flip.ne(0), -magnitude, magnitude)
 
 
-def top_k(program: Program) -> None:
-    (dtype,) = program.options
-    program.reduce(Plain("max"), _key(program.element("x"), dtype, program.scalar("flip")))
+def top_k(arithmetic: Arithmetic) -> None:
+    (dtype,) = arithmetic.options
+    arithmetic.reduce(Plain("max"), _key(arithmetic.element("x"), dtype, arithmetic.scalar("flip")))

@@ -2,7 +2,7 @@
 
 from opgen_runtime._ops import KEY_STEPS, MULTIPLIERS, ROUNDS
 
-from ..program import Program
+from ..arithmetic import Arithmetic
 from ..values import Value, select
 
 
@@ -19,12 +19,12 @@ def _philox(counter: list[Value], key: list[Value]) -> list[Value]:
     return counter
 
 
-def _draw(program: Program) -> Value:
+def _draw(arithmetic: Arithmetic) -> Value:
     """Offset 0 selects oneDNN's older stream, in which four neighbours share a draw."""
     key_low, key_high, offset_low, offset_high = (
-        program.scalar(name) for name in ("key_low", "key_high", "offset_low", "offset_high")
+        arithmetic.scalar(name) for name in ("key_low", "key_high", "offset_low", "offset_high")
     )
-    index, group_high = _halves(program.element("index").to("u64"))
+    index, group_high = _halves(arithmetic.element("index").to("u64"))
     group, older = index & -4, (offset_low | offset_high).eq(0)
     counter = [
         select(older, group, offset_low),
@@ -37,7 +37,7 @@ def _draw(program: Program) -> Value:
     return select(place < 2, select(place.eq(0), words[0], words[1]), select(place.eq(2), words[2], words[3]))
 
 
-def apply_dropout(program: Program, v: Value) -> tuple[Value, Value]:
+def apply_dropout(arithmetic: Arithmetic, v: Value) -> tuple[Value, Value]:
     """The result, and where it was kept."""
-    keep = _draw(program) > program.scalar("threshold")
-    return select(keep, v * program.scalar("gain"), 0), keep
+    keep = _draw(arithmetic) > arithmetic.scalar("threshold")
+    return select(keep, v * arithmetic.scalar("gain"), 0), keep

@@ -3,6 +3,7 @@ import pytest
 
 import opgen
 from opgen import Descriptor, InvalidArgument, Unimplemented
+from opgen_runtime._graph import graph_of
 from opgen_runtime._ops import OPERATORS
 from opgen_runtime._verify.check import check_case
 from opgen_runtime._verify.suites.quick import examples
@@ -101,3 +102,17 @@ def test_arrays_must_match_their_descriptors():
         op(x)
     with pytest.raises(InvalidArgument, match="did you mean 'weights'"):
         op.descriptor("weight")
+
+
+class SharingFloat(np.float32):
+    """NumPy's scalars have this method from version 2.6 on."""
+
+    def __dlpack__(self, **options):
+        return np.asarray(self).__dlpack__(**options)
+
+
+def test_a_scalar_that_speaks_dlpack_is_still_a_number():
+    x, eps = np.float32([[3, 4]]), SharingFloat(3.5)
+    np.testing.assert_allclose(opgen.prepare("rms_norm", x, eps=eps)(x), [[0.75, 1]], rtol=1e-6)
+    graph = graph_of(lambda v: v + eps, [x])
+    assert [*graph.scalars] == [3.5] and not graph.captured

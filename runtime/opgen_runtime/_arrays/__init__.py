@@ -1,6 +1,6 @@
 """Element types, and where an array's elements lie in memory."""
 
-from .dlpack import VERSION, BareCapsules, Region, can_share, device_code, make_capsule, read_capsule
+from .dlpack import VERSION, BareCapsules, Region, can_share, device_code, is_array_type, make_capsule, read_capsule
 from .dtypes import (
     DTYPES,
     FLOAT8S,
@@ -54,6 +54,7 @@ __all__ = [
     "fresh_bytes",
     "frozen",
     "host_bytes",
+    "is_array_type",
     "is_float",
     "logical_array",
     "make_capsule",

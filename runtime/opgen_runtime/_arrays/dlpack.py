@@ -23,6 +23,11 @@ _TYPE_CODES = {
 _TYPES = {code: dtype for dtype, code in _TYPE_CODES.items()}
 
 
+def is_array_type(kind: type) -> bool:
+    """Whether its instances are some library's arrays. NumPy's scalars are numbers, though they speak DLPack too."""
+    return hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
+
+
 class Region(NamedTuple):
     """Another library's array. `address` is that of its first element, and `owner` keeps it alive."""
 

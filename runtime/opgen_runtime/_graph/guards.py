@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import is_array_type
 from .reads import reads_of
 from .recorder import MAX_COMPARED_BYTES
 
@@ -222,7 +223,7 @@ class Guard:
             if not (is_python or is_empty or kind in (object, SimpleNamespace, tuple, frozenset, *_CONTAINERS)):
                 raise Unguardable
         is_foreign = is_pure(type(value)) and type(value) not in (tuple, frozenset, *_CONTAINERS)
-        if is_foreign or hasattr(type(value), "__dlpack__"):
+        if is_foreign or is_array_type(type(value)):
             raise Unguardable
         if isinstance(value, tuple | frozenset):
             self._pending += value

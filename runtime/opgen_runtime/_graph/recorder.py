@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import dtype_name, frozen
+from .._arrays import dtype_name, frozen, is_array_type
 from .._errors import InvalidArgument
 from .._tensors import Tensor, as_array
 from .nodes import MAX_FUSED_OPERATIONS, Node, check_element_type, fields, held_as, node, too_long
@@ -107,7 +107,7 @@ class Trace:
             return value
         if isinstance(value, Tensor | list | tuple | range) or getattr(value, "ndim", None):
             return self._capture(value)
-        if self._inputs is not None and hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        if self._inputs is not None and is_array_type(type(value)) and not isinstance(value, np.ndarray):
             return self._capture(value)
         number = np.asarray(value)
         check_element_type(f"the function's value {value!r}", number.dtype.newbyteorder("="))

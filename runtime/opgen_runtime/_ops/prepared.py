@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Descriptor, View, can_share, strided_array, tag_of
+from .._arrays import Descriptor, View, can_share, is_array_type, strided_array, tag_of
 from .._devices import get_device
 from .._errors import InvalidArgument, KernelNotFound, Unimplemented, check_choice
 from .._launch import Engine, answer, workspace_bytes
@@ -25,7 +25,7 @@ _ATTRIBUTES = ("src_scale", "dst_scale", "zero_points", "post_ops")
 
 def _described(value: Any) -> Any:
     """An array stands for its descriptor, and the zero descriptor for no argument."""
-    if isinstance(value, np.ndarray | Tensor) or hasattr(value, "__dlpack__"):
+    if is_array_type(type(value)):
         return Descriptor._of(view_of_array(as_array("an argument", value)))
     return None if isinstance(value, Descriptor) and not value else value
 

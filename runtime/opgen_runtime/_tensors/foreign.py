@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import View
+from .._arrays import View, is_array_type
 from .._devices import Memory, get_device
 from .._errors import InvalidArgument, OpgenError
 from .libraries import CuPy, Jax, Library
@@ -29,7 +29,7 @@ def library_named(package: str) -> Any:
 @functools.lru_cache(256)
 def library_of(kind: type) -> Library | None:
     """The library whose arrays have this type, unless it is NumPy or opgen, or has no DLPack."""
-    if issubclass(kind, np.ndarray | np.generic | Tensor) or not hasattr(kind, "__dlpack__"):
+    if issubclass(kind, np.ndarray | Tensor) or not is_array_type(kind):
         return None
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return library_named(next((name for name in packages if name in _BY_PACKAGE), ""))

@@ -1,6 +1,6 @@
 """Devices, and the targets that they run."""
 
-from .base import Device, Launcher, Memory, Runner
+from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Runner
 from .cpu import Cpu, thread_count
 from .gpu import Gpu
 from .hal import runtime_version
@@ -12,11 +12,16 @@ from .targets import KINDS, Target, excluded, missing_cpu_features, parse_target
 __all__ = [
     "DEVICE_NAMES",
     "KINDS",
+    "Command",
+    "Copy",
     "Cpu",
     "Device",
+    "Dispatch",
     "Gpu",
     "Launcher",
     "Memory",
+    "Place",
+    "Play",
     "Runner",
     "StreamLauncher",
     "Target",

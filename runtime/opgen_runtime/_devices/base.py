@@ -2,15 +2,36 @@
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import host_bytes
 from .targets import Target
 
 # Host memory is a NumPy array and a GPU's an `Allocation`. In a call on another library's arrays it may be an address.
 Memory = Any
 Runner = Callable[[Iterable[Memory], Sequence[int]], None]
+# The number of one of a call's memories, and an offset into it: a multiple of 256 bytes, but any in a copy.
+Place = tuple[int, int]
+Play = Callable[[Sequence[Memory]], None]
+
+
+class Dispatch(NamedTuple):
+    """`module` is what `Launcher.load` gave. `numbers` are the counts and then the words of its `main`."""
+
+    module: Any
+    bindings: tuple[Place, ...]
+    numbers: tuple[int, ...]
+
+
+class Copy(NamedTuple):
+    source: Place
+    target: Place
+    nbytes: int
+
+
+Command = Dispatch | Copy
 
 
 class Launcher(abc.ABC):
@@ -19,6 +40,26 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def load(self, module: bytes, parallel: bool) -> Runner:
         """Make a module callable. Small work (`parallel` false) stays off a CPU's thread pool."""
+
+    def load_all(self, modules: Sequence[tuple[bytes, bool]]) -> list[Runner]:
+        """`load` for each pair of arguments."""
+        return [self.load(*it) for it in modules]
+
+    def sequence(self, commands: Sequence[Command]) -> Play:
+        """A function that runs the commands in order, on the memories that it is given. Threads may share it."""
+
+        def play(memories: Sequence[Memory]) -> None:
+            for it in commands:
+                if isinstance(it, Copy):
+                    self.copy(memories[it.source[0]], it.source[1], memories[it.target[0]], it.target[1], it.nbytes)
+                else:
+                    bound = [self._from(memories[n], at) if at else memories[n] for n, at in it.bindings]
+                    it.module(bound, it.numbers)
+
+        return play
+
+    def _from(self, memory: Memory, offset: int) -> Memory:
+        return memory + offset if isinstance(memory, int) else host_bytes(memory)[offset:]
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Memory:

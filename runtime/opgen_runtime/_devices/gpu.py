@@ -176,6 +176,9 @@ class Gpu(Device):
         weakref.finalize(run, self._unused_modules.append, function).atexit = False
         return run
 
+    def _from(self, memory: Memory, offset: int) -> Memory:
+        return Allocation(self.queue.subspan(memory.buffer, offset), None, memory.address)
+
     def allocate(self, nbytes: int) -> Allocation:
         size = size_class(nbytes)
         try:

@@ -173,6 +173,7 @@ class Queue:
     def __init__(self, device: Any) -> None:
         self._device, self._allocator = device, device.allocator
         self._hal_module = iree.create_hal_module(_instance(), device)
+        self._context = iree.VmContext(_instance(), [self._hal_module])
         self._capsules, self._capsule_lock = BareCapsules(), threading.Lock()
         # Such a buffer owns nothing and its length is never used, so it serves whatever lies at its address later.
         import_array = self._allocator.import_host_allocation
@@ -185,6 +186,15 @@ class Queue:
             loaded = iree.VmModule.copy_buffer(_instance(), module)
             context = iree.VmContext(_instance(), [self._hal_module, loaded])
             return Function(context, loaded, self._allocator, self._host_buffer)
+
+    def subspan(self, buffer: Buffer, offset: int) -> Buffer:
+        """All of a buffer from an offset on."""
+        arguments, results = iree.VmVariantList(3), iree.VmVariantList(1)
+        arguments.push_ref(buffer)
+        arguments.push_int(offset)
+        arguments.push_int(buffer.byte_length() - offset)
+        self._context.invoke(self._hal_module.lookup_function("buffer.subspan"), arguments, results)
+        return results.get_as_object(0, iree.HalBuffer)
 
     def buffer_at(self, address: int, nbytes: int) -> Buffer:
         """A buffer over device memory that it does not own."""

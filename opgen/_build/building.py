@@ -11,6 +11,7 @@ from opgen_runtime._bundle import formula_text
 from opgen_runtime._devices import Target
 from opgen_runtime._errors import BundleError, InvalidArgument
 from opgen_runtime._files import is_stream, replacing
+from opgen_runtime._revisions import planning_as
 from opgen_runtime._schedule import Kernel
 
 from .._jit import cached_module, in_parallel, kernel_source, operators, read_entries
@@ -24,11 +25,12 @@ Job = tuple[Kernel, Target]
 
 def select(recipe: Recipe, progress: bool = False) -> Selection:
     selection = Selection(recipe.targets, operators._source)
-    for request in shown(recipe.requests, len(recipe.requests), "planning ", progress):
-        selection.add(request)
-    for tuned in read_entries().values():
-        if isinstance(tuned.get("entry"), dict):
-            selection.add_tuned(tuned.get("target"), tuned["entry"])
+    with planning_as(recipe.revision):
+        for request in shown(recipe.requests, len(recipe.requests), "planning ", progress):
+            selection.add(request)
+        for tuned in read_entries().values():
+            if isinstance(tuned.get("entry"), dict):
+                selection.add_tuned(tuned.get("target"), tuned["entry"])
     return selection
 
 
@@ -70,7 +72,8 @@ def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, 
     done = in_parallel(compile_job, jobs) if executor is None else _on_executor(executor, jobs)
     with contextlib.closing(done):  # type: ignore[type-var]
         modules = dict(shown(done, len(jobs), "compiling", progress))
-    data = bundle_bytes(kernels, modules, selection.benchmarks)
+    with planning_as(recipe.revision):
+        data = bundle_bytes(kernels, modules, selection.benchmarks)
     try:
         with replacing(path) as file:
             file.write(data)

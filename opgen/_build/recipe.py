@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 from opgen_runtime._bundle import Entry
 from opgen_runtime._devices import KINDS, Target
 from opgen_runtime._errors import InvalidArgument, Unimplemented, check_choice, suggestion
-from opgen_runtime._ops import find_operator, without_synonyms
+from opgen_runtime._ops import find_operator, is_expression, without_synonyms
+from opgen_runtime._revisions import NEWEST, UNNAMED
 
 from .._jit import resolve_target
 from .toml_file import MAX_ENTRIES, read_toml
 
-FORMAT = 2
+FORMAT = 3
 MAX_KEYS = 40
 MAX_COMBINATIONS = MAX_ENTRIES  # Each entry is at least one.
-KEYS = ("format", "targets", "variants", "dynamic", "kernel")
+KEYS = ("format", "revision", "targets", "variants", "dynamic", "kernel")
 _NUMBER_LISTS = ("strides", "byte_strides")
 _SHAPES = ("shape", "weights", "target", "dy")
 
@@ -41,6 +42,7 @@ class BuildItem(NamedTuple):
 class Recipe(NamedTuple):
     targets: list[Target]
     requests: list[BuildItem]
+    revision: int = NEWEST
 
 
 @contextlib.contextmanager
@@ -130,6 +132,14 @@ def _requests(where: str, table: Any, variants: Mapping[str, int], dynamic: bool
                 yield BuildItem(f"{where} ({op})", {"op": op, **entry}, variants, _is_dynamic(table, dynamic))
 
 
+def _version(recipe: Mapping[str, Any], key: str, oldest: int, newest: int) -> int:
+    if type(value := recipe.get(key, newest)) is not int or value < oldest:
+        raise InvalidArgument(f"{key} is a whole number from {oldest} to {newest}, without quotes, not {value!r}")
+    if value > newest:
+        raise InvalidArgument(f"it has {key} {value}, but this opgen reads {key}s up to {newest}; upgrade opgen")
+    return value
+
+
 def read_targets(names: Any) -> list[Target]:
     names = [names] if isinstance(names, str) else names
     if not isinstance(names, list | tuple) or not names:
@@ -144,8 +154,7 @@ def read_recipe(source: str | os.PathLike | Mapping[str, Any], targets: Sequence
     name = "the recipe" if isinstance(source, Mapping) else str(source)
     with blaming(name):
         recipe = source if isinstance(source, Mapping) else read_toml(Path(source))
-        if recipe.get("format", FORMAT) not in range(1, FORMAT + 1):
-            raise InvalidArgument(f"it has format {recipe['format']!r}, but this opgen reads formats up to {FORMAT}")
+        version, revision = _version(recipe, "format", 1, FORMAT), _version(recipe, "revision", UNNAMED, NEWEST)
         for key in recipe.keys() - set(KEYS):
             raise InvalidArgument(f"unknown key {key!r}; {suggestion(key, KEYS)}")
         if not isinstance(tables := recipe.get("kernel"), list | tuple) or not tables:
@@ -157,4 +166,7 @@ def read_recipe(source: str | os.PathLike | Mapping[str, Any], targets: Sequence
     requests = list(itertools.islice(everything, MAX_COMBINATIONS + 1))
     if len(requests) > MAX_COMBINATIONS:
         raise InvalidArgument(f"{name}: its lists multiply to more than the limit of {MAX_COMBINATIONS:,} combinations")
-    return Recipe(chosen, requests)
+    # Formats 1 and 2 name no revision, and only a function that is written out can depend on one.
+    if version < 3 and "revision" not in recipe and any(is_expression(it.entry.get("function")) for it in requests):
+        revision = UNNAMED
+    return Recipe(chosen, requests, revision)

@@ -12,9 +12,10 @@ from typing import Any
 
 from opgen_runtime._bundle import Entry, entry_of_call, entry_text, formula_key, problem_key, toml_value
 from opgen_runtime._devices import excluded, get_device
-from opgen_runtime._errors import OpgenError
+from opgen_runtime._errors import InvalidArgument, OpgenError
 from opgen_runtime._files import replacing
 from opgen_runtime._ops import Case, map_leaves, observers
+from opgen_runtime._revisions import NEWEST, current_revision
 from opgen_runtime._tensors import Tensor, as_array, library_of
 
 from .recipe import FORMAT, read_targets
@@ -29,6 +30,7 @@ class Recording:
         self._entries: dict[tuple, Entry] = {}
         self._texts: set[str] = set()
         self._devices: set[str] = set()
+        self._revision: int | None = None  # That which traced its functions.
 
     def _hear(self, op: str, positional: tuple, keywords: dict[str, Any]) -> None:
         arguments: list[Any] = []
@@ -40,6 +42,8 @@ class Recording:
             if (text := entry_text(entry_of_call(op, positional, keywords))) in self._texts:
                 return
             entry = tomllib.loads(text)["kernel"][0]
+            if "function" in entry:
+                self._bind_revision()
             problems = Case.from_entry(entry).planned()[0].problems
         except OpgenError as error:  # The call itself has succeeded, so the program goes on.
             warnings.warn(f"a call of {op} is left out of the recording: {error}", stacklevel=3)
@@ -47,6 +51,14 @@ class Recording:
         self._texts.add(text)
         # Calls that differ only in run-time numbers, such as a scale, share an entry.
         self._entries.setdefault(tuple((formula_key(it.formula), problem_key(it)) for it in problems), entry)
+
+    def _bind_revision(self) -> None:
+        if self._revision not in (None, current_revision()):
+            raise InvalidArgument(
+                f"it was traced by planner revision {current_revision()}, and earlier calls by {self._revision}; "
+                "record the calls of an older bundle apart from others"
+            )
+        self._revision = current_revision()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -61,8 +73,8 @@ class Recording:
         """
         chosen = read_targets(targets or [str(get_device(name).targets[0]) for name in self._devices or ["cpu"]])
         names, others = toml_value([*map(str, chosen)]), excluded(chosen)
-        is_new = dynamic or any(entry["op"] == "fuse" for entry in self._entries.values())
-        lines = [f"format = {FORMAT if is_new else 1}", *(f"# These targets exclude {it}." for it in others)]
+        lines = [f"format = {FORMAT}", f"revision = {NEWEST if self._revision is None else self._revision}"]
+        lines += [f"# These targets exclude {it}." for it in others]
         lines += [f"targets = {names}", *[_DYNAMIC] * bool(dynamic), ""]
         with replacing(Path(path)) as file:
             file.write("\n".join([*lines, *map(entry_text, self)]).encode())

@@ -10,6 +10,7 @@ from typing import Any
 from opgen_runtime import __version__
 from opgen_runtime._bundle import (
     CASES,
+    FORMAT,
     MANIFEST,
     MANIFEST_CHECKSUM,
     MAX_BUNDLE_BYTES,
@@ -17,7 +18,6 @@ from opgen_runtime._bundle import (
     Entry,
     Stored,
     checksum,
-    format_of,
     formula_key,
     kernels_member,
     module_member,
@@ -28,6 +28,7 @@ from opgen_runtime._bundle import (
 from opgen_runtime._devices import Target
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._ops import Case
+from opgen_runtime._revisions import current_revision
 from opgen_runtime._schedule import Kernel
 
 from ..compile import compiler_version
@@ -84,7 +85,8 @@ def bundle_bytes(
     cases: dict[str, Mapping] = {"witnesses": witnesses, "benchmarks": dict.fromkeys(map(_as_data, benchmarks))}
     parts[CASES] = _json(CASES, {name: [*map(json.loads, texts)] for name, texts in cases.items()})
     header = {
-        "format": max((format_of(it) for wanted in kernels.values() for it in wanted), default=1),
+        "format": FORMAT,
+        "revision": current_revision(),
         "opgen": __version__,
         "iree": compiler_version(),
         "targets": [*map(str, kernels)],

@@ -8,7 +8,6 @@ from typing import Any
 
 from filelock import FileLock
 
-from opgen_runtime._bundle import write_schedule
 from opgen_runtime._devices import Target
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import replacing
@@ -38,7 +37,7 @@ def problem_key(formula: Formula, geometry: Geometry, target: Target) -> str:
 
 
 def _described(choice: Choice) -> dict[str, Any]:
-    return write_schedule(choice.kernel.schedule) | choice.spread._asdict()
+    return choice.kernel.schedule._asdict() | choice.spread._asdict()
 
 
 def read_entries() -> dict[str, dict[str, Any]]:

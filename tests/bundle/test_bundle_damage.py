@@ -102,18 +102,28 @@ def test_any_changed_member_is_refused_before_code_is_loaded(bundle, monkeypatch
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"format": 3}, "has bundle format 3, but opgen .* reads formats up to 2"),
+        ({"format": 4}, "has bundle format 4, but opgen .* reads formats up to 3"),
         ({"iree": "3.99.0"}, "compiled by IREE 3.99.0"),
         ({"formulas": [{"family": 1}]}, "damaged"),
         ({"targets": 7}, "damaged"),
+        ({"revision": "1"}, "damaged"),
         ({"padding": " " * records.MAX_JSON_BYTES}, "the limit is 33,554,432"),
     ],
-    ids=["format", "iree", "formulas", "targets", "size"],
+    ids=["format", "iree", "formulas", "targets", "revision", "size"],
 )
 def test_a_manifest_that_cannot_be_used(bundle, changes, message):
     with_manifest(bundle, **changes)
     with pytest.raises(opgen.BundleError, match=message):
         opgen_runtime.load(bundle)
+
+
+def test_kernels_of_an_unknown_revision_are_not_looked_up(bundle, command):
+    with_manifest(bundle, revision=99)
+    ops = opgen_runtime.load(bundle)
+    with pytest.raises(opgen.BundleError, match=r"planner revision 99, but opgen .* knows revisions up to"):
+        ops.softmax(X)
+    status, _, errors = command(f"verify {bundle}")
+    assert status and "planner revision 99" in errors
 
 
 def test_names_in_a_bundle_never_become_paths(bundle, tmp_path, command):

@@ -28,7 +28,8 @@ class Unbuilt(BundleSource):
     """The kernels that a recipe's bundle would have, each compiled when it is first used."""
 
     def __init__(self, recipe, targets):
-        self.chosen = select(read_recipe(recipe, targets)).kernels()
+        read = read_recipe(recipe, targets)
+        self.chosen, self.revision = select(read).kernels(), read.revision
         self.path, self.targets, self.formulas = "the bundle", [*self.chosen], []
         self._listed = collections.defaultdict(list)
         for target, kernels in self.chosen.items():
@@ -36,6 +37,9 @@ class Unbuilt(BundleSource):
                 self._listed[target, kernel.formula].append(Stored(kernel, "", (), wanted.pins))
         super().__init__(self)
         self.module = Compiler().module
+
+    def check_revision(self):
+        pass
 
     def kernels(self, target, formula):
         return self._listed[target, formula]
@@ -138,7 +142,7 @@ def test_save_tells_the_targets_that_it_chose(tmp_path, capsys):
     assert str(get_device("cpu").targets[0]) in told and "will not run on" in told and "cuda" in told
     calls.save(path, ["cpu:x86-64-v4", "cuda:sm_90"])
     assert "without AVX-512" in path.read_text() and "older than sm_90" in path.read_text()
-    assert tomllib.loads(path.read_text())["format"] == 1 and not capsys.readouterr().err
+    assert tomllib.loads(path.read_text())["format"] == 3 and not capsys.readouterr().err
 
 
 def picked(x, at):
@@ -151,7 +155,7 @@ def test_a_bundle_of_fused_kernels_runs_verifies_and_explains_a_miss(tmp_path, c
         value, gradient = opgen.value_and_grad(picked)(x, at)
     calls.save(tmp_path / "recipe.toml", ["cpu"])
     ops = opgen_runtime.load(path := opgen.build(tmp_path / "recipe.toml", tmp_path / "ops.opgen"))
-    assert Archive(path).format == 2
+    assert Archive(path).format == 3
     for got, expected in zip(ops.value_and_grad(picked)(x, at), (value, gradient), strict=True):
         assert got.tobytes() == expected.tobytes()
     with pytest.raises(opgen.KernelNotFound, match=r'(?s)tanh\(x0\).* \? .*function = "tanh\(x0\)"'):

@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import opgen
 import opgen_runtime
 from opgen._jit import Compiler
-from opgen_runtime._bundle import write_schedule
 from opgen_runtime._devices import parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case, Operators
+from opgen_runtime._schedule import Schedule
 from opgen_runtime.functions import silu_mul
 
 RELEASE = Path(__file__).parents[1] / "data" / "release1"
@@ -85,6 +85,6 @@ def test_the_tuning_file_applies(call, monkeypatch):
     case.bound(engine, case.with_arrays(lambda name, view: opgen.Tensor(view, None, "nowhere")))()
     problems = plans[0].problems
     choices = [Step(problem, Compiler(), [parse_target(call[1])]).choice for problem in problems]
-    assert [write_schedule(it.kernel.schedule) | it.spread._asdict() for it in choices] == [
-        it["schedule"] for it in entries
+    assert [it.kernel.schedule._asdict() | it.spread._asdict() for it in choices] == [
+        Schedule._field_defaults | it["schedule"] for it in entries
     ]

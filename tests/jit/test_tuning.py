@@ -7,11 +7,10 @@ import opgen_runtime
 from opgen._jit.compiler import Compiler
 from opgen._jit.tuning_file import read_entries, save_choice
 from opgen._tune.tuner import tune
-from opgen_runtime._bundle import write_schedule
 from opgen_runtime._devices.targets import parse_target
 from opgen_runtime._launch import Step
 from opgen_runtime._ops.cases import Case
-from opgen_runtime._schedule.geometry import geometry_of
+from opgen_runtime._schedule import Schedule, geometry_of
 from opgen_runtime._verify.check import Outcome
 
 CASE = Case.from_entry({"op": "prelu", "shape": "40x1x300"})
@@ -117,7 +116,7 @@ def test_a_file_of_format_1_still_applies(tuning_file):
         b"\xef\xbb\xbf" + json.dumps({"format": 1, "entries": entries}, indent=1).replace("\n", "\r\n").encode()
     )
     choice = chosen(target=parse_target("cuda:sm_90"))
-    assert write_schedule(choice.kernel.schedule) | choice.spread._asdict() == schedule | {
+    assert choice.kernel.schedule._asdict() | choice.spread._asdict() == Schedule._field_defaults | schedule | {
         "flat": False,
         "lockstep": False,
     }

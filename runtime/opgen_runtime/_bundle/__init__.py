@@ -17,7 +17,6 @@ from .records import (
     Entry,
     Stored,
     checksum,
-    format_of,
     formula_key,
     kernels_member,
     module_member,
@@ -27,7 +26,6 @@ from .records import (
     write_formula,
     write_kernel,
     write_problem,
-    write_schedule,
 )
 from .source import BundleSource, usable_targets
 
@@ -49,7 +47,6 @@ __all__ = [
     "device_for",
     "entry_of_call",
     "entry_text",
-    "format_of",
     "formula_key",
     "formula_text",
     "kernels_member",
@@ -69,5 +66,4 @@ __all__ = [
     "write_formula",
     "write_kernel",
     "write_problem",
-    "write_schedule",
 ]

@@ -15,6 +15,7 @@ from .._devices import Target, parse_target, runtime_version
 from .._errors import BundleError, InvalidArgument
 from .._fork import no_fork
 from .._problems import Formula
+from .._revisions import NEWEST, UNNAMED
 from .._version import __version__
 from . import records
 from .records import Entry, Stored
@@ -99,6 +100,9 @@ class Archive:
         self.format, self.opgen, self.iree = manifest["format"], str(manifest["opgen"]), str(manifest["iree"])
         if records.checksum(text).encode() != self._member(records.MANIFEST_CHECKSUM, 256)[:64]:
             raise self._damaged(f"{records.MANIFEST}, for IREE {self.iree}, does not match its checksum")
+        self.revision: int = manifest.get("revision", UNNAMED)
+        if type(self.revision) is not int or self.revision < UNNAMED:
+            raise self._damaged(f"its revision is {self.revision!r}")
         self._checksums: dict[str, str] = manifest["checksums"]
         # Fused formulas are long, so each is decoded when a call might need it.
         self._operations = [(it["family"], it["op"]) for it in manifest["formulas"]]
@@ -128,6 +132,15 @@ class Archive:
             raise BundleError(
                 f"{self.path} was compiled by IREE {self.iree}, but the runtime here is {runtime_version()}; "
                 f"build the bundle again, or run it with opgen {self.opgen}, which built it"
+            )
+
+    def check_revision(self) -> None:
+        """Kernels are looked up by planning a call as the version that built them did."""
+        if self.revision > NEWEST:
+            raise BundleError(
+                f"{self.path} has the kernels of planner revision {self.revision}, but opgen {__version__} knows "
+                f"revisions up to {NEWEST} and cannot look them up; run it with opgen {self.opgen}, which built it, "
+                "or build the bundle with this version"
             )
 
     def check(self) -> None:

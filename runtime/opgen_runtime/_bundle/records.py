@@ -8,8 +8,7 @@ from .._arrays import DTYPES, View
 from .._problems import POSITION, Binding, Formula, Problem, Slot
 from .._schedule import Access, Kernel, Schedule, Spread
 
-FORMAT = 2  # The newest.
-NEWER_FIELDS = ("interleaved", "cluster", "loads")
+FORMAT = 3
 MAX_KERNELS = 50_000
 MAX_JSON_BYTES = 32 << 20
 MAX_MODULE_BYTES = 64 << 20
@@ -96,24 +95,11 @@ def read_formula(record: dict[str, Any]) -> Formula:
     return Formula(**fields | {"slots": tuple(Slot(**slot) for slot in fields["slots"])})
 
 
-def write_schedule(schedule: Schedule) -> dict[str, Any]:
-    """The fields that format 1 lacks are left out where they have their defaults."""
-    unused = [name for name in NEWER_FIELDS if getattr(schedule, name) == Schedule._field_defaults[name]]
-    return {name: it for name, it in schedule._asdict().items() if name not in unused}
-
-
-def format_of(kernel: Kernel) -> int:
-    """The oldest that can hold it."""
-    has_newer_fields = write_schedule(kernel.schedule).keys() & NEWER_FIELDS
-    is_periodic = any(access.lanes == "periodic" for access in kernel.accesses)
-    return 2 if kernel.formula.family == "fused" or has_newer_fields or is_periodic else 1
-
-
 def write_kernel(stored: Stored, formula: int) -> dict[str, Any]:
     kernel = stored.kernel
     return kernel._asdict() | {
         "formula": formula,
-        "schedule": write_schedule(kernel.schedule),
+        "schedule": kernel.schedule._asdict(),
         "accesses": [access._asdict() for access in kernel.accesses],
         "module": stored.module,
         "witnesses": stored.witnesses,

@@ -6,6 +6,7 @@ from .._devices import Target, missing_cpu_features
 from .._errors import DeviceError, KernelNotFound
 from .._launch import Choice, KernelSource
 from .._problems import Formula, Problem
+from .._revisions import NEWEST
 from .._schedule import Geometry, Kernel, default_kernel, default_spread, geometry_of, why_invalid
 from .archive import Archive
 from .describe import formula_text, schedule_text
@@ -41,12 +42,13 @@ def _difference(have: Formula, want: Formula) -> str:
 
 class BundleSource(KernelSource):
     def __init__(self, archive: Archive) -> None:
-        self.archive = archive
+        self.archive, self.revision = archive, min(archive.revision, NEWEST)  # A look-up refuses a later one.
         self._kernels: dict[tuple[Target, str], list[Stored]] = {}
 
     def _stored(self, target: Target, formula: Formula) -> list[Stored]:
         key = target, formula_key(formula)
         if key not in self._kernels:
+            self.archive.check_revision()
             self._kernels[key] = self.archive.kernels(target, formula)
         return self._kernels[key]
 

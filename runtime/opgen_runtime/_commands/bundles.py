@@ -10,6 +10,7 @@ from .._devices import get_device
 from .._errors import DeviceError, InvalidArgument, KernelNotFound, Unimplemented
 from .._files import replacing
 from .._ops import OPERATORS, Case
+from .._revisions import planning_as
 from .._verify import Report, bundle_checks, run_checks, select, time_case
 from .extract import extract
 
@@ -89,7 +90,8 @@ def bench_bundle(
     rows, failed = [], False
     for case in cases:
         try:
-            timing = time_case(bundle, case, bundle.device)
+            with planning_as(bundle._revision):
+                timing = time_case(bundle, case, bundle.device)
         except (DeviceError, KernelNotFound, MemoryError, Unimplemented) as error:
             failed = True
             print(f"not timed: {case.flags()}\n    {error}")

@@ -14,6 +14,7 @@ from .._files import STANDARD_STREAM, replacing
 from .._launch import Step
 from .._ops import Case
 from .._problems import WRITTEN, Problem
+from .._revisions import planning_as
 from .._schedule import uses_table
 from .._verify import Forced, staged, witnesses_of
 
@@ -62,7 +63,8 @@ def extract(archive: Archive, name: str, folder: Path) -> str:
         step, call = Step(problem, source, [target]), f"the shape {shape_text(problem.shape)}"
         buffers, words = [np.pad(it, (0, -it.size % _BUFFER_STEP)) for it in buffers], step.words(())
     else:
-        plan, scalars = witness.planned()
+        with planning_as(source.revision):
+            plan, scalars = witness.planned()
         steps = (Step(problem, source, [target]) for problem in plan.problems)
         step, call = next(it for it in steps if it.choice.kernel is stored.kernel), witness.flags()
         buffers, words = _buffers(step.problem), step.words(scalars)

@@ -1,11 +1,11 @@
 """`vjp` and `value_and_grad` as functions of traced values."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._arrays import dtype_name, is_float, shape_text
 from .._errors import InvalidArgument, Unimplemented
+from .._revisions import revision_cache
 from .arguments import integers
 from .gradients import gradients
 from .nodes import Node, constant, node, postorder, rebuilt
@@ -101,7 +101,7 @@ class Derivative(NamedTuple):
         return (values[-1], result) if self.with_value else result
 
 
-@functools.lru_cache(256)
+@revision_cache(256)
 def _gradient_nodes(results: tuple, scalars: int, variables: tuple, seeds: tuple, order: int) -> tuple[tuple, tuple]:
     if order > 1 and any(it.op == "prod" for it in postorder(results)):  # It would be wrong at a zero.
         raise Unimplemented("a fused function with np.prod has no second derivative")

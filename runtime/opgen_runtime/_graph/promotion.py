@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import DTYPES, dtype_name, is_float, parse_dtype
 from .._errors import InvalidArgument, Unimplemented
+from .._revisions import revision_cache
 from .nodes import (
     MAX_FUSED_OPERATIONS,
     Node,
@@ -142,7 +143,7 @@ def operation(
 
 
 # It takes -0.0 for 0.0, so that number must go to `operation` itself.
-remembered_operation = functools.lru_cache(maxsize=2**12, typed=True)(operation)
+remembered_operation = revision_cache(2**12, typed=True)(operation)
 
 
 @functools.cache

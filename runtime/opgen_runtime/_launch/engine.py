@@ -12,6 +12,7 @@ from .._arrays import View, can_share, never_free, view_of
 from .._devices import Device, Launcher, Runner, get_device
 from .._errors import InvalidArgument, Unimplemented
 from .._problems import Plan
+from .._revisions import NEWEST, at_own_revision
 from .._schedule import is_worth_the_pool
 from .._tensors import Array, Foreign, OpenLibrary, Tensor, check_overlap, library_named, view_of_array, view_on
 from .device_call import DeviceCall
@@ -37,6 +38,7 @@ class Caller(abc.ABC):
 
     # Whether `opgen.record()` hears of its calls.
     _observed = False
+    _revision = NEWEST
 
     def _inlined(self, op: str, positional: tuple, keywords: dict[str, Any]) -> Any:  # noqa: B027
         """The result of a call that a traced function makes on its own values; for any other call, None."""
@@ -65,7 +67,7 @@ class Engine(Caller):
     is_scheduled = True
 
     def __init__(self, source: KernelSource, device: str = "cpu") -> None:
-        self._source, self._device = source, device
+        self._source, self._device, self._revision = source, device, source.revision
         self._calls: dict[tuple, Callable[..., list]] = {}
         self._runners: dict[tuple, Runner] = {}
         self._process = _process
@@ -74,6 +76,7 @@ class Engine(Caller):
         """Choose kernels afresh from the next call on."""
         self._calls = {}
 
+    @at_own_revision
     def plan_for(
         self, rule: Rule, options: Any, inputs: tuple[View, ...], outs: tuple[View | None, ...], device: Device
     ) -> Plan:

@@ -9,6 +9,7 @@ import numpy as np
 from .._arrays import View
 from .._devices import Launcher, Memory, Runner, Target
 from .._problems import Plan, Problem, fill
+from .._revisions import NEWEST
 from .._schedule import Geometry, Kernel, Spread, check_reach, geometry_of, launch_for, scalar_encoder, uses_table
 from .._tensors import check_distinct_elements
 
@@ -24,6 +25,8 @@ class Choice(NamedTuple):
 
 class KernelSource(abc.ABC):
     """The compiler with its cache, or a bundle."""
+
+    revision = NEWEST  # Of the planner whose formulas it has.
 
     @abc.abstractmethod
     def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:

@@ -9,7 +9,7 @@ from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
 from .explanation import explanation_of
 from .extreme import Extremes
-from .function_entries import SameAs, read_function, stand_in, undecorated, write_expression
+from .function_entries import SameAs, is_expression, read_function, stand_in, undecorated, write_expression
 from .fuse import Fused, announce, run_graph, split_arguments
 from .fuse_operator import moderate_values
 from .inlined import INLINED
@@ -52,6 +52,7 @@ __all__ = [
     "expected_values",
     "explanation_of",
     "find_operator",
+    "is_expression",
     "map_leaves",
     "moderate_values",
     "observers",

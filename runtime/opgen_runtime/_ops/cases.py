@@ -21,6 +21,7 @@ from .._errors import InvalidArgument, suggestion
 from .._graph import Counting, counting, discard, is_number
 from .._launch import Caller, Rule, make_plan
 from .._problems import Plan
+from .._revisions import current_revision
 from .._tensors import Array, Tensor, as_array, library_of, view_of_array
 from . import function_entries as entries
 from .axes import SYNONYMS, read_axis, without_synonyms, write_axis
@@ -118,6 +119,9 @@ class Planner(Caller):
     rule: Rule
     options: Hashable
     scalars: Sequence[Any]
+
+    def __init__(self) -> None:
+        self._revision = current_revision()
 
     def call(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 from .._arrays import View
 from .._errors import KernelNotFound, Unimplemented
 from .._graph import Expected, running
+from .._revisions import current_revision, planning_as
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,6 +58,9 @@ def operator(definition: Definition) -> Callable[[Function], Function]:
         def observed(*arguments: Any, **keywords: Any) -> Any:
             if running and (inlined := arguments[0]._inlined(function.__name__, arguments[1:], keywords)) is not None:
                 return inlined
+            if arguments[0]._revision != current_revision():
+                with planning_as(arguments[0]._revision):
+                    return observed(*arguments, **keywords)
             try:
                 result = function(*arguments, **keywords)  # The caller stays in the tuple, which saves building two.
             except TypeError:

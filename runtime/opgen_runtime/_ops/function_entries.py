@@ -17,6 +17,8 @@ from .._errors import InvalidArgument, suggestion
 from .._graph import Counting, Graph, Written, discard, graph_of, grouped, is_number, trace, write
 from .._tensors import Tensor, as_array, as_output, is_same_array, view_of_array
 
+_NAMED = re.compile(r"\s*(\w[\w.]*):(\w[\w.]*)\s*")
+
 
 class SameAs(NamedTuple):
     """As `out`: the call works in place on this argument."""
@@ -47,12 +49,17 @@ def _imported(module_name: str, path: str) -> Any:
     return found
 
 
+def is_expression(value: Any) -> bool:
+    """Whether an entry's function is written out, as a recorded one is, and not named."""
+    return isinstance(value, str) and value not in functions.__all__ and not _NAMED.fullmatch(value)
+
+
 def read_function(value: Any) -> Callable:
     """`module:function`, the name of one of `opgen_runtime.functions`, or an expression."""
     if isinstance(value, str):
         if value in functions.__all__:
             return getattr(functions, value)
-        named = re.fullmatch(r"\s*(\w[\w.]*):(\w[\w.]*)\s*", value)
+        named = _NAMED.fullmatch(value)
         value = _imported(*named.groups()) if named else Written(value)
     if not callable(value):
         raise InvalidArgument("function must be module:function, or an expression such as x0 + 5")

@@ -30,6 +30,7 @@ from .._graph import (
 )
 from .._launch import Caller, make_plan
 from .._partition import Request, partition
+from .._revisions import at_own_revision, current_revision, planning_as
 from .._tensors import Array, Tensor, as_array, as_output, library_of, view_of_array
 from .definition import observers
 from .explanation import Explanation, explanation_of
@@ -90,6 +91,7 @@ class Fused:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__: Callable = function
         self._caller, self._device, self._derivative = caller, device, derivative
+        self._revision = caller._revision
         self._plain = function if derivative is None else functools.partial(derivative.apply, function)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -110,6 +112,9 @@ class Fused:
 
     def _traced(self, structure: Any, leaves: Sequence[Any]) -> tuple[Graph, list[Array]]:
         """The graph for these arguments, and its input arrays."""
+        if self._revision != current_revision():
+            with planning_as(self._revision):
+                return self._traced(structure, leaves)
         signature, arrays, reached, given = [self._derivative, structure], [], [], list(leaves)
         for place, value in enumerate(leaves):
             if (type(value) is np.ndarray and value.dtype.isnative) or _is_array(value):
@@ -155,6 +160,7 @@ class Fused:
         outs = outputs_of(out, len(graph.results))
         return graph.nest(run_graph(self._caller, graph, arrays, outs, self._device if device is None else device))
 
+    @at_own_revision
     def explain(self, /, *arguments: Any, out: Any = None, device: str | None = None, **keywords: Any) -> Explanation:
         """The kernels that this call would run, and the bytes that each moves. Nothing is compiled or run."""
         graph, arrays = self._traced(*split_arguments(arguments, keywords))
@@ -182,6 +188,7 @@ def run_graph(
     return results
 
 
+@at_own_revision
 def announce(
     caller: Caller,
     graph: Graph,
@@ -201,7 +208,7 @@ def announce(
         function = written(graph, arrays)
     except OpgenError as error:
         if miss is None:
-            warnings.warn(f"a fused call is left out of the recording: {error}", stacklevel=4)
+            warnings.warn(f"a fused call is left out of the recording: {error}", stacklevel=5)
         return
     keywords = {"device": device} | ({"out": tuple(given)} if any(it is not None for it in given) else {})
     positional = (function, *arrays) if arrays else (function, counting(1))

@@ -22,6 +22,7 @@ from .._devices import Target
 from .._launch import Choice
 from .._ops import Case, Operators
 from .._problems import Problem
+from .._revisions import planning_as
 from .._schedule import Geometry, default_spread
 from .check import Outcome, check_case, reporting_outcome
 from .fused_problem import check_problem
@@ -65,7 +66,8 @@ def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check
                 where = f"over {shape_text(it.shape)}"
             return outcome._replace(message=f"{where}: {outcome.message}") if outcome.message else outcome
 
-        outcomes = [*map(one, witnesses)]
+        with planning_as(source.revision):
+            outcomes = [*map(one, witnesses)]
         # On a row of one or two elements, every result of a fused kernel may hang on a rounding.
         telling = [it for it in outcomes if cases or it.status != "unsupported"] or outcomes
         outcome = functools.reduce(Outcome.worse, telling, Outcome("passed"))
@@ -80,10 +82,12 @@ def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check
 
 def bundle_checks(archive: Archive, targets: Sequence[Target]) -> list[Check]:
     """One for each kernel that a device with these targets can run. Targets may share one."""
+    archive.check_revision()
     checks, seen = [], set()
     for target in usable_targets(archive, targets):
         for name, stored in numbered_kernels(archive, target):
             if (key := (stored.module, stored.kernel)) not in seen:
                 seen.add(key)
-                checks.append(_check(archive, name, stored, target))
+                with planning_as(archive.revision):
+                    checks.append(_check(archive, name, stored, target))
     return checks

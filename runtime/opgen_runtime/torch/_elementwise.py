@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .._errors import InvalidArgument, OpgenError, Unimplemented
 from .._graph import Written
 from .._ops import Operators, write_expression
+from .._revisions import planning_as
 from .._tensors import NotShareable
 from ._dispatch import needs_dispatcher, operators_of, refuse_forward_mode
 
@@ -84,8 +85,9 @@ def _described(serial: str, by_dynamo: bool, *kinds: Any) -> tuple[str, torch.dt
     call = _Call(instance._functions, numbers)
     arrays = [np.empty(0, str(it).removeprefix("torch.")) for it in kinds if isinstance(it, torch.dtype)]
     result = call.run(operators_of(instance._source), 0, arrays, device="cpu")  # Empty, so it compiles nothing.
-    gradients = [call.line(part + 1, [result, *arrays]) for part in range(len(arrays))]
-    text = "\n".join([call.line(0, arrays), *gradients])
+    with planning_as(operators_of(instance._source)._revision):
+        gradients = [call.line(part + 1, [result, *arrays]) for part in range(len(arrays))]
+        text = "\n".join([call.line(0, arrays), *gradients])
     if by_dynamo and not torch.compiler.is_exporting():
         _compiled[serial, text] = call
     else:

@@ -21,6 +21,7 @@ from .._arrays import dense, parse_dtype
 from .._errors import InvalidArgument
 from .._graph import Graph, Written, gradient_graph, is_traced, running, write
 from .._ops import Fused, run_graph, split_arguments, stand_in
+from .._revisions import planning_as
 from .._tensors import NotShareable, as_array, as_output
 from ._dispatch import needs_dispatcher, operators_of, refuse_forward_mode
 from ._elementwise import saved
@@ -71,12 +72,13 @@ def _mask(flags: Sequence[bool]) -> str:
     return "".join("01"[it] for it in flags)
 
 
-def _derived(graph: Graph, wanted: str, seeded: str, tensors: Sequence[Any], order: int) -> Graph:
+def _derived(source: str, graph: Graph, wanted: str, seeded: str, tensors: Sequence[Any], order: int) -> Graph:
     """`tensors` are the cotangents and then the inputs of `graph`. The masks say which inputs and results take part."""
     dys, inputs = tensors[: seeded.count("1")], tensors[seeded.count("1") :]
     variables = tuple((n, it.dtype, it.shape) for n, it in enumerate(_stand_ins(inputs)) if wanted[n] == "1")
     results = (n for n, flag in enumerate(seeded) if flag == "1")
-    return gradient_graph(graph, variables, tuple(zip(results, (parse_dtype(it.dtype) for it in dys))), order)
+    with planning_as(operators_of(source)._revision):
+        return gradient_graph(graph, variables, tuple(zip(results, (parse_dtype(it.dtype) for it in dys))), order)
 
 
 def _spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -114,7 +116,7 @@ def _fused(
     graph = (_compiled.get(function) or _read(function, source))(_stand_ins(inputs[first:]))
     for order, (wanted, seeded) in enumerate(steps, 1):
         first -= seeded.count("1")
-        graph = _derived(graph, wanted, seeded, inputs[first:], order)
+        graph = _derived(source, graph, wanted, seeded, inputs[first:], order)
     outputs = _allocate(inputs, function, derivatives, results, extents)
     with torch.no_grad():
         _run(source, graph, inputs, outputs)
@@ -201,7 +203,7 @@ def _gradients(
     if not any(seeded):
         return [None] * len(inputs)
     tensors = [*itertools.compress(dys, seeded), *inputs]
-    derived = _derived(graph, _mask(wanted), _mask(seeded), tensors, order + 1)
+    derived = _derived(source, graph, _mask(wanted), _mask(seeded), tensors, order + 1)
     return _spread(_applied(source, derived, order + 1, tensors), wanted)
 
 

@@ -7,6 +7,7 @@ import opgen
 from opgen_runtime._graph import evaluate
 from opgen_runtime._launch import make_plan
 from opgen_runtime._ops import Operators
+from opgen_runtime._revisions import NEWEST
 
 torch = pytest.importorskip("torch")
 backend = pytest.importorskip("opgen_runtime.torch._backend")
@@ -21,6 +22,8 @@ HOMES = ["evaluator", pytest.param("cpu", marks=pytest.mark.slow), CUDA]
 
 
 class NoKernels:
+    revision = NEWEST
+
     def serves(self, problems, targets):
         return False
 

@@ -1,12 +1,13 @@
 """The operators that torch takes apart for us, into those that `aten` translates."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+
+from ..._revisions import revision_cache
 
 aten = torch.ops.aten
 
@@ -55,7 +56,7 @@ def _nll_loss_backward(
     return x.new_zeros(x.shape).scatter(1, labels.unsqueeze(1), slope.unsqueeze(1))
 
 
-@functools.cache
+@revision_cache(None)
 def decompositions() -> dict[Any, Callable[..., Any]]:
     names = [*_OTHERS.split(), *(name + end for name in _WITH_GRADIENTS.split() for end in ("", "_backward"))]
     table = get_decompositions([getattr(aten, name) for name in names])

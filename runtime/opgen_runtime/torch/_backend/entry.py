@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from ..._devices import get_device
 from ..._launch import Step
 from ..._ops import observers
+from ..._revisions import at_own_revision, planning_as
 from .decompositions import decompositions
 from .kinds import Kinds
 from .options import Options, read_options
@@ -64,6 +65,7 @@ class _Compiled:
 
     def __init__(self, module: GraphModule, kind: str, options: Options) -> None:
         self._graph, self._kind, self._options = module.graph, kind, options
+        self._revision = options.source.operators._revision
         tidy(module.graph)
         self._kinds = Kinds(module.graph)
         donated = _donated(module) if kind == "backward" else set()
@@ -73,6 +75,7 @@ class _Compiled:
         )
         self._run: Callable[[list], Any] | None = None
 
+    @at_own_revision
     def _prepare(self) -> None:
         launches, source = self._program.launches, self._options.source.operators._source
         firsts = {it.region: it.arguments for it in reversed(launches)}
@@ -107,6 +110,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """What `torch.compile` calls for each graph that it captures."""
     chosen, graphs = read_options(mode, options), None
+    revision = chosen.source.operators._revision
     if chosen.cuda_graphs:
         from .cuda_graphs import CudaGraphs  # It imports much of Inductor.
 
@@ -116,18 +120,19 @@ def compile_graph(
         if kind == "inference":
             number_calls(module.graph)
             pad_products(module.graph)
-        run: Any = _Compiled(module, kind, chosen)
+        with planning_as(revision):  # A backward graph is compiled at its first use, perhaps in another thread.
+            run: Any = _Compiled(module, kind, chosen)
         run = graphs.captured(run, module, inputs, kind) if graphs else run
         run._boxed_call = True
         return run
 
-    to_aten = aot_autograd(
-        inference_compiler=functools.partial(compile_aten, "inference"),
-        fw_compiler=functools.partial(compile_aten, "forward"),
-        bw_compiler=functools.partial(compile_aten, "backward"),
-        decompositions=decompositions(),
-        partition_fn=_split,
-    )
     # Otherwise torch drops a draw whose result is unused, and the later ones differ from eager's.
-    with inductor_config.patch(fallback_random=True):
+    with inductor_config.patch(fallback_random=True), planning_as(revision):
+        to_aten = aot_autograd(
+            inference_compiler=functools.partial(compile_aten, "inference"),
+            fw_compiler=functools.partial(compile_aten, "forward"),
+            bw_compiler=functools.partial(compile_aten, "backward"),
+            decompositions=decompositions(),
+            partition_fn=_split,
+        )
         return to_aten(module, inputs)

@@ -16,6 +16,7 @@ from ..._launch import make_plan
 from ..._ops import Operators, announce
 from ..._partition import Request, partition
 from ..._problems import Plan
+from ..._revisions import at_own_revision, revision_cache
 from ..._tensors import library_named
 from .aten import Declined, element_type
 from .steps import AtenCall, run_steps
@@ -26,7 +27,7 @@ MAX_REMEMBERED = 1024
 LEAST_REUSED_BYTES = 16 << 20
 
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor
-_partition = functools.lru_cache(256)(partition)  # A call is planned to compile its kernels, and again to load them.
+_partition = revision_cache(256)(partition)  # A call is planned to compile its kernels, and again to load them.
 
 
 class Remembering:
@@ -123,8 +124,10 @@ class Region(Remembering):
     def __init__(self, outline: Outline, source: Provider, names: Sequence[str], title: str) -> None:
         super().__init__()
         self.outline, self._source, self._names, self.title = outline, source, names, title
+        self._revision = source.operators._revision
         self.device = library_named("torch").device_name(outline.device)
 
+    @at_own_revision
     def _traced(self, arguments: Sequence[Any]) -> _Call:
         """For real arguments, or for fake ones as they were when torch traced the model."""
         outline, values = self.outline, list[Any]()
@@ -190,6 +193,7 @@ class Region(Remembering):
 
         return run
 
+    @at_own_revision
     def compute(self, *arguments: Any) -> Callable[..., list]:
         """A function of the tensors among the arguments."""
         count, numbers = self.outline.tensors, [it for it in arguments if not isinstance(it, torch.Tensor)]

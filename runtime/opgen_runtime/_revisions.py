@@ -1,0 +1,78 @@
+"""The planner's revisions.
+
+A bundle finds a kernel by its formula, and a recipe stores differentiated and translated graphs, so both depend on how
+calls were planned when they were made. Each names that revision, and later changes are off while planning for it.
+
+Ask `in_force` while tracing, differentiating, translating or partitioning, and keep what depends on the answer only
+through `revision_cache`. Never ask it while generating code: a kernel's text follows from its formula and schedule.
+"""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+UNNAMED = 0  # That of a file which names none.
+NEWEST = 1
+
+# Every change to a formula, a derivative, a translation or a region's edge, with the revision that brought it.
+CHANGES: dict[str, int] = {
+    # Tracing
+    # Derivatives
+    # Built-in operators
+    # Errors that kernels find
+    # Partitioning
+    # Matrix products
+    # The torch.compile back end
+}
+
+_revision = ContextVar("revision", default=NEWEST)
+current_revision = _revision.get
+
+
+def in_force(change: str) -> bool:
+    """Whether a change holds for what this thread is planning."""
+    return CHANGES[change] <= current_revision()
+
+
+class planning_as:
+    """Within the block, this thread plans as that revision does."""
+
+    __slots__ = ("_revision", "_token")
+
+    def __init__(self, revision: int) -> None:
+        self._revision = revision
+
+    def __enter__(self) -> None:
+        self._token = _revision.set(self._revision)
+
+    def __exit__(self, *error: object) -> None:
+        _revision.reset(self._token)
+
+
+def at_own_revision(method: Function) -> Function:
+    """Run a function as the `_revision` of its first argument."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with planning_as(self._revision):
+            return method(self, *arguments, **keywords)
+
+    return cast(Function, run)
+
+
+def revision_cache(size: int | None, typed: bool = False) -> Callable[[Function], Function]:
+    """As `functools.lru_cache`, with each revision's results apart."""
+
+    def decorate(function: Function) -> Function:
+        caches = [functools.lru_cache(size, typed)(function) for _ in range(NEWEST + 1)]
+
+        @functools.wraps(function)
+        def cached(*arguments: Any, **keywords: Any) -> Any:
+            return caches[current_revision()](*arguments, **keywords)
+
+        return cast(Function, cached)
+
+    return decorate

@@ -10,7 +10,7 @@ from opgen_runtime._bundle import Entry
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._ops import Case, find_operator, parse_shape
 from opgen_runtime._partition import Request
-from opgen_runtime._problems import K, Problem
+from opgen_runtime._problems import K, Problem, traits_of
 
 from . import ladder, patterns
 
@@ -95,11 +95,11 @@ def built_in_entries(problem: Problem) -> Iterator[tuple[Entry, bool]]:
     formula = problem.formula
     first, *_, last = [slot.dtype for slot in formula.slots] * 2
     anywhere = {"shape": patterns.ANY, "axis": patterns.ANY}
-    if formula.family == "scan":
+    if traits_of(formula).kind == "scan":
         yield {"op": "cumsum", **anywhere, "dtype": first, "out_dtype": last}, True
-    elif formula.family == "top_k":
+    elif traits_of(formula).kind == "top_k":
         k = problem.views[K].offset
-        yield from (({"op": "top_k", **anywhere, "dtype": formula.options[0], "k": it}, it == k) for it in (k, 1))
+        yield from (({"op": "top_k", **anywhere, "dtype": formula.options.dtype, "k": it}, it == k) for it in (k, 1))
     elif formula.op == "copy" and any(view.blocks for view in problem.views):
         plain = View(problem.shape, DTYPES["u8"], (0,) * len(problem.shape)).like()
         tags = [tag_of(it if it.blocks else plain) for it in problem.views]

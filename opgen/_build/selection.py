@@ -61,7 +61,7 @@ def _alone(problem: Problem, weight: float | None = None) -> Call:
 
 def _smaller(call: Call) -> list[Call]:
     """The call as a witness, and then smaller ones until one is small enough."""
-    if call.problem.formula.family == "fused":
+    if call.problem.formula.is_fused:
         found, others = [_alone(call.problem)], map(_alone, resizing.shrinking(call.problem))
         while found[-1].size > WITNESS_ELEMENTS and (other := next(others, None)):
             found.append(other)
@@ -231,9 +231,9 @@ class Selection:
             for problem in [*plan.problems, *(spare_problems(nodes, plan.problems) if is_stepwise else ())]:
                 for entry, matters in dynamic.built_in_entries(problem):
                     self._add(BuildItem(request.where, entry, request.variants if matters else dict.fromkeys(KINDS, 0)))
-                if problem.formula.family == "fused" and not problem.formula.tallies:
+                if problem.formula.is_fused and not problem.formula.tallies:
                     self._add_fused_general(problem, rank, is_stepwise)
-                if problem.formula.family == "fused" and not is_stepwise:
+                if problem.formula.is_fused and not is_stepwise:
                     is_single = not other and case.first.shape[:1] == (1,)
                     problem, twin = resizing.unfolded(problem, is_single), twins.get(problem.formula, ())
                     twin = twin if len(twin) == len(problem.shape) else (0,) * len(problem.shape)
@@ -305,7 +305,7 @@ class Selection:
                     if call.weight:
                         check_reach(call.problem.formula, call.geometry, target)
                         own[self._source.choose(call.problem, call.geometry, [target]).kernel].append(call)
-            if all(it.formula.family == "fused" for it in own):
+            if all(it.formula.is_fused for it in own):
                 own = _without_needless(own, target)
             limit = variants.get(target.kind, len(own))
             for kernel in own if len(own) <= limit else _most_useful(own, limit, target):

@@ -62,7 +62,7 @@ class GpuNest(Nest):
         # How many items a thread holds of a row in registers.
         self.share = self.schedule.unroll
         self._fetched: object = None
-        self._reduces_often = kernel.formula.family == "fused" or kernel.formula.tallies
+        self._reduces_often = self.traits.kind == "nest" and not self.traits.is_simple
         self.exchange = Team(self.builder, self.schedule, target, self.thread, self.team_bits, self._reduces_often)
         # Only the first of several sweeps reads memory, so too few loads would be in flight.
         is_swept_again = kernel.formula.revisits and self.schedule.mode == "stream" and not self.schedule.column
@@ -71,7 +71,7 @@ class GpuNest(Nest):
     def build(self) -> None:
         schedule, row = self.schedule, (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row
         # Where a thread holds whole columns, and the arithmetic is known to be short.
-        is_plain = self.kernel.formula.family == "softmax" and self.target.kind == "cuda"
+        is_plain = self.traits.is_lean and self.target.kind == "cuda"
         if is_plain and self.in_registers and schedule.column and schedule.solo:
             shares = [ceil_div(schedule.unroll * quarters, 4) for quarters in (2, 3)]
             self.with_fitting_share(shares, self.index(1), 1, lambda zero: self.compute_at(row + zero))
@@ -192,7 +192,7 @@ class GpuNest(Nest):
             return
         self._fetched = batch
         # Other rows' later passes mostly read weights, which the cache has and the registers have no room for.
-        if is_resident and (formula.family == "softmax" or formula.tallies):
+        if is_resident and (self.traits.is_lean or formula.tallies):
             values = [*(it for this in self.arithmetic.passes for it in this.terms), *self.arithmetic.stores.values()]
         if len(words := list(self._loaded_words(values, items))) < 2:
             return

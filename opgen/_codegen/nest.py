@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._problems import WRITTEN
+from opgen_runtime._problems import WRITTEN, traits_of
 from opgen_runtime._schedule import FIELD_BYTES, Kernel, inverted_loops, loop_name, strided_loops
 
 from .._lower import (
@@ -87,7 +87,7 @@ class Nest(abc.ABC):
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage, index_type: str) -> None:
         self.kernel, self.schedule, self.target = kernel, kernel.schedule, target
         self.arithmetic, self.stage, self.index_type = arithmetic, stage, index_type
-        self.builder = Builder()
+        self.builder, self.traits = Builder(), traits_of(kernel.formula)
         self.in_registers = self.schedule.mode in ("resident", "staged")
         self.inner = 1 if self.schedule.column else -1
         self.row_width = self.schedule.width if self.schedule.column else 1

@@ -4,10 +4,11 @@ A limit that is too tight spills, so only kernels whose arithmetic is known get 
 """
 
 from opgen_runtime._arrays import DTYPES
+from opgen_runtime._problems import traits_of
 from opgen_runtime._schedule import Kernel, Schedule
 
 
-def _for_softmax(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:
+def _for_lean(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:
     if schedule.mode == "stream":
         return 2 if schedule.threads == 512 and is_16_bit and (schedule.interleaved or not schedule.column) else None
     held = schedule.unroll * schedule.width * inputs
@@ -21,14 +22,13 @@ def _for_softmax(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None
 
 
 def groups_per_multiprocessor(kernel: Kernel) -> int | None:
-    formula, schedule = kernel.formula, kernel.schedule
+    formula, schedule, traits = kernel.formula, kernel.schedule, traits_of(kernel.formula)
     if schedule.mode not in ("resident", "stream") or schedule.threads not in (256, 512) or schedule.width == 1:
         return None
     if formula.tallies:
         is_light = schedule.mode == "resident" and schedule.unroll * schedule.width <= 16
         return 2 if is_light and schedule.threads == 256 else None
     sizes = [DTYPES[slot.dtype].itemsize for slot in formula.slots if slot.role == "input"]
-    is_plain = formula.op.endswith("backward") or (len(formula.slots) == 2 and not formula.scalars)
-    if formula.family != "softmax" or not is_plain or max(sizes) > 4:
+    if not traits.is_lean or traits.is_double or max(sizes) > 4:
         return None
-    return _for_softmax(schedule, len(sizes), max(sizes) == 2)
+    return _for_lean(schedule, len(sizes), max(sizes) == 2)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import Target
-from opgen_runtime._problems import WRITTEN
+from opgen_runtime._problems import WRITTEN, traits_of
 from opgen_runtime._schedule import Kernel, parameter_names, scalar_words, uses_table, word_count
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
@@ -64,9 +64,9 @@ class _Parameters:
 
 
 def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest:
-    if kernel.formula.family == "scan":
+    if traits_of(kernel.formula).kind == "scan":
         return (GpuScan if target.is_gpu else CpuScan)(kernel, target, arithmetic, stage)
-    if kernel.formula.family == "top_k":
+    if traits_of(kernel.formula).kind == "top_k":
         return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:
         return TallyNest(kernel, target, arithmetic, stage)

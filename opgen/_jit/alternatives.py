@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from opgen_runtime._arrays import ceil_div
 from opgen_runtime._devices import Target
 from opgen_runtime._launch import Choice
-from opgen_runtime._problems import Formula
+from opgen_runtime._problems import Formula, traits_of
 from opgen_runtime._schedule import (
     ACCESS_BYTES,
     CLUSTERS,
@@ -33,10 +33,14 @@ _THREADS = (128, 256, 512, 1024)
 _UNROLLS = (1, 2, 4, 8)
 
 
+def _may_hold_rows(formula: Formula) -> bool:
+    return formula.revisits and traits_of(formula).kind == "nest"
+
+
 def _modes(formula: Formula, target: Target) -> list[Mode]:
     if not formula.reduces:
         return ["stream"]
-    return ["stream", "split", "resident"] if formula.revisits and formula.family != "scan" else ["stream", "split"]
+    return ["stream", "split", "resident"] if _may_hold_rows(formula) else ["stream", "split"]
 
 
 def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[Schedule]:
@@ -59,12 +63,12 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
         yield from (
             default._replace(loads=it) for it in range(2, default.loads, 2) if it * default.width >= default.unroll
         )
-    if target.is_gpu and default.column and default.width <= 2 and formula.family != "scan":
+    if target.is_gpu and default.column and default.width <= 2 and traits_of(formula).kind == "nest":
         yield default._replace(width=4, unroll=min(8, default.unroll), interleaved=True, lockstep=False)
 
 
 def _may_cluster(formula: Formula, schedule: Schedule, target: Target) -> bool:
-    is_plain = formula.revisits and formula.family != "scan" and not formula.tallies
+    is_plain = _may_hold_rows(formula) and not formula.tallies
     return target.has_clusters and is_plain and schedule.mode in ("stream", "resident") and not schedule.solo
 
 
@@ -118,7 +122,7 @@ def checked_choice(
     formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target
 ) -> Choice | None:
     """None unless it is right for the problem. It need not be among today's candidates, which follow the rules."""
-    if formula.family in ("top_k", "scan") or formula.tallies:
+    if traits_of(formula).kind != "nest" or formula.tallies:
         picked = (it for it in candidates(formula, geometry, target) if it.kernel.schedule == schedule)
         return next((it for it in picked if it.spread == spread), None)
     if not _is_well_formed(formula, geometry, schedule, target):
@@ -130,7 +134,7 @@ def checked_choice(
 
 def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Choice]:
     """The default comes first."""
-    if formula.family == "top_k":
+    if traits_of(formula).kind == "top_k":
         kernel = default_kernel(formula, geometry, target)
         return [Choice(kernel, default_spread(kernel, geometry, target), target)]
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)

@@ -8,7 +8,7 @@ from opgen_runtime._devices import Device, Launcher, Target
 from opgen_runtime._errors import Unimplemented, check_choice
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case, Operators
-from opgen_runtime._problems import K, Plan, Problem
+from opgen_runtime._problems import K, Plan, Problem, traits_of
 from opgen_runtime._schedule import MAX_TURNS, check_reach, geometry_of
 
 from .._codegen import Statement, TopKStatement, linalg_form, stablehlo_form, top_k_form
@@ -26,7 +26,7 @@ _HOST_FLAGS = ("--iree-stream-resource-min-offset-alignment=1",)
 
 def _statements(plan: Plan) -> list[Statement]:
     arrays = plan.inputs + plan.outputs + plan.temporaries
-    return [(TopKStatement if it.formula.family == "top_k" else Statement)(it, arrays) for it in plan.problems]
+    return [(TopKStatement if traits_of(it.formula).kind == "top_k" else Statement)(it, arrays) for it in plan.problems]
 
 
 def _plain_form(statement: Statement, form: str, target: Target, launcher: str | None) -> str:
@@ -44,8 +44,8 @@ def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statemen
         raise Unimplemented("IREE's own scheduling, which the linalg form gets, has no full target with 16 lanes")
     for problem in plan.problems:
         check_reach(problem.formula, geometry := geometry_of(problem), target)
-        is_long = problem.formula.family == "top_k" and geometry.length * (geometry.offsets[K] + 1) > 8 * MAX_TURNS
-        if is_long and target.arch == "llvmpipe":
+        is_limited = target.arch == "llvmpipe" and traits_of(problem.formula).kind == "top_k"
+        if is_limited and geometry.length * (geometry.offsets[K] + 1) > 8 * MAX_TURNS:
             raise Unimplemented(
                 "linalg's top-k would loop over this row for longer than Mesa's software driver lets it"
             )

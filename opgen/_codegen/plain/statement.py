@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES, Shape, View, ceil_div, dense
-from opgen_runtime._problems import Problem
+from opgen_runtime._problems import Problem, traits_of
 
 from ..._lower import Arithmetic, Kind, Value, combine, constant, substitute
 from .ports import Port, ports_of
@@ -112,7 +112,7 @@ class Statement:
     def _reduced(self, kind: Kind, term: Value) -> Value:
         if not self.swept:
             return term
-        self.reductions.append(Reduction(kind, term, self._problem.formula.family == "scan"))
+        self.reductions.append(Reduction(kind, term, traits_of(self._problem.formula).kind == "scan"))
         return Value("reduction", (), term.type, len(self.reductions) - 1)
 
     def _restated(self, values: Sequence[Value]) -> list[Value]:

@@ -20,7 +20,7 @@ class TopKStatement(Statement):
 
     def __init__(self, problem: Problem, arrays: Sequence[View]) -> None:
         super().__init__(problem, arrays)
-        ((dtype,), (self.axis,)) = problem.formula.options, problem.reduced
+        dtype, (self.axis,) = problem.formula.options.dtype, problem.reduced
         self.shape, self.ranked_shape = problem.shape, problem.views[VALUES].shape
         self.ranked = Statement(problem._replace(shape=self.ranked_shape), arrays)
         self.ranked.index_type = self.index_type

@@ -5,9 +5,8 @@ from ..reducers import Extreme
 
 
 def extreme(arithmetic: Arithmetic) -> None:
-    (largest,) = arithmetic.options
     # Widening has made f16's subnormals normal.
-    reducer = Extreme(largest, subnormals=arithmetic.dtype("x") != "f16")
+    reducer = Extreme(arithmetic.options.largest, subnormals=arithmetic.dtype("x") != "f16")
     value, index = arithmetic.reduce(reducer, arithmetic.element("x"), arithmetic.element("at"))
     arithmetic.store("index", index)
     if "value" in arithmetic:

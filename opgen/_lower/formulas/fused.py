@@ -26,7 +26,7 @@ class _Steps:
     """Works out each step when it is first needed, since a reduction's value exists only after its pass."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
-        self._arithmetic, self._steps = arithmetic, arithmetic.options[0]
+        self._arithmetic, self._steps = arithmetic, arithmetic.options.steps
         self.values: dict[int, Value] = {}
 
     def _leaf(self, op: str, dtype: str, name: str, *distance: int) -> Value:
@@ -52,7 +52,7 @@ class _Steps:
 
 
 def _alone(arithmetic: Arithmetic, steps: _Steps, number: int, is_followed: bool) -> _Part:
-    op, _, *args = arithmetic.options[0][number]
+    op, _, *args = arithmetic.options.steps[number]
     term = steps[args[0]]
     if op in ("argmax", "argmin"):
         at = steps[args[1]].to(arithmetic.index_type)
@@ -86,11 +86,11 @@ def _reduce(arithmetic: Arithmetic, steps: _Steps, parts: Sequence[_Part]) -> No
 
 
 def _run_pass(arithmetic: Arithmetic, steps: _Steps, numbers: Sequence[int]) -> None:
-    followers = {it: (kind, leader) for it, kind, leader in arithmetic.options[3] if it in numbers}
+    followers = {it: (kind, leader) for it, kind, leader in arithmetic.options.followers if it in numbers}
     parts = []
     for number in (it for it in numbers if it not in followers):
         own = {it: kind for it, (kind, leader) in followers.items() if leader == number}
-        term = steps[arithmetic.options[0][number][2]]
+        term = steps[arithmetic.options.steps[number][2]]
         parts.append(
             _online(term, number, own) if own and arithmetic.online else _alone(arithmetic, steps, number, bool(own))
         )
@@ -114,7 +114,7 @@ def _in_order(arithmetic: Arithmetic, name: str, value: Value, others: Sequence[
 
 
 def run(arithmetic: Arithmetic) -> None:
-    _, results, passes, _ = arithmetic.options
+    results, passes = arithmetic.options.results, arithmetic.options.passes
     steps = _Steps(arithmetic)
     for numbers in passes:
         _run_pass(arithmetic, steps, numbers)

@@ -13,7 +13,7 @@ def _store_forward(arithmetic: Arithmetic, y: Value) -> None:
         y *= arithmetic.scalar("src_scale")
     if "threshold" in arithmetic:
         y, keep = apply_dropout(arithmetic, y)
-    y = apply_post_ops(arithmetic, arithmetic.options[1], y)
+    y = apply_post_ops(arithmetic, arithmetic.options.post_ops, y)
     if "mask" in arithmetic:  # It may be written over an input, so it waits for all that y reads.
         arithmetic.store("mask", *after([y], [keep.to("u32")]))
     arithmetic.store("y", y / arithmetic.scalar("dst_scale") if "dst_scale" in arithmetic else y)
@@ -31,7 +31,7 @@ def _exponentials(arithmetic: Arithmetic, x: Value, below: bool) -> tuple[Value,
 
 
 def softmax(arithmetic: Arithmetic) -> None:
-    x, inf_as_zero = arithmetic.load("x"), arithmetic.options[0]
+    x, inf_as_zero = arithmetic.load("x"), arithmetic.options.inf_as_zero
     _, term, (total,) = _exponentials(arithmetic, x, below=False)
     scale = call("reciprocal", total)
     scale = select(total.eq(0), 0, scale) if inf_as_zero else scale

@@ -53,7 +53,7 @@ def is_fixed_power(steps: Sequence[tuple], step: tuple) -> bool:
 
 def stored(arithmetic: Arithmetic, place: int, number: int, values: Sequence[Value]) -> Value:
     """In the type of output `place`, but not yet rounded if that is a narrow float, since the store rounds."""
-    (op, kind, *args), dtype = arithmetic.options[0][number], arithmetic.dtype(f"y{place}")
+    (op, kind, *args), dtype = arithmetic.options.steps[number], arithmetic.dtype(f"y{place}")
     return ufuncs.held(values[args[0] if op == "astype" and kind == dtype else number], dtype)
 
 

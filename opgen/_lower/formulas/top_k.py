@@ -25,5 +25,5 @@ def _key(bits: Value, dtype: str, flip: Value) -> Value:
 
 
 def top_k(arithmetic: Arithmetic) -> None:
-    (dtype,) = arithmetic.options
+    dtype = arithmetic.options.dtype
     arithmetic.reduce(Plain("max"), _key(arithmetic.element("x"), dtype, arithmetic.scalar("flip")))

@@ -22,7 +22,7 @@ def _leaf(arithmetic: Arithmetic, op: str, dtype: str, name: str) -> Value:
 
 
 def _values(arithmetic: Arithmetic) -> list[Value]:
-    steps = arithmetic.options[0]
+    steps = arithmetic.options.steps
     values: list[Value] = []
     approximate: set[int] = set()
     for number, (op, dtype, *args) in enumerate(steps):
@@ -38,8 +38,8 @@ def _values(arithmetic: Arithmetic) -> list[Value]:
 
 
 def each(arithmetic: Arithmetic) -> None:
-    values = _values(arithmetic)
-    results = [lowered.stored(arithmetic, place, number, values) for place, number in enumerate(arithmetic.options[1])]
+    values, numbers = _values(arithmetic), arithmetic.options.results
+    results = [lowered.stored(arithmetic, place, number, values) for place, number in enumerate(numbers)]
     if len(results) > 1:  # One output may be an input of another.
         results = after([leaf for leaf in leaves(results) if leaf.op == "element"], results)
     for place, value in enumerate(results):
@@ -47,7 +47,7 @@ def each(arithmetic: Arithmetic) -> None:
 
 
 def reduce(arithmetic: Arithmetic) -> None:
-    _, (number,), op = arithmetic.options
+    (number,), op = arithmetic.options.results, arithmetic.options.reduction
     dtype = arithmetic.dtype("y0")
     term = ufuncs.held(_values(arithmetic)[number], dtype).to(value_type(dtype))
     if term.type == "bool":

@@ -37,9 +37,9 @@ def _source(steps: Sequence[tuple], results: Sequence[int]) -> str:
 
 def formula_text(formula: Formula) -> str:
     slots = ", ".join(f"{slot.name}: {slot.dtype}" for slot in formula.slots if slot.role != "position")
-    if formula.family in ("fused", "transform"):
-        options, limit = _source(*formula.options[:2]), _SOURCE_SHOWN
-        options = f"{formula.options[2]}({options})" if formula.op == "reduce" else options
+    if hasattr(formula.options, "steps"):
+        options, limit = _source(formula.options.steps, formula.options.results), _SOURCE_SHOWN
+        options = f"{formula.options.reduction}({options})" if formula.op == "reduce" else options
     else:
         options = json.dumps(formula.options, separators=(",", ":")) if any(formula.options) else ""
         limit = _OPTIONS_SHOWN

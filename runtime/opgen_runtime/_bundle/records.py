@@ -5,7 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from .._arrays import DTYPES, View
-from .._problems import POSITION, Binding, Formula, Problem, Slot
+from .._problems import POSITION, Binding, Formula, Problem, Slot, options_record
 from .._schedule import Access, Kernel, Schedule, Spread
 
 FORMAT = 3
@@ -92,7 +92,8 @@ def write_formula(formula: Formula) -> dict[str, Any]:
 
 def read_formula(record: dict[str, Any]) -> Formula:
     fields = _frozen(record)
-    return Formula(**fields | {"slots": tuple(Slot(**slot) for slot in fields["slots"])})
+    options = options_record(fields["family"], fields["op"], fields["options"])
+    return Formula(**fields | {"options": options, "slots": tuple(Slot(**slot) for slot in fields["slots"])})
 
 
 def write_kernel(stored: Stored, formula: int) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _stored_bytes(view: View) -> int:
 
 def _is_per_row(problem: Problem, slot: int) -> bool:
     """Whether a table is read once for each row, as the logit of a row's label is."""
-    steps, name = problem.formula.options[0], problem.formula.slots[slot].name
+    steps, name = problem.formula.options.steps, problem.formula.slots[slot].name
     needed = {number for number, step in enumerate(steps) if step[2] == name}
     for number in reversed(range(len(steps))):
         needed.update(it for it in steps[number][2:] if number in needed and isinstance(it, int))
@@ -86,7 +86,7 @@ def _kept(problem: Problem) -> tuple[int, ...]:
 
 def _summary(plan: Plan, problem: Problem) -> KernelSummary:
     formula = problem.formula
-    steps = formula.options[0] if formula.family == "fused" else ()
+    steps = formula.options.steps if formula.is_fused else ()
     reductions = tuple(tuple(steps[number][0] for number in numbers) for numbers in formula.passes)
     rows = math.prod(_kept(problem))
     return KernelSummary(

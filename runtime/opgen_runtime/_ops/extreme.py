@@ -24,7 +24,7 @@ from .._arrays import (
 from .._errors import InvalidArgument
 from .._graph import Expected
 from .._launch import Caller
-from .._problems import Operand, Plan, position, problem
+from .._problems import ExtremeOptions, Operand, Plan, position, problem
 from .._tensors import as_array, as_output
 from .arguments import flag, one_per_row, output_view, outputs
 from .axes import LAST, Axis, check_axes, given_axis
@@ -79,10 +79,9 @@ def _plan(options: Options, inputs: tuple[View, ...], outs: tuple[View | None, .
         views.append(output_view(out, default))
         aligned = functools.reduce(View.with_axis, () if options.keepdims else axes, views[-1])
         operands.append(Operand(name, "result", aligned, array))
-    return Plan(
-        tuple(views),
-        (problem("extreme.extreme", x.shape, operands, options=(options.largest,), reduced=axes, light=True),),
-    )
+    wanted = ExtremeOptions(options.largest)
+    search = problem("extreme.extreme", x.shape, operands, options=wanted, reduced=axes, light=True)
+    return Plan(tuple(views), (search,))
 
 
 def _without(values: Shape, places: Shape) -> Shape:

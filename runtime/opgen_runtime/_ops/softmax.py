@@ -9,7 +9,7 @@ import numpy as np
 from .._arrays import DTYPES, FLOAT8S, FLOATS, LETTERS, Shape, View, check_dtype, computing_dtype, dense, dtype_name
 from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._launch import Caller
-from .._problems import Operand, Plan, Scalar, position, problem
+from .._problems import Operand, Plan, Scalar, SoftmaxOptions, position, problem
 from .._tensors import as_array, as_output
 from . import softmax_reference as reference
 from .arguments import (
@@ -73,7 +73,7 @@ def _plan_forward(options: Options, inputs: tuple[View, ...], outs: tuple[View |
         f"softmax.{options.op}",
         x.shape,
         [Operand("x", "input", x, 0), Operand("y", "output", y, len(inputs)), *extras],
-        options=(options.inf_as_zero, options.post_ops),
+        options=SoftmaxOptions(options.inf_as_zero, options.post_ops),
         scalars=[Scalar(name, dtype, argument=place) for place, (name, dtype) in enumerate(scalars)],
         reduced=axes,
         revisits=True,

@@ -30,7 +30,17 @@ from .._graph import (
     stored_nodes,
 )
 from .._launch import Caller
-from .._problems import POSITION, Operand, Plan, Scalar, fill, position, problem
+from .._problems import (
+    POSITION,
+    Operand,
+    Plan,
+    Scalar,
+    TransformOptions,
+    TransformReduceOptions,
+    fill,
+    position,
+    problem,
+)
 from .._tensors import Array, as_array, as_output
 from . import function_entries as entries
 from . import transform_reference as reference
@@ -136,7 +146,7 @@ def _plan(options: tuple, inputs: tuple[View, ...], outs: tuple[View | None, ...
         "transform.each",
         shape,
         operands,
-        options=expression[:2],
+        options=TransformOptions(expression.steps, expression.results),
         scalars=scalars,
         size_limit=size_limit,
         light=_is_light(expression),
@@ -160,7 +170,7 @@ def _plan_reduction(options: tuple, inputs: tuple[View, ...], outs: tuple[View |
         "transform.reduce",
         shape,
         [*operands, Operand("y0", "result", total, len(inputs))],
-        options=(*expression[:2], op),
+        options=TransformReduceOptions(expression.steps, expression.results, op),
         scalars=scalars,
         reduced=tuple(range(len(shape))),
         size_limit=size_limit,

@@ -1,16 +1,11 @@
-"""A group of tasks as a Problem of the family `fused`.
-
-Its options are (steps, results, passes, followers). A step is (operation, type, *arguments), with earlier steps as
-arguments, but a name for an `input`, `position`, `lookup` or `scalar`, and text for a `constant`. `results` has the
-step of each output y0, y1, ...; `passes` has the reductions of each sweep; `followers` has (step, kind, step followed).
-"""
+"""A group of tasks as a Problem of the family `fused`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._arrays import View, dtype_name
 from .._graph import Node, constant_value, held_as, postorder
-from .._problems import POSITION, Binding, Lookup, Operand, Problem, Role, Scalar, problem
+from .._problems import POSITION, Binding, FusedOptions, Lookup, Operand, Problem, Role, Scalar, problem
 from .groups import Group
 from .strides import Walk, common_axes, strides_over
 from .tasks import NUMBERS, Destination, cost_of
@@ -102,7 +97,7 @@ def problem_of(
         "fused.run",
         shape,
         operands,
-        options=(tuple(statement.steps), results, passes, followers),
+        options=FusedOptions(tuple(statement.steps), results, passes, followers),
         scalars=statement.scalars,
         reduced=tuple(range(len(kept), len(shape))) if group.reduces else None,
         revisits=is_late or len(passes) > 1,

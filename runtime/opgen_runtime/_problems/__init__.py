@@ -1,5 +1,14 @@
 """What operators and the partitioner ask for: formulas over index spaces. Nothing here touches data."""
 
+from .options import (
+    ExtremeOptions,
+    FormulaStep,
+    FusedOptions,
+    SoftmaxOptions,
+    TransformOptions,
+    TransformReduceOptions,
+    options_record,
+)
 from .ordered import INDICES, LONGEST_RANKED, MAX_K, ROW, VALUES, K, check_k, cumsum_problems, top_k_problems
 from .problems import (
     ALIGNMENT,
@@ -19,6 +28,7 @@ from .problems import (
     position,
     problem,
 )
+from .traits import KernelKind, traits_of
 
 __all__ = [
     "ALIGNMENT",
@@ -31,8 +41,12 @@ __all__ = [
     "VALUES",
     "WRITTEN",
     "Binding",
+    "ExtremeOptions",
     "Formula",
+    "FormulaStep",
+    "FusedOptions",
     "K",
+    "KernelKind",
     "Lookup",
     "Operand",
     "Plan",
@@ -40,10 +54,15 @@ __all__ = [
     "Role",
     "Scalar",
     "Slot",
+    "SoftmaxOptions",
+    "TransformOptions",
+    "TransformReduceOptions",
     "check_k",
     "cumsum_problems",
     "fill",
+    "options_record",
     "position",
     "problem",
     "top_k_problems",
+    "traits_of",
 ]

@@ -2,6 +2,7 @@
 
 from .._arrays import View, bits_dtype, dtype_name
 from .._errors import InvalidArgument, Unimplemented
+from .options import TopKOptions
 from .problems import POSITION, Operand, Problem, Scalar, problem
 
 MAX_K = 1024
@@ -37,6 +38,6 @@ def top_k_problems(x: Operand, values: Operand, indices: Operand, axis: int, lar
         # A position that stands still, and not a scalar, since the choice of kernel depends on it.
         Operand("k", "position", View(shape, POSITION, (0,) * len(shape), (), k)),
     ]
-    options, flip = (dtype_name(x.view.dtype),), Scalar("flip", "s32", 0 if largest else -1)
+    options, flip = TopKOptions(dtype_name(x.view.dtype)), Scalar("flip", "s32", 0 if largest else -1)
     stated = problem("top_k.top_k", shape, operands, options=options, scalars=[flip], reduced=(axis,), light=k == 1)
     return [stated._replace(views=tuple(it.view for it in operands))]

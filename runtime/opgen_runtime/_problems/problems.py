@@ -7,6 +7,7 @@ import numpy as np
 
 from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name, round_up
 from .._errors import Unimplemented
+from .options import FusedOptions
 
 # input: read at each index. position: the index's own offset, with no memory behind it.
 # output: written at each index. result: written once for each reduction.
@@ -31,21 +32,26 @@ class Formula(NamedTuple):
     """All that decides a result, and nothing that decides the speed. Bundles find kernels by it.
 
     `family` names the module of `opgen._lower.formulas` that states the arithmetic, and `op` its function.
-    `options` holds only strings, numbers and tuples. `revisits` says that the row is swept more than once.
+    `options` is a record of `options.py`, or empty. `revisits` says that the row is swept more than once.
     """
 
     family: str
     op: str
-    options: tuple
+    options: Any
     slots: tuple[Slot, ...]
     scalars: tuple[tuple[str, str], ...]
     reduces: bool
     revisits: bool
 
     @property
+    def is_fused(self) -> bool:
+        """Whether the partitioner made it. Its steps then say all that it does, and no operator's call is needed."""
+        return isinstance(self.options, FusedOptions)
+
+    @property
     def passes(self) -> tuple[tuple[int, ...], ...]:
         """Of a fused formula: the reducing steps that each sweep of a row works out."""
-        return self.options[2] if self.family == "fused" else ()
+        return self.options.passes if self.is_fused else ()
 
     @property
     def chains(self) -> bool:

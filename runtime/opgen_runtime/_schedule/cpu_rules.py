@@ -4,7 +4,7 @@ import math
 
 from .._arrays import ceil_div
 from .._devices import Target
-from .._problems import Formula, Problem
+from .._problems import Formula, Problem, traits_of
 from .geometry import Geometry
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_invalid
 from .traffic import Spread, input_streams, kept_items, streams_of
@@ -31,7 +31,7 @@ def is_worth_the_pool(problem: Problem, threads: int) -> bool:
 
 def _has_followers(formula: Formula) -> bool:
     """Keeping a follower up to date takes many registers and much work a turn, so turns are narrow and long."""
-    return formula.family == "fused" and bool(formula.options[3])
+    return (traits := traits_of(formula)).has_followers and not traits.is_lean
 
 
 def _map_schedule(formula: Formula, geometry: Geometry, width: int, wide: int, target: Target) -> Schedule:

@@ -3,9 +3,9 @@
 An operator may have thirty kernels in all, so there are few kinds of vector, and few schedules for each.
 """
 
-from .._arrays import DTYPES, power_of_two
+from .._arrays import power_of_two
 from .._devices import Target
-from .._problems import Formula
+from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_spread import (
     ACCESS_BYTES,
@@ -49,7 +49,7 @@ def _resident(
     if length <= 4 and (several := widest if is_wide else _interleaved(formula, geometry, narrow)):
         return several._replace(mode="resident", threads=min(128, target.max_threads), unroll=4, solo=True)
     schedule = _for_a_team(formula, geometry, widest, target) or widest
-    if schedule != widest and formula.family != "fused":
+    if schedule != widest and traits_of(formula).is_lean:
         unrolls = [12, 8]
     else:
         held = min(_HELD, _HELD_IN_ALL // power_of_two(input_streams(formula, geometry)))
@@ -73,12 +73,12 @@ def _for_a_team(formula: Formula, geometry: Geometry, schedule: Schedule, target
 
 def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """Few workgroups to a multiprocessor, with tiles so narrow that a second sweep finds much of them in cache."""
-    sizes = {max(4, DTYPES[formula.options[0][step][1]].itemsize) for steps in formula.passes for step in steps}
+    exchanged = 4 + 8 if traits_of(formula).is_double else 4  # Bytes: each size of value has memory of its own.
     if schedule.width == 1:
         schedule = _interleaved(formula, geometry, schedule) or schedule
     is_light = schedule.width * input_bytes(formula, geometry) <= 8 and not schedule.interleaved
     large = schedule._replace(threads=256 if is_light and schedule.width == 4 else 512, unroll=8 if is_light else 4)
-    if not target.is_nvidia or large.threads * large.width * sum(sizes | {4}) > _EXCHANGE_BYTES:
+    if not target.is_nvidia or large.threads * large.width * exchanged > _EXCHANGE_BYTES:
         return None
     team = looping_team(formula, geometry, large, target)
     tile_bytes = tile_threads(formula, geometry, large, 2 * TILE_BYTES) * large.width * input_bytes(formula, geometry)
@@ -93,7 +93,7 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
     narrow = _aligned(formula, geometry, scalar._replace(width=max(1, width // 4))) or scalar
     schedule = _aligned(formula, geometry, scalar._replace(width=width)) or narrow
     # Several reductions leave fewer registers, and so does a store for each element.
-    is_crowded = sum(map(len, formula.passes)) > 1 or (stores_outputs(formula) and not formula.revisits)
+    is_crowded = traits_of(formula).is_crowded or (stores_outputs(formula) and not formula.revisits)
     at_once = _HELD // 2 if is_crowded else _HELD
     if formula.revisits:
         if held := _resident(formula, geometry, schedule, narrow, target):

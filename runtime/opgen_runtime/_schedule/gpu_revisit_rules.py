@@ -2,7 +2,7 @@
 
 from .._arrays import power_of_two
 from .._devices import Target
-from .._problems import Formula
+from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_spread import caching_team, split_if_few
 from .kernel import Schedule, row_slots
@@ -12,13 +12,13 @@ from .traffic import input_bytes, input_streams, stores_outputs
 _CACHED_ROWS = ((48 << 10, 256, 1), (128 << 10, 512, 1))
 _CLUSTERED_ROWS = ((540 << 10, 256, 8), (1400 << 10, 512, 8), (4 << 20, 1024, 8))
 _HALF_CACHED_ROWS = ((720 << 10, 1024, 1),)
-# The same for a fused function and a cluster of two.
-_PAIRED_FUSED_ROW = 400 << 10
+# The same for a formula that is not lean, and a cluster of two.
+_PAIRED_HEAVY_ROW = 400 << 10
 # Threads and workgroups that hold a longer row of 32-bit elements in their registers.
 _RESIDENT_CLUSTERS = ((256, 4), (256, 8), (512, 8))
 
 
-def _resident_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+def _resident_heavy_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """Each reduction costs every thread the same, however little it holds, so threads hold much and teams are small."""
     slots, most = row_slots(geometry, schedule), 64 // (schedule.width * max(1, input_streams(formula, geometry)))
     for threads, unrolls in ((128, range(2, 9)), (256, range(2, 9)), (512, range(2, 5))):
@@ -32,15 +32,15 @@ def _resident_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule
 
 def _ragged_anyway(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
     """The ends of a very long row cost next to nothing, so one kernel serves aligned rows and others."""
-    return schedule._replace(ragged=True) if len(geometry.swept) == 1 and formula.family != "fused" else schedule
+    return schedule._replace(ragged=True) if len(geometry.swept) == 1 and traits_of(formula).is_lean else schedule
 
 
 def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """The smallest that holds the row."""
     if schedule.ragged and len(geometry.swept) > 1:
         return None
-    if formula.family == "fused" and schedule.width > 1:
-        return _resident_fused_row(formula, geometry, schedule, target)
+    if not traits_of(formula).is_lean and schedule.width > 1:
+        return _resident_heavy_row(formula, geometry, schedule, target)
     slots, inputs = row_slots(geometry, schedule), input_streams(formula, geometry)
     sizes = [4] if schedule.width == 1 else [2, 3, 4, 8 if schedule.width <= 4 else 6][schedule.ragged :]
     for unroll in sizes:
@@ -55,14 +55,14 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
     return None
 
 
-def _cached_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
+def _cached_heavy_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """Its arithmetic may be long, so a thread takes fewer elements at once."""
     inputs, size = max(1, input_streams(formula, geometry)), geometry.length * input_bytes(formula, geometry)
     team, elements = caching_team(formula, geometry, schedule), schedule.width * inputs
     if team <= 512 * inputs or target.has_clusters:  # Two workgroups must fit in the registers.
         threads, unroll = 512, 2 if elements > 4 else 4
-        schedule = schedule._replace(cluster=1 if team <= 512 * inputs else 2 if size <= _PAIRED_FUSED_ROW else 8)
-    elif (team > 2048 or len(formula.passes) > 2) and not stores_outputs(formula):
+        schedule = schedule._replace(cluster=1 if team <= 512 * inputs else 2 if size <= _PAIRED_HEAVY_ROW else 8)
+    elif (team > 2048 or traits_of(formula).passes > 2) and not stores_outputs(formula):
         threads, unroll = 256, 4  # Such rows are read from memory again in any case.
     else:
         threads, unroll = 1024, 8 if elements <= 4 else 2 if elements > 8 else 4
@@ -71,8 +71,8 @@ def _cached_fused_row(formula: Formula, geometry: Geometry, schedule: Schedule, 
 
 def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """So few rows are at work at once that caches still hold each for the second sweep."""
-    if formula.family == "fused":
-        return _cached_fused_row(formula, geometry, schedule, target)
+    if not traits_of(formula).is_lean:
+        return _cached_heavy_row(formula, geometry, schedule, target)
     size = geometry.length * input_bytes(formula, geometry)
     for most, threads, cluster in (*_CACHED_ROWS, *(_CLUSTERED_ROWS if target.has_clusters else _HALF_CACHED_ROWS)):
         if size <= most:

@@ -2,7 +2,7 @@
 
 from .._arrays import power_of_two
 from .._devices import Target
-from .._problems import Formula
+from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_column_rules import column_schedule
 from .gpu_revisit_rules import revisiting_schedule
@@ -40,9 +40,9 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
         return schedule._replace(unroll=8 if schedule.width == 1 else 1)
     if not formula.revisits:
         far_apart = abs(geometry.swept[-1].strides[streams[0]]) * itemsize(formula, streams[0]) >= 128
-        is_crowded = stores_outputs(formula) or (schedule.ragged and formula.family != "extreme")
+        is_crowded = stores_outputs(formula) or (schedule.ragged and not traits_of(formula).locates)
         unroll = 1 if far_apart else 2 if is_crowded and schedule.width > 1 else 4
-        if formula.family == "extreme" and schedule.width > 1 and row_slots(geometry, schedule) <= 2:
+        if traits_of(formula).locates and schedule.width > 1 and row_slots(geometry, schedule) <= 2:
             unroll = row_slots(geometry, schedule)
         return split_if_few(formula, geometry, schedule._replace(unroll=unroll), target)
     return revisiting_schedule(formula, geometry, schedule, target)

@@ -4,7 +4,7 @@ import math
 
 from .._arrays import ceil_div, power_of_two, round_up
 from .._devices import Target
-from .._problems import Formula
+from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .kernel import INTERLEAVING, Kernel, Schedule, itemsize, max_row_threads, min_row_threads, row_slots
 from .traffic import Spread, input_bytes, kept_items, stores_outputs, streams_of
@@ -72,7 +72,7 @@ def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team:
     if not schedule.column:
         return team * 4 if formula.revisits else max(256, team * 8)
     most = team * (4 if formula.revisits else 64 if stores_outputs(formula) and team <= 16 else 16 if team > 16 else 8)
-    most //= 2 if sum(map(len, formula.passes)) > 1 else 1
+    most //= 2 if traits_of(formula).is_crowded else 1
     return min(most, _balanced_splits(formula, geometry))
 
 

@@ -2,7 +2,7 @@
 
 from .._arrays import ceil_div
 from .._devices import Target
-from .._problems import Formula
+from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES, TILE_BYTES
 from .kernel import STAGED_UNROLLS, Schedule, can_be_staged, itemsize, max_row_threads, slabs_in_tile
@@ -17,7 +17,7 @@ _SHARE, _SHARE_OF_EXTREME = 15, 23
 
 def staged_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule | None:
     streams, threads = streams_of(formula, geometry), min(128, target.max_threads)
-    longest = _SHARE_OF_EXTREME if formula.family == "extreme" else _SHARE
+    longest = _SHARE_OF_EXTREME if traits_of(formula).locates else _SHARE
     room = _STAGING_BYTES // (threads * width * sum(itemsize(formula, n) for n in streams))
     loads = min(room, max(_LOADS // max(1, input_streams(formula, geometry)), ceil_div(_SHARE, width)))
     unroll = max((it for it in STAGED_UNROLLS if it <= min(longest, loads * width)), default=0)

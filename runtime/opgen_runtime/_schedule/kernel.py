@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from .._arrays import DTYPES, ceil_div
 from .._devices import Target
-from .._problems import LONGEST_RANKED, MAX_K, Formula, K
+from .._problems import LONGEST_RANKED, MAX_K, Formula, K, traits_of
 from .geometry import Geometry, Loop
 
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
@@ -267,7 +267,7 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     for operand, slot in enumerate(kernel.formula.slots):
         if reason := _why_invalid_operand(kernel, geometry, operand):
             return f"{slot.name} {reason}"
-    if kernel.formula.family == "top_k":
+    if traits_of(kernel.formula).kind == "top_k":
         if geometry.offsets[K] > (most := max_row_threads(schedule, target) * schedule.unroll):
             return f"k is more than {most}"
         if geometry.length > LONGEST_RANKED and schedule.mode != "split":
@@ -337,6 +337,6 @@ def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: i
     kept_rank = max(rank if formula.reduces else 1, len(geometry.kept))
     swept_rank = max(1 if formula.revisits else rank, len(geometry.swept))
     schedule = Schedule(mode, False, threads, width, 2 if target.is_gpu else 1)
-    if formula.family == "top_k":
+    if traits_of(formula).kind == "top_k":
         schedule = schedule._replace(width=width if swept_rank == 1 else 1, unroll=MAX_K // threads)
     return Kernel(formula, schedule, kept_rank, swept_rank, accesses, wide=target.kind != "vulkan")

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays import DTYPES, ceil_div, round_up
 from .._devices import Target
-from .._problems import Problem
+from .._problems import Problem, traits_of
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
 from .kernel import Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
@@ -147,7 +147,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     splits = ceil_div(slots, chunk)
     groups = tiles * splits * schedule.cluster
     state_bytes = max(STATE_FIELDS, 2 * sum(map(len, kernel.formula.passes))) * FIELD_BYTES
-    if kernel.formula.family == "top_k" and schedule.mode == "split":
+    if traits_of(kernel.formula).kind == "top_k" and schedule.mode == "split":
         chunk, splits, groups, tiles, state_bytes = block_launch(kernel, rows, slots, spread, target)
     lines = geometry.length // line_length(geometry, schedule)
     partials = round_up(rows * splits * (schedule.width if schedule.column else 1), 16)

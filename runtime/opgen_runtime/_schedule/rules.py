@@ -2,7 +2,7 @@
 
 from .._devices import Target
 from .._errors import Unimplemented
-from .._problems import Formula, K
+from .._problems import Formula, K, traits_of
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
@@ -22,25 +22,26 @@ def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
     ):
         raise Unimplemented(f"Vulkan reaches {NARROW_REACH:,} elements of an array, not {geometry.reach:,}")
     # Mesa's software driver silently ends long loops, and some data would make the ranking's that long.
-    if target.arch == "llvmpipe" and formula.family == "top_k" and geometry.length * geometry.offsets[K] > 2**31:
+    is_limited = target.arch == "llvmpipe" and traits_of(formula).kind == "top_k"
+    if is_limited and geometry.length * geometry.offsets[K] > 2**31:
         raise Unimplemented("on Mesa's software driver, top_k takes rows whose length times k is at most 2^31")
 
 
 def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
-    if formula.family == "scan":
+    if traits_of(formula).kind == "scan":
         return scan_schedule(formula, geometry, target)
     return (gpu_schedule if target.is_gpu else cpu_schedule)(formula, geometry, target)
 
 
 def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
-    if formula.family == "top_k":
+    if traits_of(formula).kind == "top_k":
         return top_k_kernel(formula, geometry, target)
     return kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
 
 
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
-    if kernel.formula.family == "scan":
+    if traits_of(kernel.formula).kind == "scan":
         return scan_spread(kernel, geometry, target)
-    if kernel.formula.family == "top_k":
+    if traits_of(kernel.formula).kind == "top_k":
         return top_k_spread(kernel, geometry, target)
     return gpu_spread(kernel, geometry, target) if target.is_gpu else cpu_spread(kernel, geometry)

@@ -60,7 +60,7 @@ class _Trial:
 
     def __init__(self, problem: Problem, random: np.random.Generator, style: _Style) -> None:
         self._problem, self._random, self._style = problem, random, style
-        self._steps = problem.formula.options[0]
+        self._steps = problem.formula.options.steps
         self._slots = {slot.name: number for number, slot in enumerate(problem.formula.slots)}
         self._length = math.prod(problem.shape[axis] for axis in problem.reduced)
         self.arrays: list[np.ndarray] = []
@@ -141,7 +141,7 @@ class _Trial:
         """`stored` has each output slot's values, and `weakness` the share of them that would test nothing."""
         problem, results = self._problem, {}
         rows = tuple(range(len(problem.shape) - len(problem.reduced)))
-        for place, number in enumerate(problem.formula.options[1]):
+        for place, number in enumerate(problem.formula.options.results):
             slot, result = self._slots[f"y{place}"], shapes.broadcast(self.nodes[number], problem.shape)
             result = shapes.reduced("sum", result, rows) if problem.formula.slots[slot].role == "tally" else result
             results[slot] = shapes.sliced(result, shapes.whole(_own(self.views[slot]).shape))
@@ -170,7 +170,7 @@ def _best_trial(problem: Problem, random: np.random.Generator) -> _Trial:
 def staged(problem: Problem, seed: int = 0) -> Staged:
     """`problem` has the shape and the views alone. The outputs start out wrong."""
     random, slots = np.random.default_rng(seed), problem.formula.slots
-    tables = [step[2] for step in problem.formula.options[0] if step[0] == "lookup"]
+    tables = [step[2] for step in problem.formula.options.steps if step[0] == "lookup"]
     strides = {n: _TABLE_STRIDE * problem.views[n].dtype.itemsize for n, it in enumerate(slots) if it.name in tables}
     problem = problem._replace(lookups=tuple(Lookup(n, 2 * _INDICES, stride) for n, stride in strides.items()))
     with np.errstate(all="ignore"):

@@ -3,6 +3,8 @@
 from importlib import import_module as _import_module
 
 from opgen_runtime import (
+    BadIndex,
+    BadValue,
     BundleError,
     CompileError,
     Descriptor,
@@ -51,6 +53,8 @@ vjp = _operators.vjp
 value_and_grad = _operators.value_and_grad
 
 __all__ = [
+    "BadIndex",
+    "BadValue",
     "BundleError",
     "CompileError",
     "Descriptor",

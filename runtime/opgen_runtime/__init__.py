@@ -2,12 +2,24 @@
 
 from ._arrays import Descriptor
 from ._bundle import Bundle, load
-from ._errors import BundleError, CompileError, DeviceError, InvalidArgument, KernelNotFound, OpgenError, Unimplemented
+from ._errors import (
+    BadIndex,
+    BadValue,
+    BundleError,
+    CompileError,
+    DeviceError,
+    InvalidArgument,
+    KernelNotFound,
+    OpgenError,
+    Unimplemented,
+)
 from ._graph import counting, discard
 from ._tensors import Tensor
 from ._version import __version__
 
 __all__ = [
+    "BadIndex",
+    "BadValue",
     "Bundle",
     "BundleError",
     "CompileError",

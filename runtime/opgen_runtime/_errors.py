@@ -11,6 +11,14 @@ class InvalidArgument(OpgenError, ValueError):
     """The call breaks a rule of the operator."""
 
 
+class BadValue(InvalidArgument, RuntimeError):
+    """An array holds a value that the operation does not take. PyTorch raises a `RuntimeError` for most of those."""
+
+
+class BadIndex(BadValue, IndexError):
+    """An index or a label is out of bounds."""
+
+
 class Unimplemented(OpgenError, NotImplementedError):
     """The call makes sense, but the operator or the device does not offer it."""
 

@@ -1,6 +1,6 @@
 """Devices, and the targets that they run."""
 
-from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Runner
+from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run, Runner
 from .cpu import Cpu, thread_count
 from .gpu import Gpu
 from .hal import runtime_version
@@ -22,6 +22,7 @@ __all__ = [
     "Memory",
     "Place",
     "Play",
+    "Run",
     "Runner",
     "StreamLauncher",
     "Target",

@@ -1,12 +1,14 @@
 """What every device offers."""
 
 import abc
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays import host_bytes
+from .._faults import CLEAR_STATUS, STATUS_BYTES, fault_in
 from .targets import Target
 
 # Host memory is a NumPy array and a GPU's an `Allocation`. In a call on another library's arrays it may be an address.
@@ -15,6 +17,10 @@ Runner = Callable[[Iterable[Memory], Sequence[int]], None]
 # The number of one of a call's memories, and an offset into it: a multiple of 256 bytes, but any in a copy.
 Place = tuple[int, int]
 Play = Callable[[Sequence[Memory]], None]
+# All the launches of one call. It takes a list of memories, which it may change, and the call's scalars.
+Run = Callable[[list[Memory], Any], None]
+
+_idle_statuses: list[tuple[int, Any]] = []
 
 
 class Dispatch(NamedTuple):
@@ -58,6 +64,27 @@ class Launcher(abc.ABC):
 
         return play
 
+    def watching(self, run: Run, inputs: int, outputs: int, checks: bool) -> Run:
+        """`run`, with the faults that kernels find turned into errors. Every call goes through this.
+
+        The first memories are so many inputs and outputs. If the call `checks`, `run` gets a status as its last one.
+        This way suits a launcher whose calls block.
+        """
+
+        def watched(memories: list[Memory], scalars: Any) -> None:
+            try:
+                address, status = spare = _idle_statuses.pop()
+            except IndexError:
+                status = ctypes.create_string_buffer(STATUS_BYTES)
+                spare = (address := ctypes.addressof(status)), status
+            memories.append(address)
+            run(memories, scalars)
+            if status.raw != CLEAR_STATUS and (fault := fault_in(status.raw)):
+                raise fault.error(fault.message)
+            _idle_statuses.append(spare)
+
+        return watched if checks else run
+
     def _from(self, memory: Memory, offset: int) -> Memory:
         return memory + offset if isinstance(memory, int) else host_bytes(memory)[offset:]
 
@@ -91,10 +118,14 @@ class Device(Launcher):
 
     @abc.abstractmethod
     def download(self, memory: Memory, start: int, into: np.ndarray) -> None:
-        """Wait for earlier work and read bytes."""
+        """Wait for earlier work and read bytes. If a fault has spoilt them, raise its error instead."""
 
     @abc.abstractmethod
     def synchronize(self) -> None: ...
+
+    def finish(self, memory: Memory = None) -> None:
+        """`synchronize`, and raise the error of a fault that has spoilt the memory or that this thread has queued."""
+        self.synchronize()
 
     @abc.abstractmethod
     def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
@@ -102,7 +133,7 @@ class Device(Launcher):
 
     @abc.abstractmethod
     def lend(self, memory: Memory) -> int:
-        """Wait for earlier work, and give the memory's address for another library to use."""
+        """`finish`, and give the memory's address for another library to use."""
 
     @abc.abstractmethod
     def wait_for_stream(self, stream: int) -> None:

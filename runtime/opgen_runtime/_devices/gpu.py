@@ -11,9 +11,11 @@ import numpy as np
 
 from .._arrays import host_bytes, round_up
 from .._errors import DeviceError, Unimplemented
+from .._faults import STATUS_BYTES
 from . import hal
-from .base import Device, Memory, Runner
+from .base import Device, Memory, Run, Runner
 from .constants import Constants
+from .receipts import Receipt, Receipts, Status
 from .streams import Streams
 from .targets import Target
 
@@ -30,10 +32,11 @@ VULKAN_MAX_BYTES = 2**32 - 512
 class Allocation:
     """Device memory. A buffer from the pool goes back there; `address` is known once the memory is shared."""
 
-    __slots__ = ("_pool", "address", "buffer")
+    __slots__ = ("_pool", "address", "buffer", "receipt")
 
     def __init__(self, buffer: hal.Buffer, pool: collections.deque | None, address: int | None = None) -> None:
         self.buffer, self._pool, self.address = buffer, pool, address
+        self.receipt: Receipt | None = None
 
     def __del__(self) -> None:
         # Queued work may still use the buffer, but its next user is queued behind that work.
@@ -48,6 +51,7 @@ class Borrowed(Allocation):
 
     def __init__(self, buffer: hal.Buffer, address: int, owner: object, device: "Gpu") -> None:
         self.buffer, self._pool, self.address, self._owner, self._device = buffer, None, address, owner, device
+        self.receipt = None
 
     def __del__(self) -> None:
         self._device.hold_until_done(self._owner)
@@ -89,6 +93,7 @@ class Gpu(Device):
         self._unused_modules: list[hal.Function] = []
         self._staging_in_use = False
         self._constants = Constants(lambda data, place: self.upload(np.frombuffer(data, np.uint8)))
+        self._receipts = Receipts()
         self._kind = targets[0].kind
         if self._kind == "rocm":  # IREE's HIP driver changes the thread's device in these too.
             self._submit, self._wait = self._on_device(self._submit), self._on_device(self._wait)  # type: ignore
@@ -176,6 +181,43 @@ class Gpu(Device):
         weakref.finalize(run, self._unused_modules.append, function).atexit = False
         return run
 
+    def _new_status(self) -> Status:
+        """It lies on the host, so reading it takes no transfer. Kernels touch it only when they find a fault."""
+        with self.streams.beside_captures():
+            buffer, data = self.queue.allocate_staging(STATUS_BYTES)
+        data.fill(0)
+        return Status(Allocation(buffer, None), data)
+
+    def watching(self, run: Run, inputs: int, outputs: int, checks: bool) -> Run:
+        receipts = self._receipts
+
+        def watched(memories: list[Memory], scalars: object) -> None:
+            if not checks and receipts.are_clear:
+                return run(memories, scalars)
+            with self._lock:
+                receipts.settle(self.finished)
+                written = memories[inputs : inputs + outputs]
+                status = (receipts.spare_status() or self._new_status()) if checks else None
+                receipt = receipts.open(memories[:inputs], written, status)
+                try:
+                    run([*memories, status.memory] if status else memories, scalars)
+                finally:
+                    if receipt:
+                        receipts.issue(receipt, written, self._step)
+
+        return watched
+
+    def _raise_faults(self, memory: Memory, of_thread: bool) -> None:
+        with self._lock:
+            if receipt := memory and memory.receipt:
+                self._wait(receipt.step)
+            self._receipts.settle(self.finished)
+            self._receipts.report(receipt, of_thread)
+
+    def finish(self, memory: Memory = None) -> None:
+        self.synchronize()
+        self._raise_faults(memory, of_thread=True)
+
     def _from(self, memory: Memory, offset: int) -> Memory:
         return Allocation(self.queue.subspan(memory.buffer, offset), None, memory.address)
 
@@ -219,7 +261,7 @@ class Gpu(Device):
         if memory.address is None:
             with self.streams.current():
                 memory._pool, memory.address = self._lent, self.queue.address_of(memory.buffer)
-        self.synchronize()
+        self.finish(memory)
         return memory.address
 
     def _reclaim_lent(self) -> None:
@@ -275,9 +317,11 @@ class Gpu(Device):
     def download(self, memory: Memory, start: int, into: np.ndarray) -> None:
         with self._lock:
             buffer, mapped = self._staging
-            for at in range(0, into.size, STAGING_BYTES):
-                piece = into[at : at + STAGING_BYTES]
-                self._transfer(memory.buffer, start + at, buffer, 0, piece.size, memory.address is not None)
+            is_shared = memory.address is not None  # Then another tensor over it may have been the output.
+            for at in range(0, into.size or 1, STAGING_BYTES):
+                if (piece := into[at : at + STAGING_BYTES]).size:
+                    self._transfer(memory.buffer, start + at, buffer, 0, piece.size, is_shared)
+                self._raise_faults(memory, of_thread=is_shared)
                 piece[:] = mapped[: piece.size]
 
     def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None:

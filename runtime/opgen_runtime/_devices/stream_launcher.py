@@ -12,7 +12,8 @@ import numpy as np
 
 from .._arrays import host_bytes, round_up
 from .._errors import DeviceError
-from .base import Launcher, Memory, Runner
+from .._faults import TRAPPING_STATUS
+from .base import Launcher, Memory, Run, Runner
 from .constants import Constants
 from .executables import Export, read_exports
 from .gpu import Gpu, size_class
@@ -88,6 +89,7 @@ class StreamLauncher(Launcher):
         self._gpu, self._vendor, self._stream, self._allocate = gpu, gpu.streams, stream, allocate
         self._constants, self._lock = Constants(self._upload), threading.Lock()
         self._idle: dict[tuple[tuple, int], collections.deque] = {}
+        self._trapping = 0
 
     def load(self, module: bytes, parallel: bool) -> Runner:
         gpu, vendor, current_stream = self._gpu, self._vendor, self._stream
@@ -121,6 +123,13 @@ class StreamLauncher(Launcher):
             spare.append(arguments)
 
         return run
+
+    def watching(self, run: Run, inputs: int, outputs: int, checks: bool) -> Run:
+        """Nothing here learns when the library reads a result, so a fault stops the kernel, as it does in torch."""
+        if not checks:
+            return run
+        status = self._trapping = self._trapping or self._upload(TRAPPING_STATUS, None)
+        return lambda memories, scalars: run([*memories, status], scalars)
 
     def allocate(self, nbytes: int) -> Held:
         address, owner = self._allocate(round_up(nbytes, self._gpu.alignment))

@@ -25,7 +25,13 @@ class DeviceCall:
         self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in (*inputs, *outs))
         on_host = not device.is_gpu and not self.gives_tensors
         self.run = self._run_on_host if on_host else self._run_on_device
-        if on_host and len(steps) == len(self.outputs) == 1 and self.outputs[0][2] and not plan.temporaries:
+        if (
+            on_host
+            and len(steps) == len(self.outputs) == 1
+            and self.outputs[0][2]
+            and not plan.temporaries
+            and not plan.checks
+        ):
             self.run, self._result = self._run_small, (plan.outputs[0].shape, plan.outputs[0].dtype)
         at_home = all(isinstance(it, Tensor) and it._device == device.name for it in inputs)
         if self.gives_tensors and at_home and all(out is None for out in outs):

@@ -39,7 +39,7 @@ class ForeignCall:
             for library in {tensor._library for tensor in tensors if isinstance(tensor, Foreign)}:
                 library.wait(model._device)
         results = self._run(inputs, targets, scalars)
-        self._device.synchronize()
+        self._device.finish()
         return [answer(result, out, model) for result, out in zip(results, outs)]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import View
-from .._devices import Launcher, Memory, Runner, Target
+from .._devices import Launcher, Memory, Run, Runner, Target
 from .._problems import Plan, Problem, fill
 from .._revisions import NEWEST
 from .._schedule import Geometry, Kernel, Spread, check_reach, geometry_of, launch_for, scalar_encoder, uses_table
@@ -113,21 +113,25 @@ def _lifetimes(plan: Plan) -> dict[int, tuple[int, int, int]]:
     return lives
 
 
-def in_sequence(plan: Plan, steps: Sequence[Step], launcher: Launcher) -> Callable[[list[Memory], Sequence[Any]], None]:
+def in_sequence(plan: Plan, steps: Sequence[Step], launcher: Launcher) -> Run:
     """A function that runs the steps on the memories of the inputs and outputs, and the call's scalars.
 
     Each temporary is allocated for its first use and dropped after its last.
     """
+    return launcher.watching(_launches(plan, steps, launcher), len(plan.inputs), len(plan.outputs), plan.checks)
+
+
+def _launches(plan: Plan, steps: Sequence[Step], launcher: Launcher) -> Run:
     if len(steps) == 1 and not plan.temporaries:
         return lambda memories, scalars: steps[0].run(launcher, memories, scalars)
     stages: list[tuple[list, Step, list]] = [([], step, []) for step in steps]
     for array, (born, last, nbytes) in _lifetimes(plan).items():
         stages[born][0].append((array, nbytes))
         stages[last][2].append(array)
-    unborn, allocate = [None] * len(plan.temporaries), launcher.allocate
+    unborn, allocate, first = [None] * len(plan.temporaries), launcher.allocate, len(plan.inputs) + len(plan.outputs)
 
     def run(memories: list[Memory], scalars: Sequence[Any]) -> None:
-        memories += unborn
+        memories[first:first] = unborn  # A status stays last.
         for needed, step, spent in stages:
             for array, nbytes in needed:
                 memories[array] = allocate(nbytes)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name, round_up
 from .._errors import Unimplemented
+from .._faults import FAULTS
 from .options import FusedOptions
 
 # input: read at each index. position: the index's own offset, with no memory behind it.
@@ -17,6 +18,8 @@ WRITTEN = ("output", "result", "tally")
 
 # CUDA and HIP bind 16 buffers; the workspace and the parameter table take one each.
 MAX_BINDINGS = 14
+# In place of an array's number: the last of a call's memories, in which its kernels record faults.
+STATUS = -1
 ALIGNMENT = 16
 POSITION = DTYPES["u8"]  # One byte a step, so that a position's strides count elements.
 
@@ -26,6 +29,10 @@ class Slot(NamedTuple):
     role: Role
     dtype: str
     binding: int | None
+
+
+def _checks(options: Any) -> bool:
+    return isinstance(options, FusedOptions) and any(step[0] in FAULTS for step in options.steps)
 
 
 class Formula(NamedTuple):
@@ -52,6 +59,11 @@ class Formula(NamedTuple):
     def passes(self) -> tuple[tuple[int, ...], ...]:
         """Of a fused formula: the reducing steps that each sweep of a row works out."""
         return self.options.passes if self.is_fused else ()
+
+    @property
+    def checks(self) -> bool:
+        """Whether it looks for faults. The status is then a binding of its own, after those of the slots."""
+        return _checks(self.options)
 
     @property
     def chains(self) -> bool:
@@ -129,15 +141,21 @@ class Plan(NamedTuple):
     inputs: tuple[View, ...] = ()  # Filled in by `make_plan`.
     fallback: Any = None  # Options under which the same rule gives another plan, for a bundle that lacks this one's.
 
+    @property
+    def checks(self) -> bool:
+        return any(it.formula.checks for it in self.problems)
 
-def _with_bindings(operands: Sequence[Operand]) -> tuple[list[Operand], list[Binding], dict[int | None, int]]:
+
+def _with_bindings(
+    operands: Sequence[Operand], most: int
+) -> tuple[list[Operand], list[Binding], dict[int | None, int]]:
     """Give each array a binding. Inputs beyond the limit share one."""
     arrays = list(dict.fromkeys(operand.array for operand in operands if operand.array is not None))
-    surplus = len(arrays) - MAX_BINDINGS + 1 if len(arrays) > MAX_BINDINGS else 0
+    surplus = len(arrays) - most + 1 if len(arrays) > most else 0
     written = {operand.array for operand in operands if operand.role != "input"}
     shared = [array for array in reversed(arrays) if array not in written][:surplus]
     if len(shared) < surplus:
-        raise Unimplemented(f"a call writes at most {MAX_BINDINGS - 1} arrays, not {len(written - {None})}")
+        raise Unimplemented(f"a call writes at most {most - 1} arrays, not {len(written - {None})}")
     bindings = [Binding(array) for array in arrays if array not in shared]
     numbers = {binding.array: number for number, binding in enumerate(bindings)}
     moved, packed, end = list(operands), [], 0
@@ -170,7 +188,8 @@ def problem(
 
     Operands broadcast as in NumPy; a result has extent 1 along the reduced axes.
     """
-    operands, bindings, numbers = _with_bindings(operands)
+    status = [Binding(STATUS)] * _checks(options)
+    operands, bindings, numbers = _with_bindings(operands, MAX_BINDINGS - len(status))
     family, op = name.split(".")
     slots = (Slot(it.name, it.role, dtype_name(it.view.dtype), numbers.get(it.array)) for it in operands)
     types = tuple((scalar.name, scalar.dtype) for scalar in scalars)
@@ -179,7 +198,7 @@ def problem(
         shape,
         tuple(range(len(shape))) if reduced is None else reduced,
         tuple(operand.view.broadcast_to(shape) for operand in operands),
-        tuple(bindings),
+        (*bindings, *status),
         tuple(scalars),
         size_limit,
         light,

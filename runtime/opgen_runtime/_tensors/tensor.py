@@ -90,8 +90,8 @@ class Tensor:
         return self._values().item()
 
     def wait(self) -> "Tensor":
-        """Block until the device has done all the work queued so far."""
-        get_device(self._device).synchronize()
+        """Block until the device has done all the work queued so far, and raise what errors that work found."""
+        get_device(self._device).finish(self._memory)
         return self
 
     def transpose(self, *axes: int) -> "Tensor":

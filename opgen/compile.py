@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import NamedTuple
 
-from opgen_runtime._devices import Target
+from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
 from opgen_runtime._errors import CompileError, InvalidArgument
 from opgen_runtime._fork import no_fork
 
@@ -60,8 +60,9 @@ def target_flags(target: Target) -> tuple[str, ...]:
         # IREE rejects sm_90 and sm_100. The kernels use nothing newer, and the driver translates PTX for its chip.
         return ("--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80", "--iree-cuda-target-features=+ptx76")
     if target.kind == "rocm":
+        device = ("--iree-hal-target-device=hip", f"--iree-rocm-target={target.arch}")
         # LLVM's pairing of scalars into vectors crashes on gfx942 where one branch of a choice is negated.
-        return "--iree-hal-target-device=hip", f"--iree-rocm-target={target.arch}", "--iree-rocm-llvm-slp-vec=false"
+        return *(() if target.arch in UNNAMED_ROCM_CHIPS else device), "--iree-rocm-llvm-slp-vec=false"
     return "--iree-hal-target-device=vulkan", f"--iree-vulkan-target={_VULKAN_CHIPS[target.arch]}"
 
 

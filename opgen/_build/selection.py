@@ -286,10 +286,15 @@ class Selection:
         for target in targets:
             check_reach(call.problem.formula, call.geometry, target)
             kernel, spread, _ = self._source.choose(call.problem, call.geometry, [target])
-            witness = next(
-                (it for it in reversed(smaller) if not why_unusable(kernel, it.geometry, target)), smaller[0]
-            )
-            self._wanted(target, kernel, [witness.entry]).pins[problem_key(call.problem)] = spread
+            self._wanted_for(target, kernel, smaller).pins[problem_key(call.problem)] = spread
+            if kernel.schedule.cluster > 1:
+                plain = self._source.choose(call.problem, call.geometry, [target._replace(clusters_fit=False)])
+                self._wanted_for(target, plain.kernel, smaller)
+
+    def _wanted_for(self, target: Target, kernel: Kernel, calls: Sequence[Call]) -> Wanted:
+        """With the last of the calls that fits it as its witness."""
+        witness = next((it for it in reversed(calls) if not why_unusable(kernel, it.geometry, target)), calls[0])
+        return self._wanted(target, kernel, [witness.entry])
 
     def _add_open(self, calls: Sequence[Call], variants: Mapping[str, int]) -> None:
         self._add_specialised(calls, variants)

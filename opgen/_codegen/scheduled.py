@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from opgen_runtime._arrays import FLOAT8S
-from opgen_runtime._devices import Target
+from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
 from opgen_runtime._problems import WRITTEN, traits_of
 from opgen_runtime._schedule import Kernel, parameter_names, scalar_words, uses_table, word_count
 
@@ -81,6 +81,16 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
     return (GpuNest if target.is_gpu else CpuNest)(kernel, target, arithmetic, stage)
 
 
+def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
+    """The chip, and for CUDA the version of PTX, if the module must spell out its target."""
+    if target.arch in UNNAMED_ROCM_CHIPS:
+        return (target.arch,)
+    if kernel.schedule.cluster > 1:
+        return _CLUSTER_CHIP
+    stores_float8 = any(it.dtype in FLOAT8S and it.role in WRITTEN for it in kernel.formula.slots)
+    return float8_chip(target) if stores_float8 else None
+
+
 def scheduled_form(kernel: Kernel, target: Target) -> str:
     formula, schedule = kernel.formula, kernel.schedule
     # Another pass is cheap while the row is in registers, or in a CPU's cache.
@@ -101,13 +111,12 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         listing = Listing(target, parameters.resolve)
         listing.add(nest.builder.statements)
         dispatches.append(Dispatch(f"{formula.family}_{formula.op}_{stage}", listing.operations))
-    stores_float8 = any(it.dtype in FLOAT8S and it.role in WRITTEN for it in formula.slots)
     return render(
         "module.mlir.j2",
         target=target,
         device=_DEVICES[target.kind],
         schedule=schedule,
-        chip=_CLUSTER_CHIP if schedule.cluster > 1 else float8_chip(target) if stores_float8 else None,
+        chip=_unnamed_chip(kernel, target),
         groups_per_multiprocessor=groups_per_multiprocessor(kernel) if target.kind == "cuda" else None,
         dispatches=dispatches,
         bindings=bindings + [False] * (table is not None),

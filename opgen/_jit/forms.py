@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from opgen_runtime._devices import Device, Launcher, Target
+from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Device, Launcher, Target
 from opgen_runtime._errors import Unimplemented, check_choice
 from opgen_runtime._launch import Step
 from opgen_runtime._ops import Case, Operators
@@ -40,8 +40,8 @@ def _plain_form(statement: Statement, form: str, target: Target, launcher: str |
 def _plain_sources(plan: Plan, form: str, target: Target) -> list[tuple[Statement, Source]]:
     if form == "stablehlo" and target.kind == "vulkan":
         raise Unimplemented("the StableHLO form is not accurate on Vulkan, whose own exp and log it would use")
-    if target.arch == "subgroup16":
-        raise Unimplemented("IREE's own scheduling, which the linalg form gets, has no full target with 16 lanes")
+    if target.arch in ("subgroup16", *UNNAMED_ROCM_CHIPS):
+        raise Unimplemented(f"IREE's own scheduling, which the {form} form gets, has no full target for {target}")
     for problem in plan.problems:
         check_reach(problem.formula, geometry := geometry_of(problem), target)
         is_limited = target.arch == "llvmpipe" and traits_of(problem.formula).kind == "top_k"

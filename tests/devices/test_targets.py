@@ -2,13 +2,17 @@
 
 import numpy as np
 import pytest
+import tomli_w
 
 import opgen
+from opgen._jit.cache import cached_module
 from opgen._jit.compiler import Compiler, resolve_target
 from opgen._jit.forms import sources
 from opgen.compile import compile_module, target_flags
+from opgen_runtime._bundle import Archive, BundleSource
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices import targets as _targets
+from opgen_runtime._devices.executables import read_exports
 from opgen_runtime._devices.targets import cuda_targets, for_cuda_driver, host_targets, parse_target
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._schedule.geometry import geometry_of
@@ -46,8 +50,7 @@ def test_target_names(name, canonical, lanes):
         ("cuda:90", "as in cuda:sm_90"),
         ("cuda:sm_70", "too old"),
         ("rocm:gfx9999", "unknown AMD chip"),
-        ("rocm:gfx1030", "IREE compiles for gfx908, .* through Vulkan"),
-        ("rocm:gfx1102", "unknown AMD chip"),
+        ("rocm:gfx1031", "opgen compiles for gfx1030, .* through Vulkan"),
         ("vulkan:llvmpipe --other-flag", "unknown Vulkan chip"),
     ],
 )
@@ -66,6 +69,29 @@ def test_chips_that_iree_rejects_get_older_ptx():
     assert parse_target("cuda:sm_80") in cuda_targets(90) and parse_target("cuda:sm_90") not in cuda_targets(89)
     for name in ("cuda:sm_90", "cuda:sm_100"):
         assert "--iree-cuda-target=sm_80" in target_flags(parse_target(name))
+
+
+@pytest.mark.parametrize("chip", _targets.UNNAMED_ROCM_CHIPS)
+def test_amd_chips_that_iree_has_no_name_for_get_their_own_code(chip):
+    case, target = (
+        Case.from_entry({"op": "softmax", "shape": [64, 4096], "dtype": "bf16"}),
+        parse_target(f"rocm:{chip}"),
+    )
+    (export,) = read_exports(cached_module(*sources(case, "scheduled", target)))
+    assert f"-{chip}".encode() in export.image and b".wavefront_size\x20" in export.image
+    with pytest.raises(opgen.Unimplemented, match="no full target"):
+        sources(case, "linalg", target)
+
+
+def test_a_device_without_room_for_a_cluster_gets_other_kernels(tmp_path):
+    entry, whole = {"op": "softmax", "shape": [512, 131072]}, parse_target("cuda:sm_90")
+    (tmp_path / "ops.toml").write_text(tomli_w.dumps({"targets": [str(whole)], "kernel": [entry]}))
+    opgen.build(tmp_path / "ops.toml", tmp_path / "ops.opgen")
+    (problem,), part = Case.from_entry(entry).planned()[0].problems, whole._replace(clusters_fit=False)
+    for source in (Compiler(), BundleSource(Archive(tmp_path / "ops.opgen"))):
+        large, small = (source.choose(problem, geometry_of(problem), [it]) for it in (whole, part))
+        assert large.kernel.schedule.cluster > 1 and small.kernel.schedule.cluster == 1
+        assert b"cluster" not in read_exports(source.module(small.kernel, small.target))[0].image
 
 
 def test_a_bare_kind_means_this_machines_chip(device):

@@ -23,7 +23,9 @@ import psutil
 
 import opgen
 import opgen_runtime
+from opgen_runtime._devices import get_device, openmp_launcher
 from opgen_runtime._launch.engine import MAX_REMEMBERED_CALLS
+from opgen_runtime._ops import Case
 from opgen_runtime._schedule.cpu_rules import POOL_ELEMENTS
 
 COLUMNS = 515
@@ -178,6 +180,15 @@ def on_torchs_threads(device):
     assert pool_is_running()
     older = opgen_runtime.load(Path(__file__).parents[1] / "data" / "release1" / "ops.opgen")
     assert torch.equal(older.argmax(x.bfloat16()), x.bfloat16().argmax(1))
+
+
+def on_a_preloaded_runtime(linked):
+    cpu, x = get_device("cpu"), np.zeros((ROWS[-1], COLUMNS), np.float32)
+    (step,) = opgen._operators._steps(
+        Case.from_call("softmax", (x,), {}).planned()[0], cpu, openmp_launcher(cpu, linked, lambda: 2)
+    )
+    step.run(cpu, [x.ctypes.data] * 2, ())
+    assert np.allclose(x * COLUMNS, 1) and ctypes.c_int.in_dll(ctypes.CDLL(None), "regions").value == 1
 
 
 def beside_torchs_threads(device):

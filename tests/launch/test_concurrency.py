@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -85,6 +86,16 @@ def test_daemon_threads_leave_the_exit_status_alone(device):
 def test_torchs_tensors_are_worked_on_by_torchs_threads():
     pytest.importorskip("torch")
     run("on_torchs_threads")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
+def test_a_preloaded_openmp_runtime_is_the_one_that_is_used(tmp_path):
+    """Two stand-ins: the one that a library links to, which must never be called, and the preloaded one."""
+    bodies = {"linked": "__builtin_trap();", "preloaded": "regions++; work(job);"}
+    for name, body in bodies.items():
+        text = f"int regions; void GOMP_parallel(void (*work)(void *), void *job) {{ {body} }}"
+        subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / name], input=text.encode(), check=True)
+    run("on_a_preloaded_runtime", tmp_path / "linked", LD_PRELOAD=str(tmp_path / "preloaded"))
 
 
 def test_calls_beside_torchs_threads():

@@ -18,7 +18,7 @@ NEAREST_SHOWN = 3
 
 def usable_targets(archive: Archive, targets: Sequence[Target]) -> list[Target]:
     """Those of a device's targets that the bundle has, best first."""
-    if usable := [target for target in targets if target in archive.targets]:
+    if usable := [target for target in targets if target._replace(clusters_fit=True) in archive.targets]:
         return usable
     lacks = "".join(
         f"; {target} needs {', '.join(missing_cpu_features(target))}, which this processor lacks"

@@ -7,11 +7,12 @@ from .hal import runtime_version
 from .openmp import openmp_launcher
 from .registry import DEVICE_NAMES, canonical_name, get_device, list_devices
 from .stream_launcher import StreamLauncher
-from .targets import KINDS, Target, excluded, missing_cpu_features, parse_target
+from .targets import KINDS, UNNAMED_ROCM_CHIPS, Target, excluded, missing_cpu_features, parse_target
 
 __all__ = [
     "DEVICE_NAMES",
     "KINDS",
+    "UNNAMED_ROCM_CHIPS",
     "Command",
     "Copy",
     "Cpu",

@@ -233,16 +233,20 @@ class Gpu(Device):
             return self.allocate(nbytes)
         if self._kind == "vulkan" and size > VULKAN_MAX_BYTES:
             raise Unimplemented(f"Vulkan binds arrays of under 4 GiB, not of {nbytes:,} bytes")
-        with self._lock, self.streams.current():
+        with self._lock:
             if size + sum(kept * len(pool) for kept, pool in self._idle.items()) > IDLE_BYTES:
                 self.release_idle()
             try:
-                buffer = self.queue.allocate(size)
+                buffer = self._new_buffer(size)
             except DeviceError:
                 self.release_idle()
                 self._wait_for_frees()
-                buffer = self.queue.allocate(size)
+                buffer = self._new_buffer(size)
             return Allocation(buffer, self._idle.setdefault(size, collections.deque()))
+
+    def _new_buffer(self, size: int) -> hal.Buffer:
+        with self.streams.current():
+            return self.queue.allocate(size)
 
     def _wait_for_frees(self) -> None:
         """IREE's HIP driver frees on a thread of its own, some time after a buffer is dropped."""

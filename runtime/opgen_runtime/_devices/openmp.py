@@ -59,8 +59,10 @@ class OpenMpLauncher(Launcher):
 
 
 def openmp_launcher(cpu: Cpu, user: str, team_size: Callable[[], int]) -> Launcher:
-    """On the threads of the OpenMP runtime that the shared library `user` links to, if it links to one."""
+    """On the threads of the OpenMP runtime that the shared library `user` calls, if it links to one."""
     # GNU's interface, which Intel's and LLVM's runtimes have too.
-    parallel = getattr(ctypes.CDLL(user), "GOMP_parallel", None)
-    address = parallel and ctypes.cast(parallel, ctypes.c_void_p).value
-    return OpenMpLauncher(cpu, address, team_size) if address else cpu
+    if (linked := getattr(ctypes.CDLL(user), "GOMP_parallel", None)) is None:
+        return cpu
+    # As for the loader, the process's global symbols come first, and a preloaded runtime is among those.
+    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", linked)
+    return OpenMpLauncher(cpu, ctypes.cast(parallel, ctypes.c_void_p).value or 0, team_size)

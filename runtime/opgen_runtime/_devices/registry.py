@@ -67,6 +67,8 @@ def _open_gpu(kind: str, number: int) -> Gpu:
         capability = facts["gpu-compute-capability"]
         if not (targets := cuda_targets(int(capability.replace(".", "")))):
             raise DeviceError(f"its compute capability is {capability}, and opgen needs 8.0")
+        if isinstance(vendor, streams.Cuda) and targets[0].has_clusters and not vendor.fits_clusters():
+            targets = tuple(it._replace(clusters_fit=False) for it in targets)
         version = facts.get("driver-max-cuda-version")
         about, targets = f"CUDA {version or 'of unknown version'}", for_cuda_driver(targets, version)
         return Gpu(name, models[number], about, targets, driver.open(number), vendor)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import ctypes
+import struct
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
@@ -14,6 +15,12 @@ from .vendor_libraries import cuda_library, hip_library
 _CAPTURE_MODE_RELAXED = 2
 _STREAM_NON_BLOCKING = 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_MOST_SHARED_BYTES_OF_A_BLOCK = 97
+# A kernel that does nothing, in the largest cluster that schedules have.
+_CLUSTER = 8
+_CLUSTER_PTX = (
+    b".version 7.8\n.target sm_90\n.address_size 64\n.entry probe() .reqnctapercluster %d {ret;}\n" % _CLUSTER
+)
 
 
 class Streams:
@@ -145,9 +152,9 @@ class Cuda(Vendor):
 
     def __init__(self, number: int) -> None:
         super().__init__(cuda_library(), dict(self._NAMES))
-        device, self._context = c_int(), c_void_p()
-        self.call("cuDeviceGet", byref(device), number)
-        self.call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        self._device, self._context = c_int(), c_void_p()
+        self.call("cuDeviceGet", byref(self._device), number)
+        self.call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
         self.identity = self._context.value or 0
         self.launch = self._library.cuLaunchKernel
         # It only reads a thread's variable, which takes less time than letting other threads run.
@@ -171,6 +178,17 @@ class Cuda(Vendor):
         function = super().function(module, name, shared_bytes)
         self.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
         return function
+
+    def fits_clusters(self) -> bool:
+        """Whether a cluster runs even if each workgroup needs a whole multiprocessor. On a part of a GPU it may not."""
+        shared_bytes, count = c_int(), c_int()
+        with contextlib.suppress(DeviceError):
+            self.call("cuDeviceGetAttribute", byref(shared_bytes), _MOST_SHARED_BYTES_OF_A_BLOCK, self._device)
+            probe = self.function(self.load(_CLUSTER_PTX), b"probe", shared_bytes.value)
+            # CUlaunchConfig: the grid, the block, its memory, and no stream or attributes.
+            launch = struct.pack("7I2PI0P", _CLUSTER, 1, 1, 1024, 1, 1, shared_bytes.value, 0, 0, 0)
+            self.call("cuOccupancyMaxActiveClusters", byref(count), probe, launch)
+        return count.value > 0
 
 
 class Hip(Vendor):
@@ -201,6 +219,9 @@ def keeping_hip_device() -> Iterator[None]:
     has_one = not library.hipGetDevice(byref(before))
     try:
         yield
+    except DeviceError:
+        library.hipGetLastError()  # From ROCm 7 on it outlasts good calls, and torch would report it as its own.
+        raise
     finally:
         if has_one:
             library.hipSetDevice(before)

@@ -14,11 +14,15 @@ KINDS = ("cpu", "cuda", "rocm", "vulkan")
 
 
 class Target(NamedTuple):
-    """Chips that run the same modules. `lanes` is a GPU's subgroup size, or a CPU's f32 vector length."""
+    """Chips that run the same modules. `lanes` is a GPU's subgroup size, or a CPU's f32 vector length.
+
+    Only a device's own targets can lack `clusters_fit`. That limits the choice of kernels, and changes no module.
+    """
 
     kind: str
     arch: str
     lanes: int
+    clusters_fit: bool = True
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.arch}"
@@ -34,7 +38,7 @@ class Target(NamedTuple):
     @property
     def has_clusters(self) -> bool:
         """Whether workgroups can be made to run together and read each other's memory."""
-        return self.kind == "cuda" and int(self.arch.removeprefix("sm_")) >= 90
+        return self.kind == "cuda" and int(self.arch.removeprefix("sm_")) >= 90 and self.clusters_fit
 
     @property
     def max_threads(self) -> int:
@@ -71,9 +75,12 @@ _CPU_LEVELS = {
 _CUDA_CHIPS = {"a100": 80, "a10": 86, "l4": 89, "l40": 89, "h100": 90, "h200": 90, "b200": 100}
 _OLDEST_CUDA = 80
 _ROCM_CHIPS = {"mi210": "gfx90a", "mi250": "gfx90a", "mi300x": "gfx942", "mi325x": "gfx942", "mi355x": "gfx950"}
+# IREE has no names for these, so their modules spell the target out.
+UNNAMED_ROCM_CHIPS = ("gfx1030", "gfx1102", "gfx1152")
 _ROCM_LANES = {
     **dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), 64),
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201", "gfx1250"), 32),
+    **dict.fromkeys(UNNAMED_ROCM_CHIPS, 32),
 }
 # For any vendor's device that has the subgroup size; best first.
 PORTABLE_VULKAN = {"subgroup32": 32, "subgroup64": 64, "subgroup16": 16, "subgroup8": 8}
@@ -152,7 +159,8 @@ def _rocm(chip: str) -> Target:
     # No likely spelling is offered: a chip does not run the code of its neighbour in name.
     if (arch := _ROCM_CHIPS.get(chip, chip)) not in _ROCM_LANES:
         raise InvalidArgument(
-            f"unknown AMD chip {chip!r}; IREE compiles for {', '.join(_ROCM_LANES)}, and others may run through Vulkan"
+            f"unknown AMD chip {chip!r}; opgen compiles for {', '.join(sorted(_ROCM_LANES))}, "
+            "and others may run through Vulkan"
         )
     return Target("rocm", arch, _ROCM_LANES[arch])
 

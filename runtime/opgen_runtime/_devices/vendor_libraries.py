@@ -13,6 +13,7 @@ from pathlib import Path
 from .._errors import DeviceError
 
 _HIP_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")
+_MFD_CLOEXEC = 1
 
 
 def _first_of(names: Sequence[str]) -> ctypes.CDLL:
@@ -54,7 +55,9 @@ def cuda_library() -> ctypes.CDLL:
     if sys.platform == "win32":
         return _first_of(["nvcuda.dll"])
     library = _first_of(["libcuda.so.1"])
-    file = os.memfd_create("libcuda.so")  # Left open: the loader knows the alias by this path too.
+    # Not by way of `os`, which lacks it in conda's Pythons. Left open: the loader knows the alias by this path too.
+    if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"libcuda.so", _MFD_CLOEXEC)) < 0:
+        raise DeviceError(f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
     os.write(file, _alias("libcuda.so", library._name))
     ctypes.CDLL(f"/proc/self/fd/{file}")
     return library

@@ -257,6 +257,8 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     schedule = kernel.schedule
     if len(geometry.kept) > kernel.kept_rank or len(geometry.swept) > kernel.swept_rank:
         return "the call has more axes that cannot be merged"
+    if schedule.cluster > 1 and not target.has_clusters:
+        return "the device has no room for a cluster of workgroups"
     if schedule.mode == "split" and not kernel.formula.can_split:
         return "this formula's rows cannot be split"
     holds_tally = schedule.mode == "stream" or (schedule.mode == "resident" and target.is_gpu)

@@ -21,10 +21,11 @@
 #define TRIVIAL(cuda, hip) API(cuda, hip)() { return 0; }
 #define MAKES_HANDLE(cuda, hip) API(cuda, hip)(void **made) { *made = malloc(1); return 0; }
 
-enum { OUT_OF_MEMORY = 2, INVALID_HANDLE = 400, CAPTURE_UNSUPPORTED = 900, RELAXED = 2 };
+enum { OUT_OF_MEMORY = 2, INVALID_HANDLE = 400, CAPTURE_UNSUPPORTED = 900, INVALID_CLUSTER_SIZE = 912, RELAXED = 2 };
 
 /* Set by the tests. */
 int mock_launch_status, mock_last_error, mock_pointers, mock_words, mock_free_microseconds;
+int mock_capability = 80, mock_active_clusters;
 size_t mock_capacity = SIZE_MAX, mock_used;
 void *mock_capturing;
 char mock_log[1 << 20];
@@ -63,7 +64,7 @@ API(cuDeviceGetAttribute, hipDeviceGetAttribute)(int *value, int attribute) {
 #ifdef HIP
   *value = 65536;
 #else
-  *value = attribute == 75 ? 8 : attribute == 76 ? 0 : 65536; /* The compute capability is 8.0. */
+  *value = attribute == 75 ? mock_capability / 10 : attribute == 76 ? mock_capability % 10 : 65536;
 #endif
   return 0;
 }
@@ -180,6 +181,7 @@ UNUSED(StreamWaitEvent)
 #else
 int cuGetErrorName(int status, const char **name) { *name = status == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_MOCK"; return 0; }
 int cuGetErrorString(int status, const char **text) { *text = "the mock's reason"; return 0; }
+int cuOccupancyMaxActiveClusters(int *count) { *count = mock_active_clusters; return *count < 0 ? INVALID_CLUSTER_SIZE : 0; }
 int cuDriverGetVersion(int *version) { *version = 12000; return 0; }
 int cuModuleLoadDataEx(intptr_t *module, const char *image) { return cuModuleLoadData(module, image); }
 int cuMemcpyAsync(void *to, void *from, size_t bytes, void *stream) { return copy("copy", to, from, bytes, stream); }

@@ -19,13 +19,14 @@ import pytest
 import opgen
 import opgen_runtime
 from opgen_runtime._arrays import bytes_at, frozen, strided_array
-from opgen_runtime._devices import get_device, stream_launcher
+from opgen_runtime._devices import get_device, registry, stream_launcher
 from opgen_runtime._devices.executables import read_exports
 from opgen_runtime._tensors import OpenLibrary, foreign
 
 KIND = os.environ["MOCK_KIND"]
 DEVICE, STREAM = f"{KIND}:1", 7 << 40
 MOCK = ctypes.CDLL(os.environ["MOCK_LIBRARY"])
+vars(os).pop("memfd_create", None)  # As in conda's Pythons.
 
 
 def variable(name, kind=ctypes.c_int):
@@ -288,8 +289,10 @@ def test_the_retry_after_running_out_of_memory_waits_for_slow_frees():
     used = variable("used", ctypes.c_size_t).value
     with setting("capacity", used + 2**20, ctypes.c_size_t), setting("free_microseconds", 100_000):
         opgen.empty((2**19,), device=DEVICE)
+        assert KIND == "cuda" or variable("last_error").value == 0
         with pytest.raises(opgen.DeviceError, match="cannot allocate"):
             opgen.empty((2**24,), device=DEVICE)
+    assert KIND == "cuda" or variable("last_error").value == 0
 
 
 if KIND == "cuda":
@@ -297,3 +300,9 @@ if KIND == "cuda":
     def test_a_bundle_of_format_1_runs_on_the_stream():
         opgen_runtime.load(Path(__file__).parents[2] / "data" / "format1.opgen", DEVICE).softmax(array(21, 40))
         assert [it.stream for it in launches()] == [STREAM]
+
+    @pytest.mark.parametrize("count", [-1, 0, 16], ids=["refused", "none", "some"])
+    def test_the_driver_says_whether_a_cluster_fits(count):
+        with setting("capability", 90), setting("active_clusters", count):
+            kept.append(gpu := registry._open_gpu("cuda", 1))
+        assert [it.has_clusters for it in gpu.targets if it.arch == "sm_90"] == [count > 0]

@@ -22,6 +22,7 @@ from .._lower import (
     call,
     combine,
     constant,
+    elementwise,
     identity,
     minimum,
     narrow,
@@ -191,10 +192,9 @@ class Nest(abc.ABC):
         for loop in reversed(loops[1:]):
             extent = fastest if fastest is not None and loop == loops[-1] else self.extent(loop)
             if loop in inverted_loops(self.kernel) and extent.op != "constant":
-                inverse, shift = (
-                    self.parameter(f"{part}_{loop_name(loop)}").to("u64") for part in ("inverse", "shift")
-                )
-                quotient = (number.to("u64") * inverse >> shift).to(self.index_type)
+                inverse, shift = (self.parameter(f"{part}_{loop_name(loop)}") for part in ("inverse", "shift"))
+                # Without 64-bit integers, which a Vulkan device may lack. The shift is at least 31.
+                quotient = elementwise("high_product", (number * 2, inverse), self.index_type) >> shift - 31
             else:
                 quotient = number // extent
             at[loop], number = number - quotient * extent, quotient
@@ -362,9 +362,8 @@ class Nest(abc.ABC):
         start = [self.running(it) for it in reducer.start(reducer.lift(this.terms), self.target)]
         if self.in_registers:
             items = self.resident_items()
-            if not reducer.prefers_steps:
+            if not reducer.prefers_steps or self.schedule.ragged:  # Steps must meet positions in order.
                 return self._fold_team(this, self._states(this, items, known), [item.valid for item in items])
-            assert not self.schedule.ragged, "steps must meet positions in order"
             states = [reducer.finish(turn(items, start))]
         elif self.stage == "finish" and reducer.needs_order and self.schedule.ragged:
             # A line's ends are summed up apart from its middle, so the partial results are not in order.

@@ -234,6 +234,8 @@ class Together(Reducer):
     def __init__(self, parts: Sequence[tuple[Reducer, Sequence[Value]]]) -> None:
         self.reducers = [reducer for reducer, _ in parts]
         self.needs_order = any(reducer.needs_order for reducer in self.reducers)
+        self.is_idempotent = all(reducer.is_idempotent for reducer in self.reducers)
+        self.prefers_steps = all(reducer.prefers_steps for reducer in self.reducers)
         self._terms = _spans([len(terms) for _, terms in parts])
         self.fields = _spans([len(reducer.lift(terms)) for reducer, terms in parts])
         self._running: list[slice] = []
@@ -339,3 +341,35 @@ class Extreme(Reducer):
 
     def finish(self, running: State) -> State:
         return running[:2]
+
+
+class LocatedExtreme(Extreme):
+    """The value is the row's `maximum` or `minimum`, which among zeros need not be the one at the position.
+
+    It is for where one instruction gives that, and gives the same bits for every NaN.
+    """
+
+    def __init__(self, largest: bool) -> None:
+        super().__init__(largest, subnormals=False)
+        self._keeping_nan: Kind = "greatest" if largest else "least"
+
+    def fold(self, states: Sequence[State], over: Over) -> State:
+        (best,) = over(self._keeping_nan, [value for value, _ in states])
+        places = [select(self._is_same(value, best), position, -1) for value, position in states]
+        return [best, *over("min", places)]
+
+    @staticmethod
+    def _is_same(a: Value, b: Value) -> Value:
+        """Adding 0 makes both zeros one, and all NaNs."""
+        return (a + 0.0).reinterpret("u32").eq((b + 0.0).reinterpret("u32"))
+
+    def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
+        best, place = running
+        for state, mask in zip(states, masks):
+            for value, position in zip(*map(unpack, state)) if best.lanes == 1 else [state]:
+                held, best = (
+                    best,
+                    combine(self._keeping_nan, [best, value if mask is None else select(mask, value, best)]),
+                )
+                place = select(self._is_same(best, held), place, position)
+        return [best, place]

@@ -9,7 +9,7 @@ from opgen_runtime._arrays import DTYPES
 from ..arithmetic import Arithmetic, leaves
 from ..maths.extremes import has_nan_extremes
 from ..maths.strict import after
-from ..reducers import ExpSum, Extreme, Moments, Plain, Reducer, State, Together
+from ..reducers import ExpSum, Extreme, LocatedExtreme, Moments, Plain, Reducer, State, Together
 from ..values import Value, constant, select
 from . import steps as lowered
 
@@ -51,12 +51,33 @@ class _Steps:
         return self.values[number]
 
 
+def _located_extremes(arithmetic: Arithmetic, steps: _Steps, numbers: Sequence[int]) -> dict[int, int]:
+    """For each argmax or argmin of a pass, the max or min that it can work out on its way at no cost."""
+    written = arithmetic.options.steps
+    extremes = {(f"arg{written[it][0]}", written[it][2]): it for it in numbers}
+    pairs = ((it, extremes.get((written[it][0], written[it][2]))) for it in numbers)
+    return {
+        it: extreme
+        for it, extreme in pairs
+        if extreme is not None and has_nan_extremes(arithmetic.target, steps[written[it][2]])
+    }
+
+
+def _locating(arithmetic: Arithmetic, steps: _Steps, number: int, extreme: int | None) -> _Part:
+    op, _, term, at = arithmetic.options.steps[number]
+    # Widening has made f16's subnormals normal.
+    subnormals = arithmetic.options.steps[term][:2] != ("input", "f16")
+
+    def values(state: State) -> dict[int, Value]:
+        return {number: state[1].to("s64")} | ({} if extreme is None else {extreme: state[0]})
+
+    reducer = Extreme(op == "argmax", subnormals) if extreme is None else LocatedExtreme(op == "argmax")
+    return _Part(reducer, [steps[term], steps[at].to(arithmetic.index_type)], values)
+
+
 def _alone(arithmetic: Arithmetic, steps: _Steps, number: int, is_followed: bool) -> _Part:
-    op, _, *args = arithmetic.options.steps[number]
-    term = steps[args[0]]
-    if op in ("argmax", "argmin"):
-        at = steps[args[1]].to(arithmetic.index_type)
-        return _Part(Extreme(op == "argmax"), [term, at], lambda state: {number: state[1].to("s64")})
+    op, _, argument = arithmetic.options.steps[number]
+    term = steps[argument]
     # Where a maximum only keeps exp in range, the order of subnormals does not matter.
     if op in ("max", "min") and (has_nan_extremes(arithmetic.target, term) or (is_followed and arithmetic.target)):
         return _Part(Plain("greatest" if op == "max" else "least"), [term], lambda state: {number: state[0]})
@@ -87,13 +108,17 @@ def _reduce(arithmetic: Arithmetic, steps: _Steps, parts: Sequence[_Part]) -> No
 
 def _run_pass(arithmetic: Arithmetic, steps: _Steps, numbers: Sequence[int]) -> None:
     followers = {it: (kind, leader) for it, kind, leader in arithmetic.options.followers if it in numbers}
-    parts = []
-    for number in (it for it in numbers if it not in followers):
+    leaders = {leader for _, leader in followers.values()}
+    extremes, parts = _located_extremes(arithmetic, steps, [it for it in numbers if it not in leaders]), []
+    for number in (it for it in numbers if it not in followers and it not in extremes.values()):
         own = {it: kind for it, (kind, leader) in followers.items() if leader == number}
-        term = steps[arithmetic.options.steps[number][2]]
-        parts.append(
-            _online(term, number, own) if own and arithmetic.online else _alone(arithmetic, steps, number, bool(own))
-        )
+        op, _, term, *_ = arithmetic.options.steps[number]
+        if op in ("argmax", "argmin"):
+            parts.append(_locating(arithmetic, steps, number, extremes.get(number)))
+        elif own and arithmetic.online:
+            parts.append(_online(steps[term], number, own))
+        else:
+            parts.append(_alone(arithmetic, steps, number, bool(own)))
     _reduce(arithmetic, steps, parts)
     if followers and not arithmetic.online:
         _reduce(arithmetic, steps, [_alone(arithmetic, steps, number, False) for number in followers])

@@ -5,8 +5,9 @@ import math
 from opgen_runtime._devices import Target
 
 from ..elements import ptx
-from ..values import Value, call, constant, is_nan, select
+from ..values import Value, call, constant, is_nan, minimum, select
 from .basics import Format, clamp, hardware, has_sign, magnitude_bits, normalized_bits, polynomial, power_of_two, scale
+from .extremes import has_nan_extremes
 
 __all__ = [
     "exp",
@@ -183,5 +184,10 @@ def softplus(target: Target | None, x: Value) -> Value:
 
 
 def logaddexp(target: Target | None, a: Value, b: Value) -> Value:
-    # Equal infinities have no difference. The hardware's exp would add to the error of rounding it.
-    return select(a > b, a, b) + call("log1p_near_zero", _exp_from_parts(select(a.eq(b), 0, -abs(a - b))))
+    """Rounding the difference, and then its product with log2(e), adds under `|a - b|` epsilons to the logarithm."""
+    # Equal infinities have no difference. `minimum` drops that NaN, and any other is kept by the larger operand.
+    if has_nan_extremes(target, a):
+        top, gap = call("greatest", a, b), minimum(-abs(a - b), 0)
+    else:
+        top, gap = select(a > b, a, b), select(a.eq(b), 0, -abs(a - b))
+    return top + call("log1p_near_zero", call("exp_nonpositive", gap))

@@ -21,7 +21,7 @@ def _ratio(a: int, b: int) -> float:
 
 def likeness(kernel: Kernel, wanted: Kernel) -> float:
     """A rough share of the wanted kernel's speed. Whatever a kernel leaves general costs some."""
-    if kernel == wanted:
+    if kernel._replace(inverts=wanted.inverts) == wanted:
         return 1.0
     have, want = kernel.schedule, wanted.schedule
     gathers = sum(a.lanes == "strided" != b.lanes for a, b in zip(kernel.accesses, wanted.accesses))

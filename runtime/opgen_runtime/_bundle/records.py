@@ -112,5 +112,7 @@ def read_kernel(record: dict[str, Any], formula: Formula) -> Stored:
     fields = _frozen(record)
     module, witnesses, pins = fields.pop("module"), fields.pop("witnesses"), fields.pop("pins")
     schedule, accesses = Schedule(**fields["schedule"]), tuple(Access(**access) for access in fields["accesses"])
+    # Formats 1 and 2 leave this out, and it then follows from the rest.
+    fields.setdefault("inverts", formula.is_fused and schedule.threads > 1 and not fields["wide"])
     kernel = Kernel(**fields | {"formula": formula, "schedule": schedule, "accesses": accesses})
     return Stored(kernel, module, witnesses, {key: Spread(**spread) for key, spread in pins.items()})

@@ -74,7 +74,10 @@ class Access(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One module. Extents, strides and offsets stay run-time values; `wide` gives them 64 bits."""
+    """One module. Extents, strides and offsets stay run-time values; `wide` gives them 64 bits.
+
+    One that `inverts` divides by extents with a multiplication and a shift, for which it takes more parameters.
+    """
 
     formula: Formula
     schedule: Schedule
@@ -82,6 +85,7 @@ class Kernel(NamedTuple):
     swept_rank: int
     accesses: tuple[Access, ...]
     wide: bool
+    inverts: bool = False
 
     @property
     def chunked(self) -> bool:
@@ -292,6 +296,12 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     return None
 
 
+def _inverting(kernel: Kernel, target: Target) -> Kernel:
+    """That takes a GPU a tenth of a division's instructions. To find a thread's column, it takes too many registers."""
+    pays = target.is_gpu and (kernel.swept_rank > 1 or not kernel.schedule.column)
+    return kernel._replace(inverts=pays and not kernel.wide and traits_of(kernel.formula).kind == "nest")
+
+
 def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Kernel:
     """The kernel that makes the most of this geometry under the schedule."""
     operands = range(len(formula.slots))
@@ -325,7 +335,8 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
     # One more loop is nearly free across columns, and spares a second set of kernels.
     kept_rank = max(len(geometry.kept), 2 if schedule.column else 1)
     wide = geometry.reach > NARROW_REACH
-    return Kernel(formula, schedule, kept_rank, len(geometry.swept), tuple(map(access, operands)), wide)
+    accesses = tuple(map(access, operands))
+    return _inverting(Kernel(formula, schedule, kept_rank, len(geometry.swept), accesses, wide), target)
 
 
 def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
@@ -341,4 +352,4 @@ def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: i
     schedule = Schedule(mode, False, threads, width, 2 if target.is_gpu else 1)
     if traits_of(formula).kind == "top_k":
         schedule = schedule._replace(width=width if swept_rank == 1 else 1, unroll=MAX_K // threads)
-    return Kernel(formula, schedule, kept_rank, swept_rank, accesses, wide=target.kind != "vulkan")
+    return _inverting(Kernel(formula, schedule, kept_rank, swept_rank, accesses, target.kind != "vulkan"), target)

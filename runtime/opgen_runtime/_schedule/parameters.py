@@ -57,8 +57,8 @@ def loop_name(loop: int) -> str:
 
 
 def inverted_loops(kernel: Kernel) -> list[int]:
-    """The loops by whose extents a GPU divides with a multiplication and a shift, in a tenth of the instructions."""
-    if kernel.formula.family != "fused" or kernel.schedule.threads == 1 or kernel.wide:
+    """The loops by whose extents the kernel divides with a multiplication and a shift."""
+    if not kernel.inverts:
         return []
     return [loop for loop in kernel.loop_numbers() if loop not in (kernel.kept_rank, -kernel.swept_rank)]
 

@@ -11,8 +11,8 @@ from onednn import OneDnn
 from peers import numpy_peer, torch_dtype, torch_peer
 
 import opgen
-from opgen_runtime._arrays.views import ceil_div
 from opgen_runtime._devices import get_device
+from opgen_runtime._extents import ceil_div
 from opgen_runtime._ops.cases import Case, map_leaves
 from opgen_runtime._ops.operators import Operators
 from opgen_runtime._verify.timing import floor_bytes, timing_arguments

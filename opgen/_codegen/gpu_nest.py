@@ -5,8 +5,8 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from opgen_runtime._arrays import ceil_div
 from opgen_runtime._devices import Target
+from opgen_runtime._extents import ceil_div
 from opgen_runtime._schedule import Kernel
 
 from .._lower import (

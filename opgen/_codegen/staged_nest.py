@@ -2,7 +2,7 @@
 
 import functools
 
-from opgen_runtime._arrays import ceil_div
+from opgen_runtime._extents import ceil_div
 from opgen_runtime._schedule import STAGED_UNROLLS
 
 from .._lower import Value, bits_type, maximum, minimum, narrow, select, widen

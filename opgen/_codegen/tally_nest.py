@@ -1,6 +1,6 @@
 """Sums down the columns on a GPU, beside a row's own reductions: each team takes a band of rows, one after another."""
 
-from opgen_runtime._arrays import ceil_div
+from opgen_runtime._extents import ceil_div
 
 from .._lower import Value, accumulated, constant, minimum, pack
 from .gpu_memory import read_global

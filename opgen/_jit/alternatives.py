@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from opgen_runtime._arrays import ceil_div
 from opgen_runtime._devices import Target
+from opgen_runtime._extents import ceil_div
 from opgen_runtime._launch import Choice
 from opgen_runtime._problems import Formula, traits_of
 from opgen_runtime._schedule import (

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opgen_runtime._arrays import DTYPES, Shape, View, ceil_div, dense
+from opgen_runtime._arrays import DTYPES, Shape, View, dense
+from opgen_runtime._extents import ceil_div
 from opgen_runtime._problems import Problem, traits_of
 
 from ..._lower import Arithmetic, Kind, Value, combine, constant, substitute

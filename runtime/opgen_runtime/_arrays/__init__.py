@@ -26,7 +26,7 @@ from .host import (
     with_huge_pages,
 )
 from .layouts import LETTERS, Descriptor, make_view, parse_tag, tag_of, whole_numbers
-from .views import Shape, View, ceil_div, dense, power_of_two, round_up, shape_text, view_of
+from .views import Shape, View, dense, shape_text, view_of
 
 __all__ = [
     "CACHE_LINE",
@@ -45,7 +45,6 @@ __all__ = [
     "bits_dtype",
     "bytes_at",
     "can_share",
-    "ceil_div",
     "check_dtype",
     "computing_dtype",
     "dense",
@@ -62,9 +61,7 @@ __all__ = [
     "never_free",
     "parse_dtype",
     "parse_tag",
-    "power_of_two",
     "read_capsule",
-    "round_up",
     "shape_text",
     "strided_array",
     "tag_of",

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .views import View, round_up
+from .._extents import round_up
+from .views import View
 
 LARGE_BYTES = 1 << 20
 # From this size on, glibc's malloc gives new pages every time.

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._extents import ceil_div, example, is_plural, magnitude
+
 Shape = tuple[int, ...]
 Blocks = tuple[tuple[int, int], ...]
 
@@ -51,9 +53,12 @@ class View(NamedTuple):
         if 0 in self.shape:
             return self.offset, self.offset
         plain = self.unblocked() if self.blocks else self
-        reaches = [(extent - 1) * stride for extent, stride in zip(plain.shape, plain.strides)]
-        low = sum(reach for reach in reaches if reach < 0)
-        high = sum(reach for reach in reaches if reach > 0)
+        low = high = 0
+        for extent, stride in zip(plain.shape, plain.strides):
+            if example(stride) < 0:  # No extent changes a stride's sign.
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
         return self.offset + low, self.offset + high + self.dtype.itemsize
 
     @property
@@ -71,10 +76,10 @@ class View(NamedTuple):
         telling = [
             axis
             for axis, extent in enumerate(self.shape)
-            if self.strides[axis] and (extent > 1 or self.block(axis) > 1)
+            if self.strides[axis] and (is_plural(extent) or self.block(axis) > 1)
         ]
         # Of two equal strides, that of an axis with a single block is the inner one.
-        ranked = iter(sorted(telling, key=lambda axis: (-abs(self.strides[axis]), self.digits(axis)[0][0] == 1)))
+        ranked = iter(sorted(telling, key=lambda axis: (-magnitude(self.strides[axis]), self.digits(axis)[0][0] == 1)))
         return tuple(next(ranked) if axis in telling else axis for axis in range(len(self.shape)))
 
     def like(self, dtype: np.dtype | None = None, shape: Shape | None = None) -> "View":
@@ -105,7 +110,7 @@ class View(NamedTuple):
 
     def placement(self) -> tuple[Shape, Blocks]:
         """What two views of one shape share if their layouts are equal, whatever their types."""
-        telling = [extent > 1 or self.block(axis) > 1 for axis, extent in enumerate(self.shape)]
+        telling = [is_plural(extent) or self.block(axis) > 1 for axis, extent in enumerate(self.shape)]
         strides = (stride // self.dtype.itemsize for stride in self.strides)
         return tuple(stride * tells for stride, tells in zip(strides, telling)), self.blocks
 
@@ -137,18 +142,6 @@ def _from_digits(digits: Sequence[tuple[int, int]], dtype: np.dtype, offset: int
     return View(tuple(size for size, _ in digits), dtype, tuple(stride for _, stride in digits), (), offset)
 
 
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def power_of_two(at_least: float) -> int:
-    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step
-
-
 def dense(shape: Shape, dtype: np.dtype, order: Shape | None = None, blocks: Blocks = ()) -> View:
     """A view without gaps; row-major unless `order` lists the axes from the slowest to the fastest."""
     view = View(shape, dtype, (), blocks)
@@ -156,7 +149,7 @@ def dense(shape: Shape, dtype: np.dtype, order: Shape | None = None, blocks: Blo
     stride = dtype.itemsize * math.prod(size for _, size in blocks)
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = stride
-        stride *= max(1, ceil_div(shape[axis], view.block(axis)))
+        stride *= ceil_div(shape[axis], view.block(axis)) or 1
     return view._replace(strides=tuple(strides))
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .._arrays import round_up, shape_text, strided_array
+from .._arrays import shape_text, strided_array
 from .._bundle import Archive, Stored, formula_text, numbered_kernels
 from .._devices import Target
 from .._errors import InvalidArgument
+from .._extents import round_up
 from .._files import STANDARD_STREAM, replacing
 from .._launch import Step
 from .._ops import Case

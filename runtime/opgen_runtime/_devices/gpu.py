@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from .._arrays import host_bytes, round_up
+from .._arrays import host_bytes
 from .._errors import DeviceError, Unimplemented
+from .._extents import round_up
 from .._faults import STATUS_BYTES
 from . import hal
 from .base import Device, Memory, Run, Runner

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import host_bytes, round_up
+from .._arrays import host_bytes
 from .._errors import DeviceError
+from .._extents import round_up
 from .._faults import TRAPPING_STATUS
 from .base import Launcher, Memory, Run, Runner
 from .constants import Constants

@@ -8,11 +8,15 @@ import numpy as np
 
 from .._arrays import Shape, shape_text
 from .._errors import InvalidArgument
+from .._extents import Extent, pinned, settled
 from .nodes import Node, common_shape
+from .open_numbers import untyped
 from .shapes import broadcast
 
 
 def integer(what: str, value: Any) -> int:
+    if type(whole := untyped(value)) is Extent:
+        return settled(whole)
     try:
         return operator.index(value)
     except TypeError:
@@ -27,14 +31,14 @@ def integers(what: str, value: Any) -> Shape:
 
 def shape_of(value: Any) -> Shape:
     shape = integers("an extent", value)
-    if min(shape, default=0) < 0:
+    if any(extent < 0 for extent in shape):
         raise InvalidArgument(f"the shape {shape} has a negative extent")
     return shape
 
 
 def axis_of(axis: Any, rank: int) -> int:
     """Counted from the front."""
-    axis = integer("axis", axis)
+    axis = pinned(integer("axis", axis))
     if not -rank <= axis < rank:
         raise InvalidArgument(f"axis {axis} is out of range for an array of rank {rank}")
     return axis % rank

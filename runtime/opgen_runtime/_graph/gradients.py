@@ -95,8 +95,9 @@ class _Rules:
         if it.op == "sum":
             return g
         if it.op == "mean":
-            count = max(math.prod(x.shape[axis] for axis in axes) - correction, 0)
-            return g / self._trace.run_time_number(count, g.dtype) if count else _times(g, np.full_like(g, np.inf))
+            count = math.prod(x.shape[axis] for axis in axes)
+            count = max(count - correction, 0) if correction else count
+            return g / self._trace.run_time_number(count, g.dtype) if count > 0 else _times(g, np.full_like(g, np.inf))
         if it.op == "prod":
             zeros, others = over("sum", (x == 0).astype(np.int32)), over("prod", np.where(x == 0, 1, x))
             return _times(g, np.where(zeros == 0, others / x, np.where((zeros == 1) & (x == 0), others, 0)))
@@ -111,7 +112,7 @@ class _Rules:
     def _scatter(self, g: Node, indices: Node, x: Node, axis: int) -> Node:
         """Each position sums the cotangents of the indices that name it, in a fixed order."""
         extent, wrap = x.shape[axis], self._trace.wrap
-        count = g.size * extent // max(x.size, 1)
+        count = g.size * extent // (x.size or 1)
         if count > _FEW_INDICES and g.size * extent > _MAX_COMPARISONS:
             raise Unimplemented(
                 f"the gradient of gathering {count:,} of {extent:,} entries, as from an embedding table, is not "

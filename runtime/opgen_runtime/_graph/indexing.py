@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import Shape, dtype_name, shape_text
 from .._errors import InvalidArgument
+from .._extents import Indices, count_of, is_symbolic, part_of, span
 from . import shapes
 from .arguments import axis_of, integer, spread
 from .nodes import Node, common_shape
@@ -35,6 +36,10 @@ def _is_mask(part: Any) -> bool:
     return isinstance(part, bool) or (np.asarray(part) if isinstance(part, list) else part).dtype == BOOL
 
 
+def _whole_ends(part: slice) -> slice:
+    return slice(*(it if it is None else integer("a slice's end", it) for it in (part.start, part.stop, part.step)))
+
+
 def _read_key(shape: Shape, key: Any) -> _Key:
     parts = list(key) if isinstance(key, tuple) else [key]
     if any(_is_mask(it) for it in parts if isinstance(it, bool | list | np.ndarray | np.generic)):
@@ -45,24 +50,24 @@ def _read_key(shape: Shape, key: Any) -> _Key:
     if missing < 0 or len(dots) > 1:
         raise InvalidArgument(f"the index has too many entries for the shape {shape_text(shape)}")
     parts[dots[0] : dots[0] + 1] = [slice(None)] * missing
-    ranges: list[range] = []
+    ranges: list[Indices] = []
     extents: list[int] = []
     arrays = {}
     for part in parts:
         if part is None:
             extents.append(1)
             continue
-        indices = range(shape[len(ranges)])
+        indices = span(shape[len(ranges)])
         if _is_array(part):
             arrays[len(extents)], part = part, slice(None)
         try:
-            chosen = indices[part if isinstance(part, slice) else integer("an index", part)]
+            chosen = part_of(indices, _whole_ends(part) if isinstance(part, slice) else integer("an index", part))
         except InvalidArgument:
             raise
         except (IndexError, TypeError, ValueError) as error:
-            raise InvalidArgument(f"{part} is no index for an axis of extent {len(indices)}: {error}") from None
-        ranges.append(chosen if isinstance(chosen, range) else range(chosen, chosen + 1))
-        extents += [len(chosen)] if isinstance(chosen, range) else []
+            raise InvalidArgument(f"{part} is no index for an axis of extent {count_of(indices)}: {error}") from None
+        ranges.append(chosen if isinstance(part, slice) else span(chosen, chosen + 1))
+        extents += [count_of(chosen)] if isinstance(part, slice) else []
     return _Key(tuple(ranges), tuple(extents), arrays, bool(picks) and picks[-1] - picks[0] >= len(picks))
 
 
@@ -76,6 +81,12 @@ def _indices(trace: Trace, value: Any) -> Node:
 
 def _counts_along(array: Any, extent: int, shape: Shape) -> int | None:
     """The axis of `shape` that a real array numbers from end to end, as `np.arange(n)` does."""
+    if isinstance(array, StandIn):  # One of open length.
+        whole = array.node.args[0] if array.node.op == "reshape" else array.node
+        if not (is_symbolic(extent) and whole is shapes.iota(extent) and extent in array.node.shape):
+            return None
+        axis = len(shape) - len(array.node.shape) + array.node.shape.index(extent)
+        return axis if shape[axis] == extent else None
     if not issubclass(type(array), np.ndarray | range) or np.size(array) != extent or extent not in np.shape(array):
         return None
     axis = len(shape) - np.ndim(array) + np.shape(array).index(extent)
@@ -125,7 +136,7 @@ def items(x: Any, key: Any) -> Any:
         return shapes.reshape(shapes.sliced(base, ranges), shape)
 
     def put(old: Node, new: Node) -> Node:
-        return shapes.updated(old, ranges, shapes.reshape(new, tuple(map(len, ranges))))
+        return shapes.updated(old, ranges, shapes.reshape(new, tuple(map(count_of, ranges))))
 
     if arrays:
         return x.trace.wrap(_indexed(x.trace, get(x.node), arrays, is_apart))
@@ -154,7 +165,7 @@ def assign_items(x: Any, key: Any, value: Any) -> None:
             raise unsupported("writing at an array of indices")
         if len(new.shape) > len(shape) and math.prod(new.shape[: -len(shape) or None]) == 1:
             new = shapes.reshape(new, new.shape[len(new.shape) - len(shape) :])
-        x.node = shapes.updated(x.node, ranges, shapes.reshape(spread(new, shape), tuple(map(len, ranges))))
+        x.node = shapes.updated(x.node, ranges, shapes.reshape(spread(new, shape), tuple(map(count_of, ranges))))
 
 
 def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:

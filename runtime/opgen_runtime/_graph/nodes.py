@@ -1,6 +1,7 @@
 """The Graph: typed, shaped nodes, and the plain tuples that name an expression in a formula."""
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 from .._arrays import DTYPES, Shape, computing_dtype, dtype_name, is_float, shape_text
 from .._errors import InvalidArgument, Unimplemented
+from .._extents import retrace_if_equal
 
 MAX_OPERATIONS = 1000
 MAX_FUSED_OPERATIONS = 20_000
@@ -56,10 +58,16 @@ def too_long() -> Unimplemented:
 
 def common_shape(shapes: Iterable[Shape]) -> Shape:
     distinct = [shape for shape in dict.fromkeys(shapes) if shape]
-    try:
-        return np.broadcast_shapes(*distinct) if len(distinct) > 1 else distinct[0] if distinct else ()
-    except ValueError:
-        raise InvalidArgument(f"the shapes {', '.join(map(shape_text, distinct))} do not broadcast together") from None
+    if len(distinct) <= 1:
+        return distinct[0] if distinct else ()
+    common = []
+    for extents in itertools.zip_longest(*map(reversed, distinct), fillvalue=1):
+        first, *others = dict.fromkeys(it for it in extents if it != 1) or (1,)
+        if others:
+            retrace_if_equal(*((first, it) for it in others), *((it, 1) for it in (first, *others)))
+            raise InvalidArgument(f"the shapes {', '.join(map(shape_text, distinct))} do not broadcast together")
+        common.append(first)
+    return tuple(reversed(common))
 
 
 _nodes: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from .._arrays import Shape, shape_text
 from .._errors import InvalidArgument
+from .._extents import are_equal, is_equal, is_symbolic, pinned, retrace_if_equal, span
 from . import shapes
 from .arguments import axes_of, axis_of, integer, integers, shape_of, spread
 from .nodes import Node, check_element_type, common_shape
@@ -22,7 +24,7 @@ def _own(trace: Trace, a: Any) -> Any:
 
 def _only_splits(old: Shape, new: Shape) -> bool:
     """Then NumPy's reshape gives a view, whatever the strides."""
-    return set(itertools.accumulate(old, int.__mul__)) <= {1, *itertools.accumulate(new, int.__mul__)}
+    return set(itertools.accumulate(old, operator.mul)) <= {1, *itertools.accumulate(new, operator.mul)}
 
 
 def reshaped(x: Any, shape: Shape) -> Any:
@@ -34,8 +36,9 @@ def _reshape(trace: Trace, a: Any, shape: Any, order: str = "C", *, copy: bool |
     wanted = integers("an extent", shape)
     known = math.prod(extent for extent in wanted if extent >= 0)
     free = sum(extent < 0 for extent in wanted)
-    full = tuple(extent if extent >= 0 else a.size // max(known, 1) for extent in wanted)
+    full = tuple(extent if extent >= 0 else a.size // (known or 1) for extent in wanted)
     if free > 1 or (free and not known) or math.prod(full) != a.size:
+        retrace_if_equal((math.prod(full), a.size))
         raise InvalidArgument(f"the shape {shape_text(a.shape)} cannot be reshaped to {wanted}")
     if order not in ("C", "F"):
         raise unsupported(f"order={order!r}, which depends on the memory's layout,")
@@ -66,8 +69,8 @@ def _moveaxis(trace: Trace, a: Any, source: Any, destination: Any) -> Any:
 
 
 def _squeeze(trace: Trace, a: Any, axis: Any = None) -> Any:
-    axes = [it for it in axes_of(axis, a.ndim) if axis is not None or a.shape[it] == 1]
-    if any(a.shape[it] != 1 for it in axes):
+    axes = [it for it in axes_of(axis, a.ndim) if axis is not None or is_equal(a.shape[it], 1)]
+    if not all(is_equal(a.shape[it], 1) for it in axes):
         raise InvalidArgument(f"axis {axis} of the shape {shape_text(a.shape)} cannot be squeezed: its extent is not 1")
     return reshaped(a, tuple(extent for it, extent in enumerate(a.shape) if it not in axes))
 
@@ -100,11 +103,15 @@ def _flip(trace: Trace, m: Any, axis: Any = None) -> Any:
     return m[tuple(slice(None, None, -1 if it in axes else 1) for it in range(m.ndim))]
 
 
+def _is_several(value: Any) -> bool:
+    return isinstance(value, Sequence) or bool(getattr(value, "ndim", 0))
+
+
 def _array_split(trace: Trace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list:
     axis = axis_of(axis, ary.ndim)
-    if np.ndim(indices_or_sections):
+    if _is_several(indices_or_sections):
         cuts = list(integers("an index", indices_or_sections))
-    elif (count := integer("the number of sections", indices_or_sections)) > 0:
+    elif (count := pinned(integer("the number of sections", indices_or_sections))) > 0:
         size, longer = divmod(ary.shape[axis], count)
         cuts = [place * size + min(place, longer) for place in range(1, count)]
     else:
@@ -114,7 +121,7 @@ def _array_split(trace: Trace, ary: Any, indices_or_sections: Any, axis: Any = 0
 
 def _split(trace: Trace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list:
     parts = _array_split(trace, ary, indices_or_sections, axis)
-    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+    if not _is_several(indices_or_sections) and not are_equal(parts[0].shape, parts[-1].shape):
         raise InvalidArgument(f"axis {axis} of {shape_text(ary.shape)} does not split into {len(parts)} equal parts")
     return parts
 
@@ -123,7 +130,8 @@ def _concatenate(trace: Trace, arrays: Sequence[Any], axis: Any = 0, *, dtype: A
     parts = [trace.node(it) for it in arrays]
     parts = [shapes.reshape(it, (it.size,)) for it in parts] if axis is None else parts
     axis = axis_of(axis or 0, len(parts[0].shape))
-    if len({(len(it.shape), shapes.replaced(it.shape, axis)) for it in parts}) > 1:
+    others = [(len(it.shape), *shapes.replaced(it.shape, axis)) for it in parts]
+    if not all(are_equal(others[0], it) for it in others):
         listed = ", ".join(shape_text(it.shape) for it in parts)
         raise InvalidArgument(f"the shapes {listed} cannot be joined: they must be equal except along axis {axis}")
     try:
@@ -151,7 +159,7 @@ def _hstack(trace: Trace, tup: Sequence[Any], *, dtype: Any = None) -> Any:
 
 
 def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Any:
-    if np.ndim(repeats):
+    if _is_several(repeats):
         raise unsupported("np.repeat with a count for each element")
     a = np.ravel(a) if axis is None else a
     axis, (count,) = axis_of(axis or 0, a.ndim), shape_of(repeats)
@@ -169,9 +177,12 @@ def _tile(trace: Trace, A: Any, reps: Any) -> Any:
 def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return _roll(trace, np.ravel(a), shift, 0).reshape(a.shape).copy()
-    for steps, along in np.broadcast(integers("shift", shift), integers("axis", axis)):
-        along = axis_of(along, a.ndim)
-        a = _concatenate(trace, _array_split(trace, a, [-steps % max(1, a.shape[along])], along)[::-1], along)
+    shifts = integers("shift", shift)
+    for place, along in np.broadcast(range(len(shifts)), integers("axis", axis)):
+        along, steps = axis_of(along, a.ndim), shifts[place]
+        extent = a.shape[along]  # A slice takes a shift of less than one turn as it is.
+        cut = -steps if -extent <= steps <= extent else -steps % (extent or 1)
+        a = _concatenate(trace, _array_split(trace, a, [cut], along)[::-1], along)
     return a
 
 
@@ -182,15 +193,24 @@ def _border(x: Node, axis: int, mode: str, width: int) -> Node:
         raise unsupported(f"np.pad by {width} along an axis of extent {extent}, in the mode {mode},")
     if mode == "edge":
         return spread(shapes.along(x, axis, range(1)), shapes.replaced(x.shape, axis, width))
-    kept = range(extent - width, extent) if mode == "wrap" else range(skipped, skipped + width)[::-1]
+    kept = span(extent - width, extent) if mode == "wrap" else span(skipped, skipped + width)[::-1]
     return shapes.along(x, axis, kept)
+
+
+def _as_objects(widths: Any) -> np.ndarray:
+    """NumPy would ask an open extent for its value."""
+    if isinstance(widths, tuple | list):
+        return np.stack([*map(_as_objects, widths)])
+    held = np.empty((), object)
+    held[()] = widths
+    return held if is_symbolic(widths) else np.asarray(widths, object)
 
 
 def _pad(trace: Trace, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         raise unsupported("np.pad with several constants, or a mode other than edge, reflect, symmetric and wrap,")
     x, value = array.node, trace.node(constant_values, array.dtype) if mode == "constant" else None
-    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2))):
+    for axis, widths in enumerate(np.broadcast_to(_as_objects(pad_width), (array.ndim, 2))):
         low, high = shape_of(widths)
         if value is not None:
             before, after = ([spread(value, shapes.replaced(x.shape, axis, it))] for it in (low, high))

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._arrays import DTYPES, Shape
+from .._extents import Indices, count_of, is_plural, pinned, span
 from .nodes import VIEWS, Node, common_shape, node
 
 INDEX = DTYPES["s64"]
-Ranges = tuple[range, ...]
+Ranges = tuple[Indices, ...]
 
 
 def _fieldwise(build: Callable[..., Node]) -> Callable[..., Node]:
@@ -62,17 +63,17 @@ def inverse(order: Shape) -> Shape:
 
 
 def whole(shape: Shape) -> Ranges:
-    return tuple(map(range, shape))
+    return tuple(map(span, shape))
 
 
 def as_slices(ranges: Ranges) -> tuple[slice, ...]:
     return tuple(slice(it.start, it.stop if it.stop >= 0 else None, it.step) if it else slice(0, 0, 1) for it in ranges)
 
 
-def piece_ranges(parts: Sequence[Node], axis: int) -> list[range]:
+def piece_ranges(parts: Sequence[Node], axis: int) -> list[Indices]:
     """Where each part of a concatenation lies."""
     ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    return [range(*pair) for pair in itertools.pairwise(ends)]
+    return [span(*pair) for pair in itertools.pairwise(ends)]
 
 
 @_fieldwise
@@ -80,23 +81,23 @@ def sliced(x: Node, ranges: Ranges) -> Node:
     """`ranges` has the indices that each axis keeps."""
     if ranges == whole(x.shape):
         return x
-    shape = tuple(map(len, ranges))
+    shape = tuple(map(count_of, ranges))
     if x.op == "concatenate" and 0 not in shape and ranges[x.detail].step == 1:
         axis, kept = x.detail, ranges[x.detail]
         insides = [
-            range(max(kept.start - at.start, 0), min(kept.stop - at.start, len(at)))
+            span(max(kept.start - at.start, 0), min(kept.stop - at.start, count_of(at)))
             for at in piece_ranges(x.args, axis)
         ]
         return concatenate([sliced(it, replaced(ranges, axis, own)) for it, own in zip(x.args, insides) if own], axis)
     return node("slice", x.dtype, x, detail=ranges, shape=shape)
 
 
-def along(x: Node, axis: int, indices: range) -> Node:
+def along(x: Node, axis: int, indices: Indices) -> Node:
     return sliced(x, replaced(whole(x.shape), axis, indices))
 
 
 def flipped(x: Node, axis: int) -> Node:
-    return along(x, axis, range(x.shape[axis])[::-1])
+    return along(x, axis, span(x.shape[axis])[::-1])
 
 
 def concatenate(parts: Sequence[Node], axis: int) -> Node:
@@ -114,28 +115,28 @@ def updated(x: Node, ranges: Ranges, value: Node) -> Node:
     """`x` with `value` in place of `sliced(x, ranges)`, as concatenations."""
     if value.size == 0:
         return x
-    axis = next((axis for axis, it in enumerate(ranges) if it != range(x.shape[axis])), None)
+    axis = next((axis for axis, it in enumerate(ranges) if it != span(x.shape[axis])), None)
     if axis is None:
         return value
-    own, extent, count = ranges[axis], x.shape[axis], len(ranges[axis])
+    own, extent, count = ranges[axis], x.shape[axis], count_of(ranges[axis])
     if own.step < 0:
-        return updated(x, replaced(ranges, axis, own[::-1]), along(value, axis, range(count)[::-1]))
-    step = own.step if count > 1 else 1
-    phase = own.start % step
+        return updated(x, replaced(ranges, axis, own[::-1]), along(value, axis, span(count)[::-1]))
+    step = own.step if is_plural(count) else 1
+    phase = pinned(own.start % step)
     start, stop = own.start - phase, own.start - phase + count * step
     if stop > extent:  # The last stride is cut short.
         for part in (slice(-1), slice(-1, None)):
-            x = updated(x, replaced(ranges, axis, own[part]), along(value, axis, range(count)[part]))
+            x = updated(x, replaced(ranges, axis, own[part]), along(value, axis, span(count)[part]))
         return x
-    region = along(x, axis, range(start, stop))
+    region = along(x, axis, span(start, stop))
     if step == 1:
-        middle = updated(region, replaced(ranges, axis, range(count)), value)
+        middle = updated(region, replaced(ranges, axis, span(count)), value)
     else:
         strides = reshape(region, replaced(region.shape, axis, count, step))
         value = reshape(value, replaced(value.shape, axis, count, 1))
-        inner = replaced(ranges, axis, range(count), range(phase, phase + 1))
+        inner = replaced(ranges, axis, span(count), span(phase, phase + 1))
         middle = reshape(updated(strides, inner, value), region.shape)
-    return concatenate([along(x, axis, range(start)), middle, along(x, axis, range(stop, extent))], axis)
+    return concatenate([along(x, axis, span(start)), middle, along(x, axis, span(stop, extent))], axis)
 
 
 @_fieldwise

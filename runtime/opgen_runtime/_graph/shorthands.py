@@ -7,6 +7,7 @@ import numpy as np
 
 from .._arrays import is_float, shape_text
 from .._errors import InvalidArgument
+from .._extents import are_equal, is_equal
 from .arguments import axes_of, axis_of, integer
 from .nodes import constant, node
 from .promotion import promoted
@@ -52,7 +53,7 @@ def _average(trace: Trace, a: Any, axis: Any = None, weights: Any = None, *, kee
     if weights is None:
         return a.mean(axis, keepdims=keepdims)
     weights, axes = trace.value(weights), axes_of(axis, a.ndim)
-    if weights.shape != a.shape:
+    if not are_equal(weights.shape, a.shape):
         if axis is None or weights.shape != tuple(a.shape[it] for it in axes):
             shapes = f"{shape_text(weights.shape)}, must be that of the array, {shape_text(a.shape)}"
             raise InvalidArgument(f"the shape of the weights, {shapes}, or that of its axes that are averaged")
@@ -64,7 +65,7 @@ def _average(trace: Trace, a: Any, axis: Any = None, weights: Any = None, *, kee
 
 def vecdot(trace: Trace, x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     a, b = (np.moveaxis(trace.value(it), axis, -1) for it in (x1, x2))
-    if a.shape[-1] != b.shape[-1]:
+    if not is_equal(a.shape[-1], b.shape[-1]):
         raise InvalidArgument(f"np.vecdot needs vectors of one length, not {a.shape[-1]} and {b.shape[-1]}")
     products = a * b
     return products.sum(-1, products.dtype)
@@ -94,7 +95,7 @@ def _rot90(trace: Trace, m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
 
 def _array_equal(trace: Trace, a1: Any, a2: Any) -> Any:
     a, b = trace.value(a1), trace.value(a2)
-    return (a == b).all() if a.shape == b.shape else False
+    return (a == b).all() if are_equal(a.shape, b.shape) else False
 
 
 SHORTHANDS: dict[Callable, Callable[..., Any]] = {

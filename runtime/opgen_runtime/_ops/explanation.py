@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._arrays import View, ceil_div, shape_text
+from .._arrays import View, shape_text
+from .._extents import ceil_div
 from .._problems import WRITTEN, Plan, Problem
 
 _UNNAMED = ("input", "position", "scalar", "constant")

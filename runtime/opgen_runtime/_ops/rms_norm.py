@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import View, bits_dtype, ceil_div, computing_dtype, dense, dtype_name
+from .._arrays import View, bits_dtype, computing_dtype, dense, dtype_name
+from .._extents import ceil_div
 from .._graph import Expected, Precision
 from .._launch import Caller
 from .._partition import band_for, is_worth_a_tally

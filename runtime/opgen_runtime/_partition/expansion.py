@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DTYPES, is_float
+from .._extents import common_factor, count_of, largest
 from .._graph import APPROXIMATE, REDUCERS, Node, common_shape, constant, held_as, node, rebuilt, shapes
 
 BOOL, INDEX = DTYPES["bool"], shapes.INDEX
@@ -56,13 +57,13 @@ def _gather(it: Node) -> Node:
 def _selection(it: Node) -> Node:
     """A concatenation as a choice among its parts, by blocks as long as their extents allow, so vectors stay whole."""
     axis, ranges = it.detail, shapes.piece_ranges(it.args, it.detail)
-    block = math.gcd(*map(len, ranges))
+    block = common_factor(map(count_of, ranges))
     at = shapes.positions(shapes.replaced(it.shape, axis, it.shape[axis] // block, block), axis)
     chosen = None
     for part, own in zip(reversed(it.args), reversed(ranges)):
-        start, count = own.start // block, len(own) // block
+        start, count = own.start // block, count_of(own) // block
         part = shapes.reshape(part, shapes.replaced(part.shape, axis, count, block))
-        if it.shape[axis] > block * len(ranges):
+        if it.shape[axis] != block * len(ranges):
             within = node("maximum", INDEX, node("subtract", INDEX, at, number(start)), constant(0, INDEX))
             part = _pick(part, node("minimum", INDEX, within, number(count - 1)), axis)
         chosen = part if chosen is None else _where(_less(at, number(start + count)), part, chosen)
@@ -87,7 +88,12 @@ def _reduction(it: Node) -> Node:
     count = math.prod(x.shape[axis] for axis in axes)
     if it.op == "mean":
         total = shapes.reduced("sum", x, axes) if count else shapes.broadcast(constant(0, x.dtype), it.shape)
-        return node("divide_by", it.dtype, total, number(max(count - correction, 0), held_as(it.dtype)))
+        return node(
+            "divide_by",
+            it.dtype,
+            total,
+            number(largest(count - correction, 0) if correction else count, held_as(it.dtype)),
+        )
     if it.op == "logsumexp":
         return _log_sum_exp(x, axes)
     if it.op in ("argmax", "argmin"):

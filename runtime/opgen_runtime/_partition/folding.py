@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import ceil_div, is_float
+from .._arrays import is_float
+from .._extents import Indices, ceil_div, common_factor, example, is_symbolic, span
 from .._graph import REDUCERS, VIEWS, Node, constant, node, postorder, rebuilt, shapes
 from .._problems import Problem
 from .tasks import ORDERED
@@ -27,7 +28,7 @@ class Fold(NamedTuple):
 
 def breaks_vectors(extents: Sequence[int]) -> bool:
     """Whether choosing among parts of these lengths would load long rows element by element, as for padding."""
-    return sum(extents) >= _LONG_LINE and math.gcd(*extents) < 4
+    return example(sum(extents)) >= _LONG_LINE and example(common_factor(extents)) < 4
 
 
 def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool) -> Iterator[Fold]:
@@ -38,7 +39,8 @@ def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool)
     rows = math.prod(extent for axis, extent in enumerate(sweep.shape) if axis not in sweep.reduced)
 
     def lengths_of(sizes: Iterator[int]) -> set[int]:
-        return {size // rows for size in sizes if size % rows == 0 and size > rows}
+        lengths = {size // rows for size in sizes if size % rows == 0}
+        return {it for it in lengths if not is_symbolic(it) and it > 1}
 
     lengths = lengths_of(math.prod(it.shape) for it in problems)
     if len(lengths) > 1:
@@ -47,20 +49,26 @@ def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool)
         elif is_fitted:
             usual = min(lengths) if max(lengths) == min(lengths) + 1 else max(lengths)
             yield Fold(rows, max(lengths_of(it.size for it in results), default=usual))
-    if is_fitted and 1 < math.prod(sweep.shape) // rows <= _MAX_PARTS:
+    if is_fitted and math.prod(sweep.shape) // rows in range(2, _MAX_PARTS + 1):
         yield Fold(rows, 1)
 
 
 def in_parts(result: Node, fold: Fold) -> Node:
     """A result with longer rows, as the concatenation of their parts."""
     count, rest = divmod(result.size, fold.rows * fold.length)
-    if rest or fold.length == 1 or not 1 < count <= _MAX_PARTS or result.op == "record" or result.shape[-1] % count:
+    if (
+        rest
+        or fold.length == 1
+        or count not in range(2, _MAX_PARTS + 1)
+        or result.op == "record"
+        or result.shape[-1] % count
+    ):
         return result
     axis, step = len(result.shape) - 1, result.shape[-1] // count
-    return shapes.concatenate([shapes.along(result, axis, range(n * step, (n + 1) * step)) for n in range(count)], axis)
+    return shapes.concatenate([shapes.along(result, axis, span(n * step, (n + 1) * step)) for n in range(count)], axis)
 
 
-def _part(x: Node, axis: int, kept: range) -> Node:
+def _part(x: Node, axis: int, kept: Indices) -> Node:
     """A slice, taken before the arithmetic if it then picks among the parts of a concatenation."""
     back = axis - len(x.shape)
 
@@ -92,6 +100,8 @@ def _folded(it: Node, length: int) -> Node:
     (x,), axis = it.args, it.detail[0][-1]
     extent, pairwise = x.shape[axis], functools.partial(node, _PAIRWISE[it.op], it.dtype)
     others = x.size // (it.size * extent)
+    if is_symbolic(extent * others):
+        return it
     step, left_over = divmod(length, others)
     if left_over or step == extent or ceil_div(extent, step) > _MAX_PARTS:
         return it

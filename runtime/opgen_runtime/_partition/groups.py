@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
+from .._extents import example, is_plural, magnitude, preferably
 from .._graph import Node, postorder, rebuilt
 from .._problems import MAX_BINDINGS
 from .strides import Move, NoStrides, Walk, common_axes, transposition
@@ -51,6 +52,10 @@ def stable_form(reduction: Node) -> tuple[str, Node] | None:
     return None
 
 
+def _size(stride: int) -> float:
+    return magnitude(stride) if example(stride) > 0 else -magnitude(stride)
+
+
 class Group(Unit):
     """`passes` has the sweep in which each reduction ends, and `followers` the stable forms among them."""
 
@@ -93,16 +98,17 @@ class Group(Unit):
             weight, count, nearest = 1, 1, (float("inf"), False)
             for extent, stride in reversed(load.detail[1].digits):
                 if stride:
-                    count, nearest = count * extent, min(nearest, (abs(stride), weight >= self.length))
+                    count, nearest = count * extent, min(nearest, (magnitude(stride), not weight % self.length))
                 weight *= extent
-            return count, nearest[1]
+            return magnitude(count), nearest[1]
 
         return max(map(fastest, self.loads), default=(0, False))[1]
 
     def _may_chain(self, strategy: Strategy) -> bool:
-        if strategy != "fitted":
-            return strategy in ("tallied", "chained") and self.length <= _LONGEST_ROW
-        across = self.is_across_columns()
+        is_wanted = strategy == "fitted" and preferably(self._fills_a_device, self.is_across_columns())
+        return (is_wanted or strategy in ("tallied", "chained")) and self.length <= _LONGEST_ROW
+
+    def _fills_a_device(self, across: bool) -> bool:
         short, many = (_SHORT_COLUMN, _MANY_COLUMNS) if across else (_SHORT_ROW, _MANY_ROWS)
         is_many = self.rows >= many and self.length <= (_LONGEST_COLUMN if across else _LONGEST_ROW)
         return self.length <= short or is_many or self.rows * self.length <= _SMALL
@@ -111,8 +117,8 @@ class Group(Unit):
         """The order of a walk's digits that would turn it into the wanted one, if any does."""
 
         def place(digit: int) -> tuple[int, int]:
-            stride = walk.digits[digit][1]
-            within = (n for n, (extent, step) in enumerate(wanted.digits) if step <= stride < step * extent)
+            stride, spans = _size(walk.digits[digit][1]), [(_size(it), _size(it * n)) for n, it in wanted.digits]
+            within = (n for n, (step, end) in enumerate(spans) if step <= stride < end)
             return next(within, len(wanted.digits)), -stride
 
         return transposition(tuple(size for size, _ in walk.digits), sorted(range(len(walk.digits)), key=place))
@@ -126,7 +132,7 @@ class Group(Unit):
             return
         members = [it for it in loads if it.detail[0] in self.members]
         # In rows of one element, what reads the rows' own inputs is taken for a map, as it is at any other length.
-        is_map = self.length > 1 or not members or not self.nodes.keys().isdisjoint(loads)
+        is_map = is_plural(self.length) or not members or not self.nodes.keys().isdisjoint(loads)
         if size == self.rows * self.length and is_map:
             per_row, moves = False, [it for it in self.frames if it.source == task.frame.source]
         elif size == self.rows and members:

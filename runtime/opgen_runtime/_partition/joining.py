@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from .._extents import magnitude
 from .._graph import Node
 from .groups import Group, Strategy, Unit
 from .tallies import tallied
@@ -22,7 +23,11 @@ def awaited(tasks: Sequence[Task]) -> set[Node]:
     """The reductions that a larger sweep than their own needs, as a loss's gradient needs the count of its labels."""
     sizes = {it.target.owner: it.rows * it.length for it in tasks if it.reduces}
     sources = ((task, it.detail[0]) for task in tasks for it in loads_of([task.value]))
-    return {source for task, source in sources if sizes.get(source, math.inf) < task.rows * task.length}
+    return {
+        source
+        for task, source in sources
+        if magnitude(sizes.get(source, math.inf)) < magnitude(task.rows * task.length)
+    }
 
 
 def join(task: Task, units: list[Unit], makers: dict[Node, list[Unit]], early: set[Node], strategy: Strategy) -> Group:

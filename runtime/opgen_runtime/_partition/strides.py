@@ -1,13 +1,19 @@
 """Views as address formulas: how an index space, numbered in row-major order, runs through an array."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._arrays import Shape, View
+from .._extents import Indices, count_of, is_plural, is_symbolic, span
 
 Digit = tuple[int, int]
+
+# Open extents have no order by size, but may have one as divisors.
+_MULTIPLES_FIRST = functools.cmp_to_key(lambda a, b: 1 if a % b else -1)  # type: ignore[operator]
 
 
 class NoStrides(Exception):
@@ -40,13 +46,13 @@ def merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
     for extent, stride in digits:
         if kept and kept[-1][1] == extent * stride:
             kept[-1] = (kept[-1][0] * extent, stride)
-        elif extent > 1:
+        elif is_plural(extent):
             kept.append((extent, stride))
     return tuple(kept)
 
 
 def walk_of(view: View) -> Walk:
-    return Walk(merged(it for it in zip(view.shape, view.strides) if it[0] > 1), view.offset)
+    return Walk(merged(it for it in zip(view.shape, view.strides) if is_plural(it[0])), view.offset)
 
 
 def by_axis(walk: Walk, shape: Shape) -> list[list[Digit]]:
@@ -54,7 +60,7 @@ def by_axis(walk: Walk, shape: Shape) -> list[list[Digit]]:
     left, axes = list(reversed(walk.digits)), []
     for extent in shape:
         own = []
-        while extent > 1:
+        while is_plural(extent):
             size, stride = left.pop()
             if extent % size:
                 if size % extent:
@@ -74,23 +80,25 @@ def strides_over(walk: Walk, shape: Shape) -> Shape:
     return tuple(digits[0][1] if digits else 0 for digits in axes)
 
 
-def _sliced(digits: Sequence[Digit], kept: range) -> tuple[list[Digit], int]:
+def _sliced(digits: Sequence[Digit], kept: Indices) -> tuple[list[Digit], int]:
     if len(digits) <= 1:
         stride = digits[0][1] if digits else 0
-        return [(len(kept), stride * kept.step)], kept.start * stride
+        return [(count_of(kept), stride * kept.step)], kept.start * stride
     if kept.step < 0:
         rising, offset = _sliced(digits, kept[::-1])
         return [(size, -stride) for size, stride in rising], offset + sum((size - 1) * it for size, it in rising)
     (_, stride), inner = digits[0], math.prod(size for size, _ in digits[1:])
     block, start = divmod(kept.start, inner)
-    if kept[-1] // inner == block:
-        within, offset = _sliced(digits[1:], range(start, kept[-1] % inner + 1, kept.step))
-        return within, block * stride + offset
-    per_block = len(range(start, inner, kept.step))
-    if inner % kept.step or start >= kept.step or len(kept) % per_block:
+    if is_symbolic(block):
         raise NoStrides
-    within, offset = _sliced(digits[1:], range(start, inner, kept.step))
-    return [(len(kept) // per_block, stride), *within], block * stride + offset
+    if kept[-1] // inner == block:
+        within, offset = _sliced(digits[1:], span(start, kept[-1] % inner + 1, kept.step))
+        return within, block * stride + offset
+    per_block = inner // kept.step
+    if inner % kept.step or is_symbolic(start) or start >= kept.step or count_of(kept) % per_block:
+        raise NoStrides
+    within, offset = _sliced(digits[1:], span(start, inner, kept.step))
+    return [(count_of(kept) // per_block, stride), *within], block * stride + offset
 
 
 def moved(walk: Walk, move: Move) -> Walk:
@@ -109,7 +117,7 @@ def moved(walk: Walk, move: Move) -> Walk:
             axes[axis] = []
         axes = [[]] * (len(move.shape) - len(axes)) + axes
         axes = [digits or [(extent, 0)] for digits, extent in zip(axes, move.shape)]
-    return Walk(merged(it for it in itertools.chain(*axes) if it[0] > 1), offset, lookups)
+    return Walk(merged(it for it in itertools.chain(*axes) if is_plural(it[0])), offset, lookups)
 
 
 def transposition(shape: Shape, order: Sequence[int]) -> Move:
@@ -120,11 +128,11 @@ def common_axes(walks: Iterable[Walk], rows: int, length: int) -> tuple[Shape, S
     """The fewest axes over which each walk has plain strides: those that number the rows, and those within one."""
     weights = {1, length, rows * length}
     for walk in walks:
-        weights.update(itertools.accumulate((size for size, _ in reversed(walk.digits)), int.__mul__))
-    pairs = list(itertools.pairwise(sorted(weights, reverse=True)))
+        weights.update(itertools.accumulate((size for size, _ in reversed(walk.digits)), operator.mul))
+    pairs = list(itertools.pairwise(sorted(weights, key=_MULTIPLES_FIRST)))
     if any(outer % inner for outer, inner in pairs):
         raise NoStrides
     return (
-        tuple(outer // inner for outer, inner in pairs if inner >= length),
-        tuple(outer // inner for outer, inner in pairs if inner < length),
+        tuple(outer // inner for outer, inner in pairs if not inner % length),
+        tuple(outer // inner for outer, inner in pairs if inner % length),
     )

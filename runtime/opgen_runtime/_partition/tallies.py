@@ -4,11 +4,12 @@ The kernel adds up each band of rows, and a small second task adds up the bands.
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from .._arrays import ceil_div, dense, power_of_two, round_up
+from .._arrays import dense
+from .._extents import branchless, ceil_div, is_plural, largest, power_of_two, preferably, round_up, smallest, span
 from .._graph import Node, held_as, node
 from .groups import Group, Strategy
 from .strides import Move, NoStrides, Walk, merged, moved, transposition, walk_of
@@ -19,7 +20,7 @@ from .tasks import Destination, Task, loads_of, reframed
 _BAND, _NARROW_BAND, _SHORTEST_BAND = 32, 64, 8
 _FEWEST_ROWS = 256
 # Rows that vectors divide and that a workgroup's registers hold.
-_LENGTHS = range(64, 2**14 + 1, 8)
+_SHORTEST, _LONGEST = 64, 2**14
 # Bands take equally long, so their number should be a multiple of the multiprocessors of a large GPU.
 _MULTIPROCESSORS = 132
 # A workgroup takes as many bands side by side as have about this many columns.
@@ -27,24 +28,30 @@ _GROUP_ELEMENTS = 4096
 
 
 def is_worth_a_tally(rows: int, length: int) -> bool:
-    return rows >= _FEWEST_ROWS and length in _LENGTHS
+    is_wanted = preferably(lambda: rows >= _FEWEST_ROWS and _SHORTEST <= length <= _LONGEST and length % 8 == 0)
+    return is_wanted and length <= _LONGEST
 
 
-def band_for(rows: int, length: int, dtypes: Iterable[np.dtype]) -> int:
+@branchless
+def band_for(rows: int, length: int, dtypes: Collection[np.dtype]) -> int:
     """`dtypes` are those of the large inputs."""
     longest = _NARROW_BAND if all(it.itemsize < 4 for it in dtypes) else _BAND
     # A single band would need no adding up, and a bundle recorded so would lack the kernel for that.
-    bands = max(2, ceil_div(rows, min(longest, max(_SHORTEST_BAND, rows * length >> 20))))
-    wave = _MULTIPROCESSORS * max(1, _GROUP_ELEMENTS // power_of_two(length / 1.5))
-    if wave > _MULTIPROCESSORS and bands > wave and ceil_div(rows, whole := round(bands / wave) * wave) <= longest:
+    bands = largest(2, ceil_div(rows, smallest(longest, largest(_SHORTEST_BAND, rows * length >> 20))))
+    wave = _MULTIPROCESSORS * largest(1, _GROUP_ELEMENTS // power_of_two(length / 1.5))
+    if (
+        wave > _MULTIPROCESSORS
+        and bands > wave
+        and ceil_div(rows, whole := (bands + wave // 2) // wave * wave) <= longest
+    ):
         return ceil_div(rows, whole)
     return ceil_div(rows, round_up(bands, _MULTIPROCESSORS) if bands > _MULTIPROCESSORS else bands)
 
 
 def _suits(group: Group, strategy: Strategy) -> bool:
     if strategy == "fitted":
-        return is_worth_a_tally(group.rows, group.length) and not group.is_across_columns()
-    return strategy == "tallied" and group.length <= _LENGTHS[-1]
+        return not group.is_across_columns() and is_worth_a_tally(group.rows, group.length)
+    return strategy == "tallied" and group.length <= _LONGEST
 
 
 def _tally(group: Group, task: Task) -> Task | None:
@@ -53,14 +60,14 @@ def _tally(group: Group, task: Task) -> Task | None:
     gains = any(it in group.nodes or it.detail[0] in group.members for it in loads_of([turned.value]))
     if not gains or (term := group.inlined(turned)) is None:
         return None
-    streams = (it.dtype for it in group.loads if all(stride for _, stride in it.detail[1].digits))
-    band = group.band if group.band > 1 else band_for(group.rows, group.length, streams)
+    streams = [it.dtype for it in group.loads if all(stride for _, stride in it.detail[1].digits)]
+    band = group.band if is_plural(group.band) else band_for(group.rows, group.length, streams)
     sums = node("tally", dtype, detail=object(), shape=(ceil_div(group.rows, band), group.length))
     term = term._replace(
         target=Destination(sums, Walk(merged([(group.rows, 0), (group.length, dtype.itemsize)])), dtype)
     )
     frame = transposition(sums.shape, (1, 0))
-    totals = moved(task.target.walk, Move("slice", shape, (task.rows, 1), (range(task.rows), range(1))))
+    totals = moved(task.target.walk, Move("slice", shape, (task.rows, 1), (span(task.rows), range(1))))
     target = task.target._replace(walk=moved(totals, Move("broadcast", (task.rows, 1), frame.shape)))
     if not group.has_room(term):
         return None

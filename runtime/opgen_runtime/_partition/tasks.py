@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Shape, View
+from .._extents import example
 from .._graph import APPROXIMATE, OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt, shapes
 from .expansion import INDEX, number
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
@@ -183,7 +184,9 @@ class Tasks:
             if cost and not is_full:
                 shown = {shapes.viewed(it) for _, it in waiting}
                 is_full = bool(left) and is_over(sum(len(paths[it]) for _, it in waiting), len(shown - arrays))
-                left |= {} if is_full else {step: sum(it.size for it in shown if not self._is_loaded(it, root))}
+                left |= (
+                    {} if is_full else {step: sum(example(it.size) for it in shown if not self._is_loaded(it, root))}
+                )
             it = heapq.heappop(waiting)[1]
             if it.op not in (*VIEWS, "pick") and it is not root:
                 picks = max(sum(move.op == "pick" for move in path) for path in paths[it])

@@ -5,8 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name, round_up
+from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name
 from .._errors import Unimplemented
+from .._extents import largest, round_up, smallest
 from .._faults import FAULTS
 from .options import FusedOptions
 
@@ -106,7 +107,7 @@ class Binding(NamedTuple):
 
     @property
     def packed_bytes(self) -> int:
-        return max((at + length for _, _, at, length in self.packed), default=0)
+        return sum(self.packed[-1][2:]) if self.packed else 0
 
 
 class Lookup(NamedTuple):
@@ -161,14 +162,14 @@ def _with_bindings(
     moved, packed, end = list(operands), [], 0
     for array in shared:
         lows, highs = zip(*(operand.view.bounds() for operand in operands if operand.array == array))
-        start = min(lows) // ALIGNMENT * ALIGNMENT
-        packed.append((array, start, end, max(highs) - start))
+        start, stop = smallest(*lows) // ALIGNMENT * ALIGNMENT, largest(*highs)
+        packed.append((array, start, end, stop - start))
         for place, operand in enumerate(operands):
             if operand.array == array:
                 view = operand.view._replace(offset=operand.view.offset - start + end)
                 moved[place] = operand._replace(view=view)
         numbers[array] = len(bindings)
-        end += round_up(max(highs) - start, ALIGNMENT)
+        end += round_up(stop - start, ALIGNMENT)
     return moved, bindings + [Binding(None, tuple(packed))] * bool(packed), numbers
 
 

@@ -2,8 +2,8 @@
 
 import math
 
-from .._arrays import ceil_div
 from .._devices import Target
+from .._extents import ceil_div, isqrt, largest, smallest
 from .._problems import Formula, Problem, traits_of
 from .geometry import Geometry
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_invalid
@@ -87,17 +87,17 @@ def cpu_spread(kernel: Kernel, geometry: Geometry) -> Spread:
     schedule = kernel.schedule
     row = geometry.length * (schedule.width if schedule.column else geometry.band)
     # Threads that write a fresh output side by side would wait for each other's huge pages.
-    share = min(max(geometry.rows * geometry.length // 32, GROUP_ELEMENTS), 2**20)
+    share = smallest(largest(geometry.rows * geometry.length // 32, GROUP_ELEMENTS), 2**20)
     if not kernel.chunked:
-        return Spread(max(1, share // row))
+        return Spread(largest(1, share // row))
     if schedule.column:
         # Neighbouring columns share cache lines, so one workgroup takes them all for a short stretch.
-        team = min(64, kept_items(geometry, schedule))
-        stretch = max(COLUMN_STRETCH, (GROUP_ELEMENTS if team > 1 else share) // (team * schedule.width))
+        team = smallest(64, kept_items(geometry, schedule))
+        stretch = largest(COLUMN_STRETCH, (GROUP_ELEMENTS if team > 1 else share) // (team * schedule.width))
         # Before it writes outputs, each workgroup reads the partial results of all.
-        most = math.isqrt(geometry.length) // 4 if kernel.formula.revisits else 4096
-        return Spread(team, max(1, min(most, ceil_div(geometry.length, stretch))))
+        most = isqrt(geometry.length) // 4 if kernel.formula.revisits else 4096
+        return Spread(team, largest(1, smallest(most, ceil_div(geometry.length, stretch))))
     if kernel.formula.reduces and len(geometry.swept) > 1 and geometry.rows > 1:
-        return Spread(geometry.rows, max(1, min(geometry.length // 1024, 128)))
-    splits = ceil_div(row, min(share, LONG_ROW // 2) if kernel.formula.revisits else share)
-    return Spread(max(1, share // row), min(splits, 256) if kernel.formula.reduces else splits)
+        return Spread(geometry.rows, largest(1, smallest(geometry.length // 1024, 128)))
+    splits = ceil_div(row, smallest(share, LONG_ROW // 2) if kernel.formula.revisits else share)
+    return Spread(largest(1, share // row), smallest(splits, 256) if kernel.formula.reduces else splits)

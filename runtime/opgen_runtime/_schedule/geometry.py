@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from .._arrays import View
+from .._extents import example, is_plural, is_symbolic, largest, magnitude
 from .._problems import Problem
 
 Jumps = tuple[tuple[int, int], ...]
@@ -63,7 +64,7 @@ def _axis_loop(problem: Problem, axis: int, units: list[int]) -> Loop:
         block, steps = 1, []
         for (size, stride), (_, next_stride) in itertools.pairwise(digits):
             block *= size
-            if block < problem.shape[axis] and next_stride != size * stride:
+            if (is_symbolic(problem.shape[axis]) or block < problem.shape[axis]) and next_stride != size * stride:
                 steps.append((block, next_stride - size * stride))
         strides.append(digits[0][1])
         jumps.append(tuple(steps))
@@ -72,7 +73,7 @@ def _axis_loop(problem: Problem, axis: int, units: list[int]) -> Loop:
 
 def _unblock(loop: Loop) -> list[Loop]:
     """Replace a blocked loop by plain ones where its blocks divide it, so that it can be vectorised."""
-    cuts = sorted({1, loop.extent, *(block for jumps in loop.jumps for block, _ in jumps)})
+    cuts = sorted({1, loop.extent, *(block for jumps in loop.jumps for block, _ in jumps)}, key=magnitude)
     if any(outer % inner for inner, outer in itertools.pairwise(cuts)):
         return [loop]
     loops = []
@@ -101,7 +102,7 @@ def _merge(loops: list[Loop]) -> list[Loop]:
 
 
 def _is_bytewise(view: View) -> bool:
-    steps = [stride for extent, stride in zip(view.shape, view.strides) if extent > 1]
+    steps = [stride for extent, stride in zip(view.shape, view.strides) if is_plural(extent)]
     return any(step % view.dtype.itemsize for step in (view.offset, *steps))
 
 
@@ -112,26 +113,26 @@ def geometry_of(problem: Problem) -> Geometry:
     loops = [
         (axis in problem.reduced, loop)
         for axis, extent in enumerate(problem.shape)
-        if extent > 1
+        if is_plural(extent)
         for loop in _unblock(_axis_loop(problem, axis, units))
     ]
     # Scattered writes cost more than scattered reads, so an output decides the order.
     candidates = [n for role in ("output", "input", "position") for n, it in enumerate(slots) if it.role == role]
     leader = max(candidates, key=lambda n: sum(loop.strides[n] != 0 for _, loop in loops))
-    by_memory = sorted(loops, key=lambda it: -abs(it[1].strides[leader]) or -math.inf)
+    by_memory = sorted(loops, key=lambda it: -magnitude(it[1].strides[leader]) or -math.inf)
     # A reduction that reports a position must meet the positions in order.
     in_order = problem.formula.reduces and any(slot.role == "position" for slot in slots)
     unit = [_unit_loop(len(views))]
     ends = [view.bounds()[1] for view in views]
     for slot, extent, stride in problem.lookups:
-        ends[slot] += (extent - 1) * max(stride, 0)
+        ends[slot] += (extent - 1) * stride * (example(stride) > 0)
     return Geometry(
         kept=tuple(_merge([loop for swept, loop in by_memory if not swept]) or unit),
         swept=tuple(_merge([loop for swept, loop in (loops if in_order else by_memory) if swept]) or unit),
         column=bool(by_memory) and not by_memory[-1][0] and not problem.formula.tallies,
         offsets=tuple(view.offset // unit for view, unit in zip(views, units)),
         bytewise=bytewise,
-        reach=max(math.prod(problem.shape), *(end // unit for end, unit in zip(ends, units))),
+        reach=largest(math.prod(problem.shape), *(end // unit for end, unit in zip(ends, units))),
         lookups=tuple((slot, stride // units[slot]) for slot, _, stride in problem.lookups),
         band=problem.band,
     )

@@ -3,8 +3,8 @@
 An operator may have thirty kernels in all, so there are few kinds of vector, and few schedules for each.
 """
 
-from .._arrays import power_of_two
 from .._devices import Target
+from .._extents import power_of_two
 from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_spread import (

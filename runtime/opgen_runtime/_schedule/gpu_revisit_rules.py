@@ -1,7 +1,7 @@
 """Where a GPU keeps a row that is swept more than once: in registers if it fits, and else in the L2 cache."""
 
-from .._arrays import power_of_two
 from .._devices import Target
+from .._extents import largest, power_of_two, smallest
 from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_spread import caching_team, split_if_few
@@ -23,7 +23,7 @@ def _resident_heavy_row(formula: Formula, geometry: Geometry, schedule: Schedule
     slots, most = row_slots(geometry, schedule), 64 // (schedule.width * max(1, input_streams(formula, geometry)))
     for threads, unrolls in ((128, range(2, 9)), (256, range(2, 9)), (512, range(2, 5))):
         threads = min(threads, target.max_threads)
-        team = min(threads, max(2, power_of_two(slots / min(4, max(most, 1)))))
+        team = smallest(threads, largest(2, power_of_two(slots / smallest(4, max(most, 1)))))
         for unroll in unrolls:
             if slots <= team * unroll and unroll <= most:
                 return schedule._replace(mode="resident", threads=threads, unroll=unroll)
@@ -44,7 +44,9 @@ def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, targ
     slots, inputs = row_slots(geometry, schedule), input_streams(formula, geometry)
     sizes = [4] if schedule.width == 1 else [2, 3, 4, 8 if schedule.width <= 4 else 6][schedule.ragged :]
     for unroll in sizes:
-        team = min(schedule.threads, max(2 * schedule.width if schedule.ragged else 2, power_of_two(slots / 4)))
+        team = smallest(
+            schedule.threads, largest(2 * schedule.width if schedule.ragged else 2, power_of_two(slots / 4))
+        )
         if slots <= team * unroll and unroll * schedule.width * inputs <= (96 if schedule.width == 8 else 64):
             return schedule._replace(mode="resident", unroll=unroll)
     if target.has_clusters and schedule.width == 4 and inputs <= 2 and slots > 16 * schedule.threads:

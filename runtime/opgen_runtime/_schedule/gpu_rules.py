@@ -1,7 +1,7 @@
 """The default schedule on a GPU."""
 
-from .._arrays import power_of_two
 from .._devices import Target
+from .._extents import power_of_two, smallest
 from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_column_rules import column_schedule
@@ -61,7 +61,7 @@ def _tallying_schedule(formula: Formula, geometry: Geometry, width: int, target:
     for threads, unroll in ((256, 2 * unit), (256, 3 * unit), (512, 2 * unit), (512, 3 * unit)):
         held = schedule._replace(mode="resident", threads=min(threads, target.max_threads), unroll=unroll)
         slots = row_slots(geometry, held)
-        if slots <= min(held.threads, power_of_two(slots / (3 * unit))) * unroll or slots == held.threads * unroll:
+        if slots <= smallest(held.threads, power_of_two(slots / (3 * unit))) * unroll or slots == held.threads * unroll:
             return held
     return schedule._replace(threads=min(1024, target.max_threads))
 

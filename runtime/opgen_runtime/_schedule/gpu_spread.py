@@ -1,9 +1,7 @@
 """How many threads of a GPU share a row, and into how many chunks it is split."""
 
-import math
-
-from .._arrays import ceil_div, power_of_two, round_up
 from .._devices import Target
+from .._extents import branchless, ceil_div, isqrt, largest, power_of_two, round_up, smallest
 from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .kernel import INTERLEAVING, Kernel, Schedule, itemsize, max_row_threads, min_row_threads, row_slots
@@ -50,9 +48,9 @@ def split_if_few(formula: Formula, geometry: Geometry, schedule: Schedule, targe
 
 def tile_threads(formula: Formula, geometry: Geometry, schedule: Schedule, nbytes: int) -> int:
     """How many threads lie side by side across so many bytes of columns, or across all if they are fewer."""
-    columns = min(nbytes // widest_element(formula, geometry), geometry.kept[-1].extent)
-    return min(
-        schedule.threads, max(INTERLEAVING if schedule.interleaved else 1, power_of_two(columns / schedule.width))
+    columns = smallest(nbytes // widest_element(formula, geometry), geometry.kept[-1].extent)
+    return smallest(
+        schedule.threads, largest(INTERLEAVING if schedule.interleaved else 1, power_of_two(columns / schedule.width))
     )
 
 
@@ -64,46 +62,47 @@ def caching_team(formula: Formula, geometry: Geometry, schedule: Schedule) -> in
 
 def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
     """With more, reading a column's partial results would take longer than reading a chunk of it."""
-    return 1 + math.isqrt(geometry.length) // (3 if formula.revisits else 2)
+    return 1 + isqrt(geometry.length) // (3 if formula.revisits else 2)
 
 
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
     if not schedule.column:
-        return team * 4 if formula.revisits else max(256, team * 8)
+        return team * 4 if formula.revisits else largest(256, team * 8)
     most = team * (4 if formula.revisits else 64 if stores_outputs(formula) and team <= 16 else 16 if team > 16 else 8)
     most //= 2 if traits_of(formula).is_crowded else 1
-    return min(most, _balanced_splits(formula, geometry))
+    return smallest(most, _balanced_splits(formula, geometry))
 
 
 def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
     """Wide tiles make long runs in memory, so teams start small, and grow while the device is not full."""
     items, turns = kept_items(geometry, schedule), geometry.length / schedule.unroll
     narrowest, wide, widest = (tile_threads(formula, geometry, schedule, it * TILE_BYTES) for it in (2, 4, 8))
-    most = min(schedule.threads // narrowest, power_of_two(turns))
+    most = smallest(schedule.threads // narrowest, power_of_two(turns))
     if formula.revisits and schedule.mode == "stream":
         caching = caching_team(formula, geometry, schedule)
         team = caching if caching <= 4 * most else 1
         filling = power_of_two(GPU_THREADS / (4 * items))
         if not formula.can_split and filling > most:  # Nothing else can fill the device, or shorten the loops.
             most *= 2
-        team = max(schedule.threads // wide, min(most, max(team, filling)))
-        return min(schedule.threads, team if formula.can_split else max(team, power_of_two(turns / MAX_TURNS)))
+        team = largest(schedule.threads // wide, smallest(most, largest(team, filling)))
+        return smallest(schedule.threads, team if formula.can_split else largest(team, power_of_two(turns / MAX_TURNS)))
     if schedule.mode == "split":
-        most = min(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
+        most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
     while widest > narrowest and round_up(items, widest) > 1.1 * items and widest < items / 2:
         widest //= 2
-    team = min(schedule.threads // widest, power_of_two(turns / 4))
-    team = max(team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
+    team = smallest(schedule.threads // widest, power_of_two(turns / 4))
+    team = largest(team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
     enough = filling_threads(formula, geometry, schedule, target) // (2 if schedule.mode == "split" else 1)
     while team < most:
         splits = _most_splits(formula, geometry, schedule, team) if schedule.mode == "split" else 1
         if items * team * splits >= enough:
             break
         team *= 2
-    return min(team, power_of_two(turns), schedule.threads)
+    return smallest(team, power_of_two(turns), schedule.threads)
 
 
+@branchless
 def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
     """Few threads to a row keep the combining cheap; more are taken while the device is not full."""
     if not formula.reduces or schedule.solo:
@@ -113,19 +112,21 @@ def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targe
     if schedule.cluster > 1:
         return schedule.threads
     turns = row_slots(geometry, schedule) / schedule.unroll
-    useful = min(schedule.threads, power_of_two(turns))
+    useful = smallest(schedule.threads, power_of_two(turns))
     if formula.revisits or formula.tallies:
         return useful
     if len(geometry.swept) > 1:  # The next rows continue short lines, so a workgroup takes several.
         line = geometry.swept[-1].extent * widest_element(formula, geometry)
-        rows = min(schedule.threads // 8, power_of_two(kept_items(geometry, schedule)))
+        rows = smallest(schedule.threads // 8, power_of_two(kept_items(geometry, schedule)))
         wanted = power_of_two(line / (4 if schedule.ragged or schedule.width == 1 else 2))
-        useful = min(useful, max(schedule.threads // rows, wanted))
+        useful = smallest(useful, largest(schedule.threads // rows, wanted))
     least = (
-        target.lanes if stores_outputs(formula) or schedule.width == 1 else min(target.lanes, power_of_two(turns / 8))
+        target.lanes
+        if stores_outputs(formula) or schedule.width == 1
+        else smallest(target.lanes, power_of_two(turns / 8))
     )
     filling = (4 if stores_outputs(formula) else 2) * GPU_THREADS / kept_items(geometry, schedule)
-    return min(useful, max(4, least, power_of_two(filling)))
+    return smallest(useful, largest(4, least, power_of_two(filling)))
 
 
 def _turns_of_map(geometry: Geometry, schedule: Schedule, target: Target) -> int:
@@ -139,12 +140,12 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     formula, schedule = kernel.formula, kernel.schedule
     slots = row_slots(geometry, schedule)
     if schedule.mode in ("resident", "staged"):
-        return Spread(max(power_of_two(slots / (schedule.unroll * schedule.cluster)), min_row_threads(schedule)))
+        return Spread(largest(power_of_two(slots / (schedule.unroll * schedule.cluster)), min_row_threads(schedule)))
     team = looping_team(formula, geometry, schedule, target)
     turns = ceil_div(slots, team * schedule.unroll)
     if not formula.reduces:
-        fewest = min(turns, 4 * GPU_THREADS // team)
-        return Spread(team, max(fewest, ceil_div(turns, _turns_of_map(geometry, schedule, target))))
+        fewest = smallest(turns, 4 * GPU_THREADS // team)
+        return Spread(team, largest(fewest, ceil_div(turns, _turns_of_map(geometry, schedule, target))))
     if schedule.mode == "stream":
         return Spread(team)
     # Short chunks keep the stores of neighbouring workgroups together.
@@ -154,6 +155,6 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     each, most = kept_items(geometry, schedule) * team, _most_splits(formula, geometry, schedule, team)
     if schedule.column:  # An unfilled device costs more than many partial results do.
         filling = filling_threads(formula, geometry, schedule, target) // each
-        most = max(most, min(filling, _balanced_splits(formula, geometry)))
-    splits = min(max(2, threads // each), most, turns)
-    return Spread(team, max(1, splits, ceil_div(turns, MAX_TURNS)))
+        most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
+    splits = smallest(max(2, threads // each), most, turns)
+    return Spread(team, largest(1, splits, ceil_div(turns, MAX_TURNS)))

@@ -1,7 +1,7 @@
 """When short rows or columns travel through a GPU's workgroup memory, so that their accesses stay wide."""
 
-from .._arrays import ceil_div
 from .._devices import Target
+from .._extents import ceil_div
 from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES, TILE_BYTES

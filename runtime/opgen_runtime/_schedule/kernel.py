@@ -1,11 +1,11 @@
 """What is fixed when a kernel is compiled, and which geometries it then serves."""
 
 import itertools
-import math
 from typing import Literal, NamedTuple
 
-from .._arrays import DTYPES, ceil_div
+from .._arrays import DTYPES
 from .._devices import Target
+from .._extents import branchless, ceil_div, largest, smallest
 from .._problems import LONGEST_RANKED, MAX_K, Formula, K, traits_of
 from .geometry import Geometry, Loop
 
@@ -164,12 +164,13 @@ def can_be_staged(geometry: Geometry, operand: int, schedule: Schedule) -> bool:
     return is_packed and geometry.offsets[operand] % schedule.width == 0
 
 
+@branchless
 def slabs_in_tile(geometry: Geometry, schedule: Schedule, most: int | None = None) -> int:
     """So many that the next tile is aligned too. `most` is a wish, which the fewest of those may exceed."""
     slab = geometry.length * geometry.kept[-1].extent
-    step = schedule.width // math.gcd(schedule.width, slab)
+    step = next(1 << power for power in itertools.count() if (slab << power) % schedule.width == 0)
     fitting = schedule.threads * schedule.loads * schedule.width // slab
-    return min(fitting, max(step, most or fitting)) // step * step
+    return smallest(fitting, largest(step, most or fitting)) // step * step
 
 
 def phase(geometry: Geometry, operand: int, schedule: Schedule) -> tuple[int, ...]:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import DTYPES, ceil_div, round_up
+from .._arrays import DTYPES
 from .._devices import Target
+from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import Problem, traits_of
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
@@ -67,7 +68,7 @@ def _inverse(kernel: Kernel, loop: int, extent: int) -> tuple[int, int]:
     """The factor and the shift that divide any number below 2^31 by the loop's count of items."""
     schedule = kernel.schedule
     if loop == (1 if schedule.column else -1) and not schedule.flat:
-        extent = column_items(extent, schedule) if schedule.column else max(1, extent // schedule.width)
+        extent = column_items(extent, schedule) if schedule.column else largest(1, extent // schedule.width)
     shift = 31 + (extent - 1).bit_length()
     return ceil_div(1 << shift, extent), shift
 
@@ -125,12 +126,12 @@ def _rows_in_tile(geometry: Geometry, schedule: Schedule, team: int) -> int:
     batch = schedule.threads // team
     if not schedule.loads:
         return batch
-    wanted, columns = max(1, 4 * geometry.rows * team // GPU_THREADS) * batch, geometry.kept[-1].extent
+    wanted, columns = largest(1, 4 * geometry.rows * team // GPU_THREADS) * batch, geometry.kept[-1].extent
     if schedule.interleaved:
         return slabs_in_tile(geometry, schedule, ceil_div(wanted, columns)) * columns
     # The last team may read beyond its row, but not beyond the tile.
     room = schedule.threads * schedule.loads * schedule.width - (team * schedule.unroll - geometry.length)
-    return min(wanted, max(1, room // (batch * geometry.length)) * batch)
+    return smallest(wanted, largest(1, room // (batch * geometry.length)) * batch)
 
 
 def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spread, target: Target) -> Launch:
@@ -172,7 +173,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     limit = 65535 if target.kind == "vulkan" else 2**22
     if problem.size_limit is not None:
         asked = problem.size_limit * groups // (geometry.rows * geometry.length)
-        limit = min(limit, round_up(max(asked, ceil_div(groups, MAX_LAUNCHES)), schedule.cluster))
+        limit = smallest(limit, round_up(largest(asked, ceil_div(groups, MAX_LAUNCHES)), schedule.cluster))
     if schedule.mode != "split":
         return Launch((groups, limit), tuple(words.tolist()), 0)
     counts = (groups, groups if kernel.formula.revisits else tiles, limit)

@@ -4,8 +4,8 @@ A team walks along its row and carries the total. Few long rows are split: the f
 the second starts each chunk from the sums before it, so that no workgroup waits for another.
 """
 
-from .._arrays import ceil_div, power_of_two
 from .._devices import Target
+from .._extents import ceil_div, largest, power_of_two, smallest
 from .._problems import Formula
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
@@ -25,9 +25,9 @@ def _team(geometry: Geometry, schedule: Schedule, target: Target) -> int:
     if not schedule.column:
         return useful
     across = power_of_two(geometry.kept[-1].extent / schedule.width)
-    most = max(1, schedule.threads // min(across, target.lanes if schedule.width == 1 else target.lanes // 4))
+    most = largest(1, schedule.threads // smallest(across, target.lanes if schedule.width == 1 else target.lanes // 4))
     wanted = power_of_two(GPU_THREADS / kept_items(geometry, schedule))
-    return min(useful, most, max(target.lanes // across, wanted))
+    return smallest(useful, most, largest(target.lanes // across, wanted))
 
 
 def _gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
@@ -65,5 +65,5 @@ def scan_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     turns = ceil_div(row_slots(geometry, schedule), team * schedule.unroll)
     wanted = ceil_div(4 * GPU_THREADS, kept_items(geometry, schedule) * team)
     # Each chunk's team reads all of a row's partial sums.
-    splits = min(wanted, turns, 16 * team, geometry.length // SHORTEST_CHUNK)
-    return Spread(team, max(1, splits, ceil_div(turns, MAX_TURNS)))
+    splits = smallest(wanted, turns, 16 * team, geometry.length // SHORTEST_CHUNK)
+    return Spread(team, largest(1, splits, ceil_div(turns, MAX_TURNS)))

@@ -6,10 +6,8 @@ split: a first dispatch finds the best of each block of a row. The k best elemen
     the second ranks the blocks and then the elements of those. Its work hardly depends on the data.
 """
 
-import math
-
-from .._arrays import ceil_div, power_of_two
 from .._devices import Target
+from .._extents import ceil_div, largest, power_of_two, smallest
 from .._problems import LONGEST_RANKED, MAX_K, ROW, Formula, K
 from .cpu_rules import GROUP_ELEMENTS
 from .geometry import Geometry
@@ -27,8 +25,8 @@ BLOCK_LOADS = 4
 
 def _block_length(formula: Formula, geometry: Geometry) -> int:
     """Balances the two rankings. A block's key takes at most a sixteenth of the block's memory."""
-    balanced = power_of_two(math.sqrt(geometry.length / geometry.offsets[K] / 2))
-    return min(max(balanced, 16, 64 // itemsize(formula, ROW)), LONGEST_BLOCK)
+    balanced = power_of_two((geometry.length / geometry.offsets[K] / 2) ** 0.5)
+    return smallest(largest(balanced, 16, 64 // itemsize(formula, ROW)), LONGEST_BLOCK)
 
 
 def _is_column(geometry: Geometry) -> bool:
@@ -49,7 +47,7 @@ def _with_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) -> S
 
 def _is_split(formula: Formula, geometry: Geometry) -> bool:
     read_again = geometry.offsets[K] * _block_length(formula, geometry)
-    return geometry.length >= min(max(SHORTEST_SPLIT, 2 * read_again), LONGEST_RANKED)
+    return geometry.length >= smallest(largest(SHORTEST_SPLIT, 2 * read_again), LONGEST_RANKED)
 
 
 def _gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
@@ -95,13 +93,13 @@ def top_k_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if schedule.mode != "split" and target.is_gpu:
         return Spread(1 if schedule.solo else schedule.threads)
     if schedule.mode != "split":
-        return Spread(max(1, GROUP_ELEMENTS // (geometry.length * (schedule.width if schedule.solo else 1))))
+        return Spread(largest(1, GROUP_ELEMENTS // (geometry.length * (schedule.width if schedule.solo else 1))))
     block = _block_length(kernel.formula, geometry)
     splits = ceil_div(geometry.length, block)
     if not target.is_gpu:
-        return Spread(max(1, 2 * GROUP_ELEMENTS // block), splits)
+        return Spread(largest(1, 2 * GROUP_ELEMENTS // block), splits)
     vectors = block // schedule.width
-    team = min(target.lanes, max(vectors // BLOCK_LOADS, min(vectors, 2)))
+    team = smallest(target.lanes, largest(vectors // BLOCK_LOADS, smallest(vectors, 2)))
     return Spread(1 if schedule.column else team, splits)
 
 

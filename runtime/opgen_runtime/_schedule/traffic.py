@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._arrays import ceil_div
+from .._extents import ceil_div
 from .._problems import Formula
 from .geometry import Geometry
 from .kernel import Schedule, column_items, itemsize

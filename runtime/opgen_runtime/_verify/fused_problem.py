@@ -5,8 +5,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from .._arrays import DTYPES, View, ceil_div, dense, is_float, round_up, strided_array
+from .._arrays import DTYPES, View, dense, is_float, strided_array
 from .._devices import get_device
+from .._extents import ceil_div, round_up
 from .._graph import REDUCERS, Expected, Node, evaluate, held_as, input_node, node, shapes
 from .._ops import Operators, expected_values, moderate_values
 from .._partition import graph_operation

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import Shape, View, ceil_div, dense, strided_array
+from .._arrays import Shape, View, dense, strided_array
 from .._errors import InvalidArgument
+from .._extents import ceil_div
 from .._graph import Counting, Expected
 from .._ops import Case
 from .._problems import Plan, Problem

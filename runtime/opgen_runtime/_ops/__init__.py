@@ -18,6 +18,7 @@ from .operators import Operators
 from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TYPES, constant_count, post_op_node
 from .prelu import MAX_RANK
 from .prepared import ARGUMENT_IDS
+from .root_mean_square import Root, RootMeanSquare
 from .soft_margin import REDUCTIONS
 from .softmax import FORWARD_TYPES
 from .transform_reference import expected_values
@@ -44,6 +45,8 @@ __all__ = [
     "Fused",
     "Operators",
     "Planner",
+    "Root",
+    "RootMeanSquare",
     "SameAs",
     "announce",
     "check_axes",

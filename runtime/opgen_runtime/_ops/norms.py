@@ -1,7 +1,6 @@
 """Layer and RMS normalisation as NumPy functions, for rows of any size that their type can hold."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +10,12 @@ from .._errors import InvalidArgument
 from .._graph import shapes
 from .arguments import check_shape, checked_eps
 from .on_graph import run_time, traced_arrays, typed, widened, with_constants
+from .root_mean_square import Root, RootMeanSquare, has_room_for_squares
 
 LAYER_EPS, RMS_EPS = 1e-5, 1e-6
 
 # Huge rows are divided by at most this power of two, which leaves room for sums of 2^48 squares.
 _MOST_SHRINKING = {"f32": 90, "f64": 600}
-# A mean square beyond the first power of two, or its inverse, is taken from a scaled row. The second power is split
-# off the inverse of its root, which might itself be out of range.
-_ROOT_POWERS = {"f32": (100, 48), "f64": (960, 128)}
 
 
 def check_rows(x: Any, **along_rows: Any) -> None:
@@ -38,10 +35,6 @@ def _sum(rows: Any) -> Any:
 def _mean(rows: Any, total: Any = None) -> Any:
     """Without a division, which on a GPU every thread of a row would repeat."""
     return (_sum(rows) if total is None else total) * run_time(rows, 1 / max(rows.shape[-1], 1))
-
-
-def _has_room_for_squares(x: Any, wide: Any) -> bool:
-    return dtype_name(x.dtype) == "f16" or (wide.dtype == np.float64 and x.dtype != np.float64)
 
 
 def _eps(wide: Any, eps: Any) -> Any:
@@ -92,7 +85,7 @@ def _centred(x: Any, rows: Any, mean: Any) -> tuple[Any, Any, Any]:
 def _standardised(x: Any, wide: Any, eps: Any) -> _Standardised:
     """In two sweeps: one for the mean and the size of a row, and one for its variance."""
     eps = _eps(wide, eps)
-    if _has_room_for_squares(x, wide):
+    if has_room_for_squares(dtype_name(x.dtype), dtype_name(wide.dtype)):
         gaps, error, variance = _centred(x, wide, _mean(wide))
         inverse = 1 / np.sqrt(variance + eps)
         return _Standardised(gaps, error, inverse, (inverse,))
@@ -132,23 +125,13 @@ def layer_norm_backward(x: Any, weights: Any, dy: Any, eps: Any = LAYER_EPS) -> 
     return typed(dx, x), typed((dy * row.unit).sum(columns), like), typed(dy.sum(columns), like)
 
 
-def _by_root(x: Any, wide: Any, eps: Any) -> Callable[[Any], Any]:
-    """What divides by each row's root mean square. Scaled squares are summed in the same sweep as the plain ones."""
-    plain, given, eps = _mean(wide * wide), eps, _eps(wide, eps)
-    if _has_room_for_squares(x, wide):
-        return lambda rows: rows * (1 / np.sqrt(plain + eps))
-    name = dtype_name(wide.dtype)
-    limit, shift, scale = (2.0**it for it in (*_ROOT_POWERS[name], _MOST_SHRINKING[name]))
-    may_be_tiny, one = not np.isscalar(given) or float(given) < 1 / limit, np.ones_like(plain)  # type: ignore[arg-type]
+_RMS = RootMeanSquare(np, lambda *terms: [_mean(it) for it in terms])
 
-    def by_size(huge: Any, ordinary: Any, tiny: Any) -> Any:
-        rest = np.where(plain + eps < 1 / limit, tiny, ordinary) if may_be_tiny else ordinary
-        return np.where(plain + eps > limit, huge, rest)
 
-    squares = by_size(_mean(np.square(wide * (1 / scale))), plain, _mean(np.square(wide * scale)))
-    used = by_size(1 / scale, one, scale)
-    inverse = by_size(shift / scale, one, scale / shift) / np.sqrt(squares + eps * used * used)
-    return lambda rows: rows * by_size(1 / shift, one, shift) * inverse
+def _root(x: Any, wide: Any, eps: Any) -> Root:
+    checked = _eps(wide, eps)
+    least_eps = float(eps) if np.isscalar(eps) else 0.0  # type: ignore[arg-type]
+    return _RMS.root(wide, checked, dtype_name(x.dtype), dtype_name(wide.dtype), least_eps)
 
 
 @with_constants
@@ -156,7 +139,7 @@ def rms_norm(x: Any, weights: Any = None, eps: Any = RMS_EPS) -> Any:
     x, weights = traced_arrays(x, weights)
     check_rows(x, weights=weights)
     wide, weights = widened(x, weights)
-    unit = _by_root(x, wide, eps)(wide)
+    unit = _RMS.divided(wide, _root(x, wide, eps))
     return typed(unit if weights is None else unit * weights, x)
 
 
@@ -167,6 +150,6 @@ def rms_norm_backward(x: Any, weights: Any, dy: Any, eps: Any = RMS_EPS) -> Any:
     check_shape("dy", dy, x.shape)
     like = x if weights is None else weights
     wide, weights, dy = widened(x, weights, dy)
-    by_root, g = _by_root(x, wide, eps), dy if weights is None else dy * weights
-    unit = by_root(wide)
-    return typed(by_root(g - unit * _mean(g * unit)), x), typed((dy * unit).sum(tuple(range(x.ndim - 1))), like)
+    root, g = _root(x, wide, eps), dy if weights is None else dy * weights
+    unit = _RMS.divided(wide, root)
+    return typed(_RMS.gradient(g, unit, root), x), typed((dy * unit).sum(tuple(range(x.ndim - 1))), like)

@@ -89,22 +89,35 @@ def _time_limit() -> float:
     raise InvalidArgument(f"OPGEN_COMPILE_SECONDS is {setting!r}, but must be above 0 and at most {MAX_TIME_LIMIT}")
 
 
+def _no_temporary_file(error: OSError) -> str:
+    return f"cannot write a temporary file ({error.strerror}); make room, or set TMPDIR to a folder that has some"
+
+
 def _failure(source: Source, command: Sequence[str], reason: str) -> CompileError:
-    with tempfile.NamedTemporaryFile("w", prefix="opgen-", suffix=".mlir", delete=False, encoding="utf-8") as kept:
-        kept.write(source.ir)
+    try:
+        with tempfile.NamedTemporaryFile("w", prefix="opgen-", suffix=".mlir", delete=False, encoding="utf-8") as kept:
+            kept.write(source.ir)
+    except OSError as error:
+        return CompileError(f"{reason}\nThe IR could not be kept: {_no_temporary_file(error)}")
     repeat = shlex.join([command[0], kept.name, *command[2:], "-o", os.devnull])
     return CompileError(f"{reason}\nThe IR is in {kept.name}. To repeat:\n  {repeat}")
 
 
 def _start(command: Sequence[str], ir: str) -> subprocess.Popen:
     # From a file: a pipe would not end while a process forked meanwhile held it open.
-    with no_fork, tempfile.TemporaryFile() as text:
-        if threading.current_thread() in _stopped:
-            raise CancelledError
-        text.write(ir.encode())
-        text.seek(0)
-        process = subprocess.Popen(command, stdin=text, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        _running[process] = threading.current_thread()
+    try:
+        with no_fork, tempfile.TemporaryFile() as text:
+            if threading.current_thread() in _stopped:
+                raise CancelledError
+            text.write(ir.encode())
+            text.seek(0)
+            try:
+                process = subprocess.Popen(command, stdin=text, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+            except OSError as error:
+                raise CompileError(f"cannot start {command[0]}: {error.strerror}") from None
+            _running[process] = threading.current_thread()
+    except OSError as error:
+        raise CompileError(_no_temporary_file(error)) from None
     return process
 
 

@@ -10,14 +10,14 @@ from opgen_runtime._errors import DeviceError, InvalidArgument
 from opgen_runtime._fork import no_fork
 from opgen_runtime._launch import Choice, KernelSource
 from opgen_runtime._ops import Operators
-from opgen_runtime._problems import Formula, Problem
+from opgen_runtime._problems import Problem
 from opgen_runtime._resources import host_memory, usable_cores
-from opgen_runtime._schedule import Geometry, Kernel, default_kernel, default_spread, geometry_of
+from opgen_runtime._schedule import Geometry, Kernel, default_kernel, default_spread
 
 from .._codegen import scheduled_form
 from ..compile import SCHEDULED_FLAGS, Source, stop_compilers, target_flags
 from .cache import cached_module
-from .tuning_file import read_entries, tuned_choice
+from .tuning_file import keyed_anew, read_entries, tuned_choice
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -52,17 +52,10 @@ class Compiler(KernelSource):
         self._modules: dict[tuple[Kernel, Target], bytes] = {}
         self._tuning: dict[str, dict] | None = None
 
-    def _tuned(self, formula: Formula, geometry: Geometry, target: Target) -> Choice | None:
-        if self._tuning is None:
-            self._tuning = read_entries()
-        return tuned_choice(self._tuning, formula, geometry, target)
-
-    def is_tuned(self, problems: Sequence[Problem], targets: Sequence[Target]) -> bool:
-        tunable = (it for it in problems if it.formula.family != "memory")
-        return all(self._tuned(it.formula, geometry_of(it), targets[0]) for it in tunable)
-
     def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:
-        if tuned := self._tuned(problem.formula, geometry, targets[0]):
+        if self._tuning is None:
+            self._tuning = keyed_anew(read_entries())
+        if tuned := tuned_choice(self._tuning, problem.formula, geometry, targets[0]):
             return tuned
         kernel = default_kernel(problem.formula, geometry, targets[0])
         return Choice(kernel, default_spread(kernel, geometry, targets[0]), targets[0])

@@ -39,6 +39,10 @@ class DeviceError(OpgenError):
     """The device is missing, out of memory, or failed."""
 
 
+class FileError(OpgenError, OSError):
+    """A file cannot be read or written."""
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: its likely spelling, or else every choice."""
     import difflib  # Only an error needs it, so it does not slow the start.

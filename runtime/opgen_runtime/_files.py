@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from ._errors import FileError
+
 STANDARD_STREAM = Path("-")
 
 
@@ -23,6 +25,17 @@ def is_stream(path: Path) -> bool:
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Blame `path` for what the system refuses, be it to a draft, a lock or a folder."""
+    try:
+        yield
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """What is written takes the place of `path` only if the block succeeds. A link and a file's mode are kept."""
     if is_stream(path):
@@ -33,14 +46,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     real = Path(os.path.realpath(path))
     draft = real.with_name(f".{real.name[-80:]}.{secrets.token_hex(4)}.part")
     try:
-        with draft.open("xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(real, draft)
-            yield file
-        os.replace(draft, real)
-    except OSError as error:
-        if error.filename == str(draft):
-            error.filename = str(path)
-        raise
+        with writing(path):
+            with draft.open("xb") as file:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(real, draft)
+                yield file
+            os.replace(draft, real)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # A read-only disk refuses even to remove what is not there.
+            draft.unlink()

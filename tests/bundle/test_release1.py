@@ -1,9 +1,7 @@
-"""What users made with the first release works unchanged: a program, a recipe, a bundle and a tuning file."""
+"""A program, a recipe and a bundle of the release ea7f214 work unchanged."""
 
-import json
 import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -12,16 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opgen
 import opgen_runtime
-from opgen._jit import Compiler
-from opgen_runtime._devices import parse_target
-from opgen_runtime._launch import Step
-from opgen_runtime._ops import Case, Operators
-from opgen_runtime._schedule import Schedule
 from opgen_runtime.functions import silu_mul
 
 RELEASE = Path(__file__).parents[1] / "data" / "release1"
 PARTS = runpy.run_path(str(RELEASE / "program.py"))["PARTS"]
-TUNED = json.loads((RELEASE / "tuning.json").read_text())["entries"]
 
 each_part = pytest.mark.parametrize("part", PARTS, ids=lambda part: part.__name__)
 
@@ -33,7 +25,7 @@ def shipped(device):
     except opgen_runtime.DeviceError:
         if device == "cuda":
             raise
-        pytest.skip(f"the first release's bundles have no target for this {device} device")
+        pytest.skip(f"the stored bundle has no target for this {device} device")
 
 
 def check_open_entries(ops):
@@ -68,23 +60,3 @@ def test_the_recipe_builds_a_bundle_for_the_same_calls(tmp_path):
     ops = opgen_runtime.load(opgen.build(RELEASE / "recipe.toml", tmp_path / "ops.opgen", ["cpu"]))
     for part in [*PARTS, check_open_entries]:
         part(ops)
-
-
-@pytest.mark.parametrize("call", dict.fromkeys((it["case"], it["target"]) for it in TUNED.values()), ids=" for ".join)
-def test_the_tuning_file_applies(call, monkeypatch):
-    entries = [it for it in TUNED.values() if (it["case"], it["target"]) == call]
-    monkeypatch.setenv("OPGEN_TUNING_FILE", str(RELEASE / "tuning.json"))
-    case, device = Case.from_entry(entries[0]["entry"]), SimpleNamespace(targets=[parse_target(call[1])])
-    engine, plans = Operators(Compiler()), []
-
-    def plan_only(rule, options, inputs, outs, *others):
-        plans.append(engine.plan_for(rule, options, tuple(it._view for it in inputs), tuple(outs), device))
-        return outs
-
-    engine.call = plan_only
-    case.bound(engine, case.with_arrays(lambda name, view: opgen.Tensor(view, None, "nowhere")))()
-    problems = plans[0].problems
-    choices = [Step(problem, Compiler(), [parse_target(call[1])]).choice for problem in problems]
-    assert [it.kernel.schedule._asdict() | it.spread._asdict() for it in choices] == [
-        Schedule._field_defaults | it["schedule"] for it in entries
-    ]

@@ -58,8 +58,11 @@ def cuda_library() -> ctypes.CDLL:
     # Not by way of `os`, which lacks it in conda's Pythons. Left open: the loader knows the alias by this path too.
     if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"libcuda.so", _MFD_CLOEXEC)) < 0:
         raise DeviceError(f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
-    os.write(file, _alias("libcuda.so", library._name))
-    ctypes.CDLL(f"/proc/self/fd/{file}")
+    try:
+        os.write(file, _alias("libcuda.so", library._name))
+        ctypes.CDLL(f"/proc/self/fd/{file}")
+    except OSError as error:
+        raise DeviceError(f"cannot give {library._name} the name libcuda.so: {error}") from None
     return library
 
 

@@ -82,13 +82,6 @@ class Engine(Caller):
     ) -> Plan:
         """The first of the rule's plans that the source has kernels for; failing that, the first."""
         first = plan = make_plan(rule, options, inputs, outs)
-        if any(it.formula.tallies for it in first.problems) and not self._source.is_tuned(
-            first.problems, device.targets
-        ):
-            # A tuning file may hold what was measured for the plan without tallies.
-            other = make_plan(rule, first.fallback, inputs, outs) if first.fallback is not None else first
-            if self._source.is_tuned(other.problems, device.targets):
-                return other
         while first.fallback is not None and not self._source.serves(plan.problems, device.targets):
             if plan.fallback is None:
                 return first

@@ -39,10 +39,6 @@ class KernelSource(abc.ABC):
         """Whether `choose` would find a kernel for each."""
         return True
 
-    def is_tuned(self, problems: Sequence[Problem], targets: Sequence[Target]) -> bool:
-        """Whether a measured choice of kernel is on file for each."""
-        return False
-
     def prefetch(self, wanted: Iterable[tuple[Kernel, Target]]) -> None:  # noqa: B027
         """A chance to make these modules side by side, before each is asked for."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from opgen_runtime._arrays import CACHE_LINE, DTYPES
 from opgen_runtime._devices import Target
+from opgen_runtime._extents import round_up
 from opgen_runtime._schedule import Kernel
 
 from .._lower import Arithmetic, Pass, State, Value, after, broadcast, expand, leaves, minimum, postorder
@@ -15,6 +16,8 @@ from .statements import Values
 
 # IREE's limit for a kernel's stack. The start of a longer row is stashed, and the rest is worked out again.
 STASH_BYTES = 2**15
+# Each stash takes whole cache lines, so room is counted in this many values, which have 32 bits or more.
+_LINE_VALUES = CACHE_LINE // 4
 # A value is worth a store and a load from about this many instructions on.
 COSTLY = 8
 COLUMN_UNROLL = 4
@@ -46,10 +49,10 @@ class StashNest(CpuNest):
             moves = value.op in ("element", "lookup") and not kernel.accesses[value.attr].uniform
             if moves or not self._varying.isdisjoint(value.args):
                 self._varying.add(value)
-        self._stashed = self._worth_stashing()
-        turn = self.schedule.unroll * (1 if self.schedule.column else self.schedule.width)
-        turn_bytes = sum(it.bits // 8 for it in self._stashed) * turn * self.row_width
-        self._capacity = turn if self.schedule.column else STASH_BYTES // max(turn_bytes, 1) * turn
+        turn = round_up(self.schedule.unroll * self.schedule.width, _LINE_VALUES)
+        self._stashed = self._worth_stashing(STASH_BYTES // turn)
+        turn_bytes = sum(it.bits // 8 for it in self._stashed) * turn
+        self._capacity = self.schedule.unroll if self.schedule.column else STASH_BYTES // max(turn_bytes, 1) * turn
         self._host = self._hosting_output()
         self._sweep = 0
         self._known: State = ()
@@ -73,10 +76,10 @@ class StashNest(CpuNest):
     def _cost(self, roots: Sequence[Value], stashed: Iterable[Value]) -> int:
         return sum(self._instructions(it) for it in _nodes(roots, stashed) if it in self._varying)
 
-    def _worth_stashing(self) -> dict[Value, int]:
+    def _worth_stashing(self, room: int) -> dict[Value, int]:
+        """`room` is the bytes that one element may take."""
         first: dict[Value, int] = {}
         stashed: dict[Value, int] = {}
-        room = STASH_BYTES // (self.schedule.unroll * self.schedule.width)
         for sweep, roots in enumerate(self._roots):
             needed, nodes = set(roots), _nodes(roots)
             for value in reversed(nodes):

@@ -20,6 +20,8 @@ NEWEST = 1
 # Every change to a formula, a derivative, a translation or a region's edge, with the revision that brought it.
 CHANGES: dict[str, int] = {
     # Tracing
+    "a traced function runs once": 1,  # Before, a second run took every np.zeros and its like for traced numbers.
+    "an inlined function gets copies of its arguments": 1,
     # Derivatives
     # Built-in operators
     # Errors that kernels find

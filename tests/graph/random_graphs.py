@@ -180,3 +180,15 @@ def assert_near_numpy(numpys, bounds):
 
 def _nodes(function, inputs):
     return postorder(graph_of(function, inputs).results)
+
+
+def assert_traced_as_numpy(function, *inputs):
+    """The evaluator stands in for the kernels, so nothing is compiled."""
+    with np.errstate(all="ignore"):
+        wanted = function(*(it if is_number(it) else it.copy() for it in inputs))
+        wanted = [np.asarray(it) for it in (wanted if isinstance(wanted, tuple) else [wanted])]
+        graph = graph_of(function, inputs)
+        assert [(it.shape, it.dtype) for it in graph.results] == [(it.shape, it.dtype) for it in wanted]
+        arrays = [it for it in inputs if not is_number(it)]
+        for numpys, bounds in zip(wanted, evaluate(graph.results, [*arrays, *graph.captured], graph.scalars)):
+            assert_near_numpy(numpys, bounds)

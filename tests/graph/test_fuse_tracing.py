@@ -189,7 +189,7 @@ def test_reductions_have_numpys_types(dtype):
         (lambda x: x if x.sum() > 0 else -x, opgen.InvalidArgument, "np.where"),
         (lambda x: float(x.sum()), opgen.InvalidArgument, "traced once"),
         (lambda x: x.softmax(-1), opgen.InvalidArgument, "NumPy's arrays"),
-        (lambda x: ROW.copy().__iadd__(x[0, 0]), opgen.InvalidArgument, "zeros_like"),
+        (lambda x: ROW.__iadd__(x[0, 0]), opgen.InvalidArgument, "zeros_like"),
         (mutated(lambda y: y[0].__iadd__(y)), opgen.InvalidArgument, "does not store the shape"),
         (mutated(lambda y: np.broadcast_to(y, y.shape).fill(0)), opgen.InvalidArgument, "read-only"),
         (lambda x: x.reshape(-1).fill(0) or x + 1, opgen.Unimplemented, "share memory"),

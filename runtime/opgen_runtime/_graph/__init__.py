@@ -26,7 +26,7 @@ from .nodes import (
     rebuilt,
 )
 from .operations import APPROXIMATE, OPERATIONS
-from .recorder import Trace, input_node, unrounded
+from .recorder import Trace, check_plain, input_node, unrounded
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
 from .text import Written
 from .tracer import Traced
@@ -39,6 +39,7 @@ from .tracing import (
     counting,
     discard,
     graph_of,
+    inlined,
     is_number,
     is_traced,
     remembered_trace,
@@ -46,7 +47,8 @@ from .tracing import (
     trace,
     trace_arrays,
 )
-from .trees import flattened, leaves_of, nested
+from .trees import flattened, leaves_of, nested, positional, types_in
+from .writes import check_apart
 from .writing import write
 
 __all__ = [
@@ -71,7 +73,9 @@ __all__ = [
     "Traced",
     "Written",
     "axes_of",
+    "check_apart",
     "check_element_type",
+    "check_plain",
     "common_shape",
     "constant",
     "constant_value",
@@ -87,6 +91,7 @@ __all__ = [
     "graph_of",
     "grouped",
     "held_as",
+    "inlined",
     "input_node",
     "is_constant",
     "is_number",
@@ -95,6 +100,7 @@ __all__ = [
     "nested",
     "node",
     "number_key",
+    "positional",
     "postorder",
     "rebuilt",
     "reduced_type",
@@ -106,6 +112,7 @@ __all__ = [
     "stored_nodes",
     "trace",
     "trace_arrays",
+    "types_in",
     "unrounded",
     "write",
 ]

@@ -18,7 +18,7 @@ from .recorder import StandIn, Trace
 def _where(trace: Trace, condition: Any, *choices: Any) -> Any:
     if len(choices) != 2:
         raise unsupported("np.where with one argument")
-    return trace.where(condition, *choices)
+    return trace.where(condition, *choices).as_array()
 
 
 def _clip(trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -50,11 +50,11 @@ def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None, *, shap
     if shape is not None and trace.is_elementwise:
         raise not_elementwise("an array of another shape")
     value = trace.node(fill_value, a.dtype if dtype is None else numpy_dtype("dtype", dtype))
-    return trace.wrap(spread(value, a.node.shape if shape is None else shape_of(shape)))
+    return trace.wrap(spread(value, a.node.shape if shape is None else shape_of(shape))).as_array()
 
 
 def _nan_to_num(trace: Trace, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    result = x.copy()
+    result = trace.value(x)
     if is_float(x.dtype):
         largest = float(ml_dtypes.finfo(x.dtype).max)
         result[np.isnan(x)] = nan
@@ -71,7 +71,7 @@ def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> A
     result = trace.value(default, _result_type(trace, *choicelist, default))
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = trace.where(condition, choice, result)
-    return result
+    return result.as_array()
 
 
 def _isclose(trace: Trace, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
@@ -83,7 +83,7 @@ def _isclose(trace: Trace, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, e
 
 def _sinc(trace: Trace, x: Any) -> Any:
     angle = x * math.pi
-    return np.where(angle == 0, 1, np.sin(angle) / angle)
+    return trace.where(angle == 0, 1, np.sin(angle) / angle)
 
 
 def _in_loop_types(trace: Trace, ufunc: np.ufunc, *operands: Any) -> list[Any]:
@@ -106,7 +106,7 @@ def _ldexp(trace: Trace, x: Any, exponent: Any) -> Any:
 
 def _logaddexp2(trace: Trace, a: Any, b: Any) -> Any:
     a, b = _in_loop_types(trace, np.logaddexp2, a, b)
-    result = np.where(a == b, a + 1, np.maximum(a, b) + np.log1p(np.exp2(-abs(a - b))) * math.log2(math.e))
+    result = trace.where(a == b, a + 1, np.maximum(a, b) + np.log1p(np.exp2(-abs(a - b))) * math.log2(math.e))
     return result if result.dtype == a.dtype else result.astype(a.dtype)
 
 
@@ -133,7 +133,7 @@ COMPOSITES: dict[Callable, Callable[..., Any]] = {
     np.empty_like: _filled(0),
     np.ones_like: _filled(1),
     np.astype: lambda trace, x, dtype, copy=True: x.astype(dtype, copy=copy),
-    np.copy: lambda trace, a, order="K": a.copy(),
+    np.copy: lambda trace, a, order="K": a.as_array().copy(),
     np.real: lambda trace, val: val,
     np.isposinf: lambda trace, x: x == np.inf,
     np.isneginf: lambda trace, x: x == -np.inf,

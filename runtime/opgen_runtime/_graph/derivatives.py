@@ -11,7 +11,7 @@ from .gradients import gradients
 from .nodes import Node, constant, node, postorder, rebuilt
 from .recorder import StandIn, Trace, input_node
 from .tracer import Traced
-from .tracing import Graph
+from .tracing import Graph, inlined
 from .trees import flattened, leaves_of, nested
 
 
@@ -75,10 +75,11 @@ class Derivative(NamedTuple):
             structure, leaves = flattened(arguments[place], []), leaves_of(arguments[place])
             own = [node("variable", it.dtype, it.node, detail=object()) if _is_float(it) else None for it in leaves]
             arguments[place] = nested(
-                structure, (it if new is None else trace.wrap(new) for it, new in zip(leaves, own))
+                structure, (it if new is None else it.with_node(new) for it, new in zip(leaves, own))
             )
             marked[place] = structure, own
-        results = [None if it is None else trace.node(it) for it in leaves_of(function(*arguments, **keywords))]
+        returned = inlined(function, arguments, keywords)
+        results = [None if it is None else trace.node(it) for it in leaves_of(returned)]
         if self.with_value:
             value = results[0] if len(results) == 1 else None
             if value is None or value.shape or not is_float(value.dtype):

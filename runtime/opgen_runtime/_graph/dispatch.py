@@ -11,9 +11,10 @@ from .composites import COMPOSITE_UFUNCS, COMPOSITES
 from .indexing import GATHERS
 from .promotion import not_elementwise, numpy_dtype, unsupported
 from .rearranging import REARRANGEMENTS
-from .recorder import NoValue, StandIn, Trace
+from .recorder import Trace
 from .reductions import REDUCTIONS, accumulate, reduce
 from .shorthands import SHORTHANDS, outer, vecdot
+from .tables import writable
 
 ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS | SHORTHANDS
 FUNCTIONS = COMPOSITES | ON_ARRAYS
@@ -40,14 +41,7 @@ METHODS: dict[str, Callable] = {
 
 
 def _into(out: Any, result: Any) -> Any:
-    if out is None:
-        return result
-    if not isinstance(out, StandIn):
-        raise NoValue(
-            "the function writes a traced value into a real array. Write total = total + x for total += x, "
-            "or make the array from a traced one, as np.zeros_like(x) does"
-        )
-    return out.assign(result)  # type: ignore[attr-defined]
+    return result if out is None else writable(out, result.trace).assign(result)
 
 
 def _invoke(name: str, implementation: Callable, trace: Trace, arguments: tuple, options: dict) -> Any:
@@ -91,4 +85,4 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, operands: tuple, opti
         result = COMPOSITE_UFUNCS[ufunc](trace, *operands)
     else:
         result = trace.apply(ufunc, *operands, dtype=None if dtype is None else numpy_dtype("dtype", dtype))
-    return _into(out, result if mask is True else trace.where(mask, _into(out.copy(), result), out))
+    return _into(out, result if mask is True else trace.where(mask, _into(trace.value(out), result), out))

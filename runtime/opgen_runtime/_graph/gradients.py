@@ -40,7 +40,7 @@ def _unbroadcast(g: Node, shape: Shape) -> Node:
 
 def _times(g: Any, slope: Any) -> Any:
     """A zero cotangent gives zero even where the slope is infinite or NaN."""
-    if isinstance(slope, int | float):
+    if type(slope) in (int, float):
         return g if slope == 1 else -g if slope == -1 else g * slope
     return g.trace.apply(np.multiply, g, slope, op="scale")
 

@@ -82,7 +82,7 @@ def is_constant(value: Any) -> bool:
     return isinstance(value, _CONSTANTS) or (isinstance(value, np.generic) and not value.dtype.names)
 
 
-def _content(cell: CellType) -> Any:
+def cell_content(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -102,7 +102,7 @@ def parts_of(function: Any) -> list:
     if function.__kwdefaults__:
         parts += function.__kwdefaults__.values()
     if cells := function.__closure__:
-        parts += [_content(cells[place]) for place in _read_cells(function.__code__)]
+        parts += [cell_content(cells[place]) for place in _read_cells(function.__code__)]
     return parts
 
 
@@ -181,7 +181,7 @@ class Guard:
 
     def _note_code(self, function: Any) -> None:
         reads = reads_of(function.__code__)
-        if reads.imports:
+        if "import" in reads.features:
             raise Unguardable
         self._attributes |= reads.attributes
         self._pending += parts_of(function)[2:]

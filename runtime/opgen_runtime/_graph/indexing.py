@@ -141,17 +141,14 @@ def items(x: Any, key: Any) -> Any:
     if arrays:
         return x.trace.wrap(_indexed(x.trace, get(x.node), arrays, is_apart))
     is_scalar = not shape and not any(it is ... for it in (key if isinstance(key, tuple) else [key]))
-    return x.trace.wrap(get(x.node)) if is_scalar else x.aliased(get, put)
+    return x.trace.wrap(get(x.node)) if is_scalar else x.as_array().aliased(get, put)
 
 
 def assign_items(x: Any, key: Any, value: Any) -> None:
     trace: Trace = x.trace
-    new = (
-        trace.node(value, x.dtype)
-        if trace.is_elementwise or getattr(value, "dtype", None) != x.dtype
-        else trace.node(value)
-    )
-    if isinstance(key, np.ndarray) and key.dtype == BOOL:
+    is_alike = not trace.is_elementwise and hasattr(value, "dtype") and value.dtype == x.dtype
+    new = trace.node(value, None if is_alike else x.dtype)
+    if isinstance(key, np.ndarray | StandIn) and key.dtype == BOOL:
         mask = trace.node(key)
         if new.size != 1 or mask.shape != x.node.shape[: len(mask.shape)]:
             raise unsupported("x[mask] = value, unless the value is one number and the mask has the leading axes of x,")

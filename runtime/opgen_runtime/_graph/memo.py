@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -33,7 +33,7 @@ def _keep(key: tuple, guard: Guard | None, trace: Any) -> None:
     _traces[key] = guard, trace
 
 
-def remembered(function: Callable, signature: tuple, reached: Sequence[Any], trace: Callable[[bool], Kept]) -> Kept:
+def remembered(function: Callable, signature: tuple, reached: Iterable[Any], trace: Callable[[bool], Kept]) -> Kept:
     """`trace(is_kept)`, or what it gave before. `reached` has the arguments that `signature` knows only by identity."""
     signature = (current_revision(), signature)
     own = (id(function), signature)

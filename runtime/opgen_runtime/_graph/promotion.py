@@ -13,12 +13,14 @@ from .nodes import (
     MAX_FUSED_OPERATIONS,
     Node,
     check_element_type,
+    common_shape,
     constant,
     is_narrow_float,
     node,
     too_long,
 )
 from .operations import COMMUTATIVE, COMPARISONS, LOGICAL, OPERATIONS, SYNONYMS
+from .shapes import broadcast
 
 BOOL = DTYPES["bool"]
 # Powers that a few products or a root give within the accuracy limit.
@@ -130,7 +132,8 @@ def operation(
     if op in COMPARISONS and any(map(_beyond, terms, loop)):
         # Every element compares alike with a Python integer outside its type's range.
         answer = ufunc(*(0 if type(it) is Node else 1 if it > 0 else -1 for it in terms))
-        return term_as(answer, BOOL, first, added), tuple(added)
+        shape = common_shape(it.shape for it in terms if type(it) is Node)
+        return broadcast(term_as(answer, BOOL, first, added), shape), tuple(added)
     if op in COMMUTATIVE and type(terms[0]) is not Node:
         terms, loop = terms[::-1], loop[::-1]
     args = [

@@ -86,7 +86,7 @@ def _read_only(old: Node, new: Node) -> NoReturn:
 
 
 def _broadcast_to(trace: Trace, array: Any, shape: Any, subok: bool = False) -> Any:
-    return _own(trace, array).aliased(lambda it: spread(it, shape_of(shape)), _read_only)
+    return _own(trace, array).as_array().aliased(lambda it: spread(it, shape_of(shape)), _read_only)
 
 
 def _broadcast_arrays(trace: Trace, *args: Any, subok: bool = False) -> Any:

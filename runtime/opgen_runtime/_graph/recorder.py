@@ -27,6 +27,9 @@ from .shapes import broadcast
 
 # A function that reaches a larger array is traced at every call, which is quicker than comparing it.
 MAX_COMPARED_BYTES = 4 << 20
+# What a subclass of NumPy's array may define without changing any result.
+_HARMLESS = {"__new__", "__doc__", "__array_finalize__", "__array_priority__", "__hash__", "__repr__", "__str__"}
+_HARMLESS |= {"__reduce__", "__reduce_ex__", "__setstate__", "__copy__", "__deepcopy__", "__class_getitem__"}
 
 
 @functools.lru_cache(maxsize=2**10)
@@ -51,11 +54,33 @@ class StandIn:
         self.node, self.trace = node, trace
 
 
+class Real(np.ndarray):
+    """What a function gets in place of a real array. `Table` adds the behaviour."""
+
+    plain: np.ndarray
+
+
+@functools.lru_cache(maxsize=2**6)
+def _computes_otherwise(kind: type) -> bool:
+    own = (vars(it) for it in kind.__mro__ if it not in (np.ndarray, np.memmap, np.recarray, object))
+    return not issubclass(kind, Real) and any(names.keys() & (vars(np.ndarray).keys() - _HARMLESS) for names in own)
+
+
+def check_plain(what: str, value: Any) -> None:
+    """A subclass such as np.matrix gives operators and methods other meanings, which a stand-in would not have."""
+    if issubclass(type(value), np.ndarray) and _computes_otherwise(type(value)):  # type: ignore[arg-type]
+        advice = "fill the masked entries first" if hasattr(value, "mask") else "convert it with np.asarray"
+        name = "masked array" if hasattr(value, "mask") else type(value).__name__
+        raise InvalidArgument(f"{what} is a {name}, for which NumPy computes differently; {advice}")
+
+
 class Trace:
     """`wrap` makes the stand-ins. Without `inputs`, the number of input arrays, they are single elements.
 
     Arrays that the function captures or makes follow the inputs. `copies` says that all must be frozen as they are
     now, since the trace will be kept. While `fixes_numbers` is set, numbers become part of the kernel.
+    `substituted` gives what to call in place of one of the user's functions. With `shows_scalars`, `isinstance` tells
+    NumPy's scalars from its arrays.
     """
 
     def __init__(
@@ -63,7 +88,8 @@ class Trace:
     ) -> None:
         self._wrap, self.scalars, self._inputs, self._copies = wrap, scalars, inputs, copies
         self.captured: list = []
-        self.fixes_numbers = False
+        self.fixes_numbers = self.shows_scalars = False
+        self.substituted: Callable[[Callable], Callable] = lambda function: function
         self._places: dict[int, int] = {}
 
     @property
@@ -86,6 +112,7 @@ class Trace:
             raise InvalidArgument("the function captures an array; pass it to transform as one more input")
         if isinstance(value, list | tuple) and any(isinstance(it, StandIn) for it in value):
             raise InvalidArgument("a list of traced values is not an array; join them with np.stack")
+        value = value.plain if isinstance(value, Real) else value
         array, place = as_array("a captured array", value), self._places.get(id(value))
         if isinstance(array, np.ndarray):
             value = array
@@ -105,6 +132,7 @@ class Trace:
             return value.node
         if type(value) in (int, float, bool):
             return value
+        check_plain("a captured array", value)
         if isinstance(value, Tensor | list | tuple | range) or getattr(value, "ndim", None):
             return self._capture(value)
         if self._inputs is not None and is_array_type(type(value)) and not isinstance(value, np.ndarray):

@@ -1,6 +1,7 @@
 """What a user's function is called with: stand-ins that note what NumPy is asked to do to them."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -40,6 +41,8 @@ _RELATIONS = {
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 
+_now = itertools.count(1).__next__
+
 # From a base's old node and its view's new one, to the base's new node.
 Put = Callable[[Node, Node], Node]
 
@@ -51,8 +54,22 @@ class Traced(StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """A function that asks `isinstance(x, np.ndarray)` takes the branch that it would take for an array."""
-        return np.ndarray
+        """A function that asks `isinstance(x, np.ndarray)` or `np.isscalar(x)` takes the branch that NumPy would."""
+        return self.dtype.type if self.trace.shows_scalars and self._is_scalar else np.ndarray
+
+    @property
+    def _is_scalar(self) -> bool:
+        """NumPy gives a scalar for most results of rank 0, and a scalar never changes."""
+        return type(self) is Traced and not self.node.shape and not self.trace.is_elementwise
+
+    def as_array(self) -> "Traced":
+        """As `np.asarray`. A scalar gives a new array of rank 0."""
+        return _View(Traced(self.node, self.trace), lambda it: it, _keep) if self._is_scalar else self
+
+    def with_node(self, new: Node) -> "Traced":
+        """One with memory of its own, which is a scalar only if this one is."""
+        made = self.trace.wrap(new)
+        return made if self._is_scalar else made.as_array()
 
     @property
     def dtype(self) -> np.dtype:
@@ -94,6 +111,8 @@ class Traced(StandIn):
 
     def aliased(self, get: Callable[[Node], Node], put: Put | None) -> "Traced":
         """A view. Without `put`, NumPy makes a view or a copy as the memory's layout allows."""
+        if self._is_scalar:
+            return self.trace.wrap(get(self.node))
         return _View(self, get, put)
 
     def assign(self, result: "Traced") -> "Traced":
@@ -121,7 +140,7 @@ class Traced(StandIn):
         if not np.can_cast(self.dtype, kind, casting):
             raise InvalidArgument(f"casting={casting!r} forbids {dtype_name(self.dtype)} to {dtype_name(kind)}")
         if copy or kind != self.dtype:
-            return self.trace.value(self, kind)
+            return self.with_node(self.trace.node(self, kind))
         return self if kind.names else self.aliased(lambda it: converted(it, kind), _keep if order == "K" else None)
 
     def view(self, dtype: Any = ...) -> "Traced":
@@ -133,7 +152,7 @@ class Traced(StandIn):
         return self.aliased(lambda it: node("view", kind, it), lambda old, new: node("view", own, new))
 
     def copy(self, order: str = "C") -> "Traced":
-        return Traced(self.node, self.trace)
+        return self.with_node(self.node)
 
     def __copy__(self, memo: Any = None) -> "Traced":
         return self.copy()
@@ -276,12 +295,48 @@ class _View(Traced):
         while type(top) is _View:
             old = top._base.node
             if top._put is None:
+                top._root.node = value
                 del top._root.node
                 top._base, top._get, top._put = Traced(value, self.trace), lambda it: it, _keep
             else:
                 value = top._put(old, value)
             top = top._base
         top.node = value
+
+
+class Argument(Traced):
+    """An array that a function is given. It notes, on one clock for all, when it was read and written."""
+
+    __slots__ = ("first_write", "given", "is_detached", "last_read", "last_write", "latest")
+
+    def __init__(self, node: Node, trace: Trace) -> None:
+        self.trace, self.given, self.latest, self.is_detached = trace, node, node, False
+        self.first_write = self.last_write = self.last_read = 0
+
+    @property
+    def node(self) -> Node:
+        if self.is_detached:
+            raise _ambiguous()
+        self.last_read = _now()
+        return self.latest
+
+    @node.setter
+    def node(self, value: Node) -> None:
+        self.latest, self.is_detached, self.last_write = value, False, _now()
+        self.first_write = self.first_write or self.last_write
+
+    @node.deleter
+    def node(self) -> None:
+        """What was written now lives in a view alone, whose reads cannot be seen."""
+        self.is_detached, self.last_read = True, _now()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.given.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return super().shape if self.trace.is_elementwise else self.given.shape
 
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any], Traced]:
@@ -291,7 +346,7 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any],
         trace: Trace = self.trace
         if own.op != "record" and (kind is int or (kind is float and other)) and not trace.fixes_numbers:
             left, right = (other, own) if reflected else (own, other)
-        elif kind is Traced and other.trace is trace and own.op != "record" != other.node.op:
+        elif (kind is Traced or kind is Argument) and other.trace is trace and own.op != "record" != other.node.op:
             left, right = (other.node, own) if reflected else (own, other.node)
         else:
             return trace.apply(ufunc, other, self) if reflected else trace.apply(ufunc, self, other)
@@ -312,9 +367,7 @@ def _power(self: Traced, exponent: Any) -> Traced:
 
 def _in_place(method: Callable[[Traced, Any], Traced]) -> Callable[[Traced, Any], Traced]:
     def update(self: Traced, other: Any) -> Traced:
-        # NumPy gives a scalar for a result of rank 0, and a scalar never changes.
-        is_scalar = not self.trace.is_elementwise and not self.shape and type(self) is Traced
-        return method(self, other) if is_scalar else self.assign(method(self, other))
+        return method(self, other) if self._is_scalar else self.assign(method(self, other))
 
     return update
 

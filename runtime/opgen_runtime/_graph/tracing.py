@@ -1,5 +1,6 @@
 """Calling a user's function on stand-ins for its inputs, and the inputs and outputs that have no memory."""
 
+import contextlib
 import enum
 import math
 import traceback
@@ -10,15 +11,17 @@ import numpy as np
 
 from .._arrays import INTEGERS, Shape, check_dtype, dtype_name, make_view, parse_dtype
 from .._errors import InvalidArgument, OpgenError
+from .._revisions import in_force
 from . import shapes
 from .guards import is_pure_package
 from .memo import number_key, remembered
 from .nodes import Node
 from .promotion import Term, number_as, promoted
 from .recorder import NoValue, StandIn, Trace, input_node
-from .substitutes import with_substitutes
-from .tracer import Traced
-from .trees import Structure, flattened, nested
+from .substitutes import Substitutes
+from .tracer import Argument, Traced
+from .trees import Structure, flattened, nested, positional
+from .writes import Hazards, checked_writes
 
 MAX_INPUTS = 64
 MAX_ARRAYS = 1024  # Of a fused function.
@@ -89,17 +92,46 @@ def _located(error: OpgenError) -> OpgenError:
     return error
 
 
-def _call(trace: Trace, function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    running.append(trace)
+def call_on_copies(
+    trace: Trace, function: Callable, structure: Structure, leaves: Sequence[Any]
+) -> tuple[Any, Hazards]:
+    """What the function returns, and the hazards of its writes. Those do not reach the stand-ins among the leaves."""
+    copies = {
+        id(it): Argument(it.node, trace) for it in leaves if isinstance(it, StandIn) and isinstance(it, np.ndarray)
+    }
+    arguments, keywords = nested(structure, (copies.get(id(it), it) for it in leaves))
+    returned = _call(trace.substituted(function), arguments, keywords)
+    return returned, checked_writes(list(copies.values()), returned)
+
+
+def inlined(function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Call a function from within a traced one, as if it were traced by itself."""
+    leaves: list = []
+    structure = flattened((tuple(arguments), keywords), leaves)
+    trace = next(it.trace for it in leaves if isinstance(it, StandIn))
+    if not in_force("an inlined function gets copies of its arguments"):
+        return trace.substituted(function)(*arguments, **keywords)
+    return call_on_copies(trace, function, structure, leaves)[0]
+
+
+def _call(function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     try:
         if type(function) is np.ufunc and function.nin != len(arguments):
             raise TypeError(f"np.{function.__name__} takes {function.nin}")
-        returned = function(*arguments, **keywords)
+        return function(*arguments, **keywords)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
         count = f"{len(arguments)} input{'s' * (len(arguments) > 1)}"
         raise InvalidArgument(f"the function cannot be called with {count}: {error}") from None
+
+
+def _run(trace: Trace, function: Callable, structure: Structure, leaves: Sequence[Any]) -> tuple[Any, Hazards]:
+    """Every trace of a user's function starts here."""
+    trace.shows_scalars = True
+    running.append(trace)
+    try:
+        returned, hazards = call_on_copies(trace, function, structure, [stand_in(trace, it) for it in leaves])
     except OpgenError as error:
         _located(error)
         raise
@@ -114,13 +146,13 @@ def _call(trace: Trace, function: Callable, arguments: Sequence[Any], keywords: 
         raise InvalidArgument("the function returns None; is a return missing?")
     if isinstance(returned, tuple | list) and not returned:
         raise InvalidArgument("the function returns no result")
-    return returned
+    return returned, hazards
 
 
-def trace_terms(function: Callable, terms: Sequence[Term], first: int) -> tuple[Results, tuple]:
+def trace_terms(function: Callable, terms: Sequence[Term], first: int) -> tuple[Results, tuple, Hazards]:
     """The results for these single elements and numbers, and the run-time scalars that follow the `first` ones."""
     trace = Trace(Traced, [None] * first)
-    returned = _call(trace, function, [trace.wrap(it) for it in terms], {})
+    returned, hazards = _run(trace, function, positional(len(terms)), terms)
 
     def result(value: Any) -> Node:
         if value is None:
@@ -128,10 +160,10 @@ def trace_terms(function: Callable, terms: Sequence[Term], first: int) -> tuple[
         return trace.node(trace.record(value) if isinstance(value, dict) else value)
 
     results = tuple(map(result, returned)) if isinstance(returned, tuple | list) else result(returned)
-    return results, tuple(trace.scalars[first:])
+    return results, tuple(trace.scalars[first:]), hazards
 
 
-def remembered_trace(function: Callable, terms: Sequence[Term], first: int) -> tuple[Results, tuple]:
+def remembered_trace(function: Callable, terms: Sequence[Term], first: int) -> tuple[Results, tuple, Hazards]:
     """As `trace_terms`."""
     signature = (first, *[it if type(it) is Node else number_key(it) for it in terms])
     return remembered(function, signature, (), lambda is_kept: trace_terms(function, terms, first))
@@ -139,7 +171,8 @@ def remembered_trace(function: Callable, terms: Sequence[Term], first: int) -> t
 
 def trace(function: Callable, inputs: Sequence[Any]) -> tuple[Results, tuple]:
     """The results and the run-time scalars, for inputs that are numbers or have a `dtype`."""
-    return trace_terms(function, [it if is_number(it) else input_node(n, it.dtype) for n, it in enumerate(inputs)], 0)
+    terms = [it if is_number(it) else input_node(n, it.dtype) for n, it in enumerate(inputs)]
+    return trace_terms(function, terms, 0)[:2]
 
 
 class Graph(NamedTuple):
@@ -152,6 +185,7 @@ class Graph(NamedTuple):
     scalars: tuple
     captured: tuple = ()
     returned: tuple[Structure, tuple[bool, ...]] = (None, (True,))
+    hazards: Hazards = ()
 
     def nest(self, values: Sequence[Any]) -> Any:
         """Arrange a value for each result as the function does."""
@@ -165,31 +199,30 @@ class Graph(NamedTuple):
 def stand_in(trace: Trace, value: Any) -> Any:
     """What the function gets for an argument, where an array is given as its input node."""
     if type(value) is not Counting:
-        return trace.wrap(value)
+        return trace.wrap(value).as_array() if type(value) is Node else value
     indices = shapes.reshape(shapes.iota(math.prod(value.shape)), value.shape)
     return trace.wrap(promoted(indices, value.dtype)) + value.start
 
 
 def trace_arrays(function: Callable, structure: Structure, leaves: Sequence[Any], is_kept: bool = False) -> Graph:
     """`structure` nests the leaves as a pair of positional arguments and keywords. Arrays are given as input nodes."""
-
-    def attempt(substitutes: bool) -> tuple[Trace, Any]:
+    trace = Trace(Traced, [], sum(type(it) is Node for it in leaves), is_kept)
+    if not in_force("a traced function runs once"):
+        with contextlib.suppress(NoValue):
+            return _graph(trace, *_run(trace, function, structure, leaves))
         trace = Trace(Traced, [], sum(type(it) is Node for it in leaves), is_kept)
-        arguments, keywords = nested(structure, (stand_in(trace, it) for it in leaves))
-        return trace, _call(trace, with_substitutes(function, trace) if substitutes else function, arguments, keywords)
+    with Substitutes(trace):
+        return _graph(trace, *_run(trace, function, structure, leaves))
 
-    try:
-        trace, returned = attempt(substitutes=False)
-    except NoValue:
-        trace, returned = attempt(substitutes=True)
+
+def _graph(trace: Trace, returned: Any, hazards: Hazards) -> Graph:
     values: list = []
     nesting = flattened(returned, values)
     results = tuple(trace.node(it) for it in values if it is not None)
     if not results:
         raise InvalidArgument("the function returns no result")
-    return Graph(
-        results, tuple(trace.scalars), tuple(trace.captured), (nesting, tuple(it is not None for it in values))
-    )
+    present = tuple(it is not None for it in values)
+    return Graph(results, tuple(trace.scalars), tuple(trace.captured), (nesting, present), hazards)
 
 
 def graph_of(function: Callable, inputs: Sequence[Any]) -> Graph:
@@ -199,4 +232,4 @@ def graph_of(function: Callable, inputs: Sequence[Any]) -> Graph:
         it if is_number(it) or type(it) is Counting else input_node(next(places), it.dtype, tuple(it.shape))
         for it in inputs
     ]
-    return trace_arrays(function, flattened((tuple(None for _ in leaves), {}), []), leaves)
+    return trace_arrays(function, positional(len(leaves)), leaves)

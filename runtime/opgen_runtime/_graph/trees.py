@@ -10,7 +10,7 @@ Structure = Any
 def flattened(tree: Any, leaves: list, is_leaf: Callable[[Any], bool] = lambda it: False) -> Structure:
     """Appends the leaves."""
     kind = type(tree)
-    is_named = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    is_named = issubclass(kind, tuple) and hasattr(kind, "_fields") and not getattr(tree, "__dict__", None)
     if not (kind in (tuple, list, dict) or is_named) or is_leaf(tree):
         leaves.append(tree)
         return None
@@ -29,4 +29,30 @@ def nested(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, inner = structure
     members = [nested(it, leaves) for it in inner]
-    return dict(zip(keys, members)) if kind is dict else kind(members) if kind in (tuple, list) else kind(*members)
+    return (
+        dict(zip(keys, members))
+        if kind is dict
+        else kind(members)
+        if kind in (tuple, list)
+        else tuple.__new__(kind, members)
+    )
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves: list = []
+    structure = flattened(tree, leaves)
+    return nested(structure, map(function, leaves))
+
+
+def positional(count: int) -> Structure:
+    """Of a call with that many plain arguments and no keywords."""
+    return tuple, None, ((tuple, None, (None,) * count), (dict, (), ()))
+
+
+def types_in(structure: Structure) -> Iterator[Any]:
+    """The user's own classes and keys, which the function can reach as well as the leaves."""
+    if structure is not None:
+        kind, keys, inner = structure
+        yield from keys or [kind][: kind not in (tuple, list, dict)]
+        for it in inner:
+            yield from types_in(it)

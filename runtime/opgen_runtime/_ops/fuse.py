@@ -1,6 +1,7 @@
 """Fused functions: any NumPy function of maps, views and reductions, as a few kernels."""
 
 import functools
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,17 +17,22 @@ from .._graph import (
     Counting,
     Derivative,
     Graph,
+    check_apart,
+    check_plain,
     counting,
     flattened,
+    inlined,
     input_node,
     is_constant,
     is_number,
     is_traced,
     leaves_of,
     number_key,
+    positional,
     remembered,
     running,
     trace_arrays,
+    types_in,
 )
 from .._launch import Caller, make_plan
 from .._partition import Request, partition
@@ -118,6 +124,8 @@ class Fused:
         signature, arrays, reached, given = [self._derivative, structure], [], [], list(leaves)
         for place, value in enumerate(leaves):
             if (type(value) is np.ndarray and value.dtype.isnative) or _is_array(value):
+                if type(value) is not np.ndarray:
+                    check_plain("an argument", value)
                 given[place] = value = as_array("an argument", value)
                 signature += (value.shape, value.dtype)
                 arrays.append(value)
@@ -135,17 +143,21 @@ class Fused:
         def trace(is_kept: bool) -> Graph:
             if len(arrays) > MAX_ARRAYS:
                 raise InvalidArgument(f"a fused function takes at most {MAX_ARRAYS:,} arrays, not {len(arrays):,}")
-            nesting = flattened(((None,) * structure, {}), []) if type(structure) is int else structure
+            nesting = positional(structure) if type(structure) is int else structure
             places = iter(range(len(arrays)))
             nodes = [input_node(next(places), it.dtype, it.shape) if _is_array(it) else it for it in given]
             return trace_arrays(self._plain, nesting, nodes, is_kept)
 
+        if type(structure) is not int:
+            reached = itertools.chain(reached, types_in(structure))  # type: ignore[assignment]
         graph = remembered(self.__wrapped__, tuple(signature), reached, trace)
+        if graph.hazards:
+            check_apart(graph.hazards, arrays)
         return graph, arrays + [as_array("a captured array", it) for it in graph.captured]
 
     def _inlined(self, arguments: tuple, keywords: dict[str, Any], out: Any) -> Any:
         """Within another traced function, this one is just more of it."""
-        result = self._plain(*arguments, **keywords)
+        result = inlined(self._plain, arguments, keywords)
         if out is None:
             return result
         for target, value in zip(leaves_of(out), [it.copy() for it in leaves_of(result)], strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays import computing_dtype, is_float, parse_dtype
 from .._errors import InvalidArgument, Unimplemented, check_choice
-from .._graph import axes_of, is_traced, leaves_of, shapes
+from .._graph import axes_of, inlined, is_traced, leaves_of, shapes
 from .._problems import check_k
 from .arguments import check_axis, whole_number
 from .axes import without_synonyms
@@ -117,7 +117,7 @@ def top_k(x: Any, k: int, axis: int = -1, largest: bool = True, *, index_dtype: 
 
 
 def transform(function: Callable, *inputs: Any, dtype: Any = None) -> Any:
-    trace, results = next(it.trace for it in inputs if is_traced(it)), function(*inputs)
+    trace, results = next(it.trace for it in inputs if is_traced(it)), inlined(function, inputs, {})
     like = np.broadcast_shapes(*map(np.shape, inputs))
 
     def finished(value: Any) -> Any:

@@ -9,7 +9,7 @@ from .._arrays import DTYPES, FLOATS, check_dtype, dtype_name
 from .._errors import InvalidArgument
 from .._graph import shapes
 from .arguments import check_shape, checked_eps
-from .on_graph import run_time, traced_arrays, typed, widened, with_constants
+from .on_graph import is_real_scalar, run_time, traced_arrays, typed, widened, with_constants
 from .root_mean_square import Root, RootMeanSquare, has_room_for_squares
 
 LAYER_EPS, RMS_EPS = 1e-5, 1e-6
@@ -38,7 +38,7 @@ def _mean(rows: Any, total: Any = None) -> Any:
 
 
 def _eps(wide: Any, eps: Any) -> Any:
-    return run_time(wide, checked_eps(eps, wide.dtype) if np.isscalar(eps) else eps)
+    return run_time(wide, checked_eps(eps, wide.dtype) if is_real_scalar(eps) else eps)
 
 
 def _power_near(size: Any, eps: Any) -> tuple[Any, Any]:
@@ -130,7 +130,7 @@ _RMS = RootMeanSquare(np, lambda *terms: [_mean(it) for it in terms])
 
 def _root(x: Any, wide: Any, eps: Any) -> Root:
     checked = _eps(wide, eps)
-    least_eps = float(eps) if np.isscalar(eps) else 0.0  # type: ignore[arg-type]
+    least_eps = float(eps) if is_real_scalar(eps) else 0.0  # type: ignore[arg-type]
     return _RMS.root(wide, checked, dtype_name(x.dtype), dtype_name(wide.dtype), least_eps)
 
 

@@ -23,12 +23,16 @@ class Given(NamedTuple):
     place: int
 
 
+def is_real_scalar(value: Any) -> bool:
+    return not is_traced(value) and np.isscalar(value)
+
+
 def run_time(like: Any, value: Any, dtype: np.dtype | None = None) -> Any:
     """A number as a traced value that is no part of a kernel, by default of the type of `like`."""
     trace, dtype = like.trace, like.dtype if dtype is None else dtype
     if type(value) is Given:
         return trace.wrap(node("scalar", dtype, detail=value))
-    return trace.run_time_number(value, dtype) if np.isscalar(value) else trace.value(value, dtype)
+    return trace.run_time_number(value, dtype) if is_real_scalar(value) else trace.value(value, dtype)
 
 
 def with_constants(function: Function) -> Function:
@@ -50,7 +54,10 @@ def traced_arrays(*values: Any) -> list[Any]:
     """Inside a fused function some arguments may be real arrays, or lists, which get the computing type."""
     trace = next(it.trace for it in values if is_traced(it))
     dtype = computing_dtype(*(it.dtype for it in values if hasattr(it, "dtype")))
-    typed_values = (np.asarray(it, dtype) if isinstance(it, int | float | list | tuple) else it for it in values)
+    typed_values = (
+        np.asarray(it, dtype) if isinstance(it, int | float | list | tuple) and not is_traced(it) else it
+        for it in values
+    )
     return [it if it is None or is_traced(it) else trace.value(it) for it in typed_values]
 
 

@@ -16,7 +16,9 @@ from .._graph import (
     Expression,
     Node,
     Results,
+    check_apart,
     check_element_type,
+    check_plain,
     common_shape,
     discard,
     fields,
@@ -84,11 +86,14 @@ def _trace(function: Callable, inputs: Sequence[Any]) -> tuple[Results, Sources,
             terms.append(value)
             continue
         else:
+            check_plain("an input", value)
             value = as_array("an input", value)
             sources.append(len(arrays))
             arrays.append(value)
         terms.append(input_node(len(terms), value.dtype))
-    results, scalars = remembered_trace(function, terms, len(starts))
+    results, scalars, hazards = remembered_trace(function, terms, len(starts))
+    if hazards:
+        check_apart(hazards, [arrays[it] if isinstance(it, int) else None for it in sources])
     return results, tuple(sources), arrays, starts + scalars
 
 

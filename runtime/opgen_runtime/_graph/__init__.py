@@ -5,7 +5,6 @@ from .arguments import axes_of
 from .bounds import Expected, Precision
 from .derivatives import Derivative, gradient_graph
 from .evaluator import evaluate
-from .guards import is_constant
 from .intervals import Bounded, convert, exactly, span
 from .memo import number_key, remembered
 from .nodes import (
@@ -26,6 +25,7 @@ from .nodes import (
     rebuilt,
 )
 from .operations import APPROXIMATE, OPERATIONS
+from .purity import is_constant
 from .recorder import Trace, check_plain, input_node, unrounded
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
 from .text import Written

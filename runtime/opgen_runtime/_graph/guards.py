@@ -1,85 +1,54 @@
 """Everything that a function can reach, noted so that a later call can tell whether any of it has changed."""
 
+import abc
 import enum
 import functools
 import operator
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from types import (
     BuiltinFunctionType,
     CellType,
-    EllipsisType,
+    DynamicClassAttribute,
     FunctionType,
+    GetSetDescriptorType,
     MemberDescriptorType,
+    MethodDescriptorType,
     MethodType,
     ModuleType,
-    NoneType,
-    NotImplementedType,
     SimpleNamespace,
+    WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from .._arrays import is_array_type
+from .purity import IMPURE_NAMES, is_constant, is_heap_type, is_pure, is_pure_package
 from .reads import reads_of
 from .recorder import MAX_COMPARED_BYTES
+from .tables import Table
 
 # Beyond this, looking costs about as much as tracing.
 _MAX_CHECKS = 2000
-_HEAP_TYPE = 1 << 9
 _UNSET = object()
 
-_CONSTANTS = (
-    NoneType,
-    EllipsisType,
-    NotImplementedType,
-    int,
-    float,
-    bool,
-    complex,
-    str,
-    bytes,
-    range,
-    np.number,
-    np.bool_,
-    enum.Enum,
-)
-_CONTAINERS = (list, set, deque, dict, OrderedDict, defaultdict)
-# What these packages offer depends on its arguments alone, but for the names below.
-_PURE_PACKAGES = (
-    "numpy",
-    "math",
-    "scipy",
-    "ml_dtypes",
-    "operator",
-    "_operator",
-    "itertools",
-    "functools",
-    "_functools",
-    "builtins",
-    "typing",
-    "opgen",
-    "opgen_runtime",
-)
-_IMPURE_NAMES = {
-    *("random", "geterr", "get_printoptions", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "stats"),
-    *("eval", "exec", "globals", "locals", "vars", "dir", "getattr", "hasattr", "open", "input", "id", "__import__"),
-    *("attrgetter", "methodcaller"),
-}
-_NEVER_CALLED = ("__repr__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__init_subclass__")
+_CONTAINERS = (list, set, deque, dict, OrderedDict, defaultdict, Counter)
+# Classes whose instances keep nothing in C that could change unseen.
+_OPEN_BASES = (object, SimpleNamespace, Generic, int, float, str, tuple, frozenset, *_CONTAINERS)
+_STATELESS = (MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType, np.finfo, np.iinfo)
+# Special attributes that code may name. The others, such as `__dict__` and `__globals__`, lead past what is noted.
+_PLAIN_SPECIALS = {"__init__", "__new__", "__post_init__", "__setattr__", "__delattr__", "__class__", "__name__"}
+_PLAIN_SPECIALS |= {name for name, it in vars(operator).items() if callable(it)}
+# Methods that an enum, `dict` or NumPy calls by name, beside the special ones.
+_HOOKS = {"_missing_", "keys", *(name for name in vars(np.ndarray) if not name.startswith("_"))}
+# Only messages use the first two, and the others are called by modules that no guard gets through.
+_NEVER_CALLED = {"__repr__", "__doc__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
+_NEVER_CALLED |= {"__copy__", "__deepcopy__", "__replace__", "__init_subclass__", "__annotate__", "__annotate_func__"}
 
 
 class Unguardable(Exception):
     """The function reaches something whose changes cannot be seen cheaply."""
-
-
-def is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset) and type(value) in (tuple, frozenset):
-        return all(map(is_constant, value))
-    if isinstance(value, np.dtype):
-        return not value.names  # Fields can be renamed.
-    return isinstance(value, _CONSTANTS) or (isinstance(value, np.generic) and not value.dtype.names)
 
 
 def cell_content(cell: CellType) -> Any:
@@ -119,16 +88,36 @@ def _contents(array: np.ndarray) -> tuple:
     return array.shape, array.dtype, array.dtype.names, array.tobytes()
 
 
-def is_pure_package(name: Any) -> bool:
-    return isinstance(name, str) and name.partition(".")[0] in _PURE_PACKAGES and not name.startswith("numpy.random")
+def _layout(kind: Any) -> list:
+    """It changes with a class's bases, its metaclass, and the names that it defines."""
+    return [type(kind), kind.__mro__, *vars(kind)]
 
 
-def is_pure(function: Any) -> bool:
-    """A wrapper may carry the module name of what it wraps, and one that functools made holds the user's code."""
-    if type(function) is not FunctionType:
-        return is_pure_package(getattr(function, "__module__", None))
-    home = function.__globals__.get("__name__")
-    return is_pure_package(home) and not (home == "functools" and function.__closure__)
+def _home(value: Any) -> list:
+    """An object can be given another class, another dict of attributes, or more of them."""
+    if not type(value).__dictoffset__:
+        return [type(value)]
+    return [type(value), own := value.__dict__, *own]
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _is_called_unnamed(name: str, member: Any) -> bool:
+    """Whether Python or a library may run a class's member though no code that the guard reads names it."""
+    is_code = callable(member) or hasattr(type(member), "__get__")
+    if not is_code or name in _NEVER_CALLED or isinstance(member, GetSetDescriptorType | MemberDescriptorType):
+        return False
+    return _is_special(name) or name in _HOOKS or (isinstance(member, property) and member.fset is not None)
+
+
+def _is_python(kind: type) -> bool:
+    """A class written in C has methods that belong to it and are no functions."""
+    owners = (getattr(it, "__objclass__", None) for it in vars(kind).values() if type(it) in _STATELESS[1:3])
+    allocator = vars(kind).get("__new__")
+    is_own_allocator = type(allocator) is BuiltinFunctionType and allocator.__self__ is kind
+    return is_heap_type(kind) and kind not in owners and not is_own_allocator
 
 
 class Guard:
@@ -138,6 +127,7 @@ class Guard:
         self._entries: list[tuple[Callable, str, Any]] = []
         self._lists: list[tuple[Callable[[Any], list], Any, list]] = []
         self._arrays: list[tuple[np.ndarray, tuple]] = []
+        self._registrations: object = None
         self._seen: dict[int, Any] = {}
         self._attributes: set[str] = set()
         self._holders: list[tuple[Any, set[str]]] = []
@@ -166,7 +156,10 @@ class Guard:
         for read, owner, parts in self._lists:
             if not _are_same(read(owner), parts):
                 return False
-        return not self._arrays or all(_contents(array) == contents for array, contents in self._arrays)
+        for array, contents in self._arrays:
+            if _contents(array) != contents:
+                return False
+        return self._registrations is None or self._registrations == abc.get_cache_token()
 
     def _note_entry(self, get: Callable, name: str) -> bool:
         self._entries.append((get, name, value := get(name, _UNSET)))
@@ -181,74 +174,90 @@ class Guard:
 
     def _note_code(self, function: Any) -> None:
         reads = reads_of(function.__code__)
-        if "import" in reads.features:
+        if "import" in reads.features or any(map(_is_special, reads.attributes - _PLAIN_SPECIALS)):
             raise Unguardable
         self._attributes |= reads.attributes
         self._pending += parts_of(function)[2:]
         for name in reads.global_names:
             if not self._note_entry(function.__globals__.get, name):
-                self._pending.append(function.__builtins__.get(name))
+                self._note_entry(function.__builtins__.get, name)
+        cells = dict(zip(function.__code__.co_freevars, map(cell_content, function.__closure__ or ())))
+        for name in reads.logs - reads.global_names - reads.cells:
+            if type(cells.get(name, function.__globals__.get(name, []))) not in (list, deque):
+                raise Unguardable
 
     def _note_attributes(self, holder: Any, names: set[str]) -> None:
-        if isinstance(holder, ModuleType) and is_pure_package(holder.__name__):
-            if holder.__name__ in ("numpy", "scipy") and names & {"random", "stats"}:
-                raise Unguardable
-            self._pending += [vars(holder).get(name) for name in names]
-            return
         own = getattr(holder, "__dict__", {})
-        if "__dict__" in names or (isinstance(holder, ModuleType) and "__getattr__" in own and names - set(own)):
+        if isinstance(holder, ModuleType) and is_pure_package(holder.__name__):
+            for name in names:
+                if is_pure_package(f"{holder.__name__}.{name}") and name not in own:
+                    continue
+                if not self._note_entry(own.get, name):
+                    raise Unguardable
+            return
+        if isinstance(holder, ModuleType) and "__getattr__" in own and names - set(own):
             raise Unguardable
         for name in names:
-            inherited = [vars(it)[name] for it in type(holder).__mro__ if name in vars(it)]
-            if inherited and isinstance(inherited[0], MemberDescriptorType):
+            inherited = next((vars(it)[name] for it in type(holder).__mro__ if name in vars(it)), _UNSET)
+            is_in_c = isinstance(inherited, MemberDescriptorType | GetSetDescriptorType) and name != "__class__"
+            if is_in_c and not isinstance(holder, int | float):
                 self._note_entry(functools.partial(getattr, holder), name)
-            elif name in own or inherited or (isinstance(holder, type) and hasattr(holder, name)):
+            elif name in own or isinstance(holder, ModuleType):
                 self._note_entry(own.get, name)
 
     def _note_class(self, kind: type) -> None:
-        if not kind.__flags__ & _HEAP_TYPE:
+        if not is_heap_type(kind):
             raise Unguardable
         self._holders.append((kind, set()))
+        self._note_list(_layout, kind)
         for name, member in vars(kind).items():
-            if name.startswith("__") and isinstance(member, FunctionType) and name not in _NEVER_CALLED:
+            if _is_called_unnamed(name, member):
                 self._note_entry(vars(kind).get, name)
-        self._pending += kind.__bases__
+        self._pending += (type(kind), *kind.__bases__)
+        if isinstance(kind, abc.ABCMeta):  # Registering a class changes what `isinstance` says.
+            self._registrations = abc.get_cache_token()
+        if isinstance(kind, enum.EnumType):
+            self._pending += kind.__members__.values()
+
+    def _note_holder(self, value: Any) -> None:
+        self._holders.append((value, set()))
+        self._note_list(_home, value)
 
     def _note_instance(self, value: Any) -> None:
         """Only an object whose whole state is in Python can be watched."""
-        for kind in type(value).__mro__:
-            is_python = any(isinstance(it, FunctionType) for it in vars(kind).values()) or "__dict__" in vars(kind)
-            is_python = (is_python or "__slots__" in vars(kind)) and bool(kind.__flags__ & _HEAP_TYPE)
-            is_empty = kind.__flags__ & _HEAP_TYPE and set(vars(kind)) <= {"__module__", "__doc__", "__annotations__"}
-            if not (is_python or is_empty or kind in (object, SimpleNamespace, tuple, frozenset, *_CONTAINERS)):
-                raise Unguardable
-        is_foreign = is_pure(type(value)) and type(value) not in (tuple, frozenset, *_CONTAINERS)
-        if is_foreign or is_array_type(type(value)):
+        kind = type(value)
+        if not all(it in _OPEN_BASES or _is_python(it) for it in kind.__mro__) or is_array_type(kind):
             raise Unguardable
         if isinstance(value, tuple | frozenset):
             self._pending += value
         elif isinstance(value, _CONTAINERS):
             self._note_list(_members, value)
-        if type(value) not in (tuple, frozenset, *_CONTAINERS):
-            self._holders.append((value, set()))
-            self._pending += [type(value)] * (type(value) is not SimpleNamespace)
+        if isinstance(value, defaultdict):
+            self._note_entry(functools.partial(getattr, value), "default_factory")
+        if isinstance(value, enum.Enum):
+            self._note_entry(vars(value).get, "_value_")
+        elif is_pure(kind) and kind not in _OPEN_BASES:
+            raise Unguardable
+        if kind is SimpleNamespace or kind not in _OPEN_BASES:
+            self._note_holder(value)
+            self._pending.append(kind)
 
     def _note_callable(self, value: Any) -> None:
-        if isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | type | None):
+        if isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
             self._pending.append(value.__self__)
         elif isinstance(value, np.ufunc) and all("O" in it for it in value.types):  # From np.frompyfunc.
             raise Unguardable
         elif isinstance(value, np.ufunc) or is_pure(value):
-            if getattr(value, "__name__", "") in _IMPURE_NAMES:
+            if getattr(value, "__name__", "") in IMPURE_NAMES:
                 raise Unguardable
         elif isinstance(value, FunctionType):
             self._note_list(parts_of, value)
             self._note_code(value)
-            self._holders.append((value, set()))
-        elif isinstance(value, type):
-            self._note_class(value)
-        else:
+            self._note_holder(value)
+        elif not isinstance(value, type):
             raise Unguardable
+        elif value not in _OPEN_BASES:
+            self._note_class(value)
 
     def _note(self, value: Any) -> None:
         if value is _UNSET or id(value) in self._seen or is_constant(value):
@@ -259,19 +268,28 @@ class Guard:
             if value.nbytes > MAX_COMPARED_BYTES or value.dtype.hasobject:
                 raise Unguardable
             self._arrays.append((value, _contents(value)))
-        elif isinstance(value, ModuleType):
+        elif kind is Table:
+            self._pending.append(value.plain)
+        elif kind is ModuleType:
             self._holders.append((value, set()))
         elif kind is functools.partial:
             self._pending += (value.func, value.args, value.keywords)
+            self._note_holder(value)
         elif kind is slice:
             self._pending += (value.start, value.stop, value.step)
         elif kind is MethodType:
             self._pending += (value.__func__, value.__self__)
-        elif kind is property:
-            self._pending.append(value.fget)
-        elif kind in (staticmethod, classmethod, functools._lru_cache_wrapper) or hasattr(kind, "_is_traced_wrapper"):
+        elif kind is property or isinstance(value, DynamicClassAttribute):
+            self._pending += (value.fget, value.fset)
+        elif kind in (staticmethod, classmethod):
+            self._pending.append(value.__func__)
+        elif hasattr(kind, "_is_traced_wrapper"):
             self._pending.append(value.__wrapped__)
-        elif kind in (MemberDescriptorType, np.finfo, np.iinfo) or kind.__name__ == "_tuplegetter":
+            self._note_holder(value)
+        elif kind is functools._lru_cache_wrapper:  # What it holds cannot be seen, and may be older than its inputs.
+            if not is_pure(value.__wrapped__):
+                raise Unguardable
+        elif kind in _STATELESS or kind.__name__ == "_tuplegetter":
             pass
         elif isinstance(value, FunctionType | BuiltinFunctionType | np.ufunc | type) or kind is type(np.sum):
             self._note_callable(value)

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._revisions import current_revision
-from .guards import Guard, Unguardable, is_constant, parts_of
+from .guards import Guard, Unguardable, parts_of
+from .purity import is_constant
 
 Kept = TypeVar("Kept")
 

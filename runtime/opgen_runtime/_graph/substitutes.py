@@ -14,8 +14,9 @@ import numpy as np
 
 from .._revisions import in_force
 from .arguments import shape_of, spread
-from .guards import cell_content, is_pure, parts_of
+from .guards import cell_content, parts_of
 from .promotion import numpy_dtype, unsupported
+from .purity import is_pure
 from .reads import Reads, reads_of
 from .recorder import StandIn, Trace
 from .reductions import REDUCTIONS

@@ -13,10 +13,10 @@ from .._arrays import INTEGERS, Shape, check_dtype, dtype_name, make_view, parse
 from .._errors import InvalidArgument, OpgenError
 from .._revisions import in_force
 from . import shapes
-from .guards import is_pure_package
 from .memo import number_key, remembered
 from .nodes import Node
 from .promotion import Term, number_as, promoted
+from .purity import is_pure_package
 from .recorder import NoValue, StandIn, Trace, input_node
 from .substitutes import Substitutes
 from .tracer import Argument, Traced

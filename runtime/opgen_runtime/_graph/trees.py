@@ -7,6 +7,19 @@ from typing import Any
 Structure = Any
 
 
+class _Keys(tuple):
+    """Unlike a tuple of them, it tells 1 from 1.0."""
+
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) is True and [*map(type, self)] == [*map(type, other)]
+
+    __hash__ = tuple.__hash__
+
+
+def _keys(tree: dict) -> tuple:
+    return tuple(tree) if {str}.issuperset(map(type, tree)) else _Keys(tree)
+
+
 def flattened(tree: Any, leaves: list, is_leaf: Callable[[Any], bool] = lambda it: False) -> Structure:
     """Appends the leaves."""
     kind = type(tree)
@@ -14,7 +27,7 @@ def flattened(tree: Any, leaves: list, is_leaf: Callable[[Any], bool] = lambda i
     if not (kind in (tuple, list, dict) or is_named) or is_leaf(tree):
         leaves.append(tree)
         return None
-    keys, members = (tuple(tree), tree.values()) if kind is dict else (None, tree)
+    keys, members = (_keys(tree), tree.values()) if kind is dict else (None, tree)
     return kind, keys, tuple([flattened(member, leaves, is_leaf) for member in members])
 
 

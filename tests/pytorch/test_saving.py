@@ -35,7 +35,7 @@ others = [opgen.torch.elementwise(lambda v: v + 100, lambda dy, v: dy) for _ in 
 torch.compile(others[0], backend="eager")(torch.ones(2))
 models = [
     torch.export.load("model.pt2").module(),
-    torch.jit.load("traced.pt"),
+    *([torch.jit.load("traced.pt")] if hasattr(torch.jit, "trace") else []),
     *torch.load("models.pt", weights_only=False),
     *pickle.load(open("models.pickle", "rb")),
 ]
@@ -52,12 +52,13 @@ def python(script, folder):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*trace to be incorrect")
 def test_whatever_is_saved_names_its_function_by_content(tmp_path):
     model = Model(ours, ours.elementwise(lambda v: v * 3, lambda dy, v: dy * 3))
     x = torch.tensor([1.0, -2.0])
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
-    torch.jit.trace(model, x).save(tmp_path / "traced.pt")
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+        torch.jit.trace(model, x).save(tmp_path / "traced.pt")
     models = [copy.deepcopy(model), torch.fx.symbolic_trace(model)]
     torch.save(models, tmp_path / "models.pt")
     (tmp_path / "models.pickle").write_bytes(pickle.dumps(models))

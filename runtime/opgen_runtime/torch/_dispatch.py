@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._errors import KernelNotFound, Unimplemented
+from .._errors import InvalidArgument, KernelNotFound, Unimplemented
 from .._ops import Operators
 
 # A graph holds only a source's name: a bundle's checksum, or nothing for the compiler.
@@ -22,6 +22,15 @@ def operators_of(source: str) -> Operators:
     if found := sources.get(source) or sources.get(COMPILER) or next(reversed(sources.values()), None):
         return found
     raise KernelNotFound("opgen's custom ops have no kernels yet; import opgen.torch, or use a loaded bundle's torch")
+
+
+def refuse_vulkan(operators: Operators) -> None:
+    """Its kernels for another device would run instead, unnoticed."""
+    if operators._device.startswith("vulkan"):
+        raise InvalidArgument(
+            "the bundle is loaded for Vulkan, where torch has no tensors. With torch, kernels run on the tensors' own "
+            "device, so load a bundle for the CPU, CUDA or ROCm"
+        )
 
 
 def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
@@ -41,6 +50,9 @@ def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
 
 
 def refuse_forward_mode() -> None:
-    """torch would take a custom op's tangent to be zero, and say nothing."""
+    """torch would take a custom op's tangent to be zero, and say nothing.
+
+    Shape functions ask too, since the tangents of a compiled `jvp` exist only while it is traced.
+    """
     if forward_ad._current_level >= 0:
         raise Unimplemented("opgen.torch has no forward-mode differentiation")

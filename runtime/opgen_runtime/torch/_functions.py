@@ -13,8 +13,9 @@ from .._ops import LAST, MAX_RANK, REDUCTIONS, Axis, Extremes, check_axes
 from . import _gradients  # noqa: F401
 from . import _layers as layers
 from . import _ops as ops
-from ._elementwise import Elementwise, restored
+from ._elementwise import Elementwise
 from ._fuse import fuse
+from ._user_functions import restored
 
 _SEVERAL = (tuple, list)
 

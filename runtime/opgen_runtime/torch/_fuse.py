@@ -1,39 +1,30 @@
-"""A fused function for autograd, `torch.compile` and export. Every derivative is a Graph made from the one before.
-
-An exported graph holds the text of the trace, for the shapes of that moment. A graph that `torch.compile` made names
-the function itself, which therefore serves other extents, and sees new values of what it captures.
-"""
+"""A fused function for autograd, `torch.compile` and export. Every derivative is a Graph made from the one before."""
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._arrays import dense, parse_dtype
 from .._errors import InvalidArgument
 from .._graph import Graph, Written, gradient_graph, is_traced, running, write
 from .._ops import Fused, run_graph, split_arguments, stand_in
 from .._revisions import planning_as
-from .._tensors import NotShareable, as_array, as_output
+from .._tensors import as_array, as_output
+from ._batches import by_rows
 from ._dispatch import needs_dispatcher, operators_of, refuse_forward_mode
-from ._elementwise import saved
 from ._extents import result_extents
+from ._user_functions import UserFunction, applied, in_graph, name_for_graph, named, plain_number, saved
 
 Tracing = Callable[[Sequence[Any]], Graph]
 
-# For each call that was compiled: its function, with the arguments that are no tensors.
-_compiled: dict[str, Tracing] = {}
-_instances: weakref.WeakValueDictionary[str, "FusedFunction"] = weakref.WeakValueDictionary()
 _made_while_compiling: dict[tuple[Callable, str], "FusedFunction"] = {}
-_serials = map(str, itertools.count())  # As text, which torch.compile never makes symbolic.
 _TENSOR = object()
 
 
@@ -94,6 +85,7 @@ def _allocate(
     inputs: Sequence[Tensor], function: str, derivatives: str, results: str, extents: Sequence[int], source: str = ""
 ) -> list[Tensor]:
     """`results` has for each `dtype:rank`, which takes that many `extents`, or `dtype=n` for one like input n."""
+    refuse_forward_mode()
     remaining, outputs = iter(extents), []
     for result in results.split():
         name, like, number = result.partition("=" if "=" in result else ":")
@@ -110,10 +102,9 @@ def _fused(
     inputs: Sequence[Tensor], function: str, derivatives: str, results: str, extents: Sequence[int], source: str = ""
 ) -> list[Tensor]:
     """`derivatives` has `wanted/seeded` for each time that the function was differentiated."""
-    refuse_forward_mode()
     steps = [it.split("/") for it in derivatives.split()]
     first = sum(seeded.count("1") for _, seeded in steps)
-    graph = (_compiled.get(function) or _read(function, source))(_stand_ins(inputs[first:]))
+    graph = (named.get(function) or _read(function, source))(_stand_ins(inputs[first:]))
     for order, (wanted, seeded) in enumerate(steps, 1):
         first -= seeded.count("1")
         graph = _derived(source, graph, wanted, seeded, inputs[first:], order)
@@ -135,18 +126,13 @@ def _backward(ctx: Any, dys: list[Tensor | None]) -> tuple:
     if given := list(itertools.compress(dys, seeded)):
         results = " ".join(f"{parse_dtype(it.dtype).name}={len(given) + n}" for n, it in enumerate(inputs) if wanted[n])
         derivatives = f"{ctx.derivatives} {_mask(wanted)}/{_mask(seeded)}"
-        gradients = _spread(_fused([*given, *inputs], ctx.function, derivatives, results, [], ctx.source), wanted)
+        found = by_rows(lambda it: _fused(it, ctx.function, derivatives, results, [], ctx.source), [*given, *inputs])
+        gradients = _spread(found, wanted)
     return gradients, *([None] * len(it) if isinstance(it, list) else None for it in others)
 
 
 _fused.register_fake(_allocate)
 _fused.register_autograd(_backward, setup_context=_setup)
-
-
-def _as_text(graph: Graph, tensors: Sequence[Tensor]) -> tuple[str, list[Tensor]]:
-    """What the function captured becomes further inputs."""
-    inputs = [*tensors, *(_as_tensor(it, tensors[0]) for it in graph.captured)]
-    return write(graph.results, graph.scalars, ()), inputs
 
 
 def _as_tensor(array: Any, like: Tensor) -> Tensor:
@@ -168,43 +154,28 @@ def _dispatched(source: str, function: str, graph: Graph, inputs: Sequence[Tenso
     return _fused(inputs, function, "", " ".join(results), extents, source)
 
 
-class _Recorded(torch.autograd.Function):
-    """The call for autograd alone, without the dispatcher."""
+class _Call(NamedTuple):
+    """`order` counts the derivatives that made the graph."""
 
-    @staticmethod
-    def forward(ctx: Any, source: str, graph: Graph, order: int, *tensors: Tensor) -> tuple:
-        ctx.call = source, graph, order
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        return tuple(_run(source, graph, tensors))
+    source: str
+    graph: Graph
+    order: int = 0
 
-    @staticmethod
-    def backward(ctx: Any, *dys: Tensor | None) -> tuple:
-        source, graph, order = ctx.call
-        return None, None, None, *_gradients(source, graph, order, ctx.saved_tensors, ctx.needs_input_grad[3:], dys)
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return _run(self.source, self.graph, tensors)
 
+    def dispatch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What the function captured becomes further inputs."""
+        results, scalars, captured, _ = self.graph
+        inputs = [*tensors, *(_as_tensor(it, tensors[0]) for it in captured)]
+        return _dispatched(self.source, write(results, scalars, ()), self.graph, inputs, [it.shape for it in results])
 
-def _applied(source: str, graph: Graph, order: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not needs_dispatcher(tensors):
-        try:
-            if torch.is_grad_enabled() and any(it.requires_grad for it in tensors):
-                return _Recorded.apply(source, graph, order, *tensors)
-            return _run(source, graph, tensors)
-        except NotShareable:  # Such as a tensor on the meta device.
-            pass
-    text, inputs = _as_text(graph, tensors)
-    return _dispatched(source, text, graph, inputs, [it.shape for it in graph.results])
-
-
-def _gradients(
-    source: str, graph: Graph, order: int, inputs: Sequence[Tensor], wanted: Sequence[bool], dys: Sequence[Any]
-) -> list[Tensor | None]:
-    seeded = _seeded(dys)
-    if not any(seeded):
-        return [None] * len(inputs)
-    tensors = [*itertools.compress(dys, seeded), *inputs]
-    derived = _derived(source, graph, _mask(wanted), _mask(seeded), tensors, order + 1)
-    return _spread(_applied(source, derived, order + 1, tensors), wanted)
+    def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], dys: Sequence[Tensor | None]) -> list:
+        if not any(seeded := _seeded(dys)):
+            return [None] * len(inputs)
+        tensors, order = [*itertools.compress(dys, seeded), *inputs], self.order + 1
+        derived = _derived(self.source, self.graph, _mask(wanted), _mask(seeded), tensors, order)
+        return _spread(applied(_Call(self.source, derived, order), tensors), wanted)
 
 
 def gradients_of(
@@ -214,13 +185,7 @@ def gradients_of(
     tensors = [it for it in arguments if isinstance(it, Tensor)]
     leaves = [_TENSOR if isinstance(it, Tensor) else it for it in arguments]
     graph = _traced(Fused(operators_of(source), function), len(leaves), leaves, _stand_ins(tensors))
-    return _gradients(source, graph, 0, tensors, wanted[: len(tensors)], dys)
-
-
-@torch.compiler.allow_in_graph
-def _in_graph(serial: str, /, *arguments: Any, **keywords: Any) -> Any:
-    """Dynamo records this call without looking inside. AOTAutograd then finds the custom op in it."""
-    return _instances[serial]._call(arguments, keywords, is_compiled=not torch.compiler.is_exporting())
+    return _Call(source, graph).gradients(tensors, wanted[: len(tensors)], dys)
 
 
 @torch.compiler.assume_constant_result
@@ -233,11 +198,11 @@ def _pinned(function: Callable, source: str) -> str:
 def fuse(function: Callable, source: str, module: ModuleType) -> Callable[..., Any]:
     if not torch.compiler.is_dynamo_compiling():
         return FusedFunction(function, source, module)
-    return function if isinstance(function, FusedFunction) else functools.partial(_in_graph, _pinned(function, source))
+    return function if isinstance(function, FusedFunction) else functools.partial(in_graph, _pinned(function, source))
 
 
-class FusedFunction:
-    """What `fuse` returns. A pickle holds its function by value, a lambda too."""
+class FusedFunction(UserFunction):
+    """What `fuse` returns."""
 
     _is_traced_wrapper = True
 
@@ -245,8 +210,7 @@ class FusedFunction:
         function = function._fused if isinstance(function, FusedFunction) else function
         self._fused: Fused = Fused(operators_of(source), function)
         functools.update_wrapper(self, self._fused.__wrapped__, updated=())
-        self._source, self._module, self._serial = source, module, next(_serials)
-        _instances[self._serial] = self
+        super().__init__(source, module)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -256,9 +220,6 @@ class FusedFunction:
 
     def __reduce__(self) -> tuple:
         return self._module._saved_fuse, (saved((self._fused._plain,)),)
-
-    def __deepcopy__(self, memo: dict) -> "FusedFunction":
-        return self
 
     def _call(self, arguments: tuple, keywords: dict[str, Any], is_compiled: bool = False) -> Any:
         structure, given = split_arguments(arguments, keywords)
@@ -274,18 +235,10 @@ class FusedFunction:
             if isinstance(value, Tensor | np.ndarray):
                 tensors.append(_as_tensor(value, like))
                 value = _TENSOR
-            elif isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-                value = guard_scalar(value)  # The function gets a plain number, so it cannot be symbolic.
-            leaves.append(value)
+            leaves.append(plain_number(value))
         if is_compiled and needs_dispatcher(tensors):
             tracing = functools.partial(_traced, self._fused, structure, leaves)
             graph, shapes = result_extents(lambda *pairs: tracing([_stand_in(*it) for it in pairs]), tensors)
-            _compiled[name := f"#{next(_serials)}"] = tracing
-            return graph.nest(_dispatched(self._source, name, graph, tensors, shapes))
+            return graph.nest(_dispatched(self._source, name_for_graph(tracing), graph, tensors, shapes))
         graph = _traced(self._fused, structure, leaves, _stand_ins(tensors))
-        return graph.nest(_applied(self._source, graph, 0, tensors))
-
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return _in_graph(self._serial, *arguments, **keywords)
-        return self._call(arguments, keywords)
+        return graph.nest(applied(_Call(self._source, graph), tensors))

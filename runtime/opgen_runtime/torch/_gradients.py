@@ -1,4 +1,7 @@
-"""The ops' gradients. First derivatives are our kernels; second ones are written in torch, and so have their own."""
+"""The ops' gradients. First derivatives are our kernels.
+
+For a second one, torch differentiates the first as stated here. So it needs no further kernel from a bundle.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +35,29 @@ def gradient(*custom_ops: ops.Op, saves: Callable[[tuple, Any], tuple] = lambda 
     return register
 
 
+def differentiated_by_torch(op: ops.Op) -> Callable:
+    """Register the gradient of a torch function that computes the same as the op, from all but its last argument."""
+
+    def register(function: Callable[..., Any]) -> Callable:
+        @gradient(op)
+        def backward(needed: tuple, *saved: Any) -> tuple:
+            arguments, incoming = saved[: op.arity - 1], saved[op.arity :]
+            is_nested = torch.is_grad_enabled()
+            with torch.enable_grad():
+                # Each gets a variable of its own, since they may be one tensor, or depend on each other.
+                arguments = tuple(_variable(it) if isinstance(it, Tensor) else it for it in arguments)
+                results, variables = function(*arguments), [it for it in arguments if isinstance(it, Tensor)]
+            return torch.autograd.grad(results, variables, incoming, create_graph=is_nested)
+
+        return function
+
+    return register
+
+
+def _variable(x: Tensor) -> Tensor:
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+
 @gradient(ops.softmax, saves=lambda inputs, y: (y, *inputs[1:]))
 def _softmax(needed: tuple, y: Tensor, axis: int, source: str, g: Tensor) -> tuple:
     return (ops.softmax_backward(y, g, axis, source),)
@@ -42,16 +68,14 @@ def _log_softmax(needed: tuple, y: Tensor, axis: int, source: str, g: Tensor) ->
     return (ops.log_softmax_backward(y, g, axis, source),)
 
 
-@gradient(ops.softmax_backward)
-def _softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, source: str, g: Tensor) -> tuple:
-    by_y = g * (dy - (dy * y).sum(axis, keepdim=True)) - dy * (g * y).sum(axis, keepdim=True)
-    return by_y, ops.softmax_backward(y, g, axis, source)
+@differentiated_by_torch(ops.softmax_backward)
+def _softmax_backward(y: Tensor, dy: Tensor, axis: int) -> Tensor:
+    return y * (dy - (dy * y).sum(axis, keepdim=True))
 
 
-@gradient(ops.log_softmax_backward)
-def _log_softmax_backward(needed: tuple, y: Tensor, dy: Tensor, axis: int, source: str, g: Tensor) -> tuple:
-    weighted = g * y.exp()
-    return -weighted * dy.sum(axis, keepdim=True), g - weighted.sum(axis, keepdim=True)
+@differentiated_by_torch(ops.log_softmax_backward)
+def _log_softmax_backward(y: Tensor, dy: Tensor, axis: int) -> Tensor:
+    return dy - y.exp() * dy.sum(axis, keepdim=True)
 
 
 @gradient(ops.prelu)
@@ -59,16 +83,13 @@ def _prelu(needed: tuple, x: Tensor, weights: Tensor, source: str, g: Tensor) ->
     return ops.prelu_backward(x, weights, g, source)
 
 
-@gradient(ops.prelu_backward)
-def _prelu_backward(
-    needed: tuple, x: Tensor, weights: Tensor, dy: Tensor, source: str, g_dx: Tensor, g_dw: Tensor
-) -> tuple:
+@differentiated_by_torch(ops.prelu_backward)
+def _prelu_backward(x: Tensor, weights: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     shape = weights.shape
     if weights.ndim == 1 and x.ndim != 1:
         shape = (*shape, *[1] * (x.ndim - 2)) if x.ndim else ()
-    w, g_dw, positive = weights.reshape(shape), g_dw.reshape(shape), x > 0
-    by_weights = torch.where(positive, 0, g_dx * dy).sum_to_size(shape).reshape(weights.shape)
-    return torch.where(positive, 0, g_dw * dy), by_weights, torch.where(positive, g_dx, w * g_dx + x * g_dw)
+    dw = torch.where(x > 0, 0, dy * x).sum_to_size(shape)
+    return torch.where(x > 0, dy, dy * weights.reshape(shape)), dw.reshape(weights.shape)
 
 
 @gradient(ops.soft_margin_loss)
@@ -80,15 +101,11 @@ def _soft_margin_loss(needed: tuple, x: Tensor, target: Tensor, reduction: str, 
     )
 
 
-@gradient(ops.soft_margin_loss_backward)
-def _soft_margin_loss_backward(
-    needed: tuple, x: Tensor, target: Tensor, dy: Tensor, reduction: str, source: str, g: Tensor
-) -> tuple:
-    margin, g = x * target, g / x.numel() if reduction == "mean" else g
-    slope, scaled = torch.sigmoid(-margin), g * (dy.reshape(()) if dy.numel() == 1 else dy)
-    curvature, by_dy = slope * torch.sigmoid(margin), -g * target * slope
-    by_dy = by_dy.sum().reshape(dy.shape) if dy.numel() == 1 else by_dy
-    return scaled * target * target * curvature, scaled * (margin * curvature - slope), by_dy
+@differentiated_by_torch(ops.soft_margin_loss_backward)
+def _soft_margin_loss_backward(x: Tensor, target: Tensor, dy: Tensor, reduction: str) -> Tensor:
+    # torch's slope of a plain sigmoid cancels to 0 where that is near 1.
+    dx = -target * torch.nn.functional.logsigmoid(-x * target).exp() * (dy.reshape(()) if dy.numel() == 1 else dy)
+    return dx / x.numel() if reduction == "mean" else dx
 
 
 @gradient(ops.max, ops.min, saves=lambda inputs, output: (output[1], inputs[0].shape, *inputs[1:]))

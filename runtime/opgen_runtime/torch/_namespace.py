@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Proxy
 
 from .._ops import Operators
-from ._dispatch import sources
+from ._dispatch import refuse_vulkan, sources
 from ._functions import Functions
 from ._modules import LAYERS
 
@@ -42,6 +42,7 @@ def bind(operators: Operators, source: str, module: types.ModuleType) -> None:
 
 def bundle_namespace(operators: Operators, checksum: str) -> types.ModuleType:
     """It is named by the bundle's content, so that pickles find it in any process that has loaded that bundle."""
+    refuse_vulkan(operators)
     name = f"{__package__}.bundle_{checksum}"
     if name not in sys.modules:
         module = types.ModuleType(name, "The functions and layers of `opgen.torch`, on the kernels of a bundle.")

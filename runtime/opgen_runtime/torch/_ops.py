@@ -29,12 +29,17 @@ class Op:
         parameters = inspect.signature(allocate).parameters.values()
         self._tensors = sum(it.annotation in (Tensor, Tensor | None) for it in parameters)
         self._defaults = tuple(it.default for it in parameters)
+        self.arity = len(parameters)
         self._names = [it.name for it in parameters][:-1]
         self._recorded: Any = None
         self._casts = False
         schema = torch.library.infer_schema(allocate, mutates_args=())
         self._custom = torch.library.custom_op(f"opgen::{self._name}", self._dispatched, mutates_args=(), schema=schema)
-        self._custom.register_fake(allocate)
+        self._custom.register_fake(self._fake)
+
+    def _fake(self, *arguments: Any) -> Any:
+        refuse_forward_mode()
+        return self._allocate(*arguments)
 
     def register_autocast(self, device: str) -> None:
         self._custom.register_autocast(device, torch.float32)

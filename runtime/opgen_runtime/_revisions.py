@@ -28,6 +28,10 @@ CHANGES: dict[str, int] = {
     # Partitioning
     # Matrix products
     # The torch.compile back end
+    "numbers that do not fit stay with torch": 1,
+    "a whole quotient's divisor is not rounded": 1,
+    "copies that realign memory are kept": 1,
+    "gradients read unrounded statistics and powers": 1,
 }
 
 _revision = ContextVar("revision", default=NEWEST)

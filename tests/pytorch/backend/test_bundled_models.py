@@ -1,9 +1,12 @@
 """Compiled models, recorded and then run from a bundle."""
 
+from pathlib import Path
+
 import pytest
 from compiling import torch
 
 import opgen
+import opgen_runtime
 
 
 def function(x, w):
@@ -49,5 +52,28 @@ def test_a_miss_names_the_region_and_says_how_to_record_it(bundle):
         with_gradients(from_bundle(other, bundle))
 
 
-def test_an_option_lets_a_missing_region_run_in_eager(bundle):
-    torch.testing.assert_close(with_gradients(from_bundle(other, bundle, missing="eager")), with_gradients(other))
+def test_an_option_lets_a_missing_region_run_in_eager_and_the_report_says_so(bundle):
+    def both(x, w):
+        return other(function(x, w), w.T)
+
+    reports = []
+    ours = from_bundle(other, bundle, missing="eager", report=reports.append)
+    torch.testing.assert_close(with_gradients(ours), with_gradients(other))
+    assert all(
+        (it.fused, it.regions, it.kernels, it.bytes_moved, it.bytes_unfused) == ({}, 0, 0, 0, 0) for it in reports
+    )
+    assert "Left to torch (the bundle has no kernels for the region): sin, mul" in repr(reports[0])
+    with torch.no_grad():
+        from_bundle(both, bundle, missing="eager", report=reports.append)(torch.ones(8, 16), torch.ones(16, 32))
+    assert (reports[-1].fused, reports[-1].regions) == ({"_softmax": 1}, 1)
+
+
+def test_a_bundle_loaded_for_vulkan_is_refused():
+    try:
+        loaded = opgen_runtime.load(Path(__file__).parents[2] / "data" / "format1.opgen", device="vulkan")
+    except opgen.DeviceError as error:
+        pytest.skip(str(error))
+    with pytest.raises(Exception, match="loaded for Vulkan"):
+        with_gradients(from_bundle(function, loaded))
+    with pytest.raises(opgen.InvalidArgument, match="loaded for Vulkan"):
+        _ = loaded.torch

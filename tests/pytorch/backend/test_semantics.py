@@ -5,6 +5,7 @@ import itertools
 import pytest
 from compiling import CUDA, HOMES, compiled, device_of, on_gpu, telling_strides, torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import opgen
 from opgen_runtime.torch._backend import padding, regions, staggering
@@ -324,6 +325,46 @@ def test_the_report_counts_operators_and_bytes():
         "Fused: _softmax, mul, add",
         "Left to torch (a matrix product): mm",
     ]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda table, at: functional.embedding(at, table),
+        lambda table, at: table[at],
+        lambda table, at: table.index_select(0, at),
+        lambda table, at: table.gather(0, at[:, None]),
+        lambda table, at: torch.zeros_like(table),
+    ],
+)
+def test_one_operator_saves_nothing_of_what_it_does_not_read(function):
+    ours, reports = compiled(function, "evaluator")
+    ours(torch.randn(1000, 6), torch.tensor([3]))
+    assert reports[0].bytes_unfused == reports[0].bytes_moved
+
+
+def test_the_report_lists_dropout_under_a_checkpoint():
+    ours, reports = compiled(lambda x: checkpoint(functional.dropout, x, use_reentrant=False).sin(), "evaluator")
+    ours(torch.randn(4, 6, requires_grad=True)).sum().backward()
+    assert [it.left for it in reports] == [{("native_dropout", "random numbers"): 1}] * 2
+
+
+def test_a_region_is_traced_once(monkeypatch):
+    traces, make = [], regions.Trace
+    monkeypatch.setattr(regions, "Trace", lambda *it: traces.append(it) or make(*it))
+    compiled(lambda x: x.sin() + 1, "evaluator")[0](torch.ones(3))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_copy_that_realigns_memory_is_kept(dynamic):
+    def function(raw, floats):
+        pairs = torch.view_as_complex(floats.to(copy=True).view(-1, 2))
+        return raw[1:].clone().view(torch.int16) + 1, torch.cat([raw[:-1]]).view(torch.int16) + 1, pairs * 2
+
+    ours, _ = compiled(function, "evaluator", dynamic)
+    for start in (0, 1):
+        agree(function, ours, lambda: [torch.arange(10).byte()[start:][:9], torch.randn(9)[start:][:8]])  # noqa: B023
 
 
 def test_a_fault_in_a_translation_names_the_node(monkeypatch):

@@ -1,13 +1,15 @@
 """The operators that torch takes apart for us, into those that `aten` translates."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from ..._revisions import revision_cache
+from ..._revisions import in_force, revision_cache
+from .aten import why_overflows
 
 aten = torch.ops.aten
 
@@ -56,8 +58,25 @@ def _nll_loss_backward(
     return x.new_zeros(x.shape).scatter(1, labels.unsqueeze(1), slope.unsqueeze(1))
 
 
+def why_kept_whole(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """The parts of an operator would not treat a number that does not fit as the operator does."""
+    if (first := next((it for it in args if isinstance(it, Tensor)), None)) is None:
+        return None
+    dtype = kwargs.get("dtype") or first.dtype
+    # Here torch reads a tensor as a number. To leave it one on a GPU would make the host wait.
+    is_read = target is aten.masked_fill.Tensor and args[2].is_cpu and dtype is not torch.bool
+    if is_read and torch.promote_types(args[2].dtype, dtype) != dtype:
+        return f"a value that may not fit {dtype}" if in_force("numbers that do not fit stay with torch") else None
+    return why_overflows(target, args, kwargs, dtype)
+
+
+def _if_numbers_fit(target: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if why_kept_whole(target, args, kwargs) else decomposition(*args, **kwargs)
+
+
 @revision_cache(None)
 def decompositions() -> dict[Any, Callable[..., Any]]:
     names = [*_OTHERS.split(), *(name + end for name in _WITH_GRADIENTS.split() for end in ("", "_backward"))]
     table = get_decompositions([getattr(aten, name) for name in names])
+    table = {target: functools.partial(_if_numbers_fit, target, it) for target, it in table.items()}
     return table | dict.fromkeys((aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), _nll_loss_backward)

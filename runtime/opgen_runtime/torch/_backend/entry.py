@@ -24,7 +24,9 @@ from .program import CompiledGraph
 from .regions import Region, Remembering
 from .report import number_calls, report_of
 from .rewrites import merge_repeats, tidy
+from .rounding import spare_roundings
 from .schedule import schedule
+from .transforms import keeping_tangents, taking_any_cotangents
 from .values import tensors_of, value_of
 
 
@@ -69,6 +71,7 @@ class _Compiled:
         tidy(module.graph)
         self._kinds = Kinds(module.graph)
         donated = _donated(module) if kind == "backward" else set()
+        self._is_donated = [it in donated for it in module.graph.find_nodes(op="placeholder")]
         items = schedule(module.graph, self._kinds)
         self._program = CompiledGraph(
             module, self._kinds, items, options.source, () if options.cuda_graphs else donated
@@ -77,16 +80,18 @@ class _Compiled:
 
     @at_own_revision
     def _prepare(self) -> None:
-        launches, source = self._program.launches, self._options.source.operators._source
-        firsts = {it.region: it.arguments for it in reversed(launches)}
-        plans = {region: region.plan([*map(value_of, arguments)]) for region, arguments in firsts.items()}
-        if self._options.report:
-            self._options.report(report_of(self._kind, self._graph, self._kinds, launches, plans))
-        wanted = set()
-        for region, plan in plans.items():
+        launches, provider = self._program.launches, self._options.source
+        plans = [it.region.plan([*map(value_of, it.arguments)]) for it in launches]
+        source, wanted, missed = provider.operators._source, set(), set()
+        for key, (region, plan) in {id(plan): (it.region, plan) for it, plan in zip(launches, plans)}.items():
             if source.serves(plan.problems, targets := get_device(region.device).targets):
                 choices = (Step(problem, source, targets).choice for problem in plan.problems)
                 wanted |= {(it.kernel, it.target) for it in choices}
+            elif provider.may_miss:
+                missed.add(key)
+        if self._options.report:
+            cuts = [(it.cut, None if id(plan) in missed else plan) for it, plan in zip(launches, plans)]
+            self._options.report(report_of(self._kind, self._graph, self._kinds, cuts))
         source.prefetch(wanted)
 
     def __call__(self, inputs: list) -> Any:
@@ -95,12 +100,16 @@ class _Compiled:
             self._run = self._program.function()
         return (self._program.function(_Heard) if observers else self._run)(inputs)
 
+    def sparing_inputs(self, inputs: list) -> Any:
+        return self([it.clone() if is_donated else it for it, is_donated in zip(inputs, self._is_donated)])
+
 
 def _split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
     """Into a forward and a backward graph, saving the fewest bytes."""
     number_calls(joint.graph)
     merge_repeats(joint.graph)
     pad_products(joint.graph)
+    spare_roundings(joint.graph)
     with config.patch(cse=False):
         return min_cut_rematerialization_partition(joint, inputs, **keywords)
 
@@ -121,8 +130,10 @@ def compile_graph(
             number_calls(module.graph)
             pad_products(module.graph)
         with planning_as(revision):  # A backward graph is compiled at its first use, perhaps in another thread.
-            run: Any = _Compiled(module, kind, chosen)
-        run = graphs.captured(run, module, inputs, kind) if graphs else run
+            compiled = _Compiled(module, kind, chosen)
+        run: Any = graphs.captured(compiled, module, inputs, kind) if graphs else compiled
+        if kind == "backward":
+            run = taking_any_cotangents(run, compiled.sparing_inputs, module.graph)
         run._boxed_call = True
         return run
 
@@ -135,4 +146,4 @@ def compile_graph(
             decompositions=decompositions(),
             partition_fn=_split,
         )
-        return to_aten(module, inputs)
+        return keeping_tangents(to_aten(module, inputs), module)

@@ -5,20 +5,25 @@ from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from ..._arrays import dense
 from ..._graph import Trace, Traced, input_node
 from .aten import TRANSLATIONS, VIEWS, Declined, element_type, is_supported
+from .decompositions import decompositions, why_kept_whole
 from .steps import fault, steps_of
-from .values import SYMBOLS, hint, hints, tensors_of, value_of
+from .values import SYMBOLS, hint, hints, operator_of, tensors_of, value_of
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_int_mm", "_scaled_mm", "_grouped_mm"}
 _PRODUCTS |= {"staggered_mm"}
 _NOT_TRANSLATED = "opgen has no translation"
 
 
-def _why_untranslated(target: Any) -> str:
+def _why_untranslated(node: Node) -> str:
+    target = operator_of(node)
     name = getattr(target, "_opname", "")
+    if target in decompositions() and (reason := why_kept_whole(target, *map_arg((node.args, node.kwargs), value_of))):
+        return reason
     if name in _PRODUCTS:
         return "a matrix product"
     if "convolution" in name:
@@ -83,7 +88,7 @@ class Kinds:
         self._tried: dict[str, str | None] = {}
         self._has_gpu = any(it.is_cuda for node in graph.nodes for it in tensors_of(node))
         for node in graph.nodes:
-            if node.op != "call_function" or not tensors_of(node):
+            if node.op != "call_function" or not (tensors_of(node) or operator_of(node) is not node.target):
                 continue
             if node.target is operator.getitem:
                 for kind in (self.fused, self.views):
@@ -101,7 +106,7 @@ class Kinds:
 
     def _why_not_fused(self, node: Node) -> str | None:
         if node.target not in TRANSLATIONS:
-            return _why_untranslated(node.target)
+            return _why_untranslated(node)
         results, values = tensors_of(node), [value_of(it) for it in node.all_input_nodes]
         tensors, device = [it for it in values if isinstance(it, torch.Tensor)], results[0].device
         if reason := next(filter(None, map(_why_not_fused_tensor, results + tensors)), None):

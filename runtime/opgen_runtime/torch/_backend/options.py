@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..._errors import InvalidArgument, KernelNotFound, suggestion
 from ..._ops import Operators
-from .._dispatch import COMPILER, operators_of
+from .._dispatch import COMPILER, operators_of, refuse_vulkan
 from .regions import Provider
 
 _DEFAULTS = {"bundle": None, "missing": "error", "cuda_graphs": False, "report": None}
@@ -54,8 +54,9 @@ def read_options(mode: str | None, options: Mapping[str, Any] | None) -> Options
     report = given["report"]
     if not (callable(report) or report in (None, False, True)):
         raise InvalidArgument(f"the option report must be True or a function, not {report!r}")
+    refuse_vulkan(operators := _operators(given["bundle"]))
     return Options(
-        Provider(_operators(given["bundle"]), given["missing"] == "eager"),
+        Provider(operators, given["missing"] == "eager"),
         bool(given["cuda_graphs"]),
         functools.partial(print, file=sys.stderr) if report is True else report or None,
     )

@@ -102,6 +102,14 @@ class Provider(NamedTuple):
     may_miss: bool
 
 
+class _Signature(NamedTuple):
+    """All that a trace depends on: the tensors' views, the types of those of rank 0 on the host, and the numbers."""
+
+    inputs: tuple[View, ...]
+    on_host: tuple
+    numbers: tuple
+
+
 class _Call(NamedTuple):
     """The first of the graph's scalars are the values of the tensors on the host."""
 
@@ -126,18 +134,25 @@ class Region(Remembering):
         self.outline, self._source, self._names, self.title = outline, source, names, title
         self._revision = source.operators._revision
         self.device = library_named("torch").device_name(outline.device)
+        self._planned: dict[_Signature, tuple[_Call, Plan]] = {}
+
+    def _signature(self, arguments: Sequence[Any]) -> _Signature:
+        """Of real arguments, or of fake ones as they were when torch traced the model."""
+        tensors, others = arguments[: self.outline.tensors], arguments[self.outline.tensors :]
+        return _Signature(
+            tuple(_view(hints(it.shape), element_type(it.dtype), hints(it.stride())) for it in tensors),
+            tuple(element_type(it.dtype) for it in others if isinstance(it, torch.Tensor)),
+            tuple(hint(it) for it in others if not isinstance(it, torch.Tensor)),
+        )
 
     @at_own_revision
-    def _traced(self, arguments: Sequence[Any]) -> _Call:
-        """For real arguments, or for fake ones as they were when torch traced the model."""
-        outline, values = self.outline, list[Any]()
-        tensors = arguments[: outline.tensors]
-        inputs = tuple(_view(hints(it.shape), element_type(it.dtype), hints(it.stride())) for it in tensors)
+    def _traced(self, signature: _Signature) -> _Call:
+        if signature in self._planned:
+            return self._planned[signature][0]
+        outline, (inputs, on_host, numbers) = self.outline, signature
         trace = Trace(Traced, [], len(inputs))
-        values += (trace.wrap(input_node(place, it.dtype, it.shape)) for place, it in enumerate(inputs))
-        for it in arguments[outline.tensors :]:
-            is_tensor = isinstance(it, torch.Tensor)
-            values.append(trace.run_time_number(1, element_type(it.dtype)) if is_tensor else hint(it))
+        values = [trace.wrap(input_node(place, it.dtype, it.shape)) for place, it in enumerate(inputs)]
+        values += (*(trace.run_time_number(1, dtype) for dtype in on_host), *numbers)
         for step, name in zip(outline.steps, self._names):
             values.append(step.translate(trace, values, name))
             # The region's own readers get the rounded value too, as later ones do.
@@ -151,13 +166,18 @@ class Region(Remembering):
         return _Call(Graph(results, tuple(trace.scalars), (), _nesting(len(results))), inputs, outputs)
 
     def plan(self, arguments: Sequence[Any]) -> Plan:
-        graph, inputs, outputs = self._traced(arguments)
-        return self._source.operators.plan_for(
-            _partition, Request(graph.results), inputs, outputs, get_device(self.device)
-        )
+        """Ahead of a call, which then uses the same trace."""
+        if (signature := self._signature(arguments)) not in self._planned:
+            graph, inputs, outputs = call = self._traced(signature)
+            request, device = Request(graph.results), get_device(self.device)
+            self._planned[signature] = (
+                call,
+                self._source.operators.plan_for(_partition, request, inputs, outputs, device),
+            )
+        return self._planned[signature][1]
 
     def announce(self, arguments: Sequence[Any], miss: KernelNotFound | None = None) -> None:
-        announce(self._source.operators, *self._traced(arguments), self.device, miss)
+        announce(self._source.operators, *self._traced(self._signature(arguments)), self.device, miss)
 
     def _reuses(self, call: _Call) -> Iterator[tuple[int, int]]:
         """The largest output, with each dead input that could hold it."""
@@ -196,9 +216,10 @@ class Region(Remembering):
     @at_own_revision
     def compute(self, *arguments: Any) -> Callable[..., list]:
         """A function of the tensors among the arguments."""
-        count, numbers = self.outline.tensors, [it for it in arguments if not isinstance(it, torch.Tensor)]
+        signature = self._signature(arguments)
+        count, numbers = len(signature.inputs), signature.numbers
         try:
-            call = self._traced(arguments)
+            call = self._traced(signature)
             bound = self._bound(call)
         except Declined:  # These extents rule out what those of the first call allowed.
             return self._in_eager(numbers)
@@ -210,7 +231,7 @@ class Region(Remembering):
                 'dynamic=True and build the bundle again; or pass options={"missing": "eager"} to torch.compile.\n'
                 f"{miss}"
             ) from None
-        if not (on_host := len(arguments) - len(numbers) - count):
+        if not (on_host := len(signature.on_host)):
             return bound
         others = call.graph.scalars[on_host:]
         return lambda *tensors: bound(*tensors[:count], scalars=(*(it.item() for it in tensors[count:]), *others))

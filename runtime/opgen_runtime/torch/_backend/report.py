@@ -6,23 +6,27 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
 from ..._ops import explanation_of
 from ..._problems import Plan
+from .aten import LOOKUPS, VIEWS
 from .kinds import Kinds
-from .program import RegionCall
-from .regions import Region
-from .values import hints, is_written, name_of, origin, tensors_of
+from .schedule import Cut
+from .values import hints, is_written, name_of, operator_of, origin, tensors_of
 
 _CALL = "opgen_call"
+_NO_KERNELS = "the bundle has no kernels for the region"
+_RECOMPUTED = ("is_forward", "must_be_in_backward")
+_SHAPE_READERS = (torch.ops.aten.full_like.default, torch.ops.aten.copy.default)
 
 
 class Report(NamedTuple):
     """One graph at the extents of its first call. `kind` is inference, forward or backward.
 
     `fused` counts the model's operators by name, and `left` those that torch runs by name and reason.
-    `bytes_unfused` is what the fused ones would move if each read its operands and wrote its results once.
+    `bytes_unfused` is what the fused ones would move if each read what it needs and wrote its results once.
     """
 
     kind: str
@@ -74,26 +78,45 @@ def number_calls(graph: Graph) -> None:
         previous, node.meta[_CALL] = call, number
 
 
-def report_of(
-    kind: str, graph: Graph, kinds: Kinds, launches: Sequence[RegionCall], plans: Mapping[Region, Plan]
-) -> Report:
-    calls: dict[tuple, set[Node]] = collections.defaultdict(set)
-    for node in graph.nodes:
-        is_recomputed = kind == "backward" and node.meta.get("partitioner_tag") == "is_forward"
-        if (node in kinds.fused or node in kinds.views) and not is_recomputed:
-            calls[origin(node), node.meta.get(_CALL)].add(node)
-    fused = {call: nodes for call, nodes in calls.items() if not kinds.views.issuperset(nodes)}
-    unfused = 0
-    for nodes in fused.values():
-        unfused += _bytes({it for node in nodes for it in node.all_input_nodes} - nodes)
-        unfused += _bytes(it for it in nodes if not nodes.issuperset(it.users))
-    explained = {region: explanation_of(plan) for region, plan in plans.items()}
-    return Report(
-        kind,
-        collections.Counter(name for name, _ in fused),
-        collections.Counter((name_of(node.target), reason) for node, reason in kinds.left.items()),
-        len(launches),
-        sum(len(explained[it.region].kernels) for it in launches),
-        sum(explained[it.region].bytes_moved for it in launches),
-        unfused,
-    )
+def _bytes_read(source: Node, call: set[Node]) -> int:
+    """By the nodes of one operator, which may look up or slice only a part of it."""
+
+    def read_by(user: Node) -> int:
+        if user.args and user.args[0] is source:
+            if user.target in VIEWS:
+                return _bytes_read(user, call)
+            if user.target in LOOKUPS:
+                return _bytes([user])
+            if user.target in _SHAPE_READERS:
+                return 0
+        return _bytes([source])
+
+    return min(sum(map(read_by, call.intersection(source.users))), _bytes([source]))
+
+
+def _calls(nodes: Iterable[Node]) -> dict[tuple[str, int], set[Node]]:
+    """By the name and number of the model's operator that they stand for."""
+    calls = collections.defaultdict(set)
+    for node in nodes:
+        calls[origin(node), node.meta.get(_CALL, -1)].add(node)
+    return calls
+
+
+def report_of(kind: str, graph: Graph, kinds: Kinds, cuts: Sequence[tuple[Cut, Plan | None]]) -> Report:
+    """A region has no plan if torch runs it for want of its kernels."""
+    explained = [explanation_of(plan) for _, plan in cuts if plan is not None]
+    missed = kinds.fused & {node for cut, plan in cuts if plan is None for node in cut.nodes}
+    launched = kinds.fused & {node for cut, plan in cuts if plan is not None for node in cut.nodes}
+    # Unfused, a backward pass would read what the forward pass saved, and compute none of it again.
+    own = [it for it in graph.nodes if kind != "backward" or it.meta.get("partitioner_tag") not in _RECOMPUTED]
+    fused, unfused = collections.Counter[str](), 0
+    for (name, _), call in _calls(it for it in own if it in launched or it in kinds.views).items():
+        if not launched.isdisjoint(call):
+            fused[name] += 1
+            sources = {it for node in call for it in node.all_input_nodes} - call
+            unfused += sum(_bytes_read(it, call) for it in sources)
+            unfused += _bytes(it for it in call if not call.issuperset(it.users))
+    left = collections.Counter((name_of(operator_of(node)), reason) for node, reason in kinds.left.items())
+    left.update((name, _NO_KERNELS) for name, _ in _calls(it for it in graph.nodes if it in missed))
+    kernels, moved = sum(len(it.kernels) for it in explained), sum(it.bytes_moved for it in explained)
+    return Report(kind, fused, left, len(explained), kernels, moved, unfused)

@@ -9,8 +9,9 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ..._graph import postorder
+from ..._revisions import in_force
 from .aten import TRANSLATIONS, VIEWS
-from .values import SYMBOLS, identity, is_mutating, is_written, tensors_of, value_of
+from .values import SYMBOLS, identity, is_mutating, is_written, name_of, tensors_of, value_of
 
 aten = torch.ops.aten
 
@@ -18,6 +19,8 @@ _MEASURES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, ate
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.cat.default)
 # These see where a tensor lies in its storage.
 _PRYING = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
+# These refuse an offset that is no multiple of their wider elements.
+_REINTERPRETING = (aten.view.dtype, aten.view_copy.dtype, aten.view_as_complex.default)
 
 
 def _may_alias(node: Node) -> bool:
@@ -53,13 +56,29 @@ def _layout(node: Node) -> list[tuple]:
     return [(it.dtype, it.device, identity(it.shape), identity(it.stride())) for it in tensors_of(node)]
 
 
+def _realigns(copy: Node, source: Node) -> bool:
+    """Whether torch needs the copy for its offset of 0. The source's may be another in each call."""
+    if not in_force("copies that realign memory are kept"):
+        return False
+    readers = postorder(copy.users, lambda it: list(it.users) if _may_alias(it) or it.target in _COPIES else ())
+    is_offset = identity([value_of(source).storage_offset()]) != (0,)
+    return any(it.target in _REINTERPRETING or (is_offset and _needs_alignment(it)) for it in readers)
+
+
+def _needs_alignment(node: Node) -> bool:
+    """A GPU's attention does, and a kernel of the user's may."""
+    return "attention" in name_of(node.target) or getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+
+
 def _drop_copies(graph: Graph) -> None:
     """Dropout in evaluation is one, as is joining keys to an empty cache."""
     returned = returned_nodes(graph)
     for node in list(graph.nodes):
         if node.target in _COPIES and node not in returned and not node.kwargs.get("pin_memory"):
             tensors = [it for it in node.all_input_nodes if _layout(it) == _layout(node)]
-            if tensors and not value_of(tensors[0]).is_neg() and not value_of(tensors[0]).is_conj():
+            if not tensors or value_of(tensors[0]).is_neg() or value_of(tensors[0]).is_conj():
+                continue
+            if not _realigns(node, tensors[0]):
                 node.replace_all_uses_with(tensors[0])
 
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ..._errors import OpgenError
 from ..._graph import is_traced
-from .aten import TRANSLATIONS, Declined, Site, element_type
+from .aten import TRANSLATIONS, VIEWS, Declined, Site, element_type, why_overflows, working_type
 from .values import is_written, tensors_of
 
 
@@ -48,6 +48,10 @@ class AtenCall(NamedTuple):
 
     def translate(self, trace: Any, values: Sequence[Any], name: str) -> Any:
         args, kwargs = self._arguments(values)
+        if self.target not in VIEWS:
+            dtype = working_type(self.target, args, self.dtypes[0])
+            if reason := why_overflows(self.target, args, kwargs, dtype):
+                raise Declined(reason)
         site = Site(trace, element_type(self.dtypes[0]), self.is_written)
         try:
             result = TRANSLATIONS[self.target](site, *args, **kwargs)

@@ -61,6 +61,13 @@ def is_mutating(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def operator_of(node: Node) -> Any:
+    """A checkpoint wraps a random operator in one that saves or restores the generator's state."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator) and "rng_state" in node.target.name():
+        return next(it for it in node.args if isinstance(it, torch._ops.OpOverload))
+    return node.target
+
+
 def name_of(target: Any) -> str:
     return getattr(target, "_opname", None) or getattr(target, "__name__", str(target))
 

@@ -1,11 +1,25 @@
 """ATen's operators as NumPy functions of traced values, with torch's semantics."""
 
 from . import maps, movement, reductions, views
-from .site import Declined, Site, Translation, element_type, is_supported
+from .overflow import why_overflows
+from .site import Declined, Site, Translation, element_type, is_supported, working_type
 
 VIEWS = views.TABLE
 REDUCTIONS = reductions.TABLE
 TRANSLATIONS: dict[object, Translation] = maps.TABLE | movement.TABLE | REDUCTIONS | VIEWS
 COSTLY = maps.COSTLY
+LOOKUPS = movement.LOOKUPS
 
-__all__ = ["COSTLY", "REDUCTIONS", "TRANSLATIONS", "VIEWS", "Declined", "Site", "element_type", "is_supported"]
+__all__ = [
+    "COSTLY",
+    "LOOKUPS",
+    "REDUCTIONS",
+    "TRANSLATIONS",
+    "VIEWS",
+    "Declined",
+    "Site",
+    "element_type",
+    "is_supported",
+    "why_overflows",
+    "working_type",
+]

@@ -8,7 +8,8 @@ import torch
 
 from ...._arrays import DTYPES, is_float
 from ...._graph import OPERATIONS, Node, held_as, is_traced
-from .site import Declined, Site, Table, common_type
+from ...._revisions import in_force
+from .site import RELATIONS, Declined, Site, Table, common_type
 
 TABLE = Table()
 BOOL, F32 = DTYPES["bool"], DTYPES["f32"]
@@ -35,17 +36,8 @@ _ARITHMETIC = {
 _STEPPED = {
     np.remainder: ("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"),
     np.fmod: ("fmod.Tensor", "fmod.Scalar"),
-    np.floor_divide: ("floor_divide",),
 }
 _ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint}
-_RELATIONS = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
 # Worth storing, rather than computing again for each element that they are broadcast to.
 COSTLY = {getattr(torch.ops.aten, name).default for name, op in _SMOOTH.items() if OPERATIONS[op].cost > 3}
 COSTLY |= {torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Tensor_Tensor}
@@ -89,7 +81,7 @@ for _translation, _ufuncs in ((_arithmetic, _ARITHMETIC), (_stepped, _STEPPED)):
         TABLE.add(*_names)(functools.partial(_translation, _ufunc))
 for _name, _ufunc in _ROUNDINGS.items():
     TABLE.add(_name)(functools.partial(_rounding, _ufunc))
-for _name, _ufunc in _RELATIONS.items():
+for _name, _ufunc in RELATIONS.items():
     TABLE.add(f"{_name}.Tensor", f"{_name}.Scalar")(functools.partial(_relation, _ufunc))
 for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
     TABLE.add(_name)(functools.partial(_truth, getattr(np, _name)))
@@ -144,12 +136,21 @@ def _subtract(site: Site, a: Any, b: Any, alpha: Any = 1) -> Any:
 def _divide(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return site.wide(a) / site.wide(b)
+    if held_as(site.dtype) != site.dtype and in_force("a whole quotient's divisor is not rounded"):
+        if not is_traced(b):  # torch rounds neither the number nor the quotient to f16 or bf16.
+            a, b = site.wide(site.exact(a)), site.wide(b)
+            return a // b if rounding_mode == "floor" else np.trunc(a / b)
+        if b.size == 1:
+            raise Declined("a divisor of one element, which the CPU takes for a number and a GPU does not")
     if rounding_mode == "floor":
         return _stepped(np.floor_divide, site, a, b)
     if is_float(site.dtype):
         return _rounding(np.trunc, site, _stepped(np.divide, site, a, b))
     a, b = site.wide(a), site.wide(b)
     return (a - np.fmod(a, b)) // b
+
+
+TABLE.add("floor_divide")(functools.partial(_divide, rounding_mode="floor"))
 
 
 @TABLE.add("rsqrt")

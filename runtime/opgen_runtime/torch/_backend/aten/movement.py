@@ -126,6 +126,10 @@ def _index(site: Site, x: Any, indices: Sequence[Any]) -> Any:
     return x[tuple(slice(None) if it is None else it for it in indices)]
 
 
+# These read one element of their first operand for each element of the result.
+LOOKUPS = {target for target, it in TABLE.items() if it in (_index_select, _embedding, _gather, _index)}
+
+
 def _hits(x: Any, dim: int, index: Any) -> Any:
     """With one index to a row no two writes collide, and a scatter is a choice."""
     if not x.ndim or index.shape != shapes.replaced(x.shape, axis_of(x, dim), 1):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,15 @@ _NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32",
 _OURS = {getattr(torch, name): parse_dtype(getattr(torch, name)) for name in _NAMES}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 element_type, is_supported = _OURS.__getitem__, _OURS.__contains__
+
+RELATIONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
 
 
 class Declined(Exception):
@@ -83,6 +92,11 @@ def common_type(a: Any, b: Any) -> np.dtype:
     """In torch, tensors of rank 0 and Python's numbers count for less than other tensors."""
     kinds: list[Any] = [(it.dtype, min(it.ndim, 1)) if is_traced(it) else type(it) for it in (a, b)]
     return _promoted(*kinds)
+
+
+def working_type(target: Any, args: Sequence[Any], result: torch.dtype) -> torch.dtype:
+    """That of the result, except for a comparison."""
+    return _THEIRS[common_type(*args)] if getattr(target, "_opname", None) in RELATIONS else result
 
 
 def axis_of(x: Any, dim: int) -> int:

@@ -8,7 +8,7 @@ from iree import runtime as iree
 
 import opgen
 from opgen_runtime._devices import get_device
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops.cases import Case
 from opgen_runtime.functions import add, add_5, silu_mul
 
@@ -30,7 +30,7 @@ def _bare_invoke(op: str, given: tuple):
     """Imports the arrays and calls the module, with no checks, planning or allocation."""
     plan, scalars = Case.from_call(op, given, {}).planned()
     source = opgen._operators._source
-    step = Step(plan.problems[0], source, get_device("cpu").targets)
+    step = Scheduled(plan.problems[0], source, get_device("cpu").targets)
     config = iree.Config("local-sync")
     module = iree.VmModule.copy_buffer(config.vm_instance, source.module(step.choice.kernel, step.choice.target))
     context, main = (

@@ -16,7 +16,7 @@ from layer_cases import LAYERS, Layer
 from opgen._jit.compiler import Compiler, in_parallel, kernel_source
 from opgen.compile import compile_module
 from opgen_runtime._devices.targets import Target, parse_target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops.cases import Case, Planner
 from opgen_runtime._ops.fuse import Fused
 from opgen_runtime._problems import Problem
@@ -48,7 +48,7 @@ def _aligned_bytes(problem: Problem) -> int:
 
 
 def _describe(problem: Problem, target: Target) -> str:
-    kernel = Step(problem, Compiler(), [target]).choice.kernel
+    kernel = Scheduled(problem, Compiler(), [target]).choice.kernel
     source = kernel_source(kernel, target)
     with tempfile.TemporaryDirectory() as folder:
         compile_module(source._replace(flags=(*source.flags, f"--iree-hal-dump-executable-intermediates-to={folder}")))

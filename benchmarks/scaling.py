@@ -5,7 +5,6 @@ import tracemalloc
 
 import opgen
 from opgen_runtime._devices import get_device
-from opgen_runtime._launch import workspace_bytes
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._verify.timing import seconds_per_call, timing_arguments
 
@@ -33,7 +32,7 @@ def _measure(case: Case, device_name: str) -> tuple[float, int, int]:
     tracemalloc.stop()
     del device.allocate
     extra = sum(requests) if device.is_gpu else on_host
-    return seconds, workspace_bytes(plan, opgen._operators._steps(plan, device)), extra
+    return seconds, sum(opgen._operators.commands(plan, device).arenas), extra
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 
 from opgen_runtime._devices import Target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Case
 from opgen_runtime._verify import Check, Outcome, reporting_outcome
 
@@ -19,7 +19,7 @@ def _builders(case: Case, form: str, target: Target) -> dict[Hashable, Callable[
     if form != "scheduled":
         return {source: functools.partial(cached_module, source) for source in sources(case, form, target)}
     compiler = operators._source
-    kernels = (Step(problem, compiler, [target]).choice.kernel for problem in case.planned()[0].problems)
+    kernels = (Scheduled(problem, compiler, [target]).choice.kernel for problem in case.planned()[0].problems)
     return {kernel: functools.partial(compiler.module, kernel, target) for kernel in kernels}
 
 

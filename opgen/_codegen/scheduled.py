@@ -5,7 +5,8 @@ from typing import NamedTuple
 from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
 from opgen_runtime._problems import WRITTEN, traits_of
-from opgen_runtime._schedule import Kernel, parameter_names, scalar_words, uses_table, word_count
+from opgen_runtime._program import scalar_words
+from opgen_runtime._schedule import Kernel, parameter_names, uses_table, word_count
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .cpu_nest import CpuNest

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
-from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Device, Launcher, Target
+from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Device, Launcher, Run, Target
 from opgen_runtime._errors import Unimplemented, check_choice
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Case, Operators
 from opgen_runtime._problems import K, Plan, Problem, traits_of
 from opgen_runtime._schedule import MAX_TURNS, check_reach, geometry_of
@@ -15,7 +14,7 @@ from .._codegen import Statement, TopKStatement, linalg_form, stablehlo_form, to
 from ..compile import Source, target_flags
 from .cache import cached_module
 from .compiler import Compiler, kernel_source, operators
-from .plain_step import PlainStep
+from .plain_step import PlainStep, in_turn
 
 FORMS = ("scheduled", "linalg", "stablehlo")
 
@@ -72,12 +71,12 @@ class _PlainOperators(Operators):
         super().__init__(_WithoutTallies())
         self._form = form
 
-    def _steps(self, plan: Plan, device: Device, launcher: Launcher | None = None) -> list[Any]:
-        super()._steps(plan._replace(problems=()), device)  # Forgets what was loaded before a fork.
-        return [
+    def ready(self, planned: Plan, device: Device, launcher: Launcher) -> Run:
+        steps = [
             PlainStep(statement.ports, device.load(cached_module(source), False))
-            for statement, source in _plain_sources(plan, self._form, device.targets[0])
+            for statement, source in _plain_sources(planned, self._form, device.targets[0])
         ]
+        return in_turn(planned, steps, device)
 
 
 @functools.cache
@@ -92,7 +91,7 @@ def sources(case: Case, form: str, target: Target) -> list[Source]:
     form = check_choice("form", form, FORMS)
     if form != "scheduled":
         return [source for _, source in _plain_sources(_plain_plan(case), form, target)]
-    choices = (Step(problem, Compiler(), [target]).choice for problem in case.planned()[0].problems)
+    choices = (Scheduled(problem, Compiler(), [target]).choice for problem in case.planned()[0].problems)
     return [kernel_source(choice.kernel, choice.target) for choice in choices]
 
 

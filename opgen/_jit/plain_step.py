@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from opgen_runtime._arrays import DTYPES
-from opgen_runtime._devices import Device, Gpu, Memory, Runner
+from opgen_runtime._devices import Device, Gpu, Memory, Run, Runner
+from opgen_runtime._problems import Plan
 
 from .._codegen import Port
 
@@ -28,7 +29,6 @@ class PlainStep:
 
     def __init__(self, ports: Sequence[Port], runner: Runner) -> None:
         self._ports, self._runner = ports, runner
-        self.workspace_bytes = sum(port.nbytes for port in ports if port.role != "output" or port.view is None)
         self._starts = [port.start for port in ports if port.role == "output" and port.view is not None]
 
     def run(self, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> None:
@@ -41,3 +41,15 @@ class PlainStep:
         for port, buffer in zip(self._ports, buffers):
             if not port.is_argument:
                 device.copy(buffer, 0, memories[port.source], port.start, port.nbytes)
+
+
+def in_turn(plan: Plan, steps: Sequence[PlainStep], device: Device) -> Run:
+    """A function that runs the steps on the memories of the plan's inputs and outputs."""
+    first = len(plan.inputs) + len(plan.outputs)
+
+    def run(memories: list[Memory], scalars: Sequence[Any]) -> None:
+        memories[first:first] = [device.allocate(it.nbytes) for it in plan.temporaries]  # A status stays last.
+        for step in steps:
+            step.run(device, memories, scalars)
+
+    return device.watching(run, len(plan.inputs), len(plan.outputs), plan.checks)

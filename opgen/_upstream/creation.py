@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opgen_runtime._devices import Device, Target
 from opgen_runtime._errors import CompileError, KernelNotFound, OpgenError, Unimplemented
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Operators
 from opgen_runtime._problems import Plan
 from opgen_runtime._schedule import Kernel
@@ -45,7 +45,7 @@ class Creator:
     @property
     def operators(self) -> Operators:
         """The second engine. It is replaced now and then, which frees the modules that it has loaded."""
-        if len(self._operators._runners) > MAX_LOADED_MODULES:
+        if sum(map(len, self._operators._loaded.values())) > MAX_LOADED_MODULES:
             self.device.synchronize()
             self._operators = Operators(self._second, self.device.name)
         return self._operators
@@ -56,7 +56,7 @@ class Creator:
 
     def announce(self, plan: Plan) -> str:
         """Note the plan's kernels for `compile`. Gives the name of the implementation."""
-        choices = [Step(problem, self._first, self.device.targets).choice for problem in plan.problems]
+        choices = [Scheduled(problem, self._first, self.device.targets).choice for problem in plan.problems]
         for kernel, _, target in choices:
             if (kernel, target) not in self._known:
                 self._known.add((kernel, target))

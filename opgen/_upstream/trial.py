@@ -117,7 +117,7 @@ class Trial:
         return Result("EXECUTED")
 
     def _initialize(self) -> Result:
-        self._creator.operators._steps(self._plan, self._creator.device)
+        self._creator.operators.ready(self._plan, self._creator.device, self._creator.device)
         return Result("INITIALIZED")
 
     def _time(self) -> Result:

@@ -84,7 +84,7 @@ def test_workspace(device):
     ],
 )
 def test_errors_come_before_any_compiling(error, arguments, keywords, monkeypatch):
-    monkeypatch.setattr(opgen._operators, "_steps", lambda *_: pytest.fail("a kernel was asked for"))
+    monkeypatch.setattr(opgen._operators, "ready", lambda *_: pytest.fail("a kernel was asked for"))
     with pytest.raises(error):
         opgen.prepare(*arguments, **keywords)
 

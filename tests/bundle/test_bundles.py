@@ -23,7 +23,7 @@ from opgen_runtime._bundle import source
 from opgen_runtime._bundle.archive import Archive
 from opgen_runtime._devices import get_device
 from opgen_runtime._devices import targets as _targets
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._verify.check import check_case
 
@@ -45,7 +45,7 @@ def built(recipe, device="cpu"):
 
 def chosen(ops, **entry):
     problem = Case.from_entry(entry).planned()[0].problems[0]
-    return Step(problem, ops._source, get_device("cpu").targets).choice.kernel
+    return Scheduled(problem, ops._source, get_device("cpu").targets).choice.kernel
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from opgen._build import read_recipe, select
 from opgen._jit import Compiler
 from opgen_runtime._bundle import Archive, BundleSource, Stored, read_problem, why_unusable
 from opgen_runtime._devices import get_device, parse_target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Operators
 from opgen_runtime._ops.function_entries import stand_in
 from opgen_runtime._schedule import default_kernel, geometry_of
@@ -55,7 +55,7 @@ class Dry(Operators):
     def call(self, rule, options, inputs, outs, device, scalars=()):
         views = [tuple(it if it is None else view_of_array(it) for it in arrays) for arrays in (inputs, outs)]
         plan = self.plan_for(rule, options, *views, self)
-        self.steps.append([Step(it, self._source, self.targets) for it in plan.problems])
+        self.steps.append([Scheduled(it, self._source, self.targets) for it in plan.problems])
         return [*map(stand_in, plan.outputs)]
 
 

@@ -11,7 +11,7 @@ from opgen_runtime._devices.targets import parse_target
 from opgen_runtime._launch import Choice
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._ops.operators import Operators
-from opgen_runtime._schedule.cpu_rules import is_worth_the_pool
+from opgen_runtime._program import is_worth_the_pool
 from opgen_runtime._schedule.geometry import geometry_of
 from opgen_runtime._schedule.kernel import general_kernel, kernel_for, why_invalid
 from opgen_runtime._schedule.rules import default_schedule, default_spread
@@ -168,7 +168,8 @@ def test_queued_calls_see_each_others_results(gpu):
 
 def test_light_work_needs_more_elements_to_wake_a_small_pool():
     def takes_the_pool(op, *given, threads):
-        return is_worth_the_pool(Case.from_call(op, given, {}).planned()[0].problems[0], threads)
+        problem = Case.from_call(op, given, {}).planned()[0].problems[0]
+        return is_worth_the_pool(np.prod(problem.shape), problem.light, threads)
 
     small, middle, large = (np.empty(size, np.float32) for size in (200_000, 400_000, 600_000))
     for op, *function in (("argmax",), ("transform", lambda x: x + 1)):

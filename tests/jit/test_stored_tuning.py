@@ -7,7 +7,7 @@ import pytest
 
 from opgen._jit import Compiler, problem_key
 from opgen_runtime._devices import parse_target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Case
 from opgen_runtime._revisions import UNNAMED, current_revision
 from opgen_runtime._schedule import Schedule
@@ -30,7 +30,7 @@ def check_applied(path, monkeypatch):
         # What was a call's only plan may now be one that it falls back on.
         plan = next(it for it in Case.from_entry(entries[0]["entry"]).plans() if len(it.problems) == len(entries))
         for problem, entry in zip(plan.problems, entries):
-            kernel, spread, _ = Step(problem, compiler, [parse_target(entry["target"])]).choice
+            kernel, spread, _ = Scheduled(problem, compiler, [parse_target(entry["target"])]).choice
             assert kernel.schedule._asdict() | spread._asdict() == Schedule._field_defaults | entry["schedule"], entry
 
 

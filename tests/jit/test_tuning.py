@@ -8,7 +8,7 @@ from opgen._jit.compiler import Compiler
 from opgen._jit.tuning_file import read_entries, save_choice
 from opgen._tune.tuner import tune
 from opgen_runtime._devices.targets import parse_target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._schedule import Schedule, geometry_of
 from opgen_runtime._verify.check import Outcome
@@ -25,7 +25,7 @@ def tuning_file(tmp_path, monkeypatch):
 
 
 def chosen(problem=PROBLEM, target=CPU):
-    return Step(problem, Compiler(), [target]).choice
+    return Scheduled(problem, Compiler(), [target]).choice
 
 
 def prefer_unroll(monkeypatch, *unrolls):
@@ -56,7 +56,7 @@ def test_bundles_get_the_winner(tuning_file, tmp_path, monkeypatch, shape):
     (tuned,) = tune(CASE, "cpu", Compiler())
     monkeypatch.setattr(opgen._operators, "_source", Compiler())
     path = opgen.build({"variants": 0, "kernel": [{"op": "prelu", "shape": shape}]}, tmp_path / "ops.opgen")
-    assert Step(PROBLEM, opgen_runtime.load(path)._source, [CPU]).choice == tuned.choice
+    assert Scheduled(PROBLEM, opgen_runtime.load(path)._source, [CPU]).choice == tuned.choice
 
 
 def test_a_faster_schedule_that_fails_verification_is_rejected(tuning_file, monkeypatch):

@@ -11,7 +11,7 @@ from opgen._jit.compiler import Compiler
 from opgen._jit.tuning_file import read_entries
 from opgen.compile import Source, compile_module
 from opgen_runtime._devices import parse_target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Case
 from opgen_runtime._schedule import geometry_of
 
@@ -47,7 +47,7 @@ def test_a_recipe_that_cannot_be_saved(tmp_path):
 
 def test_a_tuning_file_that_cannot_be_written_or_read(tmp_path, monkeypatch):
     (problem,) = Case.from_entry({"op": "prelu", "shape": "40x300"}).planned()[0].problems
-    choice = Step(problem, Compiler(), [parse_target("cpu")]).choice
+    choice = Scheduled(problem, Compiler(), [parse_target("cpu")]).choice
     (tmp_path / "file").touch()
     monkeypatch.setenv("OPGEN_TUNING_FILE", str(tmp_path / "file" / "tuning.json"))
     with pytest.raises(opgen.OpgenError, match=r"file/tuning\.json"):

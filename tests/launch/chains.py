@@ -4,7 +4,7 @@ import numpy as np
 
 import opgen
 from opgen_runtime._devices import Copy, Dispatch
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Case
 
 
@@ -14,7 +14,7 @@ def dispatcher(launcher, device, length, parallel=False, source=None):
     plan, scalars = Case.from_entry(
         {"op": "cumsum", "shape": str(length), "dtype": "s32", "out_dtype": "s32"}
     ).planned()
-    step = Step(plan.problems[0], source, device.targets)
+    step = Scheduled(plan.problems[0], source, device.targets)
     module = launcher.load(source.module(step.choice.kernel, step.choice.target), parallel)
     numbers = step.launch.counts + step.words(scalars)
     return lambda *places: Dispatch(module, places, numbers)

@@ -24,9 +24,9 @@ import psutil
 import opgen
 import opgen_runtime
 from opgen_runtime._devices import get_device, openmp_launcher
-from opgen_runtime._launch.engine import MAX_REMEMBERED_CALLS
 from opgen_runtime._ops import Case
-from opgen_runtime._schedule.cpu_rules import POOL_ELEMENTS
+from opgen_runtime._program import POOL_ELEMENTS
+from opgen_runtime._program.player import MAX_REMEMBERED_CALLS
 
 COLUMNS = 515
 # The last sends a CPU's calls to its thread pool.
@@ -184,10 +184,10 @@ def on_torchs_threads(device):
 
 def on_a_preloaded_runtime(linked):
     cpu, x = get_device("cpu"), np.zeros((ROWS[-1], COLUMNS), np.float32)
-    (step,) = opgen._operators._steps(
+    run = opgen._operators.ready(
         Case.from_call("softmax", (x,), {}).planned()[0], cpu, openmp_launcher(cpu, linked, lambda: 2)
     )
-    step.run(cpu, [x.ctypes.data] * 2, ())
+    run([x.ctypes.data] * 2, ())
     assert np.allclose(x * COLUMNS, 1) and ctypes.c_int.in_dll(ctypes.CDLL(None), "regions").value == 1
 
 

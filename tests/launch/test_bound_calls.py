@@ -1,6 +1,5 @@
 """Calls that are planned once for bare torch tensors, and the lives of a plan's temporaries."""
 
-import weakref
 from itertools import pairwise
 
 import numpy as np
@@ -8,8 +7,8 @@ import pytest
 
 import opgen
 from opgen_runtime._arrays import DTYPES, dense, frozen
-from opgen_runtime._launch import make_plan, workspace_bytes
-from opgen_runtime._launch.steps import in_sequence
+from opgen_runtime._devices import get_device
+from opgen_runtime._launch import make_plan
 from opgen_runtime._ops import rms_norm
 from opgen_runtime._problems import Operand, Plan, problem
 from opgen_runtime._tensors import as_array
@@ -48,20 +47,6 @@ def test_a_long_plan_runs_on_torch_tensors(x):
     assert torch.equal(y.view(torch.float32), x)
 
 
-def test_a_temporary_lives_from_its_first_use_to_its_last():
-    alive, counts = weakref.WeakValueDictionary(), []
-
-    class Counting:
-        workspace_bytes = 0
-
-        def allocate(self, nbytes):
-            memory = alive[len(counts), len(alive)] = np.empty(nbytes, np.uint8)
-            return memory
-
-        def run(self, launcher, memories, scalars):
-            counts.append(len(alive))
-
-    plan, steps = make_plan(chain, 4, (dense((100,), DTYPES["u32"]),), (None,)), [Counting()] * 5
-    in_sequence(plan, steps, Counting())([None, None], ())
-    assert counts == [1, 2, 2, 2, 1] and not alive
-    assert workspace_bytes(plan, steps) == 2 * 400
+def test_temporaries_that_are_not_needed_together_share_memory():
+    plan = make_plan(chain, 9, (dense((128,), DTYPES["u32"]),), (None,))
+    assert opgen._operators.commands(plan, get_device("cpu")).arenas == [2 * 512]

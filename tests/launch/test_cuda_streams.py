@@ -15,8 +15,7 @@ import opgen_runtime
 from opgen_runtime._arrays import DTYPES, dense, frozen
 from opgen_runtime._devices import get_device
 from opgen_runtime._launch import make_plan
-from opgen_runtime._launch.library_call import launcher_for
-from opgen_runtime._launch.steps import in_sequence
+from opgen_runtime._program.library_call import launcher_for
 from opgen_runtime._tensors import Tensor, library_named, view_of_array
 from opgen_runtime._verify.suites import suite_checks
 
@@ -48,7 +47,7 @@ class Twice(type(opgen._operators)):
         results = super().call(rule, options, inputs, outs, device, scalars)
         plan = make_plan(rule, options, tuple(map(view_of_array, inputs)), tuple(map(view_of_array, outs)))
         launcher = launcher_for(library_named("torch"), gpu := get_device("cuda:0"))
-        run = in_sequence(plan, self._steps(plan, gpu, launcher), launcher)
+        run = self.ready(plan, gpu, launcher)
         run([copies[it._memory].data_ptr() for it in (*inputs, *outs)], scalars)
         assert all(torch.equal(whole(memory), copy) for memory, copy in copies.items())
         self.compared += 1

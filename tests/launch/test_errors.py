@@ -6,7 +6,7 @@ import pytest
 import opgen
 import opgen_runtime
 from opgen import InvalidArgument, Unimplemented
-from opgen_runtime._launch.engine import KernelSource
+from opgen_runtime._launch import KernelSource
 from opgen_runtime._ops.operators import Operators
 
 

@@ -9,7 +9,7 @@ import pytest
 import opgen
 from opgen._jit import operators_for
 from opgen_runtime._devices import parse_target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Case
 from opgen_runtime._schedule import geometry_of, why_invalid
 from opgen_runtime._verify import check_case
@@ -74,7 +74,7 @@ def test_the_default_fits_and_needs_under_a_tenth_more_memory(target):
         for shape, axis in (([others, length], 1), ([length, others], 0)):
             case = Case.from_entry({"op": "cumsum", "shape": shape, "dtype": dtype, "axis": axis})
             (problem,) = case.planned()[0].problems
-            step = Step(problem, opgen._operators._source, [target])
+            step = Scheduled(problem, opgen._operators._source, [target])
             assert why_invalid(step.choice.kernel, geometry_of(problem), target) is None, case.flags()
             assert step.workspace_bytes < max(case.first.nbytes / 10, 1024), case.flags()
 
@@ -82,7 +82,7 @@ def test_the_default_fits_and_needs_under_a_tenth_more_memory(target):
 def test_one_long_row_is_shared_out():
     (problem,) = Case.from_entry({"op": "cumsum", "shape": [2**26]}).planned()[0].problems
     for target, fewest in (("cpu:x86-64-v3", 64), ("cuda:sm_90", 1000)):
-        assert min(Step(problem, opgen._operators._source, [parse_target(target)]).launch.counts) >= fewest
+        assert min(Scheduled(problem, opgen._operators._source, [parse_target(target)]).launch.counts) >= fewest
 
 
 @pytest.mark.parametrize("form", ["linalg", "stablehlo"])

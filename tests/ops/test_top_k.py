@@ -12,7 +12,7 @@ import opgen
 import opgen_runtime
 from opgen._jit import operators_for
 from opgen_runtime._devices import parse_target
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Scheduled
 from opgen_runtime._ops import Case
 from opgen_runtime._schedule import geometry_of, why_invalid
 from opgen_runtime._verify import check_case
@@ -105,7 +105,7 @@ def test_the_default_fits_and_needs_under_a_tenth_more_memory(target):
         for shape, axis in (([3, length], 1), ([length, 40], 0), ([1000, length], 1)) if k <= length else ():
             case = Case.from_entry({"op": "top_k", "shape": shape, "dtype": dtype, "axis": axis, "k": k})
             (problem,) = case.planned()[0].problems
-            step = Step(problem, opgen._operators._source, [target])
+            step = Scheduled(problem, opgen._operators._source, [target])
             assert why_invalid(step.choice.kernel, geometry_of(problem), target) is None, case.flags()
             assert step.workspace_bytes < case.first.nbytes / 10, case.flags()
 

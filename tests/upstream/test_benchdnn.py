@@ -9,7 +9,7 @@ from opgen._upstream.rule import Rule
 from opgen_runtime._arrays.dtypes import DTYPES
 from opgen_runtime._arrays.views import dense
 from opgen_runtime._graph import Expected
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Engine
 
 
 def statuses(out):
@@ -74,15 +74,19 @@ def test_the_other_modes(command):
 
 @pytest.mark.parametrize(("mode", "shape"), [("C", "8x40"), ("C", "20000x40"), ("B", "8x40")])
 def test_a_kernel_that_misses_one_element_fails(command, fresh_calls, monkeypatch, mode, shape):
-    run = Step.run
+    ready = Engine.ready
 
-    def faulty(step, device, memories, scalars):
-        last = step.problem.views[1].bounds()[1]
-        before = memories[1][last - 4 : last].copy()
-        run(step, device, memories, scalars)
-        memories[1][last - 4 : last] = before
+    def faulty(engine, plan, device, launcher):
+        run, last = ready(engine, plan, device, launcher), plan.problems[0].views[1].bounds()[1]
 
-    monkeypatch.setattr(Step, "run", faulty)
+        def miss(memories, scalars):
+            before = memories[1][last - 4 : last].copy()
+            run(memories, scalars)
+            memories[1][last - 4 : last] = before
+
+        return miss
+
+    monkeypatch.setattr(Engine, "ready", faulty)
     status, out, _ = command(f"benchdnn --mode={mode} --softmax {shape}")
     assert status == 1
     assert statuses(out)[0].startswith("FAILED (errors:1 total:" if mode == "C" else "FAILED")

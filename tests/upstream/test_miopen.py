@@ -6,7 +6,7 @@ import pytest
 
 from opgen._upstream.miopen import rms_range
 from opgen._upstream.miopen_flags import parse_command
-from opgen_runtime._launch import Step
+from opgen_runtime._launch import Engine
 
 
 def test_soft_margin_loss_verifies_and_is_timed_in_both_directions(command, device):
@@ -68,7 +68,7 @@ def test_softmax_flags_become_calls():
     ["softmax -n 2 -c 21 -H 4 -W 8", "softmarginloss -D 30x50 -R mean", "reduceextremefp16 -X 3x21x40 -R 1 -O 4"],
 )
 def test_a_failed_check_exits_with_one(command, fresh_calls, monkeypatch, line):
-    monkeypatch.setattr(Step, "run", lambda *arguments: None)
+    monkeypatch.setattr(Engine, "ready", lambda *arguments: lambda memories, scalars: None)
     status, out, _ = command(f"miopen {line}")
     assert (status, "FAILED: " in out, "Verifies" in out) == (1, True, False)
 

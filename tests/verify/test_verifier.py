@@ -30,8 +30,8 @@ class Misled(Operators):
         super().__init__(opgen._operators._source)
         self.alter = alter
 
-    def _steps(self, plan, device):
-        return super()._steps(plan._replace(problems=self.alter(plan.problems)), device)
+    def commands(self, plan, device):
+        return super().commands(plan._replace(problems=self.alter(plan.problems)), device)
 
 
 def with_extent(problem, axis, change):

@@ -12,7 +12,7 @@ from .._devices import Target
 from .._errors import InvalidArgument
 from .._extents import round_up
 from .._files import STANDARD_STREAM, replacing
-from .._launch import Step
+from .._launch import Scheduled
 from .._ops import Case
 from .._problems import WRITTEN, Problem
 from .._revisions import planning_as
@@ -61,12 +61,12 @@ def extract(archive: Archive, name: str, folder: Path) -> str:
     witness = min(witnesses_of(archive, stored), key=_size)
     if isinstance(witness, Problem):
         problem, buffers, _ = staged(witness)
-        step, call = Step(problem, source, [target]), f"the shape {shape_text(problem.shape)}"
+        step, call = Scheduled(problem, source, [target]), f"the shape {shape_text(problem.shape)}"
         buffers, words = [np.pad(it, (0, -it.size % _BUFFER_STEP)) for it in buffers], step.words(())
     else:
         with planning_as(source.revision):
             plan, scalars = witness.planned()
-        steps = (Step(problem, source, [target]) for problem in plan.problems)
+        steps = (Scheduled(problem, source, [target]) for problem in plan.problems)
         step, call = next(it for it in steps if it.choice.kernel is stored.kernel), witness.flags()
         buffers, words = _buffers(step.problem), step.words(scalars)
     if step.launch.workspace_bytes:

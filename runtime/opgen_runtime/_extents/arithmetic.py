@@ -89,7 +89,7 @@ def retrace_if_equal(*pairs: tuple[Any, Any]) -> None:
 
 def settled(extent: Any) -> Any:
     """An open extent that is never 0, or else a plain 0. Every extent of a traced array is one of the two."""
-    return 0 if isinstance(extent, Symbolic) and not extent > 0 and is_zero(extent) else extent
+    return 0 if is_symbolic(extent) and not extent > 0 and is_zero(extent) else extent
 
 
 def example(number: Any) -> Any:

@@ -142,9 +142,9 @@ def _floor_divide(a: Any, b: Any) -> Any:
     factor = math.gcd(b, rest.factored[0])
     rest, b = Polynomial((monomial, it // factor) for monomial, it in rest.terms.items()), b // factor
     if rest.factored[0] < 0:  # So that rounding up has one form too.
-        return whole(outside) - (b - 1 - Extent(rest)) // b
+        return whole(outside) - (b - 1 - whole(rest)) // b
     if b == 2 and rest.constant:  # The larger half is what the smaller leaves.
-        return whole(outside) + Extent(rest) - 1 - (Extent(rest) - 1) // 2
+        return whole(outside) + whole(rest) - 1 - (whole(rest) - 1) // 2
     return whole(outside) + (Extent(rest) if b == 1 else whole_operation("floor_divide", Extent(rest), b))
 
 
@@ -286,13 +286,13 @@ class Real(Symbolic):
     def __floor__(self) -> Any:
         a, b = (*self.form.operands, None)[:2]
         if self.form.op == "divide" and type(a) is Polynomial and type(b) is int:
-            return Extent(a) // b
+            return whole(a) // b
         return whole_operation("floor", self)
 
     def __ceil__(self) -> Any:
         a, b = (*self.form.operands, None)[:2]
         if self.form.op == "divide" and type(a) is Polynomial and type(b) is int:
-            return -(-Extent(a) // b)
+            return -(-whole(a) // b)
         return -whole_operation("floor", -self)
 
     def __trunc__(self) -> Any:

@@ -1,19 +1,17 @@
-"""The one call path: plan a call, find its kernels, launch them."""
+"""From a call to a program: its plan, the kernels of its problems, and the buffers of its temporaries."""
 
 from .engine import Caller, Engine
-from .foreign_call import answer
-from .library_call import BoundCall
-from .steps import Choice, KernelSource, Rule, Step, make_plan, workspace_bytes
+from .steps import Choice, KernelSource, Rule, Scheduled, alternative_of, make_plan
+from .variants import variant_of
 
 __all__ = [
-    "BoundCall",
     "Caller",
     "Choice",
     "Engine",
     "KernelSource",
     "Rule",
-    "Step",
-    "answer",
+    "Scheduled",
+    "alternative_of",
     "make_plan",
-    "workspace_bytes",
+    "variant_of",
 ]

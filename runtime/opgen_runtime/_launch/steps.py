@@ -1,16 +1,16 @@
-"""From a plan to its launches."""
+"""From a call to its plan, and from each problem to its kernel and its launch."""
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._arrays import View
-from .._devices import Launcher, Memory, Run, Runner, Target
+from .._devices import Target
+from .._extents import Number, stored
 from .._problems import Plan, Problem, fill
+from .._program import Alternative, low_words, scalar_encoder
 from .._revisions import NEWEST
-from .._schedule import Geometry, Kernel, Spread, check_reach, geometry_of, launch_for, scalar_encoder, uses_table
+from .._schedule import Geometry, Kernel, Launch, Spread, check_reach, geometry_of, launch_for, uses_table
 from .._tensors import check_distinct_elements
 
 # An operator's rules: from its options, its inputs' views and those of any given outputs, to a plan.
@@ -52,96 +52,32 @@ def make_plan(rule: Rule, options: Any, inputs: tuple[View, ...], outs: tuple[Vi
     return plan._replace(problems=(*(it for it in plan.problems if 0 not in it.shape), *padding), inputs=inputs)
 
 
-class Step:
-    """One problem, ready to launch."""
+class Scheduled:
+    """One problem, with the kernel that a source gives it and the launch of that kernel."""
 
     def __init__(self, problem: Problem, source: KernelSource, targets: Sequence[Target]) -> None:
         geometry = geometry_of(problem)
         check_reach(problem.formula, geometry, targets[0])
         self.problem, self.choice = problem, source.choose(problem, geometry, targets)
-        kernel, spread, target = self.choice
-        self.launch = launch_for(problem, geometry, kernel, spread, target)
-        self.workspace_bytes = self.launch.workspace_bytes + sum(it.packed_bytes for it in problem.bindings)
-        self.runner: Runner
-        self._encode = scalar_encoder([scalar.dtype for scalar in problem.scalars])
-        self._table = uses_table(kernel, target)
-        self._arrays: list[Any] = [binding.array for binding in problem.bindings]
-        self._in_order = len(self._arrays) if self._arrays == list(range(len(self._arrays))) else None
-        self._latest: tuple[Sequence[Any] | None, tuple[int, ...], bool] = None, (), False
-        self._plain = not self.workspace_bytes and not self._table
+        self.launch = launch_for(problem, geometry, *self.choice)
 
     def words(self, scalars: Sequence[Any]) -> tuple[int, ...]:
-        values = [it.value if it.argument is None else scalars[it.argument] for it in self.problem.scalars]
-        return self.launch.words + self._encode(values)
+        own = self.problem.scalars
+        values = [it.value if it.argument is None else scalars[it.argument] for it in own]
+        return low_words(self.launch.words) + scalar_encoder(tuple(it.dtype for it in own))(values)
 
-    def run(self, device: Launcher, memories: list[Memory], scalars: Sequence[Any]) -> None:
-        latest, numbers, has_zero = self._latest
-        if scalars is not latest and (has_zero or scalars != latest):  # 0.0 equals -0.0.
-            numbers = self.launch.counts + self.words(scalars)
-            self._latest = scalars, numbers, not all(scalars)
-        if self._plain:
-            self.runner(
-                memories if self._in_order == len(memories) else map(memories.__getitem__, self._arrays), numbers
-            )
-            return
-        bound = []
-        for binding in self.problem.bindings:
-            bound.append(device.allocate(binding.packed_bytes) if binding.array is None else memories[binding.array])
-            for array, start, at, nbytes in binding.packed:
-                device.copy(memories[array], start, bound[-1], at, nbytes)
-        if self.launch.workspace_bytes:
-            bound.append(device.allocate(self.launch.workspace_bytes))
-        if self._table:
-            bound.append(device.constant(np.array(numbers[len(self.launch.counts) :], np.int32).view(np.uint8)))
-            numbers = self.launch.counts
-        self.runner(bound, numbers)
+    def alternative(self) -> Alternative:
+        return alternative_of(1, self.choice.kernel, self.choice.target, self.launch)
 
 
-def _lifetimes(plan: Plan) -> dict[int, tuple[int, int, int]]:
-    """For each temporary's number: the first problem that uses it, the last, and its bytes."""
-    first, lives = len(plan.inputs) + len(plan.outputs), {}  # type: ignore[var-annotated]
-    for place, problem in enumerate(plan.problems):
-        for binding in problem.bindings:
-            for array in [it[0] for it in binding.packed] if binding.array is None else [binding.array]:
-                if array >= first:
-                    born, _, nbytes = lives.get(array) or (place, place, plan.temporaries[array - first].nbytes)
-                    lives[array] = born, place, nbytes
-    return lives
-
-
-def in_sequence(plan: Plan, steps: Sequence[Step], launcher: Launcher) -> Run:
-    """A function that runs the steps on the memories of the inputs and outputs, and the call's scalars.
-
-    Each temporary is allocated for its first use and dropped after its last.
-    """
-    return launcher.watching(_launches(plan, steps, launcher), len(plan.inputs), len(plan.outputs), plan.checks)
-
-
-def _launches(plan: Plan, steps: Sequence[Step], launcher: Launcher) -> Run:
-    if len(steps) == 1 and not plan.temporaries:
-        return lambda memories, scalars: steps[0].run(launcher, memories, scalars)
-    stages: list[tuple[list, Step, list]] = [([], step, []) for step in steps]
-    for array, (born, last, nbytes) in _lifetimes(plan).items():
-        stages[born][0].append((array, nbytes))
-        stages[last][2].append(array)
-    unborn, allocate, first = [None] * len(plan.temporaries), launcher.allocate, len(plan.inputs) + len(plan.outputs)
-
-    def run(memories: list[Memory], scalars: Sequence[Any]) -> None:
-        memories[first:first] = unborn  # A status stays last.
-        for needed, step, spent in stages:
-            for array, nbytes in needed:
-                memories[array] = allocate(nbytes)
-            step.run(launcher, memories, scalars)
-            for array in spent:
-                memories[array] = None
-
-    return run
-
-
-def workspace_bytes(plan: Plan, steps: Sequence[Step]) -> int:
-    """The most memory that a call holds at once beside its inputs and outputs."""
-    held = [step.workspace_bytes for step in steps]
-    for born, last, nbytes in _lifetimes(plan).values():
-        for place in range(born, last + 1):
-            held[place] += nbytes
-    return max(held, default=0)
+def alternative_of(guard: Number, kernel: Kernel, target: Target, launch: Launch) -> Alternative:
+    """Its module is named by the kernel and the target."""
+    return Alternative(
+        guard,
+        (kernel, target),
+        tuple(map(stored, launch.counts)),
+        tuple(map(stored, launch.words)),
+        stored(launch.workspace_bytes) if kernel.schedule.mode == "split" else None,
+        uses_table(kernel, target),
+        kernel.schedule.cluster > 1,
+    )

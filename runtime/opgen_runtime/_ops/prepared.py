@@ -10,7 +10,8 @@ import numpy as np
 from .._arrays import Descriptor, View, can_share, is_array_type, strided_array, tag_of
 from .._devices import get_device
 from .._errors import InvalidArgument, KernelNotFound, Unimplemented, check_choice
-from .._launch import Engine, answer, workspace_bytes
+from .._launch import Engine
+from .._program import answer
 from .._tensors import Array, Foreign, OpenLibrary, Tensor, as_array, view_of_array
 from .axes import without_synonyms
 from .cases import Case, map_leaves
@@ -118,7 +119,8 @@ class Prepared:
         device = get_device(engine._device if asked is None else asked)
         self.device = device.name
         try:
-            self.workspace_bytes = workspace_bytes(plan, engine._steps(plan, device))
+            self.workspace_bytes = sum(engine.commands(plan, device).arenas)
+            engine.ready(plan, device, device)
         except KernelNotFound as miss:
             call: Any = self._case.bound(
                 engine, self._case.with_arrays(lambda key, view: Tensor(view, None, "nowhere"))

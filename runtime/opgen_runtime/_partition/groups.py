@@ -93,7 +93,7 @@ class Group(Unit):
         self.nodes |= dict.fromkeys(postorder([task.value]))
 
     def is_across_columns(self) -> bool:
-        def fastest(load: Node) -> tuple[int, bool]:
+        def fastest(load: Node) -> tuple[float, bool]:
             """How many elements it reads, and whether its neighbours in memory belong to different rows."""
             weight, count, nearest = 1, 1, (float("inf"), False)
             for extent, stride in reversed(load.detail[1].digits):
@@ -116,7 +116,7 @@ class Group(Unit):
     def _alignment(self, walk: Walk, wanted: Walk) -> Move:
         """The order of a walk's digits that would turn it into the wanted one, if any does."""
 
-        def place(digit: int) -> tuple[int, int]:
+        def place(digit: int) -> tuple[int, float]:
             stride, spans = _size(walk.digits[digit][1]), [(_size(it), _size(it * n)) for n, it in wanted.digits]
             within = (n for n, (step, end) in enumerate(spans) if step <= stride < end)
             return next(within, len(wanted.digits)), -stride

@@ -9,6 +9,7 @@ from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name
 from .._errors import Unimplemented
 from .._extents import largest, round_up, smallest
 from .._faults import FAULTS
+from .._program import STATUS
 from .options import FusedOptions
 
 # input: read at each index. position: the index's own offset, with no memory behind it.
@@ -19,8 +20,6 @@ WRITTEN = ("output", "result", "tally")
 
 # CUDA and HIP bind 16 buffers; the workspace and the parameter table take one each.
 MAX_BINDINGS = 14
-# In place of an array's number: the last of a call's memories, in which its kernels record faults.
-STATUS = -1
 ALIGNMENT = 16
 POSITION = DTYPES["u8"]  # One byte a step, so that a position's strides count elements.
 

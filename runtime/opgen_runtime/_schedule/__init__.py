@@ -1,6 +1,5 @@
 """From a Problem to a launch on one target: geometry, kernel, spread and parameters."""
 
-from .cpu_rules import is_worth_the_pool
 from .geometry import Geometry, geometry_of
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
 from .kernel import (
@@ -22,12 +21,11 @@ from .kernel import (
 )
 from .parameters import (
     FIELD_BYTES,
+    Launch,
     inverted_loops,
     launch_for,
     loop_name,
     parameter_names,
-    scalar_encoder,
-    scalar_words,
     strided_loops,
     uses_table,
     word_count,
@@ -49,6 +47,7 @@ __all__ = [
     "Access",
     "Geometry",
     "Kernel",
+    "Launch",
     "Mode",
     "Schedule",
     "Spread",
@@ -59,7 +58,6 @@ __all__ = [
     "general_kernel",
     "geometry_of",
     "inverted_loops",
-    "is_worth_the_pool",
     "kernel_for",
     "launch_for",
     "loop_name",
@@ -67,8 +65,6 @@ __all__ = [
     "min_row_threads",
     "parameter_names",
     "row_slots",
-    "scalar_encoder",
-    "scalar_words",
     "strided_loops",
     "uses_table",
     "why_invalid",

@@ -1,10 +1,8 @@
 """The default schedule and spread on a CPU."""
 
-import math
-
 from .._devices import Target
 from .._extents import ceil_div, isqrt, largest, smallest
-from .._problems import Formula, Problem, traits_of
+from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_invalid
 from .traffic import Spread, input_streams, kept_items, streams_of
@@ -19,14 +17,6 @@ SHORT_COLUMN = 64
 COLUMN_STRETCH = 512
 # The masked end of a longer line costs little.
 FLAT_LINE = 128
-# Waking the thread pool takes as long as this many elements of light work.
-POOL_ELEMENTS = 2**18
-
-
-def is_worth_the_pool(problem: Problem, threads: int) -> bool:
-    """Whether the other threads save more than waking them costs. Heavier work pays at that size with any number."""
-    elements = math.prod(problem.shape)
-    return threads > 1 and (elements - elements // threads if problem.light else elements) >= POOL_ELEMENTS
 
 
 def _has_followers(formula: Formula) -> bool:

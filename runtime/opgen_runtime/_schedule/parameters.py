@@ -1,15 +1,11 @@
 """The numbers that a module's `main` takes. Stored bundles depend on their order: see docs/formats.md."""
 
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from .._arrays import DTYPES
 from .._devices import Target
 from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import Problem, traits_of
+from .._program import scalar_words
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
 from .kernel import Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
@@ -24,7 +20,10 @@ MAX_LAUNCHES = 2**16
 
 
 class Launch(NamedTuple):
-    """`counts` are the workgroups of each dispatch and the most that one launch may take."""
+    """`counts` are the workgroups of each dispatch and the most that one launch may take.
+
+    Of each word only the low 32 bits count.
+    """
 
     counts: tuple[int, ...]
     words: tuple[int, ...]
@@ -84,10 +83,6 @@ def strided_loops(kernel: Kernel, operand: int) -> list[int]:
     ]
 
 
-def scalar_words(dtype: str) -> int:
-    return 2 if DTYPES[dtype].itemsize == 8 else 1
-
-
 def word_count(kernel: Kernel) -> int:
     indices = len(parameter_names(kernel)) * (2 if kernel.wide else 1)
     return indices + sum(scalar_words(dtype) for _, dtype in kernel.formula.scalars)
@@ -96,17 +91,6 @@ def word_count(kernel: Kernel) -> int:
 def uses_table(kernel: Kernel, target: Target) -> bool:
     """Whether the words are too many for push constants and come in a buffer. One is the first group's."""
     return word_count(kernel) >= (32 if target.kind == "vulkan" else 64)
-
-
-def scalar_encoder(dtypes: Sequence[str]) -> Callable[[Sequence[Any]], tuple[int, ...]]:
-    """A function from scalars to words: the bits of each, low word first."""
-    types = [(DTYPES[dtype].type, 4 * scalar_words(dtype)) for dtype in dtypes]
-    unpack = struct.Struct(f"<{sum(size for _, size in types) // 4}i").unpack
-
-    def encode(values: Sequence[Any]) -> tuple[int, ...]:
-        return unpack(b"".join([kind(it).tobytes().ljust(size, b"\0") for (kind, size), it in zip(types, values)]))
-
-    return encode
 
 
 def _geometry_parameters(kernel: Kernel, geometry: Geometry) -> dict[str, int]:
@@ -167,14 +151,14 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "band": geometry.band,
         "all_rows": geometry.rows,
     }
-    indices = np.array([values[name] for name in parameter_names(kernel)], np.int64)
-    words = indices.view(np.int32) if kernel.wide else indices.astype(np.int32)
+    indices = [values[name] for name in parameter_names(kernel)]
+    words = tuple([word for it in indices for word in (it, it >> 32)] if kernel.wide else indices)
 
     limit = 65535 if target.kind == "vulkan" else 2**22
     if problem.size_limit is not None:
         asked = problem.size_limit * groups // (geometry.rows * geometry.length)
         limit = smallest(limit, round_up(largest(asked, ceil_div(groups, MAX_LAUNCHES)), schedule.cluster))
     if schedule.mode != "split":
-        return Launch((groups, limit), tuple(words.tolist()), 0)
+        return Launch((groups, limit), words, 0)
     counts = (groups, groups if kernel.formula.revisits else tiles, limit)
-    return Launch(counts, tuple(words.tolist()), partials * state_bytes)
+    return Launch(counts, words, partials * state_bytes)

@@ -197,8 +197,8 @@ def check_problem(operators: Operators, problem: Problem, device_name: str, seed
         it._replace(offset=it.offset + GUARD_BYTES * (slot.binding is not None))
         for slot, it in zip(slots, problem.views)
     )
-    (step,) = operators._steps(Plan((), (problem._replace(views=tuple(views)),)), device)
-    step.run(device, [it.tensor._memory for it in guarded], ())
+    plan = Plan((), (problem._replace(views=tuple(views)),), inputs=tuple(it.tensor._view for it in guarded))
+    operators.ready(plan, device, device)([it.tensor._memory for it in guarded], ())
     after, complaints = zip(*(it.read_output() for it in guarded))
     verdict, allowed = Verdict(), [it.copy() for it in buffers]
     for slot, wanted in expected.items():

@@ -76,7 +76,7 @@ class Op:
         plan = planner.plan
         if plan.fallback is not None:  # A bundle may have the kernels of another plan.
             plan = operators.plan_for(planner.rule, planner.options, plan.inputs, plan.outputs, device)
-        call = operators._library_call(plan, _library, device)
+        call = operators.library_call(plan, _library, device)
         return lambda addresses: call.on_memories(addresses, planner.scalars)
 
     def _run(self, arguments: tuple) -> Any:

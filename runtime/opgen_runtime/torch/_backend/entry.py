@@ -13,7 +13,7 @@ from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from ..._devices import get_device
-from ..._launch import Step
+from ..._launch import Scheduled
 from ..._ops import observers
 from ..._revisions import at_own_revision, planning_as
 from .decompositions import decompositions
@@ -85,7 +85,7 @@ class _Compiled:
         source, wanted, missed = provider.operators._source, set(), set()
         for key, (region, plan) in {id(plan): (it.region, plan) for it, plan in zip(launches, plans)}.items():
             if source.serves(plan.problems, targets := get_device(region.device).targets):
-                choices = (Step(problem, source, targets).choice for problem in plan.problems)
+                choices = (Scheduled(problem, source, targets).choice for problem in plan.problems)
                 wanted |= {(it.kernel, it.target) for it in choices}
             elif provider.may_miss:
                 missed.add(key)

@@ -5,34 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import LARGE_BYTES, fresh_bytes, host_bytes, strided_array
-from .._devices import Device
-from .._problems import Plan
+from .._arrays import LARGE_BYTES, View, fresh_bytes, host_bytes, strided_array
+from .._devices import Device, Run
 from .._tensors import Array, Tensor, to_device
-from .steps import Step, in_sequence
 
 
 class DeviceCall:
     """What is remembered of a call, so that the next one like it only allocates and launches."""
 
     def __init__(
-        self, plan: Plan, steps: list[Step], device: Device, inputs: Sequence[Array], outs: Sequence[Array | None]
+        self,
+        outputs: Sequence[View],
+        launch: Run,
+        device: Device,
+        inputs: Sequence[Array],
+        outs: Sequence[Array | None],
     ) -> None:
-        self.steps, self.device = steps, device
-        self.outputs = [(view, view.nbytes, view.is_row_major() and view.nbytes < LARGE_BYTES) for view in plan.outputs]
-        self._launch = in_sequence(plan, steps, device)
-        blocked = any(view.blocks for view in plan.outputs)  # NumPy has no such layout.
+        self._launch, self.device = launch, device
+        self.outputs = [(view, view.nbytes, view.is_row_major() and view.nbytes < LARGE_BYTES) for view in outputs]
+        blocked = any(view.blocks for view in outputs)  # NumPy has no such layout.
         self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in (*inputs, *outs))
         on_host = not device.is_gpu and not self.gives_tensors
         self.run = self._run_on_host if on_host else self._run_on_device
-        if (
-            on_host
-            and len(steps) == len(self.outputs) == 1
-            and self.outputs[0][2]
-            and not plan.temporaries
-            and not plan.checks
-        ):
-            self.run, self._result = self._run_small, (plan.outputs[0].shape, plan.outputs[0].dtype)
+        if on_host and len(outputs) == 1 and self.outputs[0][2]:
+            self.run, self._result = self._run_small, (outputs[0].shape, outputs[0].dtype)
         at_home = all(isinstance(it, Tensor) and it._device == device.name for it in inputs)
         if self.gives_tensors and at_home and all(out is None for out in outs):
             self.run = self._run_at_home
@@ -47,9 +43,9 @@ class DeviceCall:
         return results
 
     def _run_small(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:
-        """`_run_on_host` for one small result of one kernel, where each Python step counts."""
+        """`_run_on_host` for one small result, where each Python step counts."""
         result = np.empty(*self._result) if outs[0] is None else outs[0]
-        self.steps[0].run(self.device, [*inputs, result], scalars)
+        self._launch([*inputs, result], scalars)
         return [result]
 
     def _run_on_host(self, inputs: Sequence[Array], outs: Sequence[Array | None], scalars: Sequence) -> list:

@@ -7,19 +7,17 @@ from typing import Any
 import numpy as np
 
 from .._arrays import View, can_share
-from .._devices import Cpu, Device, Gpu, Launcher, Memory, StreamLauncher
-from .._problems import Plan
+from .._devices import Cpu, Device, Gpu, Launcher, Memory, Run, StreamLauncher
 from .._tensors import Array, Foreign, OpenLibrary, Tensor
-from .steps import Step, in_sequence
 
 
 def open_library(
-    plan: Plan, inputs: Sequence[Array], outs: Sequence[Array | None], device: Device
+    outputs: Sequence[View], inputs: Sequence[Array], outs: Sequence[Array | None], device: Device
 ) -> OpenLibrary | None:
     """The library that can hold all of a call's arrays on this device, other than NumPy's inputs."""
     arrays = [*(it for it in inputs if isinstance(it, Tensor)), *(it for it in outs if it is not None)]
     homes = {(it._library, it._device) if type(it) is Foreign else (None, None) for it in arrays}
-    if len(homes) != 1 or not all(map(can_share, plan.outputs)):
+    if len(homes) != 1 or not all(map(can_share, outputs)):
         return None
     ((library, home),) = homes
     return library if isinstance(library, OpenLibrary) and home == device.name else None
@@ -34,14 +32,14 @@ def launcher_for(library: OpenLibrary, device: Device) -> Launcher:
 
 
 class LibraryCall:
-    """A plan that is ready for the library's arrays. All that is left is to allocate and launch."""
+    """A call that is ready for the library's arrays. All that is left is to allocate and launch."""
 
     def __init__(
-        self, plan: Plan, steps: Sequence[Step], library: OpenLibrary, device: Device, launcher: Launcher
+        self, outputs: Sequence[View], launch: Run, library: OpenLibrary, device: Device, launcher: Launcher
     ) -> None:
         self.library, self.constant, self._address = library, launcher.constant, library.address
-        self._allocators = [library.allocator(view, device.name) for view in plan.outputs]
-        self._launch = in_sequence(plan, steps, launcher)
+        self._allocators = [library.allocator(view, device.name) for view in outputs]
+        self._launch = launch
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any], scalars: Sequence[Any]) -> list:
         memories: list[Memory] = []

@@ -1,0 +1,130 @@
+"""A program: all that was planned for one target, as data. Wherever it says `Number`, an expression may stand."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import Shape, View
+from .._extents import Number
+
+# In a step's bindings, the status in which a kernel reports a fault. Other arrays are numbered as `Variant` says.
+STATUS = -1
+
+
+class Refusal(NamedTuple):
+    """Where the guard holds, a call raises the error of this name."""
+
+    guard: Number
+    error: str
+    message: str
+
+
+class Alternative(NamedTuple):
+    """One way to carry out a step. Of each word only the low 32 bits count.
+
+    `counts` are the workgroups of each dispatch, and the most that one launch may take. After the step's own bindings
+    the module takes a workspace if it has one, and then the words as a table if it `uses_table`.
+    """
+
+    guard: Number
+    module: Hashable
+    counts: tuple[Number, ...]
+    words: tuple[Number, ...]
+    workspace_bytes: Number | None = None
+    uses_table: bool = False
+    uses_clusters: bool = False
+
+
+class ScalarOperand(NamedTuple):
+    """A number that follows a kernel's words: `value`, or else the call's scalar number `argument`."""
+
+    dtype: str
+    value: Number = None
+    argument: int | None = None
+
+
+class Step(NamedTuple):
+    """The first alternative whose guard holds is launched. `is_light` says that an element takes few instructions."""
+
+    name: str
+    bindings: tuple[int, ...]
+    scalars: tuple[ScalarOperand, ...]
+    alternatives: tuple[Alternative | Refusal, ...]
+    elements: Number
+    is_light: bool
+
+
+class Transfer(NamedTuple):
+    """A step that copies bytes."""
+
+    source: int
+    start: Number
+    target: int
+    at: Number
+    nbytes: Number
+
+
+class Variant(NamedTuple):
+    """The steps for those extents at which the guard holds.
+
+    Its arrays are numbered: the inputs, the weights, the outputs, and the buffers. `buffers` has the bytes of each;
+    temporaries that are never needed at the same time share one.
+    """
+
+    guard: Number
+    weights: tuple[str, ...]
+    outputs: tuple[View, ...]
+    buffers: tuple[Number, ...]
+    steps: tuple[Step | Transfer, ...]
+
+
+class Axis(NamedTuple):
+    """An input's open extent: `factor` times the named one, plus `offset`."""
+
+    extent: str
+    factor: int = 1
+    offset: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.factor}*" * (self.factor != 1) + self.extent + f"{self.offset:+}" * bool(self.offset)
+
+
+class Input(NamedTuple):
+    """The steps expect it without gaps, and with its axes in this order, the slowest first."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | Axis, ...]
+    order: Shape
+    blocks: tuple[tuple[int, int], ...] = ()
+
+
+class Signature(NamedTuple):
+    """What is the same for every target. `extents` has each one's range, where None stands for no limit.
+
+    `parameters` and `results` nest the inputs and the outputs, as `trees.py` describes.
+    """
+
+    extents: dict[str, tuple[int, int | None]]
+    inputs: tuple[Input, ...]
+    parameters: tuple[tuple[str, list], ...]
+    results: list
+
+
+class Relayout(NamedTuple):
+    """A step that copies elements of `unit` bytes from one array to another, with any strides along `rank` axes.
+
+    Its extents are `n0`, `n1`, ..., the offsets `source` and `target`, and the strides `source0`, ..., in elements.
+    """
+
+    unit: int
+    rank: int
+    step: Step
+
+
+class Program(NamedTuple):
+    """A call plays the first variant whose guard holds."""
+
+    variants: tuple[Variant | Refusal, ...]
+    relayouts: tuple[Relayout, ...] = ()

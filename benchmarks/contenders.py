@@ -1,5 +1,6 @@
 """Everyone who runs a case, each on its own copies of the same data."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 import torch._dynamo
 from onednn import OneDnn
 from peers import numpy_peer, torch_dtype, torch_peer
+from written import operands, written
 
 import opgen
 from opgen_runtime._devices import get_device
@@ -67,6 +69,10 @@ def contenders(
         _rotating(name, [case.bound(it, arguments) for arguments in argument_sets], device.synchronize)
         for name, it in engines.items()
     ]
+    if "fuse" in peers:
+        fused = opgen.fuse(written(case))
+        calls = [functools.partial(fused, *operands(arguments)) for arguments in argument_sets]
+        found.append(_rotating("fuse", calls, device.synchronize))
     if case.first.blocks:  # No peer takes a blocked array.
         return found
 

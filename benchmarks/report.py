@@ -8,7 +8,7 @@ from typing import Any
 
 Row = Mapping[str, Any]
 LARGE_BYTES = 100e6
-OURS = ("opgen", "bundle")
+OURS = ("opgen", "bundle", "fuse")
 
 
 def label(entry: Row) -> str:

@@ -45,6 +45,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="of the drawn set")
     parser.add_argument("--cases", type=int, nargs="+", help="only these, counted from 0")
     parser.add_argument("--peers", nargs="*", help="by default, all that the device has")
+    parser.add_argument("--fuse", action="store_true", help="time each case as written with opgen.fuse too")
     parser.add_argument("--onednn", metavar="LIBDNNL", help="the path of oneDNN's library, to time it too")
     parser.add_argument("--bundle", help="a bundle, to time it too")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile and check before the timing")
@@ -68,6 +69,7 @@ def _check(entry: dict[str, Any], options: argparse.Namespace) -> list[str]:
     for peer in others[len(engines) - 1 :]:
         if (distance := disagreement(expected, peer.call())) > PEER_TOLERANCE:
             print(f"    {peer.name} is {distance:.2g} away from opgen on {case.flags()}")
+            faults += [f"{peer.name}: differs from the built-in"] * (peer.name in report.OURS)
     return faults
 
 
@@ -85,7 +87,7 @@ def _copier(device_name: str) -> Contender:
 def main() -> int:
     options = _options()
     device, kind = get_device(options.device), get_device(options.device).targets[0].kind
-    options.peers = PEERS.get(kind, []) if options.peers is None else options.peers
+    options.peers = [*(PEERS.get(kind, []) if options.peers is None else options.peers), *["fuse"] * options.fuse]
     torch.set_num_threads(thread_count())
     entries = cases.BENCHMARK if options.set == "benchmark" else drawn(options.seed)
     entries = [entries[number] for number in options.cases or range(len(entries))]

@@ -9,7 +9,6 @@ from opgen_runtime._arrays import DTYPES, Shape, View, dtype_name, shape_text, t
 from opgen_runtime._bundle import Entry
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._ops import Case, find_operator, parse_shape
-from opgen_runtime._partition import Request
 from opgen_runtime._problems import K, Problem, traits_of
 
 from . import ladder, patterns
@@ -70,7 +69,7 @@ def is_fused(entry: Entry) -> bool:
         return True
     with contextlib.suppress(InvalidArgument, Unimplemented):
         fixed = ladder.typical(entry) if patterns.is_open(entry) else entry
-        return isinstance(Case.from_entry(fixed).planned()[0].fallback, Request)
+        return bool(Case.from_entry(fixed).planned()[0].results)
     return False
 
 

@@ -216,7 +216,7 @@ class Selection:
     def _add_resized(self, request: BuildItem, case: Case, other: Case | None = None) -> None:
         """A fused call at every extent; or, with `other`, at every extent along the axes where that one differs."""
         plans = [*case.plans()]
-        nodes = [*postorder(plans[0].fallback.results)]
+        nodes = [*postorder(plans[0].results)]
         rank = max(ladder.ANY_RANK * (request.entry["shape"] == patterns.ANY), *(len(it.shape) for it in nodes))
         twins = {it.formula: it.shape for plan in (other.plans() if other else ()) for it in plan.problems}
         if request.entry["shape"] == patterns.ANY:

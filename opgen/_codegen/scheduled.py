@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
-from opgen_runtime._problems import WRITTEN, traits_of
+from opgen_runtime._problems import WRITTEN, KernelKind, traits_of
 from opgen_runtime._program import scalar_words
 from opgen_runtime._schedule import Kernel, parameter_names, uses_table, word_count
 
@@ -26,6 +26,13 @@ from .top_k_nest import CpuTopK, GpuTopK
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 _CLUSTER_CHIP = ("sm_90", "ptx81")
+# By the kind of kernel, and whether it is for a GPU.
+_OWN_NESTS: dict[tuple[KernelKind, bool], type[Nest]] = {
+    ("scan", False): CpuScan,
+    ("scan", True): GpuScan,
+    ("top_k", False): CpuTopK,
+    ("top_k", True): GpuTopK,
+}
 
 
 class Dispatch(NamedTuple):
@@ -65,10 +72,8 @@ class _Parameters:
 
 
 def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest:
-    if traits_of(kernel.formula).kind == "scan":
-        return (GpuScan if target.is_gpu else CpuScan)(kernel, target, arithmetic, stage)
-    if traits_of(kernel.formula).kind == "top_k":
-        return (GpuTopK if target.is_gpu else CpuTopK)(kernel, target, arithmetic, stage)
+    if own := _OWN_NESTS.get((traits_of(kernel.formula).kind, target.is_gpu)):
+        return own(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:
         return TallyNest(kernel, target, arithmetic, stage)
     if not target.is_gpu and StashNest.suits(kernel, arithmetic):

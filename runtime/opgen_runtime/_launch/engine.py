@@ -65,7 +65,7 @@ class Engine(Player, Caller):
         while first.fallback is not None and not self._source.serves(plan.problems, device.targets):
             if plan.fallback is None:
                 return first
-            plan = make_plan(rule, plan.fallback, inputs, outs)
+            plan = make_plan(*plan.fallback, inputs, outs)
         return plan
 
     def commands(self, plan: Plan, device: Device) -> Commands:

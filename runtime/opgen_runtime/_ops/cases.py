@@ -278,11 +278,9 @@ class Case(NamedTuple):
 
     def plans(self) -> Iterator[Plan]:
         """Its plan, and then those that it falls back on where kernels are missing."""
-        planner = Planner()
-        self.bound(planner, self.with_arrays(lambda name, view: stand_in(view)))()
-        yield (plan := planner.plan)
+        yield (plan := self.planned()[0])
         while plan.fallback is not None:
-            yield (plan := make_plan(planner.rule, plan.fallback, plan.inputs, plan.outputs))
+            yield (plan := make_plan(*plan.fallback, plan.inputs, plan.outputs))
 
     def flags(self) -> str:
         """The case as arguments of `opgen verify`, `emit` or `bench`."""

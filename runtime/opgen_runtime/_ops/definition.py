@@ -26,6 +26,8 @@ class Definition(NamedTuple):
     `examples` are recipe entries, less `op`, that `opgen verify` runs.
     `results` name the outputs, where `y`, or `y0`, `y1`, ..., will not do.
     `optional` names the arrays that a case has only if its entry mentions them.
+    If it `sums`, a reduction gives its last result as a sum of one term for each element. If it `averages`, its results
+    are divided by the number of elements unless `reduction` says otherwise.
     """
 
     arrays: Callable[[View, Mapping[str, Any]], dict[str, Any]]
@@ -35,6 +37,8 @@ class Definition(NamedTuple):
     examples: Sequence[Mapping[str, Any]]
     results: Sequence[str] = ()
     optional: Sequence[str] = ()
+    sums: bool = False
+    averages: bool = False
 
 
 def alike(*names: str) -> Callable[[View, Mapping[str, Any]], dict[str, Any]]:

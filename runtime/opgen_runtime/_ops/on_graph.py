@@ -92,11 +92,9 @@ def _results(function: Callable, settings: tuple, inputs: tuple[View, ...]) -> t
     return tuple(rebuilt(graph.results, replace))
 
 
-def _plan(options: Any, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
-    if type(options) is not Request:  # A plan's fallback is traced already.
-        function, settings, aliases = options
-        options = Request(_results(function, settings, inputs), aliases)
-    return partition(options, inputs, outs)
+def _plan(options: tuple, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
+    function, settings, aliases = options
+    return partition(Request(_results(function, settings, inputs), aliases), inputs, outs)
 
 
 def aliases_of(arrays: Sequence[Array], outs: Sequence[Array | None]) -> tuple[tuple[int, int], ...]:

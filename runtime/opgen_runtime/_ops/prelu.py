@@ -119,9 +119,8 @@ def _definition(backward: bool, examples: Sequence[Mapping[str, Any]]) -> Defini
     def arrays(x: View, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {"x": x, "weights": dense(x.shape[1:2], x.dtype)} | ({"dy": x} if backward else {})
 
-    return Definition(
-        arrays, _backward_reference if backward else _forward_reference, _data, examples, ("dx", "dw") * backward
-    )
+    reference = _backward_reference if backward else _forward_reference
+    return Definition(arrays, reference, _data, examples, ("dx", "dw") * backward, sums=backward)
 
 
 @operator(

@@ -10,7 +10,7 @@ from .._extents import ceil_div
 from .._graph import Expected, Precision
 from .._launch import Caller
 from .._partition import band_for, is_worth_a_tally
-from .._problems import Operand, Plan, Scalar, fill, problem
+from .._problems import Fallback, Operand, Plan, Scalar, fill, problem
 from .._tensors import Array, as_output
 from .arguments import (
     check_same_dtype,
@@ -58,7 +58,7 @@ def _one_sweep(inputs: tuple[View, ...], dx: View, dw: View) -> Plan:
     rows = problem("rms_norm.backward", x.shape, operands, scalars=_scalars(x, weights), reduced=axes, revisits=True)
     sums = [Operand("bands", "input", bands, 5), Operand("dw", "result", dw, 4)]
     problems = (rows._replace(band=band), problem("rms_norm.bands", bands.shape, sums, reduced=(0,)))
-    return Plan((dx, dw), problems, (bands,), fallback=False)
+    return Plan((dx, dw), problems, (bands,), fallback=Fallback(_plan_backward, False))
 
 
 def _plan_backward(may_tally: bool, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:

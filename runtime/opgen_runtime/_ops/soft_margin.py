@@ -105,6 +105,8 @@ def _incoming(dy: Any, x: Array) -> Array:
         arrays=alike("x", "target"),
         reference=_forward_reference,
         results=["loss"],
+        sums=True,
+        averages=True,
         data=_data,
         examples=[
             {"shape": "200x50", "strides": [505, 1], "reduction": "none", "dtype": "f16"},
@@ -127,6 +129,7 @@ def soft_margin_loss(
         arrays=alike("x", "target", "dy"),
         reference=_backward_reference,
         results=["dx"],
+        averages=True,
         data=_data,
         examples=[{"shape": "131x37", "reduction": "sum"}, {"shape": "10001", "dtype": "bf16", "dy": 1.5}],
     )

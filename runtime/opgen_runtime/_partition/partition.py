@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
-from .._problems import POSITION, Operand, Plan, Problem, cumsum_problems, problem, top_k_problems
+from .._problems import POSITION, Fallback, Operand, Plan, Problem, cumsum_problems, problem, top_k_problems
 from .expansion import expanded, selected
 from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
@@ -337,6 +337,7 @@ def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | Non
     while True:
         try:
             plan = _fewest_kernels(functools.partial(_Partition, request, inputs, outputs, copied), request)
-            return plan._replace(fallback=request._replace(strategy=following[0]) if following else None)
+            fallback = Fallback(partition, request._replace(strategy=following[0])) if following else None
+            return plan._replace(fallback=fallback, results=request.results)
         except Unaligned as error:
             copied.add(error.args[0].detail[0])

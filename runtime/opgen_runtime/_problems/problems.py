@@ -1,6 +1,6 @@
 """What an operator asks for: a formula applied over an index space."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name
 from .._errors import Unimplemented
 from .._extents import largest, round_up, smallest
 from .._faults import FAULTS
+from .._graph import Node
 from .._program import STATUS
 from .options import FusedOptions
 
@@ -132,6 +133,13 @@ class Problem(NamedTuple):
     band: int = 1  # How many rows go into each row of a tally.
 
 
+class Fallback(NamedTuple):
+    """The rule and the options that give a plainer plan for the same call."""
+
+    rule: Callable[..., "Plan"]
+    options: Any = None
+
+
 class Plan(NamedTuple):
     """How a call is carried out: the arrays it writes, and the problems in order."""
 
@@ -139,7 +147,8 @@ class Plan(NamedTuple):
     problems: tuple[Problem, ...]
     temporaries: tuple[View, ...] = ()
     inputs: tuple[View, ...] = ()  # Filled in by `make_plan`.
-    fallback: Any = None  # Options under which the same rule gives another plan, for a bundle that lacks this one's.
+    fallback: Fallback | None = None  # For a bundle that lacks this plan's kernels.
+    results: tuple[Node, ...] = ()  # Of the Graph, if it is the partitioner's.
 
     @property
     def checks(self) -> bool:

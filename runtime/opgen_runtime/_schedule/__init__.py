@@ -12,12 +12,10 @@ from .kernel import (
     Kernel,
     Mode,
     Schedule,
-    general_kernel,
     kernel_for,
     max_row_threads,
     min_row_threads,
     row_slots,
-    why_invalid,
 )
 from .parameters import (
     FIELD_BYTES,
@@ -30,7 +28,7 @@ from .parameters import (
     uses_table,
     word_count,
 )
-from .rules import check_reach, default_kernel, default_schedule, default_spread
+from .rules import check_reach, default_kernel, default_schedule, default_spread, general_kernel, why_invalid
 from .top_k_rules import BLOCK_LOADS
 from .traffic import Spread
 

@@ -4,7 +4,7 @@ from .._devices import Target
 from .._extents import ceil_div, isqrt, largest, smallest
 from .._problems import Formula, traits_of
 from .geometry import Geometry
-from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_invalid
+from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_loops_invalid
 from .traffic import Spread, input_streams, kept_items, streams_of
 
 # What one workgroup gets: enough to hide its start, and little enough to stay in cache.
@@ -28,7 +28,7 @@ def _map_schedule(formula: Formula, geometry: Geometry, width: int, wide: int, t
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
     if len(geometry.swept) == 2 and line < FLAT_LINE and line % (2 * width):
         flat = Schedule("stream", False, 1, width, 2, flat=True)
-        if not why_invalid(kernel_for(formula, geometry, flat, target), geometry, target):
+        if not why_loops_invalid(kernel_for(formula, geometry, flat, target), geometry, target):
             return flat
     # Narrow types are short of instructions, and several registers a step share the packing.
     narrow = streams and all(itemsize(formula, n) < 4 and is_adjacent(geometry, n, False) for n in streams)

@@ -109,9 +109,8 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
         # Under four bytes a thread, or with two loads of that size, too few would be in flight.
         elif schedule.width * ACCESS_BYTES < 4 * width or (length <= 2 and schedule.width == 1 and width == 4):
             schedule = _interleaved(formula, geometry, schedule) or schedule
-        unroll = (
-            2 if length <= 2 else 12 if schedule.width == 1 and width > 4 else min(8, max(1, at_once // schedule.width))
-        )
+        is_lone_narrow = schedule.width == 1 and width > 4
+        unroll = 2 if length <= 2 else 12 if is_lone_narrow else min(8, max(1, at_once // schedule.width))
         alone = schedule._replace(threads=min(128, target.max_threads), unroll=unroll, solo=True)
         is_alone = length <= 2 or looping_team(formula, geometry, schedule, target) == 1
         if is_alone and split_if_few(formula, geometry, alone, target) == alone:

@@ -18,6 +18,11 @@ GPU_THREADS = 2**18
 BYTES_IN_FLIGHT = 8 << 20
 # Mesa's software driver silently ends a shader's loops after 65,535 turns in all.
 MAX_TURNS = 4096
+# How many partial results of a split row a thread may have to combine, by what the formula does beside reducing.
+# Along rows: for each thread of a team, and for a team however small. Across columns: in a small team, and in a larger.
+_PARTIALS_ALONG_ROWS = {"reduces": (8, 256), "stores": (8, 256), "revisits": (4, 4)}
+_PARTIALS_ACROSS_COLUMNS = {"reduces": (8, 16), "stores": (64, 16), "revisits": (4, 4)}
+_SMALL_TEAM = 16
 
 
 def widest_element(formula: Formula, geometry: Geometry) -> int:
@@ -67,11 +72,13 @@ def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
 
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
+    sweeps = "revisits" if formula.revisits else "stores" if stores_outputs(formula) else "reduces"
     if not schedule.column:
-        return team * 4 if formula.revisits else largest(256, team * 8)
-    most = team * (4 if formula.revisits else 64 if stores_outputs(formula) and team <= 16 else 16 if team > 16 else 8)
-    most //= 2 if traits_of(formula).is_crowded else 1
-    return smallest(most, _balanced_splits(formula, geometry))
+        each, at_least = _PARTIALS_ALONG_ROWS[sweeps]
+        return largest(at_least, team * each)
+    of_few, of_many = _PARTIALS_ACROSS_COLUMNS[sweeps]
+    each = of_few if of_few == of_many or team <= _SMALL_TEAM else of_many
+    return smallest(team * each // (2 if traits_of(formula).is_crowded else 1), _balanced_splits(formula, geometry))
 
 
 def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:

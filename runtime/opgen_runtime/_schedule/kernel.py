@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from .._arrays import DTYPES
 from .._devices import Target
 from .._extents import branchless, ceil_div, largest, smallest
-from .._problems import LONGEST_RANKED, MAX_K, Formula, K, traits_of
+from .._problems import Formula, traits_of
 from .geometry import Geometry, Loop
 
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
@@ -257,8 +257,8 @@ def max_row_threads(schedule: Schedule, target: Target) -> int:
     return min(target.lanes, schedule.threads // schedule.width) if schedule.mode == "staged" else schedule.threads
 
 
-def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
-    """Why the kernel would be wrong for this geometry, or None if it is right."""
+def why_loops_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
+    """Why its loops and accesses would be wrong for this geometry, whatever kind of kernel it is."""
     schedule = kernel.schedule
     if len(geometry.kept) > kernel.kept_rank or len(geometry.swept) > kernel.swept_rank:
         return "the call has more axes that cannot be merged"
@@ -274,11 +274,6 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     for operand, slot in enumerate(kernel.formula.slots):
         if reason := _why_invalid_operand(kernel, geometry, operand):
             return f"{slot.name} {reason}"
-    if traits_of(kernel.formula).kind == "top_k":
-        if geometry.offsets[K] > (most := max_row_threads(schedule, target) * schedule.unroll):
-            return f"k is more than {most}"
-        if geometry.length > LONGEST_RANKED and schedule.mode != "split":
-            return "the rows are too long"
     if schedule.mode in ("resident", "staged"):
         if len(geometry.swept) > 1 and (schedule.ragged or not target.is_gpu):
             return "a row is several lines"
@@ -340,8 +335,8 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
     return _inverting(Kernel(formula, schedule, kept_rank, len(geometry.swept), accesses, wide), target)
 
 
-def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
-    """A kernel for any extents, strides and offsets of up to `rank` axes, with the geometry's blocks."""
+def strided_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
+    """One that assumes nothing but the geometry's blocks, and has loops for `rank` axes."""
     mode: Mode = "split" if formula.can_split else "stream"
     threads, width = (min(256, target.max_threads), 1) if target.is_gpu else (1, target.lanes)
     accesses = tuple(
@@ -351,6 +346,4 @@ def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: i
     kept_rank = max(rank if formula.reduces else 1, len(geometry.kept))
     swept_rank = max(1 if formula.revisits else rank, len(geometry.swept))
     schedule = Schedule(mode, False, threads, width, 2 if target.is_gpu else 1)
-    if traits_of(formula).kind == "top_k":
-        schedule = schedule._replace(width=width if swept_rank == 1 else 1, unroll=MAX_K // threads)
     return _inverting(Kernel(formula, schedule, kept_rank, swept_rank, accesses, target.kind != "vulkan"), target)

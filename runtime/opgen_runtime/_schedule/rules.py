@@ -1,16 +1,59 @@
-"""The kernel and the launch that a problem gets by default."""
+"""The kernel and the launch that a problem gets by default. One table has the rules for each kind of kernel."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .._devices import Target
 from .._errors import Unimplemented
-from .._problems import Formula, K, traits_of
+from .._problems import Formula, KernelKind, traits_of
+from . import top_k_rules
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
-from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for
+from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for, strided_kernel, why_loops_invalid
 from .scan_rules import scan_schedule, scan_spread
-from .top_k_rules import top_k_kernel, top_k_spread
 from .traffic import Spread
+
+
+class _Rules(NamedTuple):
+    """The first two choose, and the others add what is special about the kind to what holds for all.
+
+    `adapted` changes the kernel that suits a schedule, and `generalised` the one for any strides.
+    """
+
+    schedule: Callable[[Formula, Geometry, Target], Schedule]
+    spread: Callable[[Kernel, Geometry, Target], Spread]
+    adapted: Callable[[Kernel, Geometry], Kernel] = lambda kernel, geometry: kernel
+    generalised: Callable[[Kernel], Kernel] = lambda kernel: kernel
+    why_invalid: Callable[[Kernel, Geometry, Target], str | None] = lambda kernel, geometry, target: None
+    check_reach: Callable[[Geometry, Target], None] = lambda geometry, target: None
+
+
+def _nest_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    return (gpu_schedule if target.is_gpu else cpu_schedule)(formula, geometry, target)
+
+
+def _nest_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
+    return gpu_spread(kernel, geometry, target) if target.is_gpu else cpu_spread(kernel, geometry)
+
+
+_RULES: dict[KernelKind, _Rules] = {
+    "nest": _Rules(_nest_schedule, _nest_spread),
+    "scan": _Rules(scan_schedule, scan_spread),
+    "top_k": _Rules(
+        top_k_rules.top_k_schedule,
+        top_k_rules.top_k_spread,
+        top_k_rules.with_any_outputs,
+        top_k_rules.for_any_k,
+        top_k_rules.why_unranked,
+        top_k_rules.check_turns,
+    ),
+}
+
+
+def _rules(formula: Formula) -> _Rules:
+    return _RULES[traits_of(formula).kind]
 
 
 def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
@@ -21,27 +64,27 @@ def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
         and any(it.binding is not None and it.role != "result" for it in formula.slots)
     ):
         raise Unimplemented(f"Vulkan reaches {NARROW_REACH:,} elements of an array, not {geometry.reach:,}")
-    # Mesa's software driver silently ends long loops, and some data would make the ranking's that long.
-    is_limited = target.arch == "llvmpipe" and traits_of(formula).kind == "top_k"
-    if is_limited and geometry.length * geometry.offsets[K] > 2**31:
-        raise Unimplemented("on Mesa's software driver, top_k takes rows whose length times k is at most 2^31")
+    _rules(formula).check_reach(geometry, target)
+
+
+def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
+    """Why the kernel would be wrong for this geometry, or None if it is right."""
+    return why_loops_invalid(kernel, geometry, target) or _rules(kernel.formula).why_invalid(kernel, geometry, target)
 
 
 def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
-    if traits_of(formula).kind == "scan":
-        return scan_schedule(formula, geometry, target)
-    return (gpu_schedule if target.is_gpu else cpu_schedule)(formula, geometry, target)
+    return _rules(formula).schedule(formula, geometry, target)
 
 
 def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
-    if traits_of(formula).kind == "top_k":
-        return top_k_kernel(formula, geometry, target)
-    return kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
+    kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
+    return _rules(formula).adapted(kernel, geometry)
+
+
+def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
+    """A kernel for any extents, strides and offsets of up to `rank` axes, with the geometry's blocks."""
+    return _rules(formula).generalised(strided_kernel(formula, geometry, target, rank))
 
 
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
-    if traits_of(kernel.formula).kind == "scan":
-        return scan_spread(kernel, geometry, target)
-    if traits_of(kernel.formula).kind == "top_k":
-        return top_k_spread(kernel, geometry, target)
-    return gpu_spread(kernel, geometry, target) if target.is_gpu else cpu_spread(kernel, geometry)
+    return _rules(kernel.formula).spread(kernel, geometry, target)

@@ -7,12 +7,13 @@ split: a first dispatch finds the best of each block of a row. The k best elemen
 """
 
 from .._devices import Target
+from .._errors import Unimplemented
 from .._extents import ceil_div, largest, power_of_two, smallest
 from .._problems import LONGEST_RANKED, MAX_K, ROW, Formula, K
 from .cpu_rules import GROUP_ELEMENTS
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES
-from .kernel import Access, Kernel, Schedule, is_adjacent, itemsize, kernel_for, phase
+from .kernel import Access, Kernel, Schedule, is_adjacent, itemsize, max_row_threads, phase
 from .traffic import Spread
 
 SOLO_K = 8
@@ -75,14 +76,35 @@ def _cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sched
     return Schedule("split" if split else "stream", split and column, 1, width, MAX_K)
 
 
-def top_k_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+def top_k_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    return (_gpu_schedule if target.is_gpu else _cpu_schedule)(formula, geometry, target)
+
+
+def with_any_outputs(kernel: Kernel, geometry: Geometry) -> Kernel:
     """Only the input's layout makes a kernel special: the outputs are small."""
-    schedule = (_gpu_schedule if target.is_gpu else _cpu_schedule)(formula, geometry, target)
-    kernel = kernel_for(formula, geometry, schedule, target)
+    schedule = kernel.schedule
     accesses = [Access("strided", False, it.bytewise, it.blocks) for it in kernel.accesses]
     if schedule.width > 1 and is_adjacent(geometry, ROW, schedule.column):
         accesses[ROW] = accesses[ROW]._replace(lanes="vector")
     return kernel._replace(accesses=tuple(accesses))
+
+
+def for_any_k(kernel: Kernel) -> Kernel:
+    width = kernel.schedule.width if kernel.swept_rank == 1 else 1
+    return kernel._replace(schedule=kernel.schedule._replace(width=width, unroll=MAX_K // kernel.schedule.threads))
+
+
+def why_unranked(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
+    schedule = kernel.schedule
+    if geometry.offsets[K] > (most := max_row_threads(schedule, target) * schedule.unroll):
+        return f"k is more than {most}"
+    return "the rows are too long" if schedule.mode != "split" and geometry.length > LONGEST_RANKED else None
+
+
+def check_turns(geometry: Geometry, target: Target) -> None:
+    """Mesa's software driver silently ends long loops, and some data would make the ranking's that long."""
+    if target.arch == "llvmpipe" and geometry.length * geometry.offsets[K] > 2**31:
+        raise Unimplemented("on Mesa's software driver, top_k takes rows whose length times k is at most 2^31")
 
 
 def top_k_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:

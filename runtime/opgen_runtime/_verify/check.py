@@ -98,7 +98,7 @@ def _run(
         periods = [period] * len(plan.outputs)
         if period:
             expected = period_reference(case, plan, period, on_host)
-            periods[-1] = None if is_summed(plan.problems[0]) else period
+            periods[-1] = None if is_summed(case, plan.problems[0]) else period
         else:
             expected = list(case.definition.reference(**on_host, dtypes=[view.dtype for view in plan.outputs]))
         asked = case.arguments.get("out")

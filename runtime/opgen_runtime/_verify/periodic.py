@@ -25,8 +25,6 @@ FEWEST_ROWS = 31
 # Below this many periods the reference is computed in full.
 FEWEST_PERIODS = 3
 PIECE_ELEMENTS = 2**20
-# The results of these programs are sums, to which each period adds the same.
-_SUMS = (("prelu", "backward"), ("soft_margin", "total"))
 
 
 class Period(NamedTuple):
@@ -99,10 +97,9 @@ class Period(NamedTuple):
         return array.reshape([self.shape[axis] if axis in self.axes else it for axis, it in enumerate(period.shape)])
 
 
-def is_summed(problem: Problem) -> bool:
-    return (problem.formula.family, problem.formula.op) in _SUMS and any(
-        problem.shape[it] > 1 for it in problem.reduced
-    )
+def is_summed(case: Case, problem: Problem) -> bool:
+    """Whether the last result is a sum, to which each period adds the same."""
+    return case.definition.sums and problem.formula.reduces and any(problem.shape[it] > 1 for it in problem.reduced)
 
 
 def _is_plain(view: View) -> bool:
@@ -131,7 +128,7 @@ def period_of(case: Case, plan: Plan, elements: int = PERIOD_ELEMENTS) -> Period
     shape, formula = problem.shape, problem.formula
     axes = {axis for axis, extent in enumerate(shape) if extent > 1}
     if formula.reduces:
-        axes = axes & set(problem.reduced) if is_summed(problem) else axes - set(problem.reduced)
+        axes = axes & set(problem.reduced) if is_summed(case, problem) else axes - set(problem.reduced)
     long_axes = [axis for axis, extent in enumerate(shape) if extent > 1]
     for slot, view in zip(formula.slots, problem.views):
         # Positions, and inputs that are broadcast, do not repeat along the axes that they follow.
@@ -165,7 +162,7 @@ def period_reference(case: Case, plan: Plan, period: Period, arrays: dict[str, A
     (problem,) = plan.problems
     rows, dtypes = math.prod(period.extents), [view.dtype for view in plan.outputs]
     # A mean divides by the number of elements, of which the reference sees only a share.
-    is_mean = problem.formula.family == "soft_margin" and case.arguments.get("reduction", "mean") == "mean"
+    is_mean = case.definition.averages and case.arguments.get("reduction", "mean") == "mean"
 
     def reference(count: int) -> list[Expected]:
         small = period.small(period.shape)
@@ -173,7 +170,7 @@ def period_reference(case: Case, plan: Plan, period: Period, arrays: dict[str, A
         results = case.definition.reference(**part, dtypes=dtypes) if count else []
         return [_scaled(it, count / rows) if is_mean else it for it in results]
 
-    if is_summed(problem):
+    if is_summed(case, problem):
         periods, rest = divmod(rows, period.length)
         *others, total = reference(period.length)
         total = _scaled(total, periods)

@@ -112,7 +112,7 @@ def _run(case: Case, operators: Operators, device_name: str, seed: int) -> Outco
     case.bound(operators, arguments | {"out": outputs if len(outputs) > 1 else outputs[0]})()
     verdict = Verdict()
     for output, wanted in zip(outputs, expected):
-        whole = output is outputs[-1] and is_summed(plan.problems[0])
+        whole = output is outputs[-1] and is_summed(case, plan.problems[0])
         for values in [output.numpy()] if whole else _witnesses(operators, output):
             verdict = verdict.worse(compare(values, reshaped(wanted, values.shape)))
     return Outcome.of(verdict)
@@ -123,7 +123,7 @@ def periodic_check(entry: Mapping[str, Any], elements: int = ELEMENTS) -> Check:
     rows = (elements // (PERIOD * math.prod(row)) + 2) * PERIOD
     case = Case.from_entry({**entry, "shape": (rows, *row)})
     plan = case.planned()[0]
-    repeating = plan.outputs[:-1] if is_summed(plan.problems[0]) else plan.outputs
+    repeating = plan.outputs[:-1] if is_summed(case, plan.problems[0]) else plan.outputs
     folds = (Case(op, {"x": _by_period(view), "axis": 0}) for view in repeating for op in ("min", "max"))
     return Check(case.flags(), (case, *folds), functools.partial(_run, case), host_memory())
 

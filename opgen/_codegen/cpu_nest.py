@@ -1,5 +1,7 @@
 """On a CPU one thread walks its rows with machine vectors, and masks the last vector of a line."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from opgen_runtime._arrays import CACHE_LINE, DTYPES
@@ -16,6 +18,7 @@ from .._lower import (
     bits_type,
     broadcast,
     combine,
+    constant,
     leaves,
     maximum,
     minimum,
@@ -220,6 +223,18 @@ class CpuNest(Nest):
             self._look_ahead(place, item, "write")
             kind, args = self._vector_access(place, item)
             self.builder.effect(f"store_{kind}", bits, *args)
+
+    def record_fault(self, fault: int, failures: Sequence[tuple[Value, Item]]) -> None:
+        masked = (
+            it if item.active is None or it.lanes == 1 else it & self._mask(item.width, item.active)
+            for it, item in failures
+        )
+        found = functools.reduce(operator.or_, masked)
+        word = Place(self.status, "u32", "same", lambda lane: self.index(fault))
+        self.builder.when(
+            found if found.lanes == 1 else Value("any", (found,), "bool"),
+            lambda: self.write(word, Item({}, 1), constant(1, "u32")),
+        )
 
     def running(self, value: Value) -> Value:
         return broadcast(value, self.schedule.width)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._devices import Target
+from opgen_runtime._faults import MESSAGE_BYTES, TRAP_WORD
 from opgen_runtime._schedule import ACCESS_BYTES
 
 from .._lower import Value, bit_width, bits_type, constant, narrow, narrow_word, pack, unpack
@@ -111,6 +112,16 @@ def write_global(builder: Builder, place: Place, width: int, value: Value, targe
         part = tuple(words[piece * cut.words : (piece + 1) * cut.words])
         stored = part[0] if cut.words == 1 else Value("vector", part, cut.word_type, lanes=cut.words)
         _store(builder, stored, memory, first + piece)
+
+
+def record_fault(builder: Builder, status: Buffer, fault: int, target: Target) -> None:
+    """As `opgen_runtime._faults` describes. The status may lie on the host, so nothing of it is read earlier."""
+    memory = _global(status, "u32")
+    if target.kind != "vulkan":
+        requests = _load(memory, constant(TRAP_WORD, "u32"), "u32", after=(builder.mark(),))
+        message = Value("pointer", (memory,), "u64") + fault * MESSAGE_BYTES
+        builder.when((requests & 1 << fault).ne(0), lambda: builder.effect(f"{target.kind}_assertion", message))
+    _store(builder, constant(1, "u32"), memory, constant(fault, "u32"))
 
 
 class Shared:

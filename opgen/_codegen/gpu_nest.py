@@ -26,7 +26,7 @@ from .._lower import (
     select,
     unpack,
 )
-from .gpu_memory import prefetch_global, read_global, write_global
+from .gpu_memory import prefetch_global, read_global, record_fault, write_global
 from .gpu_team import Team
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn, both
 from .statements import Values
@@ -275,6 +275,11 @@ class GpuNest(Nest):
         self.row_exists = None  # One branch serves all.
         self.builder.when(exists, functools.partial(super().store_computed, operands, items, computed))
         self.row_exists = exists
+
+    def record_fault(self, fault: int, failures: Sequence[tuple[Value, Item]]) -> None:
+        each = (both(item.valid, functools.reduce(operator.or_, unpack(it))) for it, item in failures)
+        found = both(self.row_exists, functools.reduce(operator.or_, each))
+        self.builder.when(found, lambda: record_fault(self.builder, self.status, fault, self.target))
 
     def running(self, value: Value) -> Value:
         return pack([value] * self.row_width)

@@ -11,6 +11,7 @@ from opgen_runtime._schedule import FIELD_BYTES, Kernel, inverted_loops, loop_na
 
 from .._lower import (
     Arithmetic,
+    Assertion,
     Kind,
     Masks,
     Operand,
@@ -31,6 +32,7 @@ from .._lower import (
     substitute,
     widen,
 )
+from .checks import is_per_row
 from .statements import Builder, Values
 
 # whole: all of a row. partial: one chunk, into the workspace. finish: from the workspace to the outputs.
@@ -93,7 +95,9 @@ class Nest(abc.ABC):
         self.inner = 1 if self.schedule.column else -1
         self.row_width = self.schedule.width if self.schedule.column else 1
         slots = kernel.formula.slots
-        self.workspace = Buffer(1 + max(slot.binding or 0 for slot in slots), True)
+        self.status = Buffer(1 + max(slot.binding or 0 for slot in slots), True)
+        self.workspace = Buffer(self.status.binding + kernel.formula.checks, True)
+        self._row_checks = [it for it in arithmetic.checks if is_per_row(it, kernel)]
         self.written = {slot.binding for slot in slots if slot.role in WRITTEN}
         # Set by `build` before it calls `compute_row`.
         self.row: Value
@@ -149,6 +153,10 @@ class Nest(abc.ABC):
     @abc.abstractmethod
     def as_spokesman(self, item: Item) -> Item:
         """The item, valid in just one of the threads that share the row."""
+
+    @abc.abstractmethod
+    def record_fault(self, fault: int, failures: Sequence[tuple[Value, Item]]) -> None:
+        """Report the fault if any of the values is true for a real element of its item."""
 
     def index(self, number: int) -> Value:
         return constant(number, self.index_type)
@@ -300,11 +308,20 @@ class Nest(abc.ABC):
     def fetch(self, values: Values, items: Sequence[Item]) -> None:  # noqa: B027
         """A chance to start all the loads that the values need, before any is waited for."""
 
+    def _check(self, checks: Sequence[Assertion], items: Sequence[Item], state: State) -> None:
+        for fault in sorted({it.fault for it in checks}):
+            fails = [it.fails for it in checks if it.fault == fault]
+            self.record_fault(fault, [(it, item) for item in items for it in self.evaluate(fails, item, state)])
+
+    def _check_elements(self, checks: Sequence[Assertion], items: Sequence[Item], state: State) -> None:
+        self._check([it for it in checks if it not in self._row_checks], items, state)
+
     def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
         """All loads come before the first store, so that they are in flight together."""
         self.fetch(list(stores.values()), items)
         computed = [self.evaluate(list(stores.values()), item, state) for item in items]
         self.builder.compute([value for values in computed for value in values])
+        self._check_elements([it for operand in stores for it in self.arithmetic.store_checks[operand]], items, state)
         self.store_computed(list(stores), items, computed)
 
     def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
@@ -331,6 +348,7 @@ class Nest(abc.ABC):
             ]
         early = self.arithmetic.early_outputs if this is self.arithmetic.passes[-1] else {}
         self.fetch([*this.terms, *early.values()], items)
+        self._check_elements(this.checks, items, known)
         self.store_all(early, items, known)
         return [this.reducer.lift(self.evaluate(this.terms, item, known)) for item in items]
 
@@ -404,6 +422,7 @@ class Nest(abc.ABC):
             return
         if arithmetic.late_outputs:
             self._store_outputs(arithmetic.late_outputs, state)
+        self._check(self._row_checks, [item], state)
         first_chunk = (
             self.split.eq(0) if self.stage == "finish" and arithmetic.late_outputs and arithmetic.results else None
         )

@@ -104,7 +104,8 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
     arithmetic = Arithmetic.of(formula, "u64" if kernel.wide else "u32", target, online)
     writable = {slot.binding: False for slot in formula.slots if slot.binding is not None}
     writable |= {slot.binding: True for slot in formula.slots if slot.role in WRITTEN and slot.binding is not None}
-    bindings = [writable[number] for number in range(len(writable))] + [True] * (schedule.mode == "split")
+    bindings = [writable[number] for number in range(len(writable))] + [True] * formula.checks
+    bindings += [True] * (schedule.mode == "split")
     table = Buffer(len(bindings), False) if uses_table(kernel, target) else None
     parameters = _Parameters(kernel, target, table)
     assert len(parameters.words) == word_count(kernel)

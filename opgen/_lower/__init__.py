@@ -1,6 +1,6 @@
 """From a formula to its arithmetic for one element."""
 
-from .arithmetic import Arithmetic, Pass, leaves
+from .arithmetic import Arithmetic, Assertion, Pass, leaves
 from .elements import bits_type, converted_without_f16c, float8_chip, narrow, narrow_word, value_type, widen
 from .maths import expand
 from .maths.basics import obeys_no_contraction
@@ -27,6 +27,7 @@ from .values import (
 
 __all__ = [
     "Arithmetic",
+    "Assertion",
     "Kind",
     "Masks",
     "Operand",

@@ -13,11 +13,19 @@ from .reducers import Reducer
 from .values import Value, postorder
 
 
+class Assertion(NamedTuple):
+    """The fault of this number, wherever `fails` is true."""
+
+    fault: int
+    fails: Value
+
+
 class Pass(NamedTuple):
     """One sweep that reduces a row. Its terms may use what earlier passes gave."""
 
     reducer: Reducer
     terms: Sequence[Value]
+    checks: Sequence[Assertion] = ()
 
 
 class Arithmetic:
@@ -35,6 +43,7 @@ class Arithmetic:
         self.state: list[Value] = []
         self.last_pass_start = 0
         self.stores: dict[int, Value] = {}
+        self.store_checks: dict[int, Sequence[Assertion]] = {}
         self._operands = {slot.name: number for number, slot in enumerate(formula.slots)}
 
     @classmethod
@@ -79,16 +88,22 @@ class Arithmetic:
     def scalar(self, name: str) -> Value:
         return Value("parameter", (), value_type(dict(self.formula.scalars)[name]), name)
 
-    def reduce(self, reducer: Reducer, *terms: Value) -> list[Value]:
+    def reduce(self, reducer: Reducer, *terms: Value, checks: Sequence[Assertion] = ()) -> list[Value]:
         """The reducer's state once it has seen the terms of a whole row."""
         first = self.last_pass_start = len(self.state)
-        self.passes.append(Pass(reducer, terms))
+        self.passes.append(Pass(reducer, terms, checks))
         self.state += [Value("reduced", (), it.type, field) for field, it in enumerate(reducer.lift(terms), first)]
         return self.state[first:]
 
-    def store(self, name: str, value: Value) -> None:
+    def store(self, name: str, value: Value, checks: Sequence[Assertion] = ()) -> None:
         """Rounded to the operand's type as `elements.narrow` says."""
         self.stores[self._operands[name]] = value
+        self.store_checks[self._operands[name]] = checks
+
+    @property
+    def checks(self) -> list[Assertion]:
+        """Each is listed with the first pass or store that needs its value, and is made in that one's sweep."""
+        return [it for own in (*(this.checks for this in self.passes), *self.store_checks.values()) for it in own]
 
     def _outputs(self, *roles: str) -> dict[int, Value]:
         return {number: it for number, it in self.stores.items() if self.formula.slots[number].role in roles}

@@ -2,6 +2,7 @@
 
 A status is an array of 32-bit words. A kernel that finds the fault numbered n first looks at bit n of word 0, and on
 CUDA and ROCm traps if that is set. Otherwise it sets word n to 1, and goes on without touching memory for that element.
+A status that asks for traps is longer: it has the message of fault n at n times `MESSAGE_BYTES`, between zeros.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from ._errors import BadIndex, BadValue
 
 STATUS_BYTES = 64
 TRAP_WORD = 0
+MESSAGE_BYTES = 128
 
 
 class Fault(NamedTuple):
@@ -30,7 +32,9 @@ FAULTS = {
 }
 
 CLEAR_STATUS = bytes(STATUS_BYTES)
-TRAPPING_STATUS = sum(it.traps << it.number for it in FAULTS.values()).to_bytes(STATUS_BYTES, "little")
+TRAPPING_STATUS = sum(it.traps << it.number for it in FAULTS.values()).to_bytes(MESSAGE_BYTES, "little") + b"".join(
+    f"opgen: {it.message}".encode().ljust(MESSAGE_BYTES, b"\0") for it in FAULTS.values()
+)
 
 
 def fault_in(status: bytes) -> Fault | None:

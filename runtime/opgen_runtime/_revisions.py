@@ -25,6 +25,7 @@ CHANGES: dict[str, int] = {
     # Derivatives
     # Built-in operators
     # Errors that kernels find
+    "kernels check their data": 1,
     # Partitioning
     # Matrix products
     # The torch.compile back end

@@ -144,13 +144,6 @@ def test_a_variance_is_centred(device):
     np.testing.assert_allclose(opgen.fuse(np.var)(x, axis=0, device=device), x.var(0, np.float64), rtol=1e-3)
 
 
-def test_an_index_out_of_range_reads_nothing(device):
-    table, at = normal(5, 32), np.array([0, -5, 5, -6, 2**40, np.iinfo(np.int64).min, 4])
-    floats, whole = opgen.fuse(lambda t, n, i: (t[i], n[i]))(table, np.arange(1, 6), at, device=device)
-    np.testing.assert_array_equal(floats[[0, 1, 6]], table[[0, 0, 4]])
-    assert np.isnan(floats[2:6]).all() and whole.tolist() == [1, 1, 0, 0, 0, 0, 5]
-
-
 def test_where_a_graph_is_cut_does_not_change_its_roundings():
     def function(x):
         y = x + 1

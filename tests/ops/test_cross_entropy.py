@@ -46,17 +46,18 @@ def test_ignored_rows_count_for_nothing_whatever_they_hold(reduction, expected):
 
 
 @pytest.mark.parametrize("label", [3, -1, -3, 2**32, 2**40 + 1, -(2**63), 2**63 - 1])
-def test_a_label_outside_the_classes_makes_its_row_nan(device, label):
-    loss, dx = both(X, [0, label], reduction="none", device=device)
-    assert_allclose(loss, [3.169846, np.nan], rtol=1e-6)
-    assert_array_equal(np.isnan(dx), [[False] * 3, [True] * 3])
-    loss, dx = both(X, [0, label], weights=W, label_smoothing=0.3, device=device)
-    assert np.isnan(loss)
-    assert_array_equal(np.isnan(dx), [[False] * 3, [True] * 3])
+def test_a_label_outside_the_classes_is_an_error(device, label):
+    for options in ({"reduction": "none"}, {"weights": W, "label_smoothing": 0.3}):
+        with pytest.raises(opgen.BadIndex, match="label"):
+            opgen.cross_entropy(X, [0, label], device=device, **options)
+        with pytest.raises(opgen.BadIndex, match="label"):
+            opgen.cross_entropy_backward(X, [0, label], 0.0, device=device, **options)
+    assert_allclose(opgen.cross_entropy(X, [0, -100], reduction="none", device=device), [3.169846, 0], rtol=1e-6)
 
 
 def test_a_huge_unsigned_label_is_not_the_ignored_one():
-    assert np.isnan(opgen.cross_entropy(X, np.array([0, 2**64 - 100], np.uint64), reduction="none")[1])
+    with pytest.raises(IndexError):
+        opgen.cross_entropy(X, np.array([0, 2**64 - 100], np.uint64), reduction="none")
 
 
 def test_the_last_class_of_a_long_row(device):
@@ -91,9 +92,11 @@ def test_the_gradient_may_overwrite_the_logits(device):
 
 def test_value_and_grad_of_the_operator_sweeps_the_logits_in_one_kernel():
     step = opgen.value_and_grad(lambda x, labels: opgen.cross_entropy(x, labels))
-    for labels in ([0, 2], [-100, 1], [-100, -100], [0, 3]):
+    for labels in ([0, 2], [-100, 1], [-100, -100]):
         for got, expected in zip(step(X, np.array(labels)), both(X, labels)):
             assert_allclose(got, expected, atol=1e-6)
+    with pytest.raises(opgen.BadIndex):
+        step(X, np.array([0, 3]))
     plan = step.explain(np.zeros((8192, 50257), np.float16), np.zeros(8192, np.int64))
     assert plan.bytes_moved < 1.001 * plan.bytes_needed
 

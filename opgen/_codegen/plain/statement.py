@@ -82,7 +82,7 @@ class Statement:
         self.reductions: list[Reduction] = []
         arithmetic = Arithmetic.of(problem.formula, self.index_type)
         self._state: list[Value] = []
-        for reducer, terms in arithmetic.passes:
+        for reducer, terms, _ in arithmetic.passes:
             self._state += reducer.fold([reducer.lift(self._restated(terms))], self._over)
         stored = self._restated(list(arithmetic.stores.values()))
         self.stores = {self._ports[number]: value for number, value in zip(arithmetic.stores, stored)}

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES
+from opgen_runtime._faults import FAULTS
 
-from ..arithmetic import Arithmetic, leaves
+from ..arithmetic import Arithmetic, Assertion, leaves
 from ..maths.extremes import has_nan_extremes
 from ..maths.strict import after
 from ..reducers import ExpSum, Extreme, LocatedExtreme, Moments, Plain, Reducer, State, Together
@@ -28,6 +29,12 @@ class _Steps:
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._arithmetic, self._steps = arithmetic, arithmetic.options.steps
         self.values: dict[int, Value] = {}
+        self._checks: list[Assertion] = []
+
+    def new_checks(self) -> list[Assertion]:
+        """Among the steps that were worked out since the last call."""
+        checks, self._checks = self._checks, []
+        return checks
 
     def _leaf(self, op: str, dtype: str, name: str, *distance: int) -> Value:
         arithmetic = self._arithmetic
@@ -46,6 +53,10 @@ class _Steps:
                 needed.update(it for it in self._steps[earlier][2:] if isinstance(it, int))
         for each in sorted(needed - self.values.keys()):
             step = self._steps[each]
+            if step[0] in FAULTS:
+                self.values[each] = self.values[step[2]]
+                self._checks.append(Assertion(FAULTS[step[0]].number, ~self.values[step[3]]))
+                continue
             is_leaf = isinstance(step[2], str)
             self.values[each] = self._leaf(*step) if is_leaf else lowered.operation(self._steps, step, self)  # type: ignore[arg-type]
         return self.values[number]
@@ -101,7 +112,7 @@ def _online(term: Value, number: int, followers: dict[int, str]) -> _Part:
 
 def _reduce(arithmetic: Arithmetic, steps: _Steps, parts: Sequence[_Part]) -> None:
     together = Together([(part.reducer, part.terms) for part in parts])
-    state = arithmetic.reduce(together, *(term for part in parts for term in part.terms))
+    state = arithmetic.reduce(together, *(term for part in parts for term in part.terms), checks=steps.new_checks())
     for part, fields in zip(parts, together.fields):
         steps.values |= part.values(state[fields])
 
@@ -143,10 +154,14 @@ def run(arithmetic: Arithmetic) -> None:
     steps = _Steps(arithmetic)
     for numbers in passes:
         _run_pass(arithmetic, steps, numbers)
-    stores = {f"y{place}": lowered.stored(arithmetic, place, number, steps) for place, number in enumerate(results)}  # type: ignore[arg-type]
+    stores, checks = {}, {}
+    for place, number in enumerate(results):
+        stores[f"y{place}"] = lowered.stored(arithmetic, place, number, steps)  # type: ignore[arg-type]
+        checks[f"y{place}"] = steps.new_checks()
     outputs = [slot.name for slot in arithmetic.formula.slots if slot.role == "output"]
     others = [stores[slot.name] for slot in arithmetic.formula.slots if slot.role in ("output", "tally")]
     others += arithmetic.passes[-1].terms if passes and not arithmetic.formula.revisits else ()
     is_alone = len(stores) == 1
     for name, value in stores.items():
-        arithmetic.store(name, value if is_alone or name not in outputs else _in_order(arithmetic, name, value, others))
+        ordered = value if is_alone or name not in outputs else _in_order(arithmetic, name, value, others)
+        arithmetic.store(name, ordered, checks[name])

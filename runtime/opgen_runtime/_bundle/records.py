@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._arrays import DTYPES, View
 from .._problems import POSITION, Binding, Formula, Problem, Slot, options_record
+from .._program import STATUS
 from .._schedule import Access, Kernel, Schedule, Spread
 
 FORMAT = 3
@@ -73,7 +74,7 @@ def read_problem(witness: Entry, formula: Formula) -> Problem:
         View(record["shape"], POSITION if slot.binding is None else DTYPES[slot.dtype], strides, (), offset)
         for slot, strides, offset in zip(slots, record["strides"], record["offsets"], strict=True)
     )
-    bindings = map(Binding, range(len({slot.binding for slot in slots} - {None})))
+    bindings = map(Binding, [*range(len({slot.binding for slot in slots} - {None})), *[STATUS] * formula.checks])
     shape, reduced = record["shape"], record["reduced"]
     return Problem(formula, shape, reduced, tuple(views), tuple(bindings), (), None, False, band=record["band"])
 

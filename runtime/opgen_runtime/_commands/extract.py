@@ -11,6 +11,7 @@ from .._bundle import Archive, Stored, formula_text, numbered_kernels
 from .._devices import Target
 from .._errors import InvalidArgument
 from .._extents import round_up
+from .._faults import STATUS_BYTES
 from .._files import STANDARD_STREAM, replacing
 from .._launch import Scheduled
 from .._ops import Case
@@ -36,7 +37,8 @@ def _find(archive: Archive, name: str) -> tuple[Target, Stored]:
 def _buffers(problem: Problem) -> list[np.ndarray]:
     """The bytes of each binding: small whole numbers for inputs, which every type holds, and zeros elsewhere."""
     operands = [(slot, view) for slot, view in zip(problem.formula.slots, problem.views) if slot.binding is not None]
-    sizes = [max(view.bounds()[1] for it, view in operands if it.binding == n) for n in range(len(problem.bindings))]
+    ends = ([view.bounds()[1] for it, view in operands if it.binding == n] for n in range(len(problem.bindings)))
+    sizes = [max(it, default=STATUS_BYTES) for it in ends]
     buffers = [np.zeros(round_up(size, _BUFFER_STEP), np.uint8) for size in sizes]
     random = np.random.default_rng(0)
     for slot, view in operands:
@@ -60,7 +62,7 @@ def extract(archive: Archive, name: str, folder: Path) -> str:
     source = Forced(archive, stored, target)
     witness = min(witnesses_of(archive, stored), key=_size)
     if isinstance(witness, Problem):
-        problem, buffers, _ = staged(witness)
+        problem, buffers, *_ = staged(witness)
         step, call = Scheduled(problem, source, [target]), f"the shape {shape_text(problem.shape)}"
         buffers, words = [np.pad(it, (0, -it.size % _BUFFER_STEP)) for it in buffers], step.words(())
     else:
@@ -86,6 +88,7 @@ def extract(archive: Archive, name: str, folder: Path) -> str:
     command += [f"--input={number}" for number in (*step.launch.counts, *words)]
     written = sorted({it.binding or 0 for it in step.problem.formula.slots if it.role in WRITTEN})
     command += [f"--output=@{folder / f'result{n}.bin'}" for n in written]
+    command += [f"--output=@{folder / 'status.bin'}"] * step.problem.formula.checks
     command += ["--output="] * bool(step.launch.workspace_bytes)
     notes = [f"{formula_text(stored.kernel.formula)} for {call}"] + [
         f"{slot.name}: {'result' if slot.binding in written else 'buffer'}{slot.binding}.bin, {slot.dtype}, "

@@ -3,8 +3,9 @@
 from . import shapes
 from .arguments import axes_of
 from .bounds import Expected, Precision
+from .checks import checked, guarded, is_index
 from .derivatives import Derivative, gradient_graph
-from .evaluator import evaluate
+from .evaluator import evaluate, first_fault
 from .intervals import Bounded, convert, exactly, span
 from .memo import number_key, remembered
 from .nodes import (
@@ -76,6 +77,7 @@ __all__ = [
     "check_apart",
     "check_element_type",
     "check_plain",
+    "checked",
     "common_shape",
     "constant",
     "constant_value",
@@ -85,15 +87,18 @@ __all__ = [
     "evaluate",
     "exactly",
     "fields",
+    "first_fault",
     "flatten",
     "flattened",
     "gradient_graph",
     "graph_of",
     "grouped",
+    "guarded",
     "held_as",
     "inlined",
     "input_node",
     "is_constant",
+    "is_index",
     "is_number",
     "is_traced",
     "leaves_of",

@@ -95,7 +95,8 @@ class Derivative(NamedTuple):
         variables = [it for place in marked for it in marked[place][1] if it is not None]
         found_nodes = gradients(trace, [result for result, _ in pairs], [seed for _, seed in pairs], variables)
         nodes = [*found_nodes, *(result for result, _ in pairs[: self.with_value])]
-        values = [trace.wrap(it) for it in rebuilt(nodes, lambda it: it.args[0] if it in variables else it)]
+        plain = rebuilt([*nodes, *trace.checks], lambda it: it.args[0] if it in variables else it)
+        values, trace.checks = [*map(trace.wrap, plain[: len(nodes)])], plain[len(nodes) :]
         by_variable: dict[Node | None, Any] = dict(zip(variables, values))
         each = tuple(nested(marked[place][0], map(by_variable.get, marked[place][1])) for place in places)
         result = each[0] if isinstance(self.argnums, int) else each

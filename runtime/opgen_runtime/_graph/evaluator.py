@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Shape, is_float
+from .._faults import FAULTS, Fault
 from .bounds import Precision
 from .intervals import Bounded, exactly, scalar_operation, span
 from .nodes import REDUCERS, VIEWS, Node, constant_value, held_as, postorder
@@ -29,12 +30,13 @@ def _moved(it: Node, part: np.ndarray) -> np.ndarray:
     return part.reshape(it.shape) if it.op == "reshape" else np.broadcast_to(part, it.shape)
 
 
+def _is_index(at: np.ndarray, extent: int) -> np.ndarray:
+    return (at >= -extent) & (at < extent)
+
+
 def _gathered(it: Node, x: Bounded, indices: Bounded) -> Bounded:
     extent, at = x.value.shape[it.detail], indices.value
-    inside, missing = (
-        (at >= -extent) & (at < extent),
-        exactly(held_as(it.dtype).type(math.nan if is_float(it.dtype) else 0)),
-    )
+    inside, missing = _is_index(at, extent), exactly(held_as(it.dtype).type(math.nan if is_float(it.dtype) else 0))
     if not extent:
         return missing
     at = np.where(inside, at, 0).astype(np.int64)
@@ -153,6 +155,10 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
         return Bounded(*(np.concatenate(parts, it.detail) for parts in zip(*args)))
     if it.op == "gather":
         return _gathered(it, *args)
+    if it.op == "is_index":
+        return exactly(_is_index(args[0].value, it.detail))._replace(unsure=args[0].unsure)
+    if it.op == "guarded" or it.op in FAULTS:
+        return args[0]
     if it.op in ("top_k", "top_k_indices"):
         return _best(it, args[0])
     if it.op == "cumsum":
@@ -190,3 +196,10 @@ def evaluate(results: Sequence[Node], inputs: Sequence[Any], scalars: Sequence[A
                 if last_use[arg] is it:
                     del values[arg]
     return [_full(values[it], it.shape) if it.shape else values[it] for it in results]
+
+
+def first_fault(results: Sequence[Node], inputs: Sequence[Any], scalars: Sequence[Any]) -> Fault | None:
+    """That of the first check that fails. `evaluate` goes on past it, as a kernel does."""
+    checks = [it for it in postorder(results) if it.op in FAULTS and it.size]
+    conditions = evaluate([it.args[1] for it in checks], inputs, scalars)
+    return next((FAULTS[it.op] for it, condition in zip(checks, conditions) if not condition.value.all()), None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays import Shape, is_float
 from .._errors import Unimplemented
+from .._faults import FAULTS
 from . import shapes
 from .invariance import cancels
 from .nodes import REDUCERS, Node, constant, held_as, node, postorder
@@ -129,7 +130,7 @@ class _Rules:
 
     def cotangents(self, it: Node, g: Node, wanted: Sequence[bool]) -> list[Node | None]:
         x = it.args[0]
-        if it.op in ("astype", "variable"):
+        if it.op in ("astype", "variable", "guarded", *FAULTS):
             return [promoted(g, held_as(x.dtype))]
         if it.op == "view":
             return [g if x.dtype == it.dtype else None]

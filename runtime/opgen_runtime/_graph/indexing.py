@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import Shape, dtype_name, shape_text
-from .._errors import InvalidArgument
+from .._errors import BadIndex, InvalidArgument
 from .._extents import Indices, count_of, is_symbolic, part_of, span
 from . import shapes
 from .arguments import axis_of, integer, spread
+from .checks import checked_indices
 from .nodes import Node, common_shape
 from .promotion import BOOL, not_elementwise, unsupported
 from .recorder import StandIn, Trace
@@ -65,7 +66,8 @@ def _read_key(shape: Shape, key: Any) -> _Key:
         except InvalidArgument:
             raise
         except (IndexError, TypeError, ValueError) as error:
-            raise InvalidArgument(f"{part} is no index for an axis of extent {count_of(indices)}: {error}") from None
+            kind = BadIndex if isinstance(error, IndexError) else InvalidArgument
+            raise kind(f"{part} is no index for an axis of extent {count_of(indices)}: {error}") from None
         ranges.append(chosen if isinstance(part, slice) else span(chosen, chosen + 1))
         extents += [count_of(chosen)] if isinstance(part, slice) else []
     return _Key(tuple(ranges), tuple(extents), arrays, bool(picks) and picks[-1] - picks[0] >= len(picks))
@@ -108,7 +110,8 @@ def _picked(trace: Trace, x: Node, arrays: Sequence[Any]) -> Node:
     for place, axis in enumerate(looked_up):
         indices = _indices(trace, arrays[axis])
         padded = (1,) * (len(looked_up) + len(shape) - len(indices.shape)) + indices.shape + (1,) * len(rest)
-        x = shapes.gather(x, shapes.reshape(indices, padded), place)
+        at = shapes.reshape(indices, padded)
+        x = shapes.gather(x, at if 0 in shape else checked_indices(trace, at, x.shape[place]), place)
     return shapes.reshape(x, shape + rest)
 
 
@@ -182,7 +185,9 @@ def _take_along_axis(trace: Trace, arr: Any, indices: Any, axis: Any = -1) -> An
     x = shapes.reshape(x, (x.size,)) if axis is None else x
     if len(x.shape) != len(at.shape):
         raise InvalidArgument(f"the indices, {shape_text(at.shape)}, need the rank of the array, {shape_text(x.shape)}")
-    return trace.wrap(shapes.gather(x, at, axis_of(axis or 0, len(x.shape))))
+    if shapes.gather(x, at, axis := axis_of(axis or 0, len(x.shape))).size:
+        at = checked_indices(trace, at, x.shape[axis])
+    return trace.wrap(shapes.gather(x, at, axis))
 
 
 GATHERS: dict[Callable, Callable[..., Any]] = {np.take: _take, np.take_along_axis: _take_along_axis}

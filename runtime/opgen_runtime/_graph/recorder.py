@@ -90,6 +90,7 @@ class Trace:
         self.captured: list = []
         self.fixes_numbers = self.shows_scalars = False
         self.substituted: Callable[[Callable], Callable] = lambda function: function
+        self.checks: list[Node] = []
         self._places: dict[int, int] = {}
 
     @property

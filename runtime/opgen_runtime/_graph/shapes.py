@@ -141,7 +141,7 @@ def updated(x: Node, ranges: Ranges, value: Node) -> Node:
 
 @_fieldwise
 def gather(x: Node, indices: Node, axis: int) -> Node:
-    """As `np.take_along_axis`. An index out of range gives NaN, or 0 for integers."""
+    """As `np.take_along_axis`. An index out of range gives NaN or 0; it takes a check to make it an error."""
     shape = common_shape([replaced(x.shape, axis, 1), indices.shape])
     return node("gather", x.dtype, x, indices, detail=axis, shape=shape)
 

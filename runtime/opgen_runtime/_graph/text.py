@@ -7,6 +7,7 @@ name of a type converts to it. Types have opgen's names here, even in quotes.
 """
 
 import ast
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,10 @@ import numpy as np
 
 from .._arrays import DTYPES, parse_dtype
 from .._errors import InvalidArgument, OpgenError, suggestion
+from .._faults import FAULTS
 from . import reductions, shapes
 from .arguments import axis_of, integer
+from .checks import checked, is_index
 from .composites import COMPOSITE_UFUNCS
 from .dispatch import FUNCTIONS, METHODS, ON_ARRAYS
 from .nodes import constant
@@ -64,6 +67,17 @@ def _top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple:
     return tuple(map(x.trace.wrap, shapes.top_k(x.node, k, axis, bool(largest))))
 
 
+def _checked(op: str, value: Any, condition: Any) -> Any:
+    trace = _trace_of(value, condition)
+    return checked(op, trace.value(value), trace.value(condition, np.dtype(bool)))
+
+
+def _guarded(value: Any, *checks: Any) -> Any:
+    """The trace has them already, but their order decides the kernels."""
+    checks[0].trace.checks[:0] = [it.node for it in checks if it.node.op in FAULTS]
+    return value
+
+
 _TYPES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
 _CONSTANTS = {"inf": np.inf, "nan": np.nan, "pi": np.pi, "e": np.e, **_TYPES}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -75,6 +89,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),
     "unrounded": unrounded,
     "top_k": _top_k,
+    **{name: functools.partial(_checked, name) for name in FAULTS},
+    "is_index": lambda x, extent: is_index(x, integer("an extent", extent)),
+    "guarded": _guarded,
     "astype": lambda x, dtype: x.astype(parse_dtype(dtype)),
     "mean": lambda x, *others, **options: reductions.mean(x.trace, x, *others, **options),
     "logsumexp": lambda x, axis=None, keepdims=False: np.logaddexp.reduce(x, axis, keepdims=keepdims),

@@ -13,6 +13,7 @@ from .._arrays import INTEGERS, Shape, check_dtype, dtype_name, make_view, parse
 from .._errors import InvalidArgument, OpgenError
 from .._revisions import in_force
 from . import shapes
+from .checks import guarded
 from .memo import number_key, remembered
 from .nodes import Node
 from .promotion import Term, number_as, promoted
@@ -222,7 +223,9 @@ def _graph(trace: Trace, returned: Any, hazards: Hazards) -> Graph:
     if not results:
         raise InvalidArgument("the function returns no result")
     present = tuple(it is not None for it in values)
-    return Graph(results, tuple(trace.scalars), tuple(trace.captured), (nesting, present), hazards)
+    return Graph(
+        guarded(results, trace.checks), tuple(trace.scalars), tuple(trace.captured), (nesting, present), hazards
+    )
 
 
 def graph_of(function: Callable, inputs: Sequence[Any]) -> Graph:

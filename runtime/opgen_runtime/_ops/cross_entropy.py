@@ -33,7 +33,7 @@ def _settings(smooths: bool, reduction: str, **others: Any) -> tuple[tuple[str, 
 
 
 class _Exact(NamedTuple):
-    """All have the logits' shape, or one value for each row. `targets` are weighted, and NaN for a bad label."""
+    """All have the logits' shape, or one value for each row. `targets` are weighted."""
 
     precision: Precision
     shifts: np.ndarray
@@ -60,12 +60,11 @@ class _Exact(NamedTuple):
         x, w = precision.widen(logits), precision.widen(given[0] if given else np.ones(count))
         labels = labels[..., None]
         is_label, is_kept = labels == np.arange(count, dtype=np.uint64), labels != ignore_index
-        is_class = is_label.any(-1, keepdims=True)
         shifts = x - x.max(-1, keepdims=True)
         is_top = np.arange(count) == x.argmax(-1, keepdims=True)
         log_total = np.log1p((np.exp(shifts) - is_top).sum(-1, keepdims=True))
-        targets = np.where(is_class, w * (is_label * (1 - label_smoothing) + label_smoothing / count), np.nan)
-        counted = np.where(is_class, (is_label * w).sum(-1, keepdims=True), 1)
+        targets = w * (is_label * (1 - label_smoothing) + label_smoothing / count)
+        counted = (is_label * w).sum(-1, keepdims=True)
         divisor = (counted * is_kept).sum() if reduction == "mean" else 1
         return cls(precision, shifts, log_total, targets, is_kept, divisor)
 
@@ -100,12 +99,10 @@ def _backward_reference(logits: np.ndarray, labels: Any, dy: Any, **arguments: A
 
 
 def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
-    """Some labels are ignored, and unless the rows are summed some are outside the classes, by a little or by far."""
+    """Some labels are ignored."""
     if name == "labels":
         count, whole = arguments["logits"].shape[-1], np.iinfo(view.dtype)
         specials = [0, count - 1, *[arguments.get("ignore_index", IGNORED)] * 2]
-        if arguments.get("reduction") == "none":
-            specials += [-1, count, 2**32, whole.min, whole.max]
         labels = random.integers(0, min(count - 1, whole.max), view.shape, view.dtype, endpoint=True)
         fitting: Any = np.array([it for it in specials if whole.min <= it <= whole.max], view.dtype)
         return sprinkle(labels, fitting, 0.3, random)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from .._arrays import View, shape_text
 from .._extents import ceil_div
+from .._faults import FAULTS
 from .._problems import WRITTEN, Plan, Problem
 
-_UNNAMED = ("input", "position", "scalar", "constant")
+_UNNAMED = ("input", "position", "scalar", "constant", *FAULTS)
 
 
 class KernelSummary(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import View, is_float
-from .._graph import VIEWS, Expected, Graph, Node, evaluate, fields, graph_of, postorder, shapes
+from .._errors import Unimplemented
+from .._graph import VIEWS, Expected, Graph, Node, evaluate, fields, first_fault, graph_of, postorder, shapes
 from .._launch import Caller
 from .._partition import partition
 from .._tensors import as_array
@@ -28,6 +29,8 @@ def reference(
     arrays = [it for it in inputs if isinstance(it, np.ndarray)]
     arrays += [np.asarray(as_array("a captured array", it)) for it in graph.captured]
     nodes = [part for it in graph.results for part in (it.args if it.op == "record" else [it])]
+    if fault := first_fault(nodes, arrays, graph.scalars):
+        raise Unimplemented(f"the made-up data gives no result to compare: {fault.message}")
     return expected_values(evaluate(nodes, arrays, graph.scalars), dtypes, [it.shape for it in graph.results])
 
 
@@ -39,13 +42,18 @@ def _index_range(graph: Graph, place: int) -> tuple[int, int] | None:
     """The values with which an input names an element, if it is gathered with or compared with positions."""
     ranges = []
     for it in postorder(graph.results):
-        if it.op == "gather":
-            uses = [(it.args[1], -it.args[0].shape[it.detail], it.args[0].shape[it.detail])]
+        if it.op in ("gather", "is_index"):
+            indices, extent = it.args[-1], it.args[0].shape[it.detail] if it.op == "gather" else it.detail
+            uses = [(indices, -extent * (indices.dtype.kind == "i"), extent)]
         else:
             counts = [shapes.viewed(arg).size for arg in it.args if shapes.viewed(arg).op == "iota"]
             uses = [(arg, 0, count) for count in counts for arg in it.args]
         ranges += [use[1:] for use in uses if place in _inputs_behind(use[:1], lambda it: it.dtype.kind in "iu")]
     return (max(low for low, _ in ranges), max(1, min(high for _, high in ranges))) if ranges else None
+
+
+def _is_checked(graph: Graph, place: int, op: str) -> bool:
+    return place in _inputs_behind([it for it in postorder(graph.results) if it.op == op], lambda it: True)
 
 
 def _must_be_positive(graph: Graph, place: int) -> bool:
@@ -74,13 +82,17 @@ def moderate_values(
 
 
 def data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
-    """Indices are in range, and what goes into a root or a logarithm is positive."""
+    """Indices, divisors and probabilities are in range, and what goes into a root or a logarithm is positive."""
     inputs = arguments["inputs"]
     graph = graph_of(entries.undecorated(arguments["function"]), inputs)
     place = sum(isinstance(it, View) for it in inputs[: int(name[1:])]) if name != "out" else -1
     if view.dtype.kind in "iu" and (span := _index_range(graph, place)):
         limits = np.iinfo(view.dtype)
         return random.integers(max(span[0], limits.min), min(span[1], limits.max), view.shape).astype(view.dtype)
+    if view.dtype.kind in "iu" and _is_checked(graph, place, "check_divisor"):
+        return random.integers(1, 40, view.shape).astype(view.dtype)
+    if is_float(view.dtype) and _is_checked(graph, place, "check_probability"):
+        return stored_as(random.uniform(0.05, 0.95, view.shape), view.dtype)
     return moderate_values(view.shape, view.dtype, random, _must_be_positive(graph, place))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import DTYPES, FLOATS, INTEGERS, check_dtype, dtype_name, parse_dtype
 from .._errors import InvalidArgument, check_choice
-from .._graph import is_traced, shapes
+from .._graph import checked, is_traced, shapes
 from .arguments import check_shape, real_number, whole_number
 from .on_graph import Given, run_time, traced_arrays, typed, widened, with_constants
 from .soft_margin import REDUCTIONS
@@ -29,7 +29,7 @@ def checked_ignore_index(value: Any) -> int:
 class _Rows(NamedTuple):
     """`logits` and `weights` have the computing type. The next three have one value for each row.
 
-    `weight` is that of the row's label, and NaN for a label outside the classes. The mean divides by `divisor`.
+    `weight` is that of the row's label, and NaN for a bad one, which is an error. The mean divides by `divisor`.
     `smoothing` is the share of the target that is spread over all classes, and None if there is none.
     """
 
@@ -71,7 +71,7 @@ def _rows(logits: Any, labels: Any, weights: Any, ignore_index: Any, smoothing: 
     is_ignored = at == run_time(at, ignore_index)
     is_ignored = is_ignored & (at >= 0) if labels.dtype == np.uint64 else is_ignored
     is_class = at.view(np.uint64) < run_time(at, logits.shape[-1], DTYPES["u64"])
-    at = np.where(is_class, at, 0).view(np.uint64)
+    at = checked("check_label", np.where(is_class, at, 0).view(np.uint64), is_class | is_ignored)
     counted = np.ones_like(at, logits.dtype) if weights is None else np.where(is_class, weights[at], 1)
     divisor = np.where(is_ignored, 0, counted).sum()
     smoothing = None if smoothing is None else run_time(logits, smoothing)

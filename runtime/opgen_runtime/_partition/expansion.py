@@ -42,16 +42,29 @@ def _pick(x: Node, indices: Node, axis: int) -> Node:
     return node("pick", x.dtype, x, indices, detail=axis, shape=shape)
 
 
+def _counted_from_start(indices: Node, extent: int) -> Node:
+    at = indices if indices.dtype == INDEX else node("astype", INDEX, indices)
+    if indices.dtype.kind == "u":
+        return at
+    return _where(_less(at, constant(0, INDEX)), node("add", INDEX, at, number(extent)), at)
+
+
+def _is_index(indices: Node, extent: int) -> Node:
+    at = _counted_from_start(indices, extent)
+    return node("bitwise_and", BOOL, node("less_equal", BOOL, constant(0, INDEX), at), _less(at, number(extent)))
+
+
 def _gather(it: Node) -> Node:
     (x, indices), extent = it.args, it.args[0].shape[it.detail]
     missing = constant(math.nan if is_float(it.dtype) else 0, it.dtype)
     if not extent:
         return shapes.broadcast(missing, it.shape)
-    at, zero = indices if indices.dtype == INDEX else node("astype", INDEX, indices), constant(0, INDEX)
-    if indices.dtype.kind == "i":
-        at = _where(_less(at, zero), node("add", INDEX, at, number(extent)), at)
-    inside = node("bitwise_and", BOOL, node("less_equal", BOOL, zero, at), _less(at, number(extent)))
-    return _where(inside, _pick(x, _where(inside, at, zero), it.detail), missing)
+    if indices.op == "check_index" and indices.args[1] is (inside := _is_index(indices.args[0], extent)):
+        indices, inside = indices.args[0], node(indices.op, BOOL, inside, inside)  # One test serves both.
+    else:
+        inside = _is_index(indices, extent)
+    at = _where(inside, _counted_from_start(indices, extent), constant(0, INDEX))
+    return _where(inside, _pick(x, at, it.detail), missing)
 
 
 def _selection(it: Node) -> Node:
@@ -137,6 +150,8 @@ def expanded(results: Sequence[Node]) -> list[Node]:
             new = _reduction(it)
         elif it.op == "gather":
             new = _gather(it)
+        elif it.op == "is_index":
+            new = _is_index(it.args[0], it.detail)
         elif it.op == "subtract":
             new = _with_its_own_maximum(it)
         elif it.op == "exp" and shapes.is_below_its_maximum(it.args[0]):

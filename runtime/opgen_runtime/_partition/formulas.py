@@ -6,6 +6,7 @@ from typing import Any
 from .._arrays import View, dtype_name
 from .._graph import Node, constant_value, held_as, postorder
 from .._problems import POSITION, Binding, FusedOptions, Lookup, Operand, Problem, Role, Scalar, problem
+from .._program import STATUS
 from .groups import Group
 from .strides import Walk, common_axes, strides_over
 from .tasks import NUMBERS, Destination, cost_of
@@ -90,7 +91,7 @@ def problem_of(
         if it in group.followers
     )
     is_late = any(it in group.passes for it in postorder(value for value, _, per_row in stores if not per_row))
-    arrays = [it.array for it in operands]
+    arrays = dict(enumerate(it.array for it in operands)) | {STATUS: STATUS}
     if apart:
         operands = [it if it.array is None else it._replace(array=place) for place, it in enumerate(operands)]
     stated = problem(

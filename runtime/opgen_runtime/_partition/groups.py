@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
 from .._extents import example, is_plural, magnitude, preferably
+from .._faults import FAULTS
 from .._graph import Node, postorder, rebuilt
 from .._problems import MAX_BINDINGS
 from .strides import Move, NoStrides, Walk, common_axes, transposition
@@ -186,14 +187,15 @@ class Group(Unit):
         targets = [task.target, *(target for _, target, _ in self.stores)]
         arrays = {source for source, _ in loads if source.op != "iota"} | {it.owner for it in targets}
         reductions = len(self.members) + task.reduces
+        bindings = MAX_BINDINGS - any(it.op in FAULTS for it in nodes)
         try:
             common_axes([*(walk for _, walk in loads), *(it.walk for it in targets)], self.rows, self.length)
         except NoStrides:
             return False
         # Most reductions are never stored. If more are, some inputs share a binding.
         return (
-            len(arrays) - reductions <= MAX_BINDINGS
-            and len({it.owner for it in targets}) < MAX_BINDINGS
+            len(arrays) - reductions <= bindings
+            and len({it.owner for it in targets}) < bindings
             and reductions <= _MAX_REDUCTIONS
             and len(loads) + len(targets) - reductions <= 3 * MAX_LOADS // 2
             and self._cost_with(task) <= 3 * MAX_COST // 2

@@ -11,6 +11,7 @@ from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
 from .._problems import POSITION, Fallback, Operand, Plan, Problem, cumsum_problems, problem, top_k_problems
+from .checks import with_checks_placed
 from .expansion import expanded, selected
 from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
@@ -87,7 +88,10 @@ def _made_with(it: Node) -> tuple[Node, ...]:
 
 
 class _Partition:
-    """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts."""
+    """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts.
+
+    `checks` are stored though nothing reads them.
+    """
 
     def __init__(
         self,
@@ -95,6 +99,7 @@ class _Partition:
         inputs: tuple[View, ...],
         outputs: tuple[View, ...],
         copied: set[int],
+        checks: Sequence[Node],
         splits: bool = True,
         fold: Fold | None = None,
     ) -> None:
@@ -108,7 +113,7 @@ class _Partition:
         self._tasks = Tasks(self._view_of, request.strategy == "stepwise")
         self._units: list[Unit] = []
         self._makers: dict[Node, list[Unit]] = {}
-        self._group(*self._make_tasks(self._result_targets(splits, fold)))
+        self._group(*self._make_tasks(self._result_targets(checks, splits, fold)))
 
     @property
     def _output_numbers(self) -> range:
@@ -151,7 +156,9 @@ class _Partition:
             self._stored[owner] = self._temporary(self._view_of(owner))
         return self._stored[owner], self._view_of(owner)
 
-    def _result_targets(self, splits: bool, fold: Fold | None) -> list[tuple[Node, Destination]]:
+    def _result_targets(
+        self, checks: Sequence[Node], splits: bool, fold: Fold | None
+    ) -> list[tuple[Node, Destination]]:
         values, targets = [], []
         for result, array in zip(self._request.results, self._output_numbers):
             for place, value in enumerate(result.args if result.op == "record" else [result]):
@@ -163,6 +170,11 @@ class _Partition:
                 ):
                     values.append(part)
                     targets.append(Destination(array, walk, view.dtype))
+        for check in checks:
+            array = self._temporary(view := dense(check.shape, check.dtype))
+            self._written[array] = array
+            values.append(check)
+            targets.append(Destination(array, walk_of(view), view.dtype))
         values = folded(expanded(values), fold) if fold else expanded(values)
         pairs = list(zip(values if self._request.strategy == "stepwise" else selected(values), targets))
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
@@ -334,9 +346,11 @@ def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | Non
     outputs = tuple(_output(result, out, inputs) for result, out in zip(request.results, given))
     copied = {place for place, view in enumerate(inputs) if view.blocks}
     following = STRATEGIES[STRATEGIES.index(request.strategy) + 1 :]
+    results, checks = with_checks_placed(request.results, apart=request.strategy == "stepwise")
+    placed = request._replace(results=results)
     while True:
         try:
-            plan = _fewest_kernels(functools.partial(_Partition, request, inputs, outputs, copied), request)
+            plan = _fewest_kernels(functools.partial(_Partition, placed, inputs, outputs, copied, checks), placed)
             fallback = Fallback(partition, request._replace(strategy=following[0])) if following else None
             return plan._replace(fallback=fallback, results=request.results)
         except Unaligned as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays import View, is_float
 from .._devices import get_device
-from .._errors import CompileError, DeviceError, KernelNotFound, Unimplemented
+from .._errors import BadValue, CompileError, DeviceError, KernelNotFound, Unimplemented
 from .._graph import Expected
 from .._launch import Caller
 from .._ops import Case, SameAs
@@ -142,7 +142,7 @@ def reporting_outcome(run: Callable[[], Outcome]) -> Outcome:
         return run()
     except Unimplemented as error:
         return Outcome("unsupported", message=str(error))
-    except (CompileError, DeviceError, KernelNotFound) as error:
+    except (BadValue, CompileError, DeviceError, KernelNotFound) as error:
         return Outcome("failed", message=str(error))
 
 

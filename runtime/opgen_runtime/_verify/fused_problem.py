@@ -8,10 +8,13 @@ import numpy as np
 from .._arrays import DTYPES, View, dense, is_float, strided_array
 from .._devices import get_device
 from .._extents import ceil_div, round_up
+from .._faults import FAULTS, STATUS_BYTES
 from .._graph import REDUCERS, Expected, Node, evaluate, held_as, input_node, node, shapes
 from .._ops import Operators, expected_values, moderate_values
 from .._partition import graph_operation
-from .._problems import Lookup, Plan, Problem, Scalar
+from .._problems import Binding, Lookup, Plan, Problem, Scalar
+from .._program import STATUS
+from .._tensors import to_device
 from .check import Outcome, poison
 from .compare import Verdict, compare
 from .guarded import FILLER, GUARD_BYTES, Guarded
@@ -29,11 +32,15 @@ _Style = Literal["mixed", "near one", "whole"]
 
 
 class Staged(NamedTuple):
-    """A problem with the bytes of each binding, and with what each output slot must hold afterwards."""
+    """A problem with the bytes of each binding, and with what each output slot must hold afterwards.
+
+    `faults` tells, by their numbers, which the status must and must not record.
+    """
 
     problem: Problem
     buffers: list[np.ndarray]
     expected: dict[int, Expected]
+    faults: dict[int, bool]
 
 
 def _own(view: View) -> View:
@@ -153,6 +160,16 @@ class _Trial:
         shares = (np.mean(it.unsure | ~np.isfinite(it.value)) for it in self.stored.values())
         self.weakness = math.inf if is_past_range else max(shares)
 
+    def faults(self) -> dict[int, bool]:
+        """One that hangs on a rounding is left out."""
+        found = {}
+        for op, fault in FAULTS.items():
+            conditions = evaluate([self.nodes[step[3]] for step in self._steps if step[0] == op], self.arrays, ())
+            is_sure = any(np.any(~it.value & ~it.unsure) for it in conditions)
+            if is_sure or not any(np.any(it.unsure) for it in conditions):
+                found[fault.number] = is_sure
+        return found
+
     def expected(self) -> dict[int, Expected]:
         views = [_own(self.views[slot]) for slot in self.stored]
         values = expected_values([*self.stored.values()], [it.dtype for it in views], [it.shape for it in views])
@@ -181,24 +198,31 @@ def staged(problem: Problem, seed: int = 0) -> Staged:
             view = _written(problem, slot)
             trial.memory[slot] = np.full(view.bounds()[1], FILLER, np.uint8)
             strided_array(view, trial.memory[slot])[...] = poison(wanted, view.dtype)
-    buffers = [np.zeros(0, np.uint8) for _ in problem.bindings]
+    buffers = [np.zeros(STATUS_BYTES * (it.array == STATUS), np.uint8) for it in problem.bindings]
     for slot, memory in trial.memory.items():
         binding, gap = slots[slot].binding or 0, round_up(memory.size, GUARD_BYTES) - memory.size
         trial.views[slot] = trial.views[slot]._replace(offset=trial.views[slot].offset + buffers[binding].size)
         buffers[binding] = np.concatenate([buffers[binding], memory, np.full(gap, FILLER, np.uint8)])
     scalars = tuple(Scalar(name, dtype, trial.scalars[name]) for name, dtype in problem.formula.scalars)
-    return Staged(problem._replace(views=tuple(trial.views), scalars=scalars), buffers, expected)
+    return Staged(problem._replace(views=tuple(trial.views), scalars=scalars), buffers, expected, trial.faults())
 
 
 def check_problem(operators: Operators, problem: Problem, device_name: str, seed: int = 0) -> Outcome:
-    device, (problem, buffers, expected) = get_device(device_name), staged(problem, seed)
+    device, (problem, buffers, expected, faults) = get_device(device_name), staged(problem, seed)
+    status = [to_device(buffers.pop(), device)] if problem.formula.checks else []
     slots, guarded = problem.formula.slots, [Guarded(dense(it.shape, it.dtype), it, device) for it in buffers]
     views = (
         it._replace(offset=it.offset + GUARD_BYTES * (slot.binding is not None))
         for slot, it in zip(slots, problem.views)
     )
-    plan = Plan((), (problem._replace(views=tuple(views)),), inputs=tuple(it.tensor._view for it in guarded))
-    operators.ready(plan, device, device)([it.tensor._memory for it in guarded], ())
+    # The status is bound as any other array, so that a fault raises no error and the results can still be compared.
+    arrays = [*(it.tensor for it in guarded), *status]
+    problem = problem._replace(bindings=tuple(map(Binding, range(len(arrays)))))
+    plan = Plan((), (problem._replace(views=tuple(views)),), inputs=tuple(it._view for it in arrays))
+    operators.ready(plan, device, device)([it._memory for it in arrays], ())
+    words = (status[0].numpy() if status else np.zeros(STATUS_BYTES, np.uint8)).view(np.uint32)
+    if any(bool(words[number]) != is_due for number, is_due in faults.items()):
+        return Outcome("failed", message="it misses a bad index or value, or reports one that is not there")
     after, complaints = zip(*(it.read_output() for it in guarded))
     verdict, allowed = Verdict(), [it.copy() for it in buffers]
     for slot, wanted in expected.items():

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays import View, dense
 from .._devices import Device, Memory, get_device
-from .._errors import KernelNotFound
+from .._errors import BadValue, KernelNotFound
 from .._launch import Caller
 from .._ops import Case, reorder
 from .._problems import Plan
@@ -64,12 +64,15 @@ def repeated(period: bytes, nbytes: int, device: Device) -> Memory:
 
 
 def timing_arguments(case: Case, device: Device) -> dict[str, Any]:
-    """The case's arguments as tensors of ordinary random numbers."""
-    random = np.random.default_rng(0)
+    """The case's arguments as tensors of ordinary random numbers. Indices and labels are in range."""
+    random, checks = np.random.default_rng(0), case.planned()[0].checks
 
     def make(name: str, view: View) -> Tensor:
-        period = random.standard_normal(_PERIOD)
-        period = period if view.dtype.kind in "fV" else (period * 20).astype(np.int64)
+        if checks and view.dtype.kind in "iu":
+            period = case.definition.data(name, dense((_PERIOD,), view.dtype), case.arguments, random)
+        else:
+            period = random.standard_normal(_PERIOD)
+            period = period if view.dtype.kind in "fV" else (period * 20).astype(np.int64)
         return Tensor(view, repeated(period.astype(view.dtype).tobytes(), view.bounds()[1], device), device.name)
 
     return case.with_arrays(make)
@@ -81,7 +84,10 @@ def seconds_per_call(call: Callable[[], object], device: Device, budget: float =
     def batch(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
-            call()
+            try:  # noqa: SIM105
+                call()
+            except BadValue:  # Made-up data may be out of range, and the kernels have run to their end all the same.
+                pass
         device.synchronize()
         return (time.perf_counter() - start) / count
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opgen
-from opgen_runtime._graph import evaluate
+from opgen_runtime._graph import evaluate, first_fault
 from opgen_runtime._launch import make_plan
 from opgen_runtime._ops import Operators
 from opgen_runtime._revisions import NEWEST
@@ -41,6 +41,8 @@ class Evaluator(Operators):
         def run(*tensors, scalars=scalars, given=None):
             arrays = [np.asarray(opgen.asarray(it.detach())) for it in tensors]
             assert [(it.shape, it.dtype) for it in arrays] == [(it.shape, it.dtype) for it in inputs]
+            if fault := first_fault(request.results, arrays, scalars):
+                raise fault.error(fault.message)
             results = []
             for value, view in zip(evaluate(request.results, arrays, scalars), outputs):
                 steps = [it // view.dtype.itemsize for it in view.strides]

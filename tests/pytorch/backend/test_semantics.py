@@ -299,13 +299,6 @@ def test_returned_logits_are_staggered_and_not_copied(home, dynamic, monkeypatch
     assert ("staggered_mm", "a matrix product") in reports[0].left
 
 
-@everywhere
-def test_an_index_out_of_range_gives_nan(home):
-    ours, _ = compiled(lambda table, at: functional.embedding(at, table), home)
-    found = ours(*randoms(home, (4, 2)), torch.tensor([-1, 3, 4], device=device_of(home)))
-    assert found[:, 0].isnan().tolist() == [True, False, True]
-
-
 def test_what_opgen_does_not_know_stays_with_torch():
     def function(x):
         return torch.fft.rfft(x.sort().values * 2).abs().lgamma() + 1, x[x > 0] * 2

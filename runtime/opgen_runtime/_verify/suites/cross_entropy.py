@@ -1,4 +1,4 @@
-"""Cross-entropy and its gradient: every option, type and kind of view, and labels outside the classes."""
+"""Cross-entropy and its gradient: every option, type and kind of view."""
 
 import itertools
 from collections.abc import Iterator

@@ -36,7 +36,7 @@ _OTHERS = """
     roll stack select_backward slice_backward pixel_shuffle pixel_unshuffle channel_shuffle unsafe_split
     _reshape_alias detach t transpose
 """
-_MEAN = 1
+_NONE, _MEAN = 0, 1
 
 
 def _nll_loss_backward(
@@ -74,9 +74,20 @@ def _if_numbers_fit(target: Any, decomposition: Callable[..., Any], /, *args: An
     return NotImplemented if why_kept_whole(target, args, kwargs) else decomposition(*args, **kwargs)
 
 
+def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Any:
+    """Each element's loss stays one operator, which checks its probabilities. torch's decomposition does not."""
+    if weight is None and reduction == _NONE:
+        return NotImplemented
+    losses = aten.binary_cross_entropy(x, target, None, _NONE).to(torch.promote_types(x.dtype, torch.float32))
+    losses = losses if weight is None else losses * weight
+    return (losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()).to(x.dtype)
+
+
 @revision_cache(None)
 def decompositions() -> dict[Any, Callable[..., Any]]:
     names = [*_OTHERS.split(), *(name + end for name in _WITH_GRADIENTS.split() for end in ("", "_backward"))]
     table = get_decompositions([getattr(aten, name) for name in names])
     table = {target: functools.partial(_if_numbers_fit, target, it) for target, it in table.items()}
+    if in_force("kernels check their data"):
+        table[aten.binary_cross_entropy.default] = _binary_cross_entropy
     return table | dict.fromkeys((aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), _nll_loss_backward)

@@ -11,7 +11,7 @@ import torch
 from ..._arrays import View, dense, never_free
 from ..._devices import get_device
 from ..._errors import KernelNotFound
-from ..._graph import Graph, Trace, Traced, flattened, input_node
+from ..._graph import Graph, Trace, Traced, flattened, guarded, input_node
 from ..._launch import make_plan
 from ..._ops import Operators, announce
 from ..._partition import Request, partition
@@ -158,7 +158,7 @@ class Region(Remembering):
             # The region's own readers get the rounded value too, as later ones do.
             if any(it.place == len(values) - 1 for it in outline.outputs):
                 values[-1] = values[-1].astype(values[-1].dtype)
-        results = tuple(values[it.place].node for it in outline.outputs)
+        results = guarded([values[it.place].node for it in outline.outputs], trace.checks)
         outputs = tuple(
             dense(result.shape, result.dtype, order) if strides is None else _view(result.shape, result.dtype, strides)
             for result, (_, order, strides) in zip(results, outline.outputs)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ...._arrays import DTYPES, is_float
-from ...._graph import OPERATIONS, Node, held_as, is_traced
+from ...._graph import OPERATIONS, Node, checked, held_as, is_traced
 from ...._revisions import in_force
 from .site import RELATIONS, Declined, Site, Table, common_type
 
@@ -40,7 +40,7 @@ _STEPPED = {
 _ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint}
 # Worth storing, rather than computing again for each element that they are broadcast to.
 COSTLY = {getattr(torch.ops.aten, name).default for name, op in _SMOOTH.items() if OPERATIONS[op].cost > 3}
-COSTLY |= {torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Tensor_Tensor}
+COSTLY |= {torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Tensor_Tensor, torch.ops.aten.binary_cross_entropy.default}
 
 
 def _smooth(op: str, site: Site, *operands: Any) -> Any:
@@ -53,6 +53,22 @@ def _arithmetic(ufunc: np.ufunc, site: Site, *operands: Any) -> Any:
 
 def _stepped(ufunc: np.ufunc, site: Site, *operands: Any) -> Any:
     return ufunc(*(site.wide(site.exact(it)) for it in operands))
+
+
+def _divisor(site: Site, b: Any) -> Any:
+    """Of integers, zero is an error."""
+    if is_float(site.dtype):
+        return b
+    if not is_traced(b):
+        if b % 2 ** (8 * site.dtype.itemsize) == 0:
+            raise Declined("an integer divided by zero")
+        return b
+    b = site.exact(b)
+    return checked("check_divisor", b, b != site.fixed(0, b.dtype))
+
+
+def _division(ufunc: np.ufunc, site: Site, a: Any, b: Any) -> Any:
+    return _stepped(ufunc, site, a, _divisor(site, b))
 
 
 def _rounding(ufunc: np.ufunc, site: Site, x: Any) -> Any:
@@ -76,7 +92,7 @@ def _test(ufunc: np.ufunc, site: Site, x: Any) -> Any:
 
 for _name, _op in _SMOOTH.items():
     TABLE.add(_name)(functools.partial(_smooth, _op))
-for _translation, _ufuncs in ((_arithmetic, _ARITHMETIC), (_stepped, _STEPPED)):
+for _translation, _ufuncs in ((_arithmetic, _ARITHMETIC), (_division, _STEPPED)):
     for _ufunc, _names in _ufuncs.items():
         TABLE.add(*_names)(functools.partial(_translation, _ufunc))
 for _name, _ufunc in _ROUNDINGS.items():
@@ -143,10 +159,10 @@ def _divide(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Any
         if b.size == 1:
             raise Declined("a divisor of one element, which the CPU takes for a number and a GPU does not")
     if rounding_mode == "floor":
-        return _stepped(np.floor_divide, site, a, b)
+        return _division(np.floor_divide, site, a, b)
     if is_float(site.dtype):
         return _rounding(np.trunc, site, _stepped(np.divide, site, a, b))
-    a, b = site.wide(a), site.wide(b)
+    a, b = site.wide(a), site.wide(_divisor(site, b))
     return (a - np.fmod(a, b)) // b
 
 
@@ -168,6 +184,22 @@ def _power(site: Site, base: Any, exponent: Any) -> Any:
     if exponent == -0.5:
         return _inverse_root(site, base)
     return site.wide(base) if exponent == 1 else np.power(site.wide(base), exponent)
+
+
+def _probability(site: Site, x: Any) -> Any:
+    x = site.wide(x)
+    stored = site.wide(site.exact(x))  # Unrounded, a narrow 1 may be a little more.
+    is_inside = (stored >= site.fixed(0, x.dtype)) & (stored <= site.fixed(1, x.dtype))
+    return checked("check_probability", stored, is_inside)
+
+
+@TABLE.add("binary_cross_entropy")
+def _binary_cross_entropy(site: Site, x: Any, target: Any, weight: Any = None, reduction: int = 1) -> Any:
+    if weight is not None or reduction or x.shape != target.shape:
+        raise Declined("a loss that was not taken apart")
+    x, target = _probability(site, x), _probability(site, target)
+    floor, one = site.fixed(-100, x.dtype), site.fixed(1, x.dtype)
+    return (target - one) * np.maximum(np.log1p(-x), floor) - target * np.maximum(np.log(x), floor)
 
 
 @TABLE.add("sign")

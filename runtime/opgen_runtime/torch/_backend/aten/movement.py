@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...._arrays import DTYPES, is_float
-from ...._graph import shapes
+from ...._graph import checked, is_index, shapes
 from .site import Declined, Site, Table, axis_of
 from .views import along
 
@@ -134,6 +134,7 @@ def _hits(x: Any, dim: int, index: Any) -> Any:
     """With one index to a row no two writes collide, and a scatter is a choice."""
     if not x.ndim or index.shape != shapes.replaced(x.shape, axis_of(x, dim), 1):
         raise Declined("a scatter with other than one index to each row")
+    index = checked("check_index", index, is_index(_unsigned(index), x.shape[dim]))
     return x.trace.wrap(shapes.positions(x.shape, axis_of(x, dim))) == index
 
 

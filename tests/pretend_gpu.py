@@ -1,6 +1,6 @@
 """A CUDA device played by host memory, so that all but the driver's part of sharing is tested without a GPU.
 
-It is the real `Gpu` on IREE's inline CPU driver, whose allocator imports and exports addresses as CUDA's does.
+It is the real `QueueGpu` on IREE's inline CPU driver, whose allocator imports and exports addresses as CUDA's does.
 Kernels run only when somebody waits for them, so a missing wait shows as a wrong result.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 from opgen_runtime._arrays import dlpack as _dlpack
 from opgen_runtime._arrays.views import view_of
 from opgen_runtime._devices import hal
-from opgen_runtime._devices.gpu import Gpu
+from opgen_runtime._devices.queue_gpu import QueueGpu
 from opgen_runtime._devices.streams import Streams
 from opgen_runtime._devices.targets import host_targets
 
@@ -51,16 +51,27 @@ class LateQueue:
         while self.queued and self.queued[0][0] <= step:
             self.queued.pop(0)[1]()
 
+    def later(self, submission, fences):
+        return partial(self.queued.append, (fences[1], submission))
+
     def load(self, module):
         function = self.host.load(module)
-        return lambda buffers, numbers, fences: partial(self.queued.append, (fences[1], function(buffers, numbers)))
+
+        def main(buffers, numbers, fences):
+            return self.later(function(buffers, numbers), fences)
+
+        main.recorder = function.recorder
+        return main
+
+    def execute(self, recording, fences):
+        return self.later(partial(self.host.finish, partial(self.host.execute, recording)), fences)
 
     def copy(self, source, start, target, at, nbytes, fences):
         start, at = self.address_of(source) + start, self.address_of(target) + at
-        return partial(self.queued.append, (fences[1], lambda: (ctypes.memmove(at, start, nbytes), source, target)))
+        return self.later(lambda: (ctypes.memmove(at, start, nbytes), source, target), fences)
 
 
-class PretendGpu(Gpu):
+class PretendGpu(QueueGpu):
     alignment = 64  # IREE's host allocator imports nothing else.
 
     def __init__(self):

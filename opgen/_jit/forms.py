@@ -73,7 +73,7 @@ class _PlainOperators(Operators):
 
     def ready(self, planned: Plan, device: Device, launcher: Launcher) -> Run:
         steps = [
-            PlainStep(statement.ports, device.load(cached_module(source), False))
+            PlainStep(statement.ports, device.load_main(cached_module(source)))
             for statement, source in _plain_sources(planned, self._form, device.targets[0])
         ]
         return in_turn(planned, steps, device)

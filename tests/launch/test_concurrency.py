@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import opgen
+from chains import through_iree
 from opgen_runtime._devices import hal
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and process groups")
@@ -103,8 +104,14 @@ def test_calls_beside_torchs_threads():
     run("beside_torchs_threads")
 
 
+@pytest.fixture
+def on_irees_queue(gpu):
+    with through_iree(gpu):
+        yield
+
+
 @pytest.mark.parametrize("queued", [False, True])
-def test_nothing_overtakes_a_long_kernel_whose_call_was_interrupted(gpu, monkeypatch, queued):
+def test_nothing_overtakes_a_long_kernel_whose_call_was_interrupted(gpu, on_irees_queue, monkeypatch, queued):
     """Ctrl-C falls just before or just after the submission of a kernel that runs for two seconds."""
     total = opgen.asarray(np.zeros((), np.int64), device=gpu)
 

@@ -12,6 +12,7 @@ import pytest
 
 import opgen
 import opgen_runtime
+from chains import through_iree
 from opgen_runtime._arrays import DTYPES, dense, frozen
 from opgen_runtime._devices import get_device
 from opgen_runtime._launch import make_plan
@@ -61,7 +62,8 @@ def test_the_suites_give_the_same_bits_through_both_launchers(suite, part):
     checks = [it for it in suite_checks(suite, "cuda") if it.nbytes < 2**28]
     operators = Twice(opgen._operators._source)
     chosen = checks[:: max(1, len(checks) // int(os.environ.get("OPGEN_TEST_SAMPLE", "24")))][part::4]
-    outcomes = [check.run(operators, "cuda:0", 0) for check in chosen]
+    with through_iree("cuda"):
+        outcomes = [check.run(operators, "cuda:0", 0) for check in chosen]
     assert [it for it in outcomes if it.status == "failed"] == []
     assert operators.compared > 0
     print(f"{suite}: {len(chosen)} of {len(checks)} checks, {operators.compared} calls compared")

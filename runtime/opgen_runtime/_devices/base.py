@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import host_bytes
 from .._faults import CLEAR_STATUS, STATUS_BYTES, fault_in
 from .targets import Target
 
@@ -40,29 +39,28 @@ class Copy(NamedTuple):
 Command = Dispatch | Copy
 
 
+def in_turn(plays: Sequence[Play]) -> Play:
+    def play_all(memories: Sequence[Memory]) -> None:
+        for play in plays:
+            play(memories)
+
+    return plays[0] if len(plays) == 1 else play_all
+
+
 class Launcher(abc.ABC):
     """All that a plan needs to run: a device with IREE's runtime, or another library's stream."""
 
     @abc.abstractmethod
-    def load(self, module: bytes, parallel: bool) -> Runner:
-        """Make a module callable. Small work (`parallel` false) stays off a CPU's thread pool."""
+    def load(self, module: bytes, parallel: bool) -> Any:
+        """The module of a `Dispatch`. Small work (`parallel` false) never wakes a CPU's thread pool."""
 
-    def load_all(self, modules: Sequence[tuple[bytes, bool]]) -> list[Runner]:
-        """`load` for each pair of arguments."""
+    def load_all(self, modules: Sequence[tuple[bytes, bool]]) -> list[Any]:
+        """`load` for each pair of arguments, side by side where that is quicker."""
         return [self.load(*it) for it in modules]
 
+    @abc.abstractmethod
     def sequence(self, commands: Sequence[Command]) -> Play:
         """A function that runs the commands in order, on the memories that it is given. Threads may share it."""
-
-        def play(memories: Sequence[Memory]) -> None:
-            for it in commands:
-                if isinstance(it, Copy):
-                    self.copy(memories[it.source[0]], it.source[1], memories[it.target[0]], it.target[1], it.nbytes)
-                else:
-                    bound = [self._from(memories[n], at) if at else memories[n] for n, at in it.bindings]
-                    it.module(bound, it.numbers)
-
-        return play
 
     def watching(self, run: Run, inputs: int, outputs: int, checks: bool) -> Run:
         """`run`, with the faults that kernels find turned into errors. Every call goes through this.
@@ -84,9 +82,6 @@ class Launcher(abc.ABC):
             _idle_statuses.append(spare)
 
         return watched if checks else run
-
-    def _from(self, memory: Memory, offset: int) -> Memory:
-        return memory + offset if isinstance(memory, int) else host_bytes(memory)[offset:]
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Memory:
@@ -111,6 +106,10 @@ class Device(Launcher):
     def __init__(self, name: str, model: str, driver: str, targets: tuple[Target, ...]) -> None:
         self.name, self.model, self.driver, self.targets = name, model, driver, targets
         self.is_gpu = targets[0].is_gpu
+
+    @abc.abstractmethod
+    def load_main(self, module: bytes) -> Runner:
+        """The `main` of any module, run by IREE's runtime."""
 
     @abc.abstractmethod
     def upload(self, data: np.ndarray) -> Memory:

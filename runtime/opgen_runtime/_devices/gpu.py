@@ -1,11 +1,11 @@
 """A GPU. Calls are queued and return at once; only reading data waits."""
 
+import abc
 import collections
 import functools
+import operator
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,13 +14,12 @@ from .._errors import DeviceError, Unimplemented
 from .._extents import round_up
 from .._faults import STATUS_BYTES
 from . import hal
-from .base import Device, Memory, Run, Runner
+from .base import Device, Memory, Run
 from .constants import Constants
 from .receipts import Receipt, Receipts, Status
 from .streams import Streams
 from .targets import Target
 
-STAGING_BYTES = 16 << 20
 # Freed buffers are kept for reuse, since asking the driver takes longer than most kernels.
 IDLE_BYTES = 1 << 30
 # The host runs at most two windows of launches ahead, which bounds the memory that the queue holds.
@@ -58,6 +57,9 @@ class Borrowed(Allocation):
         self._device.hold_until_done(self._owner)
 
 
+buffer_of, is_shared = operator.attrgetter("buffer"), operator.attrgetter("address")
+
+
 @functools.lru_cache(4096)
 def size_class(nbytes: int) -> int:
     """Rounded up, so that ever-changing shapes share buffers and a kernel may read its last vector whole."""
@@ -65,24 +67,18 @@ def size_class(nbytes: int) -> int:
 
 
 class Gpu(Device):
+    """Its memory, and the order of its work. A subclass submits the work, and counts each submission as a step."""
+
     alignment = 16
+    _step: int
 
     def __init__(
-        self,
-        name: str,
-        model: str,
-        driver: str,
-        targets: tuple[Target, ...],
-        queue: hal.Queue,
-        streams: Streams | None = None,
+        self, name: str, model: str, driver: str, targets: tuple[Target, ...], queue: hal.Queue, streams: Streams
     ) -> None:
         super().__init__(name, model, driver, targets)
-        self.queue, self.streams = queue, streams or Streams()
+        self.queue, self.streams = queue, streams
         self._lock = threading.RLock()
         self._idle: dict[int, collections.deque] = {}
-        self._timeline = queue.timeline()
-        # The latest submission: its step, its fence, and the latest step that had to wait for a fence.
-        self._latest = collections.deque([(None, (0, hal.NO_FENCE, 0))], 1)
         self.finished = self._released_bytes = 0
         # What keeps the order with launches on other libraries' streams: the latest step that uses memory which
         # they can reach, and whether there were such launches since the last wait for them.
@@ -91,56 +87,23 @@ class Gpu(Device):
         self._lent: collections.deque[hal.Buffer] = collections.deque()
         self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._buffer_at = functools.lru_cache(1024)(self._import)
-        self._unused_modules: list[hal.Function] = []
-        self._staging_in_use = False
-        self._constants = Constants(lambda data, place: self.upload(np.frombuffer(data, np.uint8)))
+        self._constants = Constants(lambda data, place: self._upload_bytes(data))
         self._receipts = Receipts()
         self._kind = targets[0].kind
-        if self._kind == "rocm":  # IREE's HIP driver changes the thread's device in these too.
-            self._submit, self._wait = self._on_device(self._submit), self._on_device(self._wait)  # type: ignore
 
-    def __del__(self) -> None:
-        # A semaphore does not keep its device open, and crashes if it is freed after it.
-        self._latest = self._timeline = None  # type: ignore[assignment]
+    @abc.abstractmethod
+    def _reach(self, step: int) -> int:
+        """Block until the device has finished a step. Gives that step, or a later one that is finished too."""
 
-    def _on_device(self, method: Callable[..., None]) -> Callable[..., None]:
-        def guarded(*arguments: object, **keywords: object) -> None:
-            with self.streams.current():
-                method(*arguments, **keywords)
-
-        return guarded
-
-    @property
-    def _step(self) -> int:
-        return self._latest[0][1][0]
-
-    def _submit(
-        self, prepare: Callable[..., hal.Submission], *arguments: object, shared: bool, is_kernel: bool = False
-    ) -> None:
-        """A kernel waits for no fence, which would cost more than many kernels take.
-
-        IREE feeds CUDA through one stream, which keeps the order. On Vulkan the barrier that ends each
-        kernel holds back the next, so only copies need fences.
-        """
-        with self._lock:
-            step, reached, last_fenced = self._latest[0][1]
-            step += 1
-            if shared:
-                self._wait_for_streams()
-                self.shared_step = step
-            fenced = self._kind == "rocm" or (self._kind == "vulkan" and not is_kernel)
-            if not fenced and self.finished < last_fenced:
-                self._wait(last_fenced)
-            signal = self._timeline.fence(step)
-            submission = prepare(*arguments, (reached if fenced else hal.NO_FENCE, signal))
-            hal.submit(submission, self._latest, (step, signal, step if fenced else last_fenced))
-            if step % WINDOW == 0:
-                self._wait(step - WINDOW)
+    @abc.abstractmethod
+    def _forget_buffers(self) -> None:
+        """Drop all that is remembered about buffers, and would keep them."""
 
     def _wait(self, step: int) -> None:
         """Wait for a step, and let go of what only the work up to it needed."""
-        if self.finished < step:
-            self._timeline.wait(step)
+        self._has_finished(self._reach(step) if self.finished < step else step)
+
+    def _has_finished(self, step: int) -> None:
         with self._lock:
             self.finished = max(self.finished, step)
             while self._held and self._held[0][0] <= self.finished:
@@ -164,23 +127,8 @@ class Gpu(Device):
 
     def hold_until_done(self, owner: object) -> None:
         """Keep an object until the work queued so far is done. Takes no lock, since finalisers call it."""
-        if self._latest and self.finished < self._step:
+        if self.finished < self._step:
             self._held.append((self._step, owner))
-
-    def load(self, module: bytes, parallel: bool) -> Runner:
-        with self._lock, self.streams.beside_captures():
-            function = self.queue.load(module)
-
-        def run(memories: Iterable[Memory], numbers: Sequence[int]) -> None:
-            buffers, shared = [], False
-            for memory in memories:
-                buffers.append(memory.buffer)
-                shared = shared or memory.address is not None
-            self._submit(function, buffers, numbers, shared=shared, is_kernel=True)
-
-        # Unloading spoils the capture of a graph, and the garbage collector may run during one.
-        weakref.finalize(run, self._unused_modules.append, function).atexit = False
-        return run
 
     def _new_status(self) -> Status:
         """It lies on the host, so reading it takes no transfer. Kernels touch it only when they find a fault."""
@@ -218,9 +166,6 @@ class Gpu(Device):
     def finish(self, memory: Memory = None) -> None:
         self.synchronize()
         self._raise_faults(memory, of_thread=True)
-
-    def _from(self, memory: Memory, offset: int) -> Memory:
-        return Allocation(self.queue.subspan(memory.buffer, offset), None, memory.address)
 
     def allocate(self, nbytes: int) -> Allocation:
         size = size_class(nbytes)
@@ -286,57 +231,19 @@ class Gpu(Device):
             self._reclaim_lent()
             if any(self._idle.values()):
                 self.synchronize()
+            self._forget_buffers()
             for size, pool in self._idle.items():
                 self._released_bytes += size * len(pool)
                 pool.clear()
 
-    @functools.cached_property
-    def _staging(self) -> tuple[hal.Buffer, np.ndarray]:
-        with self.streams.current():
-            return self.queue.allocate_staging(STAGING_BYTES)
-
-    def _transfer(
-        self, source: hal.Buffer, start: int, target: hal.Buffer, at: int, nbytes: int, shared: bool = False
-    ) -> None:
-        self._staging_in_use = True
-        self._submit(self.queue.copy, source, start, target, at, nbytes, shared=shared)
-        self._wait(self._step)
-        self._staging_in_use = False
-
-    def upload(self, data: np.ndarray) -> Allocation:
-        memory = self.allocate(data.size)
-        with self._lock:
-            if self._staging_in_use:  # By a transfer that Ctrl-C cut short.
-                self._wait(self._step)
-            buffer, mapped = self._staging
-            for at in range(0, data.size, STAGING_BYTES):
-                piece = data[at : at + STAGING_BYTES]
-                mapped[: piece.size] = piece
-                self._transfer(buffer, 0, memory.buffer, at, piece.size)
-        return memory
+    def _upload_bytes(self, data: bytes) -> Allocation:
+        return self.upload(np.frombuffer(data, np.uint8))
 
     def constant(self, array: np.ndarray) -> Allocation:
         """An upload waits for the queue, and would stall every call."""
         return self._constants.get(array) or self.upload(host_bytes(array))
 
-    def download(self, memory: Memory, start: int, into: np.ndarray) -> None:
-        with self._lock:
-            buffer, mapped = self._staging
-            is_shared = memory.address is not None  # Then another tensor over it may have been the output.
-            for at in range(0, into.size or 1, STAGING_BYTES):
-                if (piece := into[at : at + STAGING_BYTES]).size:
-                    self._transfer(memory.buffer, start + at, buffer, 0, piece.size, is_shared)
-                self._raise_faults(memory, of_thread=is_shared)
-                piece[:] = mapped[: piece.size]
-
-    def copy(self, source: Memory, start: int, target: Memory, at: int, nbytes: int) -> None:
-        shared = source.address is not None or target.address is not None
-        self._submit(self.queue.copy, source.buffer, start, target.buffer, at, nbytes, shared=shared)
-
     def synchronize(self) -> None:
         with self._lock:
             self._wait_for_streams()
         self._wait(self._step)
-        if self._unused_modules:
-            with self.streams.beside_captures():
-                self._unused_modules.clear()

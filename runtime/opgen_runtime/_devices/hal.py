@@ -18,6 +18,7 @@ from .._arrays import BareCapsules, host_bytes, read_capsule
 from .._errors import DeviceError
 from .._fork import no_fork
 from . import shutdown
+from .base import Copy
 
 _MEMORY, _USAGE = iree.MemoryType, iree.BufferUsage
 _DEFAULT_USAGE = int(_USAGE.DEFAULT)
@@ -25,11 +26,15 @@ _HOST_MEMORY = int(_MEMORY.HOST_LOCAL) | int(_MEMORY.DEVICE_VISIBLE)
 _HOST_USAGE = _DEFAULT_USAGE | int(_USAGE.MAPPING)
 _ALL_THAT_FOLLOWS = ctypes.c_uint8 * 2**48
 _IREE_ERRORS = (RuntimeError, ValueError, NotImplementedError, IndexError, MemoryError)
+# As in IREE's command_buffer.h, and in the calls that main.mlir.j2 makes.
+_REUSABLE, _CATEGORIES, _ANY_QUEUE, _BARRIER = 0, 3, -1, (28, 13, 0)
 
 Buffer = Any
 Fence = Any
 # Queues work when called. It is native code throughout, so Ctrl-C falls before it or after it.
 Submission = Callable[[], Any]
+# A module's `record`, which takes a list of arguments and one for results.
+Recorder = Callable[[Any, Any], None]
 NO_FENCE: Fence = iree.HalFence(0)
 
 
@@ -61,6 +66,15 @@ def _instance() -> Any:
 _instance()  # Registers the types that argument lists hold.
 # A forked child keeps its parent's devices on purpose, which would be reported at length when it exits.
 iree._binding.disable_leak_checker()
+_NO_RESULTS = iree.VmVariantList(0)
+
+
+def _listed(values: Sequence[Any]) -> Any:
+    listed = iree.VmVariantList(len(values))
+    push_int, push_ref = listed.push_int, listed.push_ref
+    for value in values:
+        (push_int if isinstance(value, int) else push_ref)(value)
+    return listed
 
 
 def set_cpu_threads(count: int) -> None:
@@ -117,16 +131,12 @@ class Function:
         twin._function = self._module.lookup_function(name)
         return None if twin._function is None else twin
 
+    def recorder(self, name: str = "record") -> Recorder | None:
+        function = self._module.lookup_function(name)
+        return None if function is None else functools.partial(self._invoke, function)
+
     def __call__(self, buffers: Sequence[Buffer], numbers: Sequence[int], fences: Sequence[Fence] = ()) -> Submission:
-        arguments = iree.VmVariantList(len(buffers) + len(numbers) + 2)
-        push_ref, push_int = arguments.push_ref, arguments.push_int
-        for buffer in buffers:
-            push_ref(buffer)
-        for number in numbers:
-            push_int(number)
-        for fence in fences:
-            push_ref(fence)
-        return functools.partial(self._invoke, self._function, arguments, self._no_results)
+        return functools.partial(self._invoke, self._function, _listed((*buffers, *numbers, *fences)), self._no_results)
 
     def on_arrays(self, arrays: Iterable[Any], numbers: Sequence[int]) -> None:
         """Call on NumPy's arrays, which only the buffer objects keep alive, or on addresses."""
@@ -148,6 +158,16 @@ class Function:
             self._invoke(self._function, arguments, self._no_results)
         except _IREE_ERRORS as error:
             raise _failure("a kernel failed", error) from None
+
+
+class Recording:
+    """A command buffer, which holds its buffers and its kernels but not its device."""
+
+    def __init__(self, queue: "Queue", commands: Any) -> None:
+        self._queue, self.commands = queue, commands
+
+    def __del__(self) -> None:
+        self.commands = None  # Before the device.
 
 
 class Timeline:
@@ -173,11 +193,13 @@ class Queue:
     def __init__(self, device: Any) -> None:
         self._device, self._allocator = device, device.allocator
         self._hal_module = iree.create_hal_module(_instance(), device)
-        self._context = iree.VmContext(_instance(), [self._hal_module])
+        self._invoke = iree.VmContext(_instance(), [self._hal_module]).invoke
+        self._imports = functools.cache(self._hal_module.lookup_function)
+        self._device_ref = self._result("devices.get", 0)
         self._capsules, self._capsule_lock = BareCapsules(), threading.Lock()
         # Such a buffer owns nothing and its length is never used, so it serves whatever lies at its address later.
         import_array = self._allocator.import_host_allocation
-        self._host_buffer = functools.lru_cache(1024)(
+        self.host_buffer = functools.lru_cache(1024)(
             lambda address: import_array(_ALL_THAT_FOLLOWS.from_address(address or 1), _HOST_MEMORY, _HOST_USAGE)
         )
 
@@ -185,16 +207,51 @@ class Queue:
         with _reporting("the module does not load"), no_fork:
             loaded = iree.VmModule.copy_buffer(_instance(), module)
             context = iree.VmContext(_instance(), [self._hal_module, loaded])
-            return Function(context, loaded, self._allocator, self._host_buffer)
+            return Function(context, loaded, self._allocator, self.host_buffer)
 
-    def subspan(self, buffer: Buffer, offset: int) -> Buffer:
+    def _call(self, name: str, *values: Any) -> Callable[[], Any]:
+        """A call of one of the functions that modules import from IREE, which do more than its Python classes."""
+        results = iree.VmVariantList(1)
+        return functools.partial(self._invoke, self._imports(name), _listed(values), results)
+
+    def _result(self, name: str, *values: Any) -> Any:
+        (call := self._call(name, *values))()
+        return call.args[2].get_as_ref(0)  # type: ignore[attr-defined]
+
+    def tail(self, buffer: Buffer, offset: int) -> Buffer:
         """All of a buffer from an offset on."""
-        arguments, results = iree.VmVariantList(3), iree.VmVariantList(1)
-        arguments.push_ref(buffer)
-        arguments.push_int(offset)
-        arguments.push_int(buffer.byte_length() - offset)
-        self._context.invoke(self._hal_module.lookup_function("buffer.subspan"), arguments, results)
-        return results.get_as_object(0, iree.HalBuffer)
+        with _reporting("a binding lies outside its memory"):
+            return self._result("buffer.subspan", buffer, offset, buffer.byte_length() - offset).deref(iree.HalBuffer)
+
+    def record(self, steps: Iterable[Recorder | Copy], table: bytes, buffers: Sequence[Buffer]) -> "Recording":
+        """A command buffer that can be run any number of times. The recorders read the table one after another."""
+        with _reporting("cannot record the call's commands"):
+            made = self._result("command_buffer.create", self._device_ref, _REUSABLE, _CATEGORIES, _ANY_QUEUE, 0)
+            commands, cursor = made.deref(iree.HalCommandBuffer), iree.VmBuffer(len(table), 8)
+            memoryview(cursor)[:] = table
+            arguments = _listed((commands, cursor, _listed(buffers)))
+            for step in steps:
+                if isinstance(step, Copy):
+                    (source, start), (target, at), nbytes = step
+                    commands.copy(buffers[source], buffers[target], start, at, nbytes)
+                    self._call("command_buffer.execution_barrier", commands, *_BARRIER)()
+                else:
+                    step(arguments, _NO_RESULTS)
+            commands.end()
+            return Recording(self, commands)
+
+    def execute(self, recording: "Recording", fences: Sequence[Fence]) -> Submission:
+        return self._call("device.queue.execute", self._device_ref, _ANY_QUEUE, *fences, recording.commands, 0)
+
+    def finish(self, prepare: Callable[[Sequence[Fence]], Submission]) -> None:
+        """Queue work and wait for it. Ctrl-C cannot fall in between, and free memory that the work uses."""
+        if shutdown.begun:
+            shutdown.stop_other_thread()
+        try:
+            signal = iree.HalFence.create_at(self._device.create_semaphore(0), 1)
+            collections.deque(map(operator.call, (prepare((NO_FENCE, signal)), signal.wait)), 0)
+        except _IREE_ERRORS as error:
+            raise _failure("a kernel failed", error) from None
 
     def buffer_at(self, address: int, nbytes: int) -> Buffer:
         """A buffer over device memory that it does not own."""

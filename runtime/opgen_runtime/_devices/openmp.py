@@ -8,11 +8,14 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from .base import Launcher, Memory, Runner
-from .cpu import Cpu
+from . import hal
+from .base import Command, Copy, Dispatch, Launcher, Memory, Play, Runner
+from .cpu import FEWEST_INLINE, Cpu, tail
+from .recording import Module, is_for_recording, one_by_one
 
 _forked = False  # A child has none of its parent's OpenMP threads, and would wait for them for ever.
 
@@ -26,6 +29,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+class _TeamModule(NamedTuple):
+    run: Runner
+    record: hal.Recorder | None
+    on_team: Module
+
+
+def _with_team(command: Command, team: int) -> Command:
+    """`team` is the number of the memory that describes it."""
+    if isinstance(command, Copy) or command.numbers[0] == 1:
+        return command
+    return Dispatch(command.module.on_team, (*command.bindings, (team, 0)), command.numbers)
+
+
 class OpenMpLauncher(Launcher):
     """`parallel` is the address of GOMP_parallel, and `team_size` tells how many threads that will start."""
 
@@ -33,10 +49,10 @@ class OpenMpLauncher(Launcher):
         self._cpu, self._team_size = cpu, team_size
         self._team = np.array([parallel, cpu.threads], np.uintp)
 
-    def load(self, module: bytes, parallel: bool) -> Runner:
+    def load(self, module: bytes, parallel: bool) -> _TeamModule:
         function, team_size, team = self._cpu.load_inline(module), self._team_size, self._team.ctypes.data
         alone, on_team = function.on_arrays, function.twin("main_openmp")  # Older bundles lack it.
-        on_own_threads = functools.cache(lambda: self._cpu.load(module, parallel))
+        on_own_threads = functools.cache(lambda: self._cpu.load(module, parallel).run)
 
         def run(memories: Iterable[Memory], numbers: Sequence[int]) -> None:
             if numbers[0] == 1 or team_size() == 1:
@@ -46,7 +62,25 @@ class OpenMpLauncher(Launcher):
             else:
                 on_own_threads()(memories, numbers)
 
-        return run
+        return _TeamModule(run, function.recorder(), Module(run, function.recorder("record_openmp")))
+
+    def sequence(self, commands: Sequence[Command]) -> Play:
+        """The caller's thread runs one command buffer, in which each step of several workgroups calls the team."""
+        if not is_for_recording(commands, FEWEST_INLINE):
+            return one_by_one(self, commands, tail)
+        team_size, team = self._team_size, self._team.ctypes.data
+        plays: dict[bool, Play] = {}
+
+        def play(memories: Sequence[Memory]) -> None:
+            has_team = team_size() > 1
+            if has_team and _forked:
+                return one_by_one(self, commands, tail)(memories)
+            if has_team not in plays:
+                shared = [_with_team(it, len(memories)) for it in commands] if has_team else commands
+                plays[has_team] = self._cpu.recorded_sequence(shared, False)
+            plays[has_team]((*memories, team))
+
+        return play
 
     def allocate(self, nbytes: int) -> Memory:
         return self._cpu.allocate(nbytes)

@@ -14,12 +14,15 @@ from . import hal, streams
 from .base import Device
 from .cpu import Cpu
 from .gpu import Gpu
+from .queue_gpu import QueueGpu
+from .stream_gpu import StreamGpu
 from .targets import KINDS, cuda_targets, for_cuda_driver, parse_target
 from .vendor_libraries import cuda_library, hip_library
 from .vulkan import VulkanGpu
 
 DEVICE_NAMES = (*KINDS, "gpu")
 _DRIVERS = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
+_LAUNCHERS: dict[str, type[StreamGpu | QueueGpu]] = {"driver": StreamGpu, "iree": QueueGpu}
 
 _lock = threading.RLock()
 _open: dict[str, Device] = {}
@@ -50,6 +53,13 @@ def _driver(kind: str) -> hal.Driver:
     return _drivers[kind]
 
 
+def _gpu_class() -> type[StreamGpu | QueueGpu]:
+    setting = os.environ.get("OPGEN_LAUNCHER") or "driver"
+    if setting not in _LAUNCHERS:
+        raise InvalidArgument(f"OPGEN_LAUNCHER is {setting!r}, but must be {' or '.join(_LAUNCHERS)}")
+    return _LAUNCHERS[setting]
+
+
 def _open_gpu(kind: str, number: int) -> Gpu:
     driver = _driver(kind)
     models = driver.device_names()
@@ -58,12 +68,13 @@ def _open_gpu(kind: str, number: int) -> Gpu:
     name = f"{kind}:{number}"
     if kind == "vulkan":
         return VulkanGpu(name, driver, number)
+    gpu = _gpu_class()
     vendor = streams.Cuda(number) if kind == "cuda" else streams.Hip(number)
     with vendor.beside_captures():
         facts = driver.facts(number)
         if kind == "rocm":
             target = parse_target(f"rocm:{facts['gpu-arch-name'].partition(':')[0]}")
-            return Gpu(name, models[number], "HIP", (target,), driver.open(number), vendor)
+            return gpu(name, models[number], "HIP", (target,), driver.open(number), vendor)
         capability = facts["gpu-compute-capability"]
         if not (targets := cuda_targets(int(capability.replace(".", "")))):
             raise DeviceError(f"its compute capability is {capability}, and opgen needs 8.0")
@@ -71,7 +82,7 @@ def _open_gpu(kind: str, number: int) -> Gpu:
             targets = tuple(it._replace(clusters_fit=False) for it in targets)
         version = facts.get("driver-max-cuda-version")
         about, targets = f"CUDA {version or 'of unknown version'}", for_cuda_driver(targets, version)
-        return Gpu(name, models[number], about, targets, driver.open(number), vendor)
+        return gpu(name, models[number], about, targets, driver.open(number), vendor)
 
 
 def _any_gpu(number: int) -> Device:

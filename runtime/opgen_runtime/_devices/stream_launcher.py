@@ -1,29 +1,25 @@
 """Launching IREE's kernels on another library's stream, in that library's memory. Nothing here waits for it."""
 
 import collections
-import ctypes
-import functools
-import struct
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._arrays import host_bytes
-from .._errors import DeviceError
 from .._extents import round_up
 from .._faults import TRAPPING_STATUS
-from .base import Launcher, Memory, Run, Runner
+from .base import Command, Launcher, Memory, Play, Run
 from .constants import Constants
-from .executables import Export, read_exports
 from .gpu import Gpu, size_class
+from .graphs import on_stream
+from .launches import Kernels, load_kernels, load_side_by_side
 from .streams import Vendor
 
 # Freeing waits for the device, so the memory of forgotten constants is reused until there is this much of it.
 IDLE_BYTES = 64 << 20
 _PER_THREAD_STREAM = 2
-_MAX_THREADS = 2**32 - 2**16  # Of one launch, in HIP; and whole clusters of any size.
 
 
 class Held(int):
@@ -41,47 +37,6 @@ class _Block(int):
         self.pool.append(int(self))
 
 
-class _Arguments:
-    """The arguments of a module's launches, laid out for the driver. One thread uses them at a time."""
-
-    def __init__(self, exports: Sequence[Export], functions: Sequence[ctypes.c_void_p]) -> None:
-        self._kernels = [*zip(exports, functions)]
-        bindings, constants = exports[0].bindings, exports[0].constants
-        values = (ctypes.c_uint64 * (bindings + constants))()
-        offsets = [*range(0, 8 * bindings, 8), *range(8 * bindings, 8 * bindings + 4 * constants, 4)]
-        pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(values) + at for at in offsets))
-        self._pointers = ctypes.byref(pointers)
-        self.set_bindings = functools.partial(struct.Struct(f"={bindings}Q").pack_into, values, 0)
-        self._set_words = functools.partial(struct.Struct(f"={constants - 1}i").pack_into, values, 8 * bindings + 4)
-        self.first_group = memoryview(values).cast("B").cast("I")[2 * bindings :]
-        self.stream, self.handle = ctypes.c_void_p(), 0
-        self.current = memoryview(bytearray(8)).cast("Q")
-        self.current_pointer = ctypes.byref(ctypes.c_uint64.from_buffer(self.current))
-        self.numbers: Sequence[int] = ()
-        self.launches: list[tuple[int, tuple]] = []
-
-    def set_numbers(self, numbers: Sequence[int]) -> None:
-        """Do with them what the module's `main` does."""
-        count = len(self._kernels)
-        self._set_words(*numbers[count + 1 :])
-        if numbers[: count + 1] != self.numbers[: count + 1]:
-            self.launches = []
-            for (export, function), groups in zip(self._kernels, numbers):
-                limit = min(numbers[count], _MAX_THREADS // export.block[0])
-                rest = (1, 1, *export.block, export.shared_bytes, self.stream, self._pointers, None)
-                self.launches += [(at, (function, min(limit, groups - at), *rest)) for at in range(0, groups, limit)]
-        self.numbers = numbers
-
-
-@functools.cache
-def _loaded(vendor: Vendor, module: bytes) -> tuple[list[Export], list[ctypes.c_void_p]]:
-    """Never unloaded, since a captured graph may launch it at any time."""
-    exports = [it if vendor.has_dynamic_shared_memory else it._replace(shared_bytes=0) for it in read_exports(module)]
-    with vendor.beside_captures():
-        images = {image: vendor.load(image) for image in {it.image for it in exports}}
-        return exports, [vendor.function(images[it.image], it.name, it.shared_bytes) for it in exports]
-
-
 class StreamLauncher(Launcher):
     """Its memory is an address. `stream` gives the library's current stream, and `allocate` uses its allocator."""
 
@@ -92,38 +47,24 @@ class StreamLauncher(Launcher):
         self._idle: dict[tuple[tuple, int], collections.deque] = {}
         self._trapping = 0
 
-    def load(self, module: bytes, parallel: bool) -> Runner:
-        gpu, vendor, current_stream = self._gpu, self._vendor, self._stream
-        exports, functions = _loaded(vendor, module)
-        launch, read_current, identity = vendor.launch, vendor.read_current, vendor.identity
-        spare: list[_Arguments] = []
+    def load(self, module: bytes, parallel: bool) -> Kernels:
+        return load_kernels(self._vendor, module)
 
-        def run(memories: Iterable[Memory], numbers: Sequence[int], entered: bool = False) -> None:
-            try:
-                arguments = spare.pop()
-            except IndexError:
-                arguments = _Arguments(exports, functions)
-            if not entered and (read_current(arguments.current_pointer) or arguments.current[0] != identity):
-                spare.append(arguments)
-                with vendor.current():
-                    return run(memories, numbers, True)
+    def load_all(self, modules: Sequence[tuple[bytes, bool]]) -> list[Kernels]:
+        return load_side_by_side(self._vendor, [module for module, _ in modules])
+
+    def sequence(self, commands: Sequence[Command]) -> Play:
+        gpu, current_stream, launch = self._gpu, self._stream, on_stream(self._vendor, commands)
+
+        def play(memories: Sequence[Memory]) -> None:
             if gpu.finished < gpu.shared_step:
                 gpu.finish_shared_work()
-            if numbers is not arguments.numbers:
-                arguments.set_numbers(numbers)
-            arguments.set_bindings(*memories)
-            if (handle := current_stream()) != arguments.handle:
-                arguments.stream.value = arguments.handle = handle
             try:
-                for first_group, values in arguments.launches:
-                    arguments.first_group[0] = first_group
-                    if status := launch(*values):
-                        raise DeviceError(f"a kernel could not be launched: {vendor.reason(status)}")
+                launch(memories, current_stream())
             finally:
                 gpu.streams_are_busy = True
-            spare.append(arguments)
 
-        return run
+        return play
 
     def watching(self, run: Run, inputs: int, outputs: int, checks: bool) -> Run:
         """Nothing here learns when the library reads a result, so a fault stops the kernel, as it does in torch."""

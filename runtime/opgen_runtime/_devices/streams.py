@@ -4,7 +4,8 @@ import abc
 import contextlib
 import ctypes
 import struct
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
@@ -14,6 +15,8 @@ from .vendor_libraries import cuda_library, hip_library
 
 _CAPTURE_MODE_RELAXED = 2
 _STREAM_NON_BLOCKING = 1
+_EVENT_WITHOUT_TIMING = 2
+_NOT_READY = 600
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _MOST_SHARED_BYTES_OF_A_BLOCK = 97
 # A kernel that does nothing, in the largest cluster that schedules have.
@@ -47,9 +50,21 @@ class Vendor(Streams, abc.ABC):
     # HIP's name for each function, and then CUDA's.
     _NAMES = (
         ("hipDeviceSynchronize", "cuCtxSynchronize"),
+        ("hipEventCreateWithFlags", "cuEventCreate"),
+        ("hipEventDestroy", "cuEventDestroy_v2"),
+        ("hipEventQuery", "cuEventQuery"),
+        ("hipEventRecord", "cuEventRecord"),
         ("hipFree", "cuMemFree_v2"),
+        ("hipGraphAddKernelNode", "cuGraphAddKernelNode"),
+        ("hipGraphCreate", "cuGraphCreate"),
+        ("hipGraphDestroy", "cuGraphDestroy"),
+        ("hipGraphExecDestroy", "cuGraphExecDestroy"),
+        ("hipGraphExecKernelNodeSetParams", "cuGraphExecKernelNodeSetParams"),
+        ("hipGraphInstantiateWithFlags", "cuGraphInstantiateWithFlags"),
+        ("hipGraphLaunch", "cuGraphLaunch"),
         ("hipMalloc", "cuMemAlloc_v2"),
         ("hipMemcpyDtoDAsync", "cuMemcpyDtoDAsync_v2"),
+        ("hipMemcpyDtoHAsync", "cuMemcpyDtoHAsync_v2"),
         ("hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2"),
         ("hipModuleGetFunction", "cuModuleGetFunction"),
         ("hipModuleLoadData", "cuModuleLoadData"),
@@ -66,12 +81,18 @@ class Vendor(Streams, abc.ABC):
     launch: Any
     # Whether a launch asks for its workgroup memory; a code object for HIP declares its own.
     has_dynamic_shared_memory: bool
+    # Whether an update is promised to leave a graph's earlier launches alone.
+    can_update_graphs: bool
 
     def __init__(self, library: ctypes.CDLL, names: dict[str, str]) -> None:
         self._library, self._names = library, names
 
     @abc.abstractmethod
     def reason(self, status: int) -> str: ...
+
+    @abc.abstractmethod
+    def kernel_node(self, function: int, grid: Sequence[int], block: Sequence[int], shared: int, values: int) -> bytes:
+        """The structure that describes a launch to a graph."""
 
     def call(self, name: str, *arguments: object) -> None:
         """Call the function that HIP has under this name."""
@@ -136,19 +157,52 @@ class Vendor(Streams, abc.ABC):
 
     def upload_now(self, data: bytes, target: int) -> None:
         """On a stream of its own, which waits for no other."""
+        stream = self.new_stream()
+        try:
+            self.upload(data, target, stream)
+            self.call("hipStreamSynchronize", c_void_p(stream))
+        finally:
+            self.call("hipStreamDestroy", c_void_p(stream))
+
+    def transfer(self, name: str, target: int, source: int, nbytes: int, stream: int) -> None:
+        """Copy from or to the host with the named function, and wait."""
+        try:
+            self.call(name, c_void_p(target), c_void_p(source), c_size_t(nbytes), c_void_p(stream))
+        finally:
+            self.call("hipStreamSynchronize", c_void_p(stream))
+
+    def new_stream(self) -> int:
         stream = c_void_p()
         self.call("hipStreamCreateWithFlags", byref(stream), _STREAM_NON_BLOCKING)
+        return stream.value or 0
+
+    def new_event(self) -> c_void_p:
+        event = c_void_p()
+        self.call("hipEventCreateWithFlags", byref(event), _EVENT_WITHOUT_TIMING)
+        return event
+
+    def wait_for_event(self, event: c_void_p) -> None:
+        """Ctrl-C ends this wait, but none of the driver's own. A long one naps, and so ends up to 1% late."""
+        query, start = getattr(self._library, self._names.get("hipEventQuery", "hipEventQuery")), time.monotonic()
+        while (status := query(event)) == _NOT_READY:
+            if (waited := time.monotonic() - start) > 0.01:
+                time.sleep(waited / 100)
+        if status:
+            raise DeviceError(f"the device failed: {self.reason(status)}")
+
+    def wait_for_queued(self, stream: int) -> None:
+        event = self.new_event()
         try:
-            self.upload(data, target, stream.value or 0)
-            self.call("hipStreamSynchronize", stream)
+            self.call("hipEventRecord", event, c_void_p(stream))
+            self.wait_for_event(event)
         finally:
-            self.call("hipStreamDestroy", stream)
+            self.call("hipEventDestroy", event)
 
 
 class Cuda(Vendor):
     """The device's primary context, which IREE, PyTorch, CuPy and JAX all use."""
 
-    has_dynamic_shared_memory = True
+    has_dynamic_shared_memory = can_update_graphs = True
 
     def __init__(self, number: int) -> None:
         super().__init__(cuda_library(), dict(self._NAMES))
@@ -165,6 +219,9 @@ class Cuda(Vendor):
         self._library.cuGetErrorName(status, byref(name))
         self._library.cuGetErrorString(status, byref(text))
         return f"{text.value.decode()} ({name.value.decode()})" if name.value and text.value else f"error {status}"
+
+    def kernel_node(self, function: int, grid: Sequence[int], block: Sequence[int], shared: int, values: int) -> bytes:
+        return struct.pack("P7I2P", function, *grid, *block, shared, values, 0)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -192,7 +249,7 @@ class Cuda(Vendor):
 
 
 class Hip(Vendor):
-    has_dynamic_shared_memory = False
+    has_dynamic_shared_memory = can_update_graphs = False
 
     def __init__(self, number: int) -> None:
         super().__init__(hip_library(), {})
@@ -204,6 +261,9 @@ class Hip(Vendor):
         name, text = self._library["hipGetErrorName"], self._library["hipGetErrorString"]
         name.restype = text.restype = c_char_p
         return f"{text(status).decode()} ({name(status).decode()})"
+
+    def kernel_node(self, function: int, grid: Sequence[int], block: Sequence[int], shared: int, values: int) -> bytes:
+        return struct.pack("3I2P3IPI0P", *block, 0, function, *grid, values, shared)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -4,8 +4,9 @@ import struct
 
 from .._errors import DeviceError, Unimplemented
 from . import hal
-from .base import Runner
-from .gpu import Allocation, Gpu
+from .gpu import Allocation
+from .queue_gpu import QueueGpu
+from .recording import Module
 from .targets import PORTABLE_VULKAN, Target, parse_target
 from .vulkan_limits import Limits, read_limits
 
@@ -49,7 +50,7 @@ def vulkan_targets(facts: dict[str, str], limits: Limits) -> tuple[Target, ...]:
     return tuple(fitting)
 
 
-class VulkanGpu(Gpu):
+class VulkanGpu(QueueGpu):
     def __init__(self, name: str, driver: hal.Driver, number: int) -> None:
         facts = driver.facts(number)
         model = facts.get("name") or driver.device_names()[number]
@@ -60,7 +61,7 @@ class VulkanGpu(Gpu):
         binding_bytes = _INDEXED_BYTES if self.targets[0].arch == "llvmpipe" else self._limits.binding_bytes
         self._max_bytes = binding_bytes - binding_bytes % _LARGEST_ROUNDING
 
-    def load(self, module: bytes, parallel: bool) -> Runner:
+    def load(self, module: bytes, parallel: bool) -> Module:
         for feature, instruction in _CAPABILITIES.items():
             if feature not in self._limits.features and instruction in module:
                 raise Unimplemented(f"the call computes in 64 bits, and {self.name} lacks {feature}")

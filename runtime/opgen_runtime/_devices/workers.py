@@ -3,10 +3,9 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-from .base import Memory, Runner
+from typing import Any
 
 
 def _threads() -> set[Path]:
@@ -31,7 +30,7 @@ def pinning(count: int) -> Iterator[None]:
             time.sleep(0.001)
 
 
-def waking_gently(run: Runner) -> Runner:
+def waking_gently(run: Callable[..., None]) -> Callable[..., None]:
     """Once woken, IREE spins until the worker that woke it runs on. So the caller must not take that one's core."""
     if not hasattr(os, "SCHED_BATCH"):
         return run
@@ -43,12 +42,12 @@ def waking_gently(run: Runner) -> Runner:
         except OSError:  # A sandbox may refuse.
             pass
 
-    def gently(memories: Iterable[Memory], numbers: Sequence[int]) -> None:
+    def gently(*arguments: Any) -> None:
         if os.sched_getscheduler(0) != os.SCHED_OTHER:
-            return run(memories, numbers)
+            return run(*arguments)
         try:
             set_policy(os.SCHED_BATCH)
-            return run(memories, numbers)
+            return run(*arguments)
         finally:
             set_policy(os.SCHED_OTHER)
 

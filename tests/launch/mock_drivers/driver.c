@@ -24,7 +24,7 @@
 enum { OUT_OF_MEMORY = 2, INVALID_HANDLE = 400, CAPTURE_UNSUPPORTED = 900, INVALID_CLUSTER_SIZE = 912, RELAXED = 2 };
 
 /* Set by the tests. */
-int mock_launch_status, mock_last_error, mock_pointers, mock_words, mock_free_microseconds;
+int mock_launch_status, mock_graph_status, mock_event_status, mock_last_error, mock_pointers, mock_words, mock_free_microseconds;
 int mock_capability = 80, mock_active_clusters;
 size_t mock_capacity = SIZE_MAX, mock_used;
 void *mock_capturing;
@@ -88,6 +88,7 @@ API(cuCtxSynchronize, hipDeviceSynchronize)() {
   record("wait all\n");
   return mock_capturing ? fail(CAPTURE_UNSUPPORTED) : 0;
 }
+API(cuEventQuery, hipEventQuery)() { return mock_event_status; }
 API(cuLaunchHostFunc, hipLaunchHostFunc)(void *stream, void (*function)(void *), void *data) { function(data); return 0; }
 
 API(cuMemAlloc_v2, hipMalloc)(char **memory, size_t bytes) {
@@ -116,6 +117,9 @@ static int copy(const char *kind, void *target, void *source, size_t bytes, void
 API(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync)(void *to, void *from, size_t bytes, void *stream) {
   return copy("upload", to, from, bytes, stream);
 }
+API(cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync)(void *to, void *from, size_t bytes, void *stream) {
+  return copy("download", to, from, bytes, stream);
+}
 API(cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync)(void *to, void *from, size_t bytes, void *stream) {
   return copy("copy", to, from, bytes, stream);
 }
@@ -138,22 +142,68 @@ API(cuModuleGetFunction, hipModuleGetFunction)(Function **function, intptr_t mod
   snprintf((*function)->name, sizeof (*function)->name, "%s", name);
   return 0;
 }
-API(cuLaunchKernel, hipModuleLaunchKernel)(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
-                                           unsigned by, unsigned bz, unsigned shared, void *stream, void **values) {
-  if (mock_launch_status) return fail(mock_launch_status);
+
+/* All that the log says of a launch but its stream. */
+typedef struct { char text[2048]; } Launch;
+typedef struct { unsigned x, y, z; } Extents;
+
+static int describe(Launch *launch, Function *function, Extents grid, Extents block, unsigned shared, void **values) {
   if (function->device != mock_current()) return fail(INVALID_HANDLE);
-  char line[4096], *end = line;
-  end += sprintf(end, "launch %lu %s %u,%u,%u %u,%u,%u %u ", (uintptr_t)stream, function->name, gx, gy, gz, bx, by, bz, shared);
+  char *end = launch->text;
+  end += sprintf(end, "%s %u,%u,%u %u,%u,%u %u ", function->name, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared);
   for (int n = 0; n < mock_pointers; n++) end += sprintf(end, "%lu,", *(uint64_t *)values[n]);
   end += sprintf(end, " ");
   for (int n = 0; n < mock_words; n++) end += sprintf(end, "%d,", *(int32_t *)values[mock_pointers + n]);
-  record("%s\n", line);
   return 0;
 }
+API(cuLaunchKernel, hipModuleLaunchKernel)(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                                           unsigned by, unsigned bz, unsigned shared, void *stream, void **values) {
+  if (mock_launch_status) return fail(mock_launch_status);
+  Launch launch;
+  int status = describe(&launch, function, (Extents){gx, gy, gz}, (Extents){bx, by, bz}, shared, values);
+  if (!status) record("launch %lu %s\n", stream, launch.text);
+  return status;
+}
+
+/* A graph must be one chain. A node is its place in that, counted from 1. */
+typedef struct { size_t count; Launch nodes[256]; } Graph;
+#ifdef HIP
+typedef struct { Extents block; void **extra; Function *function; Extents grid; void **values; unsigned shared; } Node;
+#else
+typedef struct { Function *function; Extents grid, block; unsigned shared; void **values, **extra; } Node;
+#endif
+
+API(cuGraphCreate, hipGraphCreate)(Graph **graph) { *graph = calloc(1, sizeof(Graph)); return 0; }
+API(cuGraphAddKernelNode, hipGraphAddKernelNode)(size_t *node, Graph *graph, size_t *after, size_t count, Node *it) {
+  if (it->extra || count != (graph->count > 0) || (count && *after != graph->count)) return fail(INVALID_HANDLE);
+  *node = ++graph->count;
+  return describe(&graph->nodes[*node - 1], it->function, it->grid, it->block, it->shared, it->values);
+}
+API(cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags)(Graph **executable, Graph *graph) {
+  if (is_unsafe()) return fail(CAPTURE_UNSUPPORTED);
+  if (mock_graph_status) return fail(mock_graph_status);
+  *executable = memcpy(malloc(sizeof(Graph)), graph, sizeof(Graph));
+  record("build\n");
+  return 0;
+}
+API(cuGraphExecKernelNodeSetParams, hipGraphExecKernelNodeSetParams)(Graph *executable, size_t node, Node *it) {
+  record("update\n");
+  return describe(&executable->nodes[node - 1], it->function, it->grid, it->block, it->shared, it->values);
+}
+API(cuGraphLaunch, hipGraphLaunch)(Graph *executable, void *stream) {
+  if (stream && stream == mock_capturing) return fail(CAPTURE_UNSUPPORTED);
+  record("graph\n");
+  for (size_t n = 0; n < executable->count; n++) record("launch %lu %s\n", stream, executable->nodes[n].text);
+  return 0;
+}
+API(cuGraphExecDestroy, hipGraphExecDestroy)(Graph *executable) { record("destroy\n"); free(executable); return 0; }
+API(cuGraphDestroy, hipGraphDestroy)(Graph *graph) { free(graph); return 0; }
 
 MAKES_HANDLE(cuStreamCreate, hipStreamCreateWithFlags)
 MAKES_HANDLE(cuEventCreate, hipEventCreateWithFlags)
 MAKES_HANDLE(cuMemPoolCreate, hipMemPoolCreate)
+TRIVIAL(cuEventDestroy_v2, hipEventDestroy)
+TRIVIAL(cuEventRecord, hipEventRecord)
 TRIVIAL(cuStreamDestroy_v2, hipStreamDestroy)
 TRIVIAL(cuFuncSetAttribute, hipFuncSetAttribute)
 
@@ -170,10 +220,10 @@ int hipFuncGetAttribute(int *value) { *value = 0; return 0; }
 /* IREE looks these up, and either never calls them or needs nothing of them. */
 #define UNUSED(name) int hip##name() { return 0; }
 UNUSED(DeviceCanAccessPeer) UNUSED(DeviceEnablePeerAccess) UNUSED(DevicePrimaryCtxRelease) UNUSED(EventCreate)
-UNUSED(EventDestroy) UNUSED(EventElapsedTime) UNUSED(EventQuery) UNUSED(EventRecord) UNUSED(EventSynchronize)
-UNUSED(FreeAsync) UNUSED(GraphAddEmptyNode) UNUSED(GraphAddEventRecordNode) UNUSED(GraphAddKernelNode)
-UNUSED(GraphAddMemsetNode) UNUSED(GraphCreate) UNUSED(GraphDestroy) UNUSED(GraphExecDestroy) UNUSED(GraphInstantiate)
-UNUSED(GraphLaunch) UNUSED(HostFree) UNUSED(HostRegister) UNUSED(HostUnregister) UNUSED(Init) UNUSED(LaunchKernel)
+UNUSED(EventElapsedTime) UNUSED(EventSynchronize)
+UNUSED(FreeAsync) UNUSED(GraphAddEmptyNode) UNUSED(GraphAddEventRecordNode)
+UNUSED(GraphAddMemsetNode) UNUSED(GraphInstantiate)
+UNUSED(HostFree) UNUSED(HostRegister) UNUSED(HostUnregister) UNUSED(Init) UNUSED(LaunchKernel)
 UNUSED(MallocFromPoolAsync) UNUSED(MallocManaged) UNUSED(MallocAsync) UNUSED(Memcpy) UNUSED(MemPoolDestroy)
 UNUSED(MemPoolGetAttribute) UNUSED(MemPoolSetAttribute) UNUSED(MemPoolTrimTo) UNUSED(MemPrefetchAsync) UNUSED(Memset)
 UNUSED(MemsetAsync) UNUSED(MemsetD8Async) UNUSED(MemsetD16Async) UNUSED(MemsetD32Async) UNUSED(ModuleGetGlobal)

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 import types
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +19,12 @@ import pytest
 
 import opgen
 import opgen_runtime
+from chains import chain, dispatcher, through_iree
 from opgen_runtime._arrays import bytes_at, frozen, strided_array
-from opgen_runtime._devices import get_device, registry, stream_launcher
+from opgen_runtime._devices import Copy, get_device, graphs, registry, stream_launcher
 from opgen_runtime._devices.executables import read_exports
+from opgen_runtime._devices.launches import load_kernels
+from opgen_runtime._program.library_call import launcher_for
 from opgen_runtime._tensors import OpenLibrary, foreign
 
 KIND = os.environ["MOCK_KIND"]
@@ -59,8 +63,8 @@ class Launch(NamedTuple):
     rest: tuple  # The name, the grid, the block, the workgroup memory and the words.
 
 
-def launches():
-    found = (it for it in calls() if it[0] == "launch")
+def launches(log=None):
+    found = (it for it in log or calls() if it[0] == "launch")
     return [Launch(int(it[1]), [*map(int, it[6].split(",")[:-1])], (*it[2:6], it[7])) for it in found]
 
 
@@ -129,6 +133,12 @@ def recorded(monkeypatch):
     variable("pointers").value = variable("words").value = 0
 
 
+@pytest.fixture
+def on_irees_queue():
+    with through_iree(DEVICE):
+        yield
+
+
 def test_the_device_opens_with_only_the_versioned_library():
     assert get_device(DEVICE).model == "Mock"
     values = np.arange(6.0)
@@ -152,15 +162,18 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_both_launchers_make_the_same_launches(recorded, name):
+def test_all_launchers_make_the_same_launches(recorded, name):
     call, inputs, count = CALLS[name]
     arrays = [Array(it) for it in inputs]
+    with through_iree(DEVICE):
+        call(type(recorded)(recorded._source), *map(opgen.asarray, arrays)).wait()
+    theirs = launches()
     call(recorded, *map(opgen.asarray, arrays)).wait()
-    theirs, result, ours = launches(), call(recorded, *arrays), launches()
+    on_own_stream, result, ours = launches(), call(recorded, *arrays), launches()
     assert len(ours) == count or (count is None and len(ours) > 2)
-    assert [it.rest for it in ours] == [it.rest for it in theirs]
+    assert [it.rest for it in ours] == [it.rest for it in theirs] == [it.rest for it in on_own_stream]
     assert {it.stream for it in ours} == {STREAM}
-    assert ours[0].pointers[0] == theirs[0].pointers[0] == arrays[0].address // 16 * 16
+    assert ours[0].pointers[0] == theirs[0].pointers[0] == on_own_stream[0].pointers[0] == arrays[0].address // 16 * 16
     assert result.address in ours[0].pointers
     if len(inputs) > 1:
         packed, table = (bytes_at(it, 256, None).tobytes() for it in ours[0].pointers[-2:])
@@ -213,7 +226,7 @@ def test_changing_constants_reuse_memory_and_wait_for_nothing(monkeypatch):
 
 def test_a_capture_survives_loading_and_keeps_its_constants(recorded, current):
     x = array(8, 128)
-    stream_launcher._loaded.cache_clear()
+    load_kernels.cache_clear()
     with setting("capturing", STREAM, ctypes.c_void_p):
         recorded.prelu(x, 7.5 + current)
         log = calls()
@@ -226,7 +239,7 @@ def test_a_capture_survives_loading_and_keeps_its_constants(recorded, current):
     assert bytes_at(int(log[-1][6].split(",")[1]), 4, None).view(np.float32) == 7.5 + current
 
 
-def test_collecting_an_engine_calls_no_driver_since_a_capture_may_be_running():
+def test_collecting_an_engine_calls_no_driver_since_a_capture_may_be_running(on_irees_queue):
     operators, tensor = type(opgen._operators)(opgen._operators._source), opgen.empty((8, 128), device=DEVICE)
     operators.softmax(tensor).wait()
     time.sleep(0.05)  # IREE's own threads let go of the module.
@@ -293,6 +306,121 @@ def test_the_retry_after_running_out_of_memory_waits_for_slow_frees():
         with pytest.raises(opgen.DeviceError, match="cannot allocate"):
             opgen.empty((2**24,), device=DEVICE)
     assert KIND == "cuda" or variable("last_error").value == 0
+
+
+STEPS, LENGTH = 12, 40
+ADDRESSES = [1 << 20, 2 << 20, 3 << 20]
+
+
+@pytest.fixture
+def play(recorded):
+    """Plays a chain of dispatches on the library's stream, checks its launches, and gives what else the driver did."""
+    gpu = get_device(DEVICE)
+    launcher = launcher_for(Library(), gpu)
+    dispatch = dispatcher(launcher, gpu, LENGTH)
+    commands = [*chain(dispatch, LENGTH, STEPS)[:-1], dispatch((2, 512), (1, 0))]
+    sequence = launcher.sequence(commands)
+    launcher.sequence(commands[:1])(ADDRESSES)
+    (first,) = launches()
+
+    def played(addresses=ADDRESSES):
+        sequence(addresses)
+        log = calls()
+        places = [[addresses[n] + at for n, at in it.bindings] for it in commands]
+        assert launches(log) == [Launch(Library.current_stream, it, first.rest) for it in places]
+        return [it[0] for it in log if it[0] not in ("launch", "destroy")]
+
+    return played
+
+
+def test_a_sequence_becomes_a_graph_once_it_has_been_repeated(play):
+    assert [play() for _ in range(5)] == [[], [], [], ["build", "graph"], ["graph"]]
+
+
+def test_a_graph_follows_an_output_that_moves(play):
+    done = [play([ADDRESSES[0], (4 + number % 2) << 20, ADDRESSES[2]]) for number in range(12)]
+    assert done[-2:] == [["update", "graph"] if KIND == "cuda" else ["graph"]] * 2
+
+
+def test_addresses_that_keep_changing_get_no_graph_and_few_that_change_often(play):
+    assert not any(play([*ADDRESSES[:2], number << 24]) for number in range(1, 30))
+    done = [play([*ADDRESSES[:2], (100 + number // 4) << 24]) for number in range(200)]
+    assert 1 <= done.count(["build", "graph"]) <= 7
+
+
+def test_each_stream_has_its_graph_and_a_capture_gets_plain_launches(play, monkeypatch):
+    assert [play() for _ in range(4)][-1] == ["build", "graph"]
+    with setting("capturing", STREAM, ctypes.c_void_p):
+        assert play() == []
+        monkeypatch.setattr(Library, "current_stream", STREAM + 1)
+        assert [play() for _ in range(4)][-1] == ["build", "graph"]
+
+
+def test_a_graph_that_the_driver_refuses_leaves_plain_launches(play):
+    with setting("graph_status", 2):
+        assert not any(play() for _ in range(8))
+    assert KIND == "cuda" or variable("last_error").value == 0
+
+
+def test_a_dropped_graph_is_destroyed_later_and_keeps_no_memory(monkeypatch):
+    gpu = get_device(DEVICE)
+    launcher = launcher_for(Library(), gpu)
+    commands = chain(dispatcher(launcher, gpu, LENGTH), LENGTH, STEPS)
+    monkeypatch.setattr(graphs, "PLAIN_PLAYS", 0)
+    for is_second in (False, True):
+        sequence, memories = launcher.sequence(commands), [launcher.allocate(4096) for _ in range(3)]
+        sequence(memories)
+        owner = weakref.ref(kept.pop())
+        del memories
+        assert owner() is None
+        assert {"graph", *["destroy"] * is_second} <= set(kinds())
+        del sequence
+        assert kinds() == []
+
+
+def test_a_sequence_on_tensors_is_the_same_through_a_graph_and_through_iree(recorded):
+    def done_by(gpu):
+        dispatch = dispatcher(gpu, gpu, LENGTH)
+        commands = [*chain(dispatch, LENGTH, STEPS), Copy((1, 4), (2, 12), 20), dispatch((2, 0), (1, 0))]
+        sequence = gpu.sequence(commands)
+        for _ in range(5):
+            calls()
+            sequence([gpu.borrow(it.ctypes.data, it.nbytes, it) for it in memories])
+            gpu.synchronize()
+        log = calls()
+        order = [it[:2] if it[0] == "copy" else it[2:] for it in log if it[0] in ("copy", "launch")]
+        return order, ["graph"] in log
+
+    memories = [np.zeros(4096, np.uint8) for _ in range(3)]
+    order, has_graph = done_by(get_device(DEVICE))
+    assert len(order) == STEPS + 3 and has_graph
+    with through_iree(DEVICE) as gpu:
+        assert done_by(gpu) == (order, False)
+
+
+def test_an_unknown_launcher_is_refused(monkeypatch):
+    monkeypatch.setenv("OPGEN_LAUNCHER", "graphs")
+    with pytest.raises(opgen.InvalidArgument, match="OPGEN_LAUNCHER is 'graphs', but must be driver or iree"):
+        registry._open_gpu(KIND, 0)
+
+
+def test_borrowed_memory_is_held_until_its_work_is_done_and_ctrl_c_ends_a_wait(monkeypatch):
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    x = array(8, 128)
+    owner = weakref.ref(x.values)
+    result = opgen.softmax(opgen.asarray(x))
+    del x
+    with monkeypatch.context() as patch, setting("event_status", 600), pytest.raises(KeyboardInterrupt):
+        patch.setattr(time, "sleep", interrupt)
+        result.wait()
+    assert owner() is not None
+    with setting("event_status", 700), pytest.raises(opgen.DeviceError, match="the device failed: the mock's reason"):
+        result.wait()
+    for _ in range(130):
+        opgen.softmax(result)
+    assert owner() is None
 
 
 if KIND == "cuda":

@@ -7,7 +7,8 @@ import opgen
 from opgen_runtime._arrays import view_of
 from opgen_runtime._faults import FAULTS
 from opgen_runtime._graph import Written, first_fault, graph_of, write
-from opgen_runtime._partition import Request, partition
+from opgen_runtime._partition import STRATEGIES, Request, partition
+from opgen_runtime._problems import MAX_BINDINGS
 
 TABLE = np.arange(160, dtype=np.float32).reshape(5, 32)
 SOUND, BAD = np.array([0, -5, 4, 2]), np.array([0, 5, 4, 2])
@@ -47,11 +48,8 @@ def test_every_plan_and_the_text_keep_the_check(name):
     assert first_fault(graph.results, [TABLE, BAD], graph.scalars) is FAULTS["check_index"]
     assert first_fault(graph.results, [TABLE, SOUND], graph.scalars) is None
     assert graph_of(Written(write(graph.results, graph.scalars, ())), [TABLE, BAD]).results == graph.results
-    plan = partition(Request(graph.results), views, (None,))
-    assert len(plan.problems) == kernels
-    while plan.checks and plan.fallback:
-        plan = partition(plan.fallback, views, (None,))
-    assert plan.checks
+    plans = [partition(Request(graph.results, strategy=it), views, (None,)) for it in STRATEGIES]
+    assert len(plans[0].problems) == kernels and all(it.checks for it in plans)
 
 
 @pytest.mark.parametrize("index", [5, -6, 2**32, 2**40, -(2**63), 2**63 - 1])
@@ -105,13 +103,6 @@ def test_a_gradient_checks_the_indices_that_it_does_not_need():
 
 
 def test_the_status_fits_beside_many_arrays():
-    def function(i, *tables):
-        return [it[i] for it in tables]
-
-    for problem in partition(*_request(function, SOUND, *[TABLE] * 30)).problems:
-        assert problem.formula.checks and len(problem.bindings) <= 14
-
-
-def _request(function, *arrays):
-    results = graph_of(function, arrays).results
-    return Request(results), tuple(map(view_of, arrays)), (None,) * len(results)
+    results = graph_of(lambda i, *tables: [it[i] for it in tables], arrays := [SOUND, *[TABLE] * 30]).results
+    for problem in partition(Request(results), tuple(map(view_of, arrays)), (None,) * 30).problems:
+        assert problem.formula.checks and len(problem.bindings) <= MAX_BINDINGS

@@ -26,6 +26,7 @@ enum { OUT_OF_MEMORY = 2, INVALID_HANDLE = 400, CAPTURE_UNSUPPORTED = 900, INVAL
 /* Set by the tests. */
 int mock_launch_status, mock_graph_status, mock_event_status, mock_last_error, mock_pointers, mock_words, mock_free_microseconds;
 int mock_capability = 80, mock_active_clusters;
+int mock_fault; /* The number of a fault that each kernel records in its last binding. */
 size_t mock_capacity = SIZE_MAX, mock_used;
 void *mock_capturing;
 char mock_log[1 << 20];
@@ -162,6 +163,7 @@ API(cuLaunchKernel, hipModuleLaunchKernel)(Function *function, unsigned gx, unsi
   Launch launch;
   int status = describe(&launch, function, (Extents){gx, gy, gz}, (Extents){bx, by, bz}, shared, values);
   if (!status) record("launch %lu %s\n", stream, launch.text);
+  if (!status && mock_fault) (*(uint32_t **)values[mock_pointers - 1])[mock_fault] = 1;
   return status;
 }
 

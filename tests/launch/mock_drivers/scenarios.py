@@ -398,6 +398,32 @@ def test_a_sequence_on_tensors_is_the_same_through_a_graph_and_through_iree(reco
         assert done_by(gpu) == (order, False)
 
 
+@pytest.mark.parametrize("launcher", [contextlib.nullcontext, through_iree], ids=["driver", "iree"])
+def test_a_fault_that_a_kernel_records_is_raised_by_its_result(recorded, launcher):
+    with launcher(DEVICE):
+        table, at = (opgen.asarray(it, DEVICE) for it in (array(5, 8).values, np.arange(3)))
+        lookup = recorded.fuse(lambda x, i: x[i])
+        sound = lookup(table, at).wait()
+        with setting("fault", 1):
+            spoilt = lookup(table, at)
+            get_device(DEVICE).synchronize()
+        for take in (spoilt.numpy, spoilt.wait, spoilt.__dlpack__):
+            with pytest.raises(opgen.BadIndex):
+                take()
+        for result in (sound, lookup(table, at)):
+            result.wait().numpy()
+
+
+def test_on_the_callers_stream_a_kernel_is_asked_to_trap(recorded):
+    lookup, arrays = recorded.fuse(lambda x, i: x[i]), (array(5, 8), Array(np.arange(3)))
+    with setting("capturing", STREAM, ctypes.c_void_p):
+        lookup(*arrays)
+    status = bytes_at(launches()[0].pointers[-1], 256, None).tobytes()
+    assert status[0] & 2 and status[127:].startswith(b"\0opgen: an index is out of bounds")
+    lookup(*arrays)
+    assert kinds() == ["launch"]
+
+
 def test_an_unknown_launcher_is_refused(monkeypatch):
     monkeypatch.setenv("OPGEN_LAUNCHER", "graphs")
     with pytest.raises(opgen.InvalidArgument, match="OPGEN_LAUNCHER is 'graphs', but must be driver or iree"):

@@ -62,6 +62,10 @@ def usable(name):
     return name
 
 
+def keeps_subnormals(name):
+    return name != "vulkan" or {32, 64} <= get_device(name)._limits.subnormal_widths
+
+
 @pytest.fixture(params=["cpu", "vulkan", "cuda"])
 def device(request):
     """Each device that this machine has. OPGEN_TEST_REQUIRE lists those that must not be skipped."""

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from opgen_runtime._devices import Target
 
-from .maths.exponential import exp_parts
+from .maths.exponential import exp_parts, subnormal_places
 from .values import Value, bit_width, call, constant, is_nan, maximum, minimum, pack, select, unpack
 
 State = Sequence[Value]
@@ -159,9 +159,9 @@ class ExpSum(Reducer):
         (x,) = terms
         return [x, constant(1, x.type), constant(0, x.type)][: 2 + self.below]
 
-    def _sums(self, top: Value, states: Sequence[State], over: Over) -> list[Value]:
+    def _sums(self, top: Value, states: Sequence[State], over: Over, exp: str = "exp_nonpositive") -> list[Value]:
         shifts = [state[0] - exp_origin(top) for state in states]
-        totals = [state[1] * call("exp_nonpositive", shift) for state, shift in zip(states, shifts)]
+        totals = [state[1] * call(exp, shift) for state, shift in zip(states, shifts)]
         if not self.below:
             return over("add", totals)
         belows = [select(shift < 0, total, state[2]) for state, shift, total in zip(states, shifts, totals)]
@@ -179,13 +179,14 @@ class ExpSum(Reducer):
         top = combine(self.kind, [*over(self.kind, [state[0] for state in states]), old_top])
         shift = old_top - exp_origin(top)
         # On slowly rising data, multiplying by a rounded exp(shift) would repeat one error every turn.
-        power, excess = exp_parts(shift)
+        places = subnormal_places(top) * self.below  # Only the sum below the maximum can be subnormal.
+        power, excess = exp_parts(shift, places)
         olds = [(total, lost)]
         if self.below:
             olds.append((select(shift < 0, total, below[0]), select(shift < 0, lost, below[1])))
-        following = [top]
-        for (old, old_lost), partial in zip(olds, self._sums(top, states, over)):
-            scaled, scaled_lost = old * power, old_lost * power
+        following, partials = [top], self._sums(top, states, over, "exp_nonpositive" if self.below else "exp_term")
+        for pair, partial in zip(olds, partials):
+            scaled, scaled_lost = (call("opaque", it * power) * 2.0**-places if places else it * power for it in pair)
             addend = call("fma", scaled, excess, partial)
             following += _add_compensated(scaled, call("fma", scaled_lost, excess, scaled_lost), addend)
         return following

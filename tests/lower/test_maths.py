@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import opgen
+from conftest import keeps_subnormals
 from opgen._lower.values import call
 from opgen_runtime._problems.problems import Operand, Plan, problem
 
@@ -52,8 +53,8 @@ def run(name, x, y, device):
     return opgen._operators.call(plan, names, padded, [None] * len(names), device)[names.index(name)][: x.size]
 
 
-def arguments(dtype):
-    """Special values against each other, then random ones of every size. None is subnormal."""
+def arguments(dtype, subnormals):
+    """Special values against each other, then random ones of every size."""
     info, random, count = np.finfo(dtype), np.random.default_rng(0), 6000
     edges = [
         0,
@@ -73,6 +74,7 @@ def arguments(dtype):
     # The ends of exp's range, and the floats closest to a multiple of pi / 2.
     edges += [np.log(info.max) * 0.99999, np.log(info.max) + 0.69, -np.log(info.tiny) * 0.99999, np.pi, np.pi / 2]
     edges += [16367173 * 2.0**72 if dtype == np.float32 else 6381956970095103 * 2.0**797]
+    edges += [info.smallest_subnormal, info.tiny / 3, -np.log(info.smallest_subnormal)] * subnormals
     edges = np.array([*edges, *(-it for it in map(float, edges))], dtype)
 
     def uniform(limit):
@@ -97,6 +99,11 @@ def arguments(dtype):
         (np.round(uniform(1e5)) * np.pi / 2, uniform(1e-3)),
         (np.exp(uniform(25)), np.exp(uniform(25))),
     ]
+    if subnormals:
+        small = np.ldexp(uniform(1), random.integers(info.minexp - info.nmant, info.minexp + 3, count))
+        low = random.uniform(info.minexp - info.nmant - 2, info.minexp, count)
+        exponents = np.concatenate([low[::3], low[1::3] * np.log(2), -low[2::3] * np.log(2)])
+        pairs += [(small[:1500], small[:-1501:-1]), (small[:500], uniform(1)[:500]), (exponents[::4], small[:1500])]
     return [np.concatenate(column).astype(dtype) for column in zip(*pairs)]
 
 
@@ -114,13 +121,14 @@ def allowed_error(name, x, y, expected, device):
 @pytest.mark.parametrize("name", REFERENCES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_within_four_epsilons_with_the_special_values_of_c(name, dtype, device):
-    info, (x, y) = np.finfo(dtype), arguments(dtype)
+    info, (x, y) = np.finfo(dtype), arguments(dtype, subnormals := keeps_subnormals(device))
+    underflow = 2 * info.smallest_subnormal if subnormals else info.tiny
     result = run(name, x, y, device)
     with np.errstate(all="ignore"):
         x, y = (it.astype(np.float64 if dtype == np.float32 else np.longdouble) for it in (x, y))
         expected = REFERENCES[name](*(x, y)[: 1 + (name in BINARY)])
         limit = allowed_error(name, x, y, expected, device) * info.eps
-        close = abs(result - expected) <= limit + info.tiny * (abs(expected) < 2 * info.tiny)
+        close = abs(result - expected) <= limit + underflow * (abs(expected) < 2 * info.tiny)
         same = (result == expected.astype(dtype)) | np.isnan(result) & np.isnan(expected)
     right = (same | close & np.isfinite(expected)) & ((expected != 0) | (np.signbit(result) == np.signbit(expected)))
     assert right.all(), f"{(~right).sum()} wrong: {np.stack([x, y, result, expected], 1)[~right][:5]}"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import opgen
+from conftest import keeps_subnormals
 from oracles import BF16, E4M3, E5M2, assert_same, quiet
 
 NARROW_FLOATS = [np.float16, BF16, E4M3, E5M2]
@@ -44,7 +45,8 @@ def test_widening_is_exact(device, dtype):
 @quiet
 @pytest.mark.parametrize("dtype", NARROW_FLOATS)
 def test_floats_round_to_nearest_even(device, dtype):
-    values = not_subnormal_in_f32(boundaries(dtype, np.float32))
+    values = boundaries(dtype, np.float32)
+    values = values if keeps_subnormals(device) else not_subnormal_in_f32(values)
     expected = values
     if dtype in (E4M3, E5M2):
         values = np.concatenate([values, boundaries(np.float16, np.float32)])

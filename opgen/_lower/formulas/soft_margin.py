@@ -21,7 +21,8 @@ def each(arithmetic: Arithmetic) -> None:
 def total(arithmetic: Arithmetic) -> None:
     """A mean may be finite where the sum overflows, so a scaled sum runs beside the plain one."""
     loss, count = _loss(arithmetic), arithmetic.scalar("count")
-    plain, scaled = arithmetic.reduce(Plain(), loss, call("opaque", loss * (1 / _HEADROOM)))
+    shrunk = call("fma", loss, 1 / _HEADROOM, 1 / _HEADROOM)  # The addend keeps it from being subnormal, and slow.
+    plain, scaled = arithmetic.reduce(Plain(), loss, call("opaque", shrunk))
     arithmetic.store("loss", select(plain.eq(math.inf), call("opaque", scaled / count) * _HEADROOM, plain / count))
 
 

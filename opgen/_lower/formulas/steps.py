@@ -2,10 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from opgen_runtime._arrays import DTYPES
-
 from ..arithmetic import Arithmetic
 from ..elements import value_type
 from ..maths.extremes import flip_negatives
@@ -34,7 +30,7 @@ def operation(steps: Sequence[tuple], step: tuple, values: Sequence[Value]) -> V
         return select(*operands)
     if op == "scale":
         use = [it for it in steps if it[:3] == step[:3]].index(step)
-        return call("scale", *operands, (use + 1) * float(np.finfo(DTYPES[operands[0].type]).smallest_subnormal))
+        return call("scale", *operands, use + 1)
     if op == "add" and (scaled := [n for n, arg in enumerate(args) if steps[arg][0] == "scale"]):
         return accumulated(operands[1 - scaled[-1]], operands[scaled[-1]])
     if op == "logaddexp" and steps[args[0]][::2] == ("constant", "0.0"):  # No difference has to be rounded.

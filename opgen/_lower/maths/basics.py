@@ -24,16 +24,13 @@ class Format(NamedTuple):
 
 
 def hardware(target: Target | None, value: Value, instruction: str, intrinsic: str) -> Value | None:
-    """A special-function instruction, where there is one that is good to about an ulp. It flushes subnormals."""
+    """A special-function instruction of CUDA or ROCm, which is good to about an ulp."""
     if target is None or value.type != "f32":
         return None
-    if target.arch == "nvidia" and intrinsic == "exp2":  # Vulkan promises less, but this driver uses CUDA's.
-        power = elementwise("spirv_exp2", (value,), "f32")
-        return power if obeys_no_contraction(target, value) else call("opaque", power)
     if target.kind == "cuda":
-        return ptx(f"{instruction}.approx.ftz.f32 $0, $1;", "=f,f", "f32", value)
+        return ptx(f"{instruction}.f32 $0, $1;", "=f,f", "f32", value)
     if target.kind == "rocm":
-        return elementwise("intrinsic", (value,), "f32", f"llvm.amdgcn.{intrinsic}.f32")
+        return elementwise("intrinsic", (value,), "f32", f"llvm.{intrinsic}.f32")
     return None
 
 
@@ -74,7 +71,7 @@ def opaque(target: Target | None, value: Value) -> Value:
 
 def reciprocal(target: Target | None, value: Value) -> Value:
     """Of a value whose magnitude is far from both ends of the range, or is 0."""
-    fast = hardware(target, value, "rcp", "rcp")
+    fast = hardware(target, value, "rcp.approx.ftz", "amdgcn.rcp")
     return 1 / value if fast is None else fast
 
 
@@ -97,7 +94,7 @@ def has_sign(value: Value) -> Value:
 
 
 def magnitude_bits(value: Value) -> Value:
-    """An integer in the order of |value|, with NaN last. Unlike the float, it is never flushed to zero."""
+    """An integer in the order of |value|, with NaN last. No Vulkan device flushes it to zero."""
     return value.reinterpret(Format.of(value).integer) & 2 ** (value.bits - 1) - 1
 
 

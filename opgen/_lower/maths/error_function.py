@@ -31,5 +31,5 @@ _FAR = {
 def erf(target: Target | None, x: Value) -> Value:
     near = call("fma", x, polynomial(x * x, _NEAR[x.type]), x)
     a = select(abs(x) > 6, 6, abs(x))
-    far = 1 - call("exp_nonpositive", -(a * a)) * polynomial((a - 2) * call("reciprocal", a + 2), _FAR[x.type])
+    far = 1 - call("exp_term", -(a * a)) * polynomial((a - 2) * call("reciprocal", a + 2), _FAR[x.type])
     return call("copysign", select(a < 1, near, far), x)

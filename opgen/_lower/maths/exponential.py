@@ -5,7 +5,7 @@ import math
 from opgen_runtime._devices import Target
 
 from ..elements import ptx
-from ..values import Value, call, constant, is_nan, minimum, select
+from ..values import Value, call, constant, elementwise, is_nan, minimum, select
 from .basics import Format, clamp, hardware, has_sign, magnitude_bits, normalized_bits, polynomial, power_of_two, scale
 from .extremes import has_nan_extremes
 
@@ -13,6 +13,7 @@ __all__ = [
     "exp",
     "exp2",
     "exp_nonpositive",
+    "exp_term",
     "expm1",
     "log",
     "log1p",
@@ -76,43 +77,72 @@ def reduce_exp(x: Value) -> tuple[Value, Value]:
     return k, _expm1_near_zero(call("fma", whole, -low, call("opaque", call("fma", whole, -high, x))))
 
 
-def exp_parts(x: Value) -> tuple[Value, Value]:
-    """For x <= 0: a power of two and p, with exp(x) = power * (1 + p). Subnormal results are 0."""
-    lowest = -88.0 if x.type == "f32" else -709.0
+def exp_parts(x: Value, raised: int = 0) -> tuple[Value, Value]:
+    """For x <= 0: a power of two and p, with 2^raised exp(x) = power * (1 + p). A subnormal power is 0."""
+    lowest = -(Format.of(x).bias + raised) * math.log(2)
     k, excess = reduce_exp(select(x < lowest, lowest, x))
-    return power_of_two(k, x.type), excess
+    return power_of_two(k + raised if raised else k, x.type), excess
+
+
+def subnormal_places(x: Value) -> int:
+    """A power of two that is raised by so many places is normal, unless all that it scales rounds to 0."""
+    return Format.of(x).mantissa + 1
 
 
 def _exp_from_parts(x: Value) -> Value:
-    power, excess = exp_parts(x)
-    return call("opaque", 1 + excess) * power  # Near the smallest normal, `excess * power` would be flushed.
+    places = subnormal_places(x)
+    power, excess = exp_parts(x, places)
+    return call("opaque", call("fma", excess, 2.0**-places, 2.0**-places)) * power
+
+
+def _hardware_exp2(target: Target | None, x: Value) -> Value | None:
+    if target is not None and target.arch == "nvidia" and x.type == "f32":
+        return elementwise("spirv_exp2", (x,), "f32")  # Vulkan promises less, but this driver uses CUDA's.
+    return hardware(target, x, "ex2.approx", "exp2")
 
 
 def exp_nonpositive(target: Target | None, x: Value) -> Value:
-    """Rounding `x * log2(e)` adds under `|x| / 2` epsilons, which the numeric rules allow."""
-    if (fast := hardware(target, call("opaque", x) * LOG2_E, "ex2", "exp2")) is not None:
+    """Rounding `x * log2(e)` adds under `|x| / 2` epsilons, which the numeric rules allow.
+
+    Only a result that is subnormal meets one on its way, since some CPUs take a hundred cycles over each.
+    """
+    if (fast := _hardware_exp2(target, call("opaque", x) * LOG2_E)) is not None:
         return fast
     if target and not target.is_gpu and target.arch != "x86-64-v2" and x.type == "f32":
         # With a true FMA, one part of ln 2 adds only |x| / 40 epsilons.
-        x = select(x < -88, -88, x)
-        shifter = 1.5 * 2**23 + 127  # With the bias in it, the lowest bits are the exponent field of 2^k.
+        places = subnormal_places(x)
+        lowest = -(127 + places) * math.log(2)
+        x = select(x < lowest, lowest, x)
+        shifter = 1.5 * 2**23 + 127 + places  # The lowest bits are then the exponent field of 2^(k + places).
         shifted = call("fma", x, LOG2_E, shifter)
         rest = call("fma", shifted - shifter, -math.log(2), x)
-        return polynomial(rest, _QUICK_EXP) * (shifted.reinterpret("s32") << 23).reinterpret("f32")
+        lowered = polynomial(rest, [it * 2.0**-places for it in _QUICK_EXP])
+        return lowered * (shifted.reinterpret("s32") << 23).reinterpret("f32")
     return _exp_from_parts(x)
 
 
+def exp_term(target: Target | None, x: Value) -> Value:
+    """As `exp_nonpositive`, for a term beside one of about 1. There a subnormal is lost anyway, so it may be 0."""
+    fast = hardware(target, call("opaque", x) * LOG2_E, "ex2.approx.ftz", "amdgcn.exp2")
+    return call("exp_nonpositive", x) if fast is None else fast
+
+
+def _vanishing(x: Value) -> int:
+    """The exponent at which `scale` multiplies by zeros. No CPU is then slowed by an underflow for masked entries."""
+    return -2 * Format.of(x).bias
+
+
 def exp(target: Target | None, x: Value) -> Value:
-    if (fast := hardware(target, call("opaque", x) * LOG2_E, "ex2", "exp2")) is not None:
+    if (fast := _hardware_exp2(target, call("opaque", x) * LOG2_E)) is not None:
         return fast
-    k, excess = reduce_exp(clamp(x, -EXP_LIMIT[x.type], EXP_LIMIT[x.type]))
+    k, excess = reduce_exp(clamp(x, _vanishing(x) * math.log(2), EXP_LIMIT[x.type]))
     return scale(call("opaque", 1 + excess), k)
 
 
 def exp2(target: Target | None, x: Value) -> Value:
-    if (fast := hardware(target, x, "ex2", "exp2")) is not None:
+    if (fast := _hardware_exp2(target, x)) is not None:
         return fast
-    x = clamp(x, -EXP_LIMIT[x.type] * LOG2_E, EXP_LIMIT[x.type] * LOG2_E)
+    x = clamp(x, _vanishing(x), EXP_LIMIT[x.type] * LOG2_E)
     k, whole = nearest_whole(x, 1)
     return scale(call("opaque", 1 + _expm1_near_zero(call("opaque", x - whole) * math.log(2))), k)
 
@@ -126,7 +156,8 @@ def expm1(target: Target | None, x: Value) -> Value:
 def log1p_near_zero(target: Target | None, x: Value) -> Value:
     """For x from -1/2 to 1."""
     u = x * call("reciprocal", call("fma", x, 0.5, 1))
-    return call("fma", u * u * u, polynomial(u * u, _LOG[x.type]), u)
+    square = call("fma", u, u, 2.0**-100)  # Never subnormal, though x is often a tiny exponential.
+    return call("fma", u, square * polynomial(square, _LOG[x.type]), u)
 
 
 def split_log(x: Value) -> tuple[Value, Value]:

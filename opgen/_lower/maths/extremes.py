@@ -14,7 +14,7 @@ __all__ = ["fmax", "fmin", "greatest", "least", "maximum", "minimum"]
 
 
 def flip_negatives(bits: Value) -> Value:
-    """Turns a float's bits into an integer of the same order, and back. Hardware would flush subnormals."""
+    """Turns a float's bits into an integer of the same order, and back. Vulkan may flush subnormals."""
     return bits ^ ((bits >> bits.bits - 1) & (2 ** (bits.bits - 1) - 1))
 
 

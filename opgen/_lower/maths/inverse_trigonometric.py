@@ -6,6 +6,7 @@ from opgen_runtime._devices import Target
 
 from ..values import Value, call, constant, is_nan, maximum, minimum, select, sqrt
 from .basics import Format, has_sign, polynomial
+from .strict import moderation
 
 __all__ = ["arccos", "arcsin", "arctan", "arctan2", "hypot"]
 
@@ -37,7 +38,7 @@ def hypot(target: Target | None, a: Value, b: Value) -> Value:
 
 def arctan2(target: Target | None, y: Value, x: Value) -> Value:
     small, large = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
-    factor = select(large > 2.0**100, 0.125, constant(1, x.type))  # Vulkan cannot divide by the largest floats.
+    factor = moderation(large)  # Vulkan cannot divide by the largest floats, nor by the smallest.
     small, large = call("opaque", small * factor), call("opaque", large * factor)
     t = select(large.eq(0), 0, select(small.eq(large), 1, select(large.eq(math.inf), 0, small / large)))
     angle = call("fma", t * t * t, polynomial(t * t, _ARCTAN[x.type]), t)

@@ -51,29 +51,33 @@ def product(target: Target | None, a: Value, b: Value) -> Value:
     return ((a * b).reinterpret(bits) ^ parameter("zero", bits)).reinterpret(a.type)
 
 
-def scale(target: Target | None, cotangent: Value, slope: Value, tiny: Value) -> Value:
-    """The product, but zero for a zero cotangent. `tiny` is a subnormal that no other use of the cotangent has."""
+def scale(target: Target | None, cotangent: Value, slope: Value, tag: Value) -> Value:
+    """The product, but zero for a zero cotangent. `tag` is a number that no other use of the cotangent has."""
     # LLVM's AMD back end can crash on `x == 0 ? x : y` inside another choice.
     zero = constant(0, cotangent.type) if target is not None and target.kind == "rocm" else cotangent
-    return select(_is_zero(target, cotangent, tiny), zero, call("product", cotangent, slope))
+    return select(_is_zero(target, cotangent, tag), zero, call("product", cotangent, slope))
 
 
-def _is_zero(target: Target | None, value: Value, tiny: Value) -> Value:
+def _is_zero(target: Target | None, value: Value, tag: Value) -> Value:
     # Given equal tests, NVIDIA's assembler saves each outcome across the passes, which costs more than the test.
-    return abs(value) < tiny if target is not None and target.kind == "cuda" else value.eq(0)
+    is_cuda = target is not None and target.kind == "cuda"
+    return value.eq(call("hidden_zero", _bits(tag)).reinterpret(value.type) if is_cuda else 0)
 
 
-def add_scaled(
-    target: Target | None, total: Value, cotangent: Value, slope: Value, tiny: Value, counts: Value
-) -> Value:
+def add_scaled(target: Target | None, total: Value, cotangent: Value, slope: Value, tag: Value, counts: Value) -> Value:
     """`total + scale(...)` if `counts` is not zero."""
-    adds = ~_is_zero(target, cotangent, tiny) & counts.ne(0)
+    adds = ~_is_zero(target, cotangent, tag) & counts.ne(0)
     return select(adds, call("opaque", call("fma", cotangent, slope, total)), total)
+
+
+def moderation(b: Value) -> Value:
+    """A power of two that makes any divisor and its inverse normal."""
+    return select(abs(b) > 2.0**100, 2.0**-32, select(abs(b) < 2.0**-100, constant(2.0**32, b.type), 1))
 
 
 def _moderated(a: Value, b: Value) -> tuple[Value, Value]:
     """With the same quotient, and a divisor whose inverse is normal."""
-    scale = select(abs(b) > 2.0**100, constant(2.0**-32, a.type), 1)
+    scale = moderation(b)
     return call("opaque", a * scale), call("hidden", b * scale)
 
 
@@ -97,8 +101,8 @@ def quick_quotient(target: Target | None, a: Value, b: Value) -> Value:
 
 
 def _scaled_inverse(b: Value) -> tuple[Value, Value, Value]:
-    """A power of two that brings any divisor's inverse into range, the scaled divisor, and that inverse."""
-    scale = select(abs(b) > 2.0**100, 2.0**-32, select(abs(b) < 2.0**-100, constant(2.0**32, b.type), 1))
+    """The divisor's moderation, the scaled divisor, and its inverse."""
+    scale = moderation(b)
     scaled = call("opaque", b * scale)
     return scale, scaled, call("quotient", constant(1, b.type), scaled)
 

@@ -7,6 +7,7 @@ from . import hal
 from .gpu import Allocation
 from .queue_gpu import QueueGpu
 from .recording import Module
+from .spirv import preserving_subnormals
 from .targets import PORTABLE_VULKAN, Target, parse_target
 from .vulkan_limits import Limits, read_limits
 
@@ -65,7 +66,7 @@ class VulkanGpu(QueueGpu):
         for feature, instruction in _CAPABILITIES.items():
             if feature not in self._limits.features and instruction in module:
                 raise Unimplemented(f"the call computes in 64 bits, and {self.name} lacks {feature}")
-        return super().load(module, parallel)
+        return super().load(preserving_subnormals(module, sorted(self._limits.subnormal_widths)), parallel)
 
     def allocate(self, nbytes: int) -> Allocation:
         if nbytes > self._max_bytes:

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from .._errors import DeviceError
 
-_INSTANCE_CREATE_INFO = 1
+_APPLICATION_INFO, _INSTANCE_CREATE_INFO, _PROPERTIES_2, _FLOAT_CONTROLS = 0, 1, 1000059001, 1000197000
+_VERSION_1_2 = 1 << 22 | 2 << 12
+# For each VkShaderFloatControlsIndependence, the widths of floats that can only be set together.
+_TIED_WIDTHS = (({32}, {16, 64}), ({16}, {32}, {64}), ({16, 32, 64},))
 # Positions in VkPhysicalDeviceFeatures.
 _FEATURES = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}
 
@@ -15,16 +18,46 @@ class Limits(NamedTuple):
     workgroup_bytes: int
     workgroup_threads: int
     features: frozenset[str]
+    # Of the floats whose subnormals it keeps when asked to.
+    subnormal_widths: frozenset[int] = frozenset()
+
+
+class _ApplicationInfo(ctypes.Structure):
+    _fields_ = (
+        ("sType", ctypes.c_uint32),
+        ("_application", ctypes.c_void_p * 3),
+        ("pEngineName", ctypes.c_char_p),
+        ("engineVersion", ctypes.c_uint32),
+        ("apiVersion", ctypes.c_uint32),
+    )
 
 
 class _InstanceCreateInfo(ctypes.Structure):
-    _fields_ = (("sType", ctypes.c_uint32), ("_unset", ctypes.c_void_p * 7))
+    _fields_ = (
+        ("sType", ctypes.c_uint32),
+        ("_flags", ctypes.c_void_p * 2),
+        ("pApplicationInfo", ctypes.POINTER(_ApplicationInfo)),
+        ("_unset", ctypes.c_void_p * 4),
+    )
+
+
+class _FloatControls(ctypes.Structure):
+    _fields_ = (
+        ("sType", ctypes.c_uint32),
+        ("pNext", ctypes.c_void_p),
+        ("denormBehaviorIndependence", ctypes.c_uint32),
+        ("_others", ctypes.c_uint32 * 4),
+        ("shaderDenormPreserve", ctypes.c_uint32 * 3),
+        ("_rest", ctypes.c_uint32 * 9),
+    )
 
 
 class _Properties(ctypes.Structure):
-    """VkPhysicalDeviceProperties, with its limits spelled out in place."""
+    """VkPhysicalDeviceProperties2, with its properties and their limits spelled out in place."""
 
     _fields_ = (
+        ("sType", ctypes.c_uint32),
+        ("pNext", ctypes.POINTER(_FloatControls)),
         ("_identity", ctypes.c_uint32 * 5),
         ("deviceName", ctypes.c_char * 256),
         ("_cache", ctypes.c_uint8 * 20),
@@ -39,15 +72,22 @@ class _Properties(ctypes.Structure):
     )
 
 
+def preservable_widths(independence: int, able: set[int]) -> frozenset[int]:
+    return frozenset(width for tied in _TIED_WIDTHS[independence] if tied <= able for width in tied)
+
+
 def _describe(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Limits]:
-    properties, features = _Properties(), (ctypes.c_uint32 * 55)()
-    vulkan.vkGetPhysicalDeviceProperties(device, ctypes.byref(properties))
+    controls, features = _FloatControls(_FLOAT_CONTROLS), (ctypes.c_uint32 * 55)()
+    properties = _Properties(_PROPERTIES_2, ctypes.pointer(controls))
+    vulkan.vkGetPhysicalDeviceProperties2(device, ctypes.byref(properties))
     vulkan.vkGetPhysicalDeviceFeatures(device, features)
+    able = {width for width, can in zip((16, 32, 64), controls.shaderDenormPreserve) if can}
     return properties.deviceName.decode(errors="replace"), Limits(
         properties.maxStorageBufferRange,
         properties.maxComputeSharedMemorySize,
         min(properties.maxComputeWorkGroupInvocations, properties.maxComputeWorkGroupSize[0]),
         frozenset(name for name, at in _FEATURES.items() if features[at]),
+        preservable_widths(controls.denormBehaviorIndependence, able),
     )
 
 
@@ -59,7 +99,8 @@ def read_limits(model: str) -> Limits:
         raise DeviceError(f"Vulkan's loader does not load: {error}") from None
     instance, count = ctypes.c_void_p(), ctypes.c_uint32(64)
     devices = (ctypes.c_void_p * count.value)()
-    request = _InstanceCreateInfo(_INSTANCE_CREATE_INFO)
+    application = _ApplicationInfo(_APPLICATION_INFO, apiVersion=_VERSION_1_2)
+    request = _InstanceCreateInfo(_INSTANCE_CREATE_INFO, pApplicationInfo=ctypes.pointer(application))
     if status := vulkan.vkCreateInstance(ctypes.byref(request), None, ctypes.byref(instance)):
         raise DeviceError(f"vkCreateInstance failed with {status}")
     try:
@@ -68,5 +109,5 @@ def read_limits(model: str) -> Limits:
         found = dict(_describe(vulkan, ctypes.c_void_p(it)) for it in devices[: count.value])
     finally:
         vulkan.vkDestroyInstance(instance, None)
-    binding, memory, threads, features = zip(*([found[model]] if model in found else found.values()))
-    return Limits(min(binding), min(memory), min(threads), frozenset.intersection(*features))
+    binding, memory, threads, *sets = zip(*([found[model]] if model in found else found.values()))
+    return Limits(min(binding), min(memory), min(threads), *(frozenset.intersection(*it) for it in sets))

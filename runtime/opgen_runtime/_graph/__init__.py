@@ -2,7 +2,7 @@
 
 from . import shapes
 from .arguments import axes_of
-from .bounds import Expected, Precision
+from .bounds import Expected, Precision, keeping_subnormals
 from .checks import checked, guarded, is_index
 from .derivatives import Derivative, gradient_graph
 from .evaluator import evaluate, first_fault
@@ -101,6 +101,7 @@ __all__ = [
     "is_index",
     "is_number",
     "is_traced",
+    "keeping_subnormals",
     "leaves_of",
     "nested",
     "node",

@@ -58,7 +58,7 @@ def _located(x: Bounded, largest: bool) -> Bounded:
     at = (np.argmax if largest else np.argmin)(x.value, -1, keepdims=True)
     low, high = (np.take_along_axis(part, at, -1) for part in (x.low, x.high))
     rivals = (x.high >= low if largest else x.low <= high) & (np.arange(x.value.shape[-1]) != at)
-    # Subnormals are compared exactly, though arithmetic may have flushed them.
+    # Subnormals are compared exactly, even where arithmetic may flush them.
     loose = (x.low < x.high) | (low < high)
     return Bounded(at, at, at, (rivals & loose | x.unsure).any(-1, keepdims=True))
 

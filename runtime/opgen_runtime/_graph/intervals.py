@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import DTYPES, is_float
-from .bounds import Precision
+from .bounds import Precision, subnormals_are_kept
 from .nodes import Node, held_as, is_narrow_float
 from .operations import OPERATIONS
 
@@ -33,6 +33,8 @@ class Bounded(NamedTuple):
 
 
 def _flushable(value: np.ndarray, low: np.ndarray, high: np.ndarray, unsure: Any) -> Bounded:
+    if subnormals_are_kept():
+        return Bounded(value, low, high, unsure)
     tiny = np.finfo(value.dtype).tiny
     return Bounded(
         value, np.where((low > 0) & (low < tiny), 0, low), np.where((high < 0) & (high > -tiny), 0, high), unsure
@@ -53,6 +55,8 @@ def span(results: Sequence[np.ndarray], dtype: np.dtype, unsure: Any, error: Any
         return Bounded(value, value, value, functools.reduce(np.logical_or, [it != value for it in results], unsure))
     low, high = functools.reduce(np.minimum, results), functools.reduce(np.maximum, results)
     error = np.where(np.isfinite(error), error, 0)
+    if subnormals_are_kept() and np.any(error):
+        error = np.where(error > 0, np.maximum(error, Precision.above(dtype).underflow), error)
     value, low, high = (np.asarray(it).astype(dtype) for it in (value, low - error, high + error))
     all_nan = functools.reduce(np.logical_and, map(np.isnan, results))
     return _flushable(value, low, high, unsure | ~(np.isfinite(low) & np.isfinite(high) | (low == high) | all_nan))

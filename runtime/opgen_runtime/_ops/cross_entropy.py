@@ -79,7 +79,7 @@ def _forward_reference(logits: np.ndarray, labels: Any, **arguments: Any) -> lis
     terms = np.where(it.targets == 0, 0 * it.log_total, it.targets * (it.log_total - it.shifts))
     moment = (np.exp(it.shifts - it.log_total) * it.exponents).sum(-1, keepdims=True)
     errors = it.precision.eps * (10 * abs(terms) + abs(it.targets) * moment)
-    errors += abs(it.targets) * it.precision.tiny * logits.shape[-1]
+    errors += abs(it.targets) * it.precision.underflow * logits.shape[-1]
     rows = [np.where(it.is_kept, part, 0).sum(-1) for part in (terms, errors)]
     if arguments.get("reduction", "mean") != "none":
         rows = [np.asarray(part.sum() / it.divisor) for part in rows]
@@ -94,7 +94,7 @@ def _backward_reference(logits: np.ndarray, labels: Any, dy: Any, **arguments: A
     mass, size = (part.sum(-1, keepdims=True) for part in (it.targets, abs(it.targets)))
     moment = (shares * it.exponents).sum(-1, keepdims=True)
     errors = it.precision.eps * ((10 + it.exponents + moment) * shares * size + 10 * abs(it.targets))
-    dx, errors = g * (shares * mass - it.targets), abs(g) * (errors + it.precision.tiny * size)
+    dx, errors = g * (shares * mass - it.targets), abs(g) * (errors + it.precision.underflow * size)
     return [Expected(*(np.where(it.is_kept & (dy != 0), part, 0) for part in (dx, errors)))]
 
 

@@ -45,8 +45,8 @@ def _normalised(precision: Precision, x: np.ndarray, eps: float) -> tuple[np.nda
     gaps = x - x[..., :1]
     gaps -= _mean(gaps)
     inverse = 1 / np.sqrt(_mean(gaps * gaps) + eps)
-    flushed, mean = precision.tiny / precision.eps / 4, abs(_mean(x))
-    terms = abs(gaps) + _mean(abs(gaps)) + flushed + mean * (1 if is_narrow else precision.eps)
+    least, mean = precision.underflow / precision.eps / 4, abs(_mean(x))
+    terms = abs(gaps) + _mean(abs(gaps)) + least + mean * (1 if is_narrow else precision.eps)
     terms += abs(gaps) * np.fmin(precision.eps * mean * inverse, 1e4) ** 2
     return gaps * inverse, terms * inverse * (gaps != 0).any(-1, keepdims=True), inverse
 

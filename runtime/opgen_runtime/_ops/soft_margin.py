@@ -82,7 +82,7 @@ def _backward_reference(x: np.ndarray, target: Any, dy: Any, reduction: str = "m
     precision, margin, relative = _margin(x, target)
     factor = -precision.widen(target) * precision.widen(_incoming(dy, x)) / (x.size if reduction == "mean" else 1)
     dx = factor * np.exp(-np.logaddexp(0, margin))
-    return [Expected(dx.reshape(x.shape), (relative * abs(dx) + precision.tiny * abs(factor)).reshape(x.shape))]
+    return [Expected(dx.reshape(x.shape), (relative * abs(dx) + precision.underflow * abs(factor)).reshape(x.shape))]
 
 
 def _data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:

@@ -26,9 +26,9 @@ def _plain(x: np.ndarray, axis: Shape, log: bool, inf_as_zero: bool, precision: 
     in_sum = (y * distance).sum(axis, keepdims=True)
     if log:
         terms = distance + np.log1p(rest)
-        flushed = precision.tiny * math.prod(x.shape[it] for it in axis)
-        return Expected(shifted - np.log1p(rest), precision.eps * (10 * terms + in_sum) + flushed)
-    error = precision.eps * (10 + distance + in_sum) * y + precision.tiny * (shifted > -np.inf)
+        lost = precision.underflow * math.prod(x.shape[it] for it in axis)
+        return Expected(shifted - np.log1p(rest), precision.eps * (10 * terms + in_sum) + lost)
+    error = precision.eps * (10 + distance + in_sum) * y + precision.underflow * (shifted > -np.inf)
     if inf_as_zero:
         y, error = (np.where(top == -np.inf, 0, it) for it in (y, error))
     return Expected(y, error)
@@ -74,7 +74,7 @@ def backward(
     if not log:
         return [Expected(y * (dy - total), 10 * precision.eps * abs(y) * (abs(dy) + magnitude))]
     relative = precision.eps * (10 + np.nan_to_num(abs(y), posinf=0))
-    error = 10 * precision.eps * abs(dy) + (relative * np.exp(y) + precision.tiny) * magnitude
+    error = 10 * precision.eps * abs(dy) + (relative * np.exp(y) + precision.underflow) * magnitude
     return [Expected(dy - np.exp(y) * total, error)]
 
 

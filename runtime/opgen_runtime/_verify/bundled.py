@@ -24,7 +24,7 @@ from .._ops import Case, Operators
 from .._problems import Problem
 from .._revisions import planning_as
 from .._schedule import Geometry, default_spread
-from .check import Outcome, check_case, reporting_outcome
+from .check import Outcome, check_case, reporting_outcome, subnormal_rule
 from .fused_problem import check_problem
 from .runner import Check, case_check
 
@@ -68,7 +68,7 @@ def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check
                 where = f"over {shape_text(it.shape)}"
             return outcome._replace(message=f"{where}: {outcome.message}") if outcome.message else outcome
 
-        with planning_as(source.revision):
+        with planning_as(source.revision), subnormal_rule(operators, device):
             outcomes = [*map(one, witnesses)]
         # On a row of one or two elements, every result of a fused kernel may hang on a rounding.
         telling = [it for it in outcomes if cases or it.status != "unsupported"] or outcomes

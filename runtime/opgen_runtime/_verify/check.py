@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from .._arrays import View, is_float
 from .._devices import get_device
 from .._errors import BadValue, CompileError, DeviceError, KernelNotFound, Unimplemented
-from .._graph import Expected
-from .._launch import Caller
+from .._graph import Expected, keeping_subnormals
+from .._launch import Caller, Engine
 from .._ops import Case, SameAs
+from .._revisions import UNNAMED
 from .compare import Verdict, compare, field, part, reshaped, rounded
 from .guarded import Guarded
 from .periodic import Period, is_summed, period_case, period_of, period_reference
@@ -146,6 +148,13 @@ def reporting_outcome(run: Callable[[], Outcome]) -> Outcome:
         return Outcome("failed", message=str(error))
 
 
+def subnormal_rule(caller: Caller, device: str) -> AbstractContextManager:
+    """Vulkan's drivers may flush subnormals, as do the plain forms on a CPU and the bundles that name no revision."""
+    is_scheduled = not isinstance(caller, Engine) or caller.is_scheduled
+    is_vulkan = get_device(device).targets[0].kind == "vulkan"
+    return keeping_subnormals(is_scheduled and not is_vulkan and caller._revision != UNNAMED)
+
+
 def check_case(
     caller: Caller,
     case: Case,
@@ -163,4 +172,9 @@ def check_case(
     """
     repeats = data is None if periodic is None else periodic
     call = call or (lambda arguments: case.bound(caller, arguments)())
-    return reporting_outcome(lambda: _run(call, case, device, seed, data or case.definition.data, judge, repeats))
+
+    def run() -> Outcome:
+        with subnormal_rule(caller, device):
+            return _run(call, case, device, seed, data or case.definition.data, judge, repeats)
+
+    return reporting_outcome(run)

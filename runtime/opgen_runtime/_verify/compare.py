@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from .._arrays import FLOAT8S, Shape, dtype_name, is_float
-from .._graph import Expected
+from .._graph import Expected, Precision
 from .pieces import Box, boxes, for_each
 
 PIECE_ELEMENTS = 2**15
@@ -73,12 +73,11 @@ def _compare_exactly(got: np.ndarray, wanted: np.ndarray) -> Verdict:
     return _worst(wrong, wrong.astype(float), np.zeros(got.shape), got, wanted) if wrong.any() else Verdict()
 
 
-def _compare_within(got: np.ndarray, value: np.ndarray, error: np.ndarray) -> Verdict:
+def _compare_within(got: np.ndarray, value: np.ndarray, error: np.ndarray, underflow: float) -> Verdict:
     """A result is right if some value within the allowed error rounds to it."""
     dtype, wide = got.dtype, value.dtype
     tiny = np.finfo(np.float64 if dtype == np.float64 else np.float32).tiny
-    # Subnormal results may be flushed to zero.
-    error = np.where(np.isinf(value), 0, np.fmax(error, 0) + tiny * ((abs(value) < tiny) & (value != 0)))
+    error = np.where(np.isinf(value), 0, np.fmax(error, 0) + underflow * ((abs(value) < tiny) & (value != 0)))
     seen = got.astype(np.float64).astype(wide, copy=False)
     low, high = (
         rounded(end, dtype).astype(np.float64).astype(wide, copy=False) for end in (value - error, value + error)
@@ -94,7 +93,7 @@ def _compare_within(got: np.ndarray, value: np.ndarray, error: np.ndarray) -> Ve
         right = ((low <= seen) & (seen <= high)) | np.isnan(value)
         value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
     errors = abs(seen - value)
-    # Right infinities, NaNs and flushed zeros say nothing about the accuracy.
+    # Right infinities, NaNs and subnormals say nothing about the accuracy.
     errors = np.where(right & ~((tiny <= errors) & (errors < np.inf)), 0, np.fmin(errors, np.inf))
     return _worst(~right, errors, error + _last_place(value, dtype), got, value)
 
@@ -122,6 +121,7 @@ def compare(got: np.ndarray, expected: Expected, locate: Callable[[tuple], tuple
     if got.dtype.names:
         verdicts = (compare(got[name], field(expected, name, got.dtype), locate) for name in got.dtype.names)
         return functools.reduce(Verdict.worse, verdicts)
+    underflow = Precision.above(np.dtype(np.float64) if got.dtype == np.float64 else np.dtype(np.float32)).underflow
 
     def piece(box: Box) -> Verdict:
         index: Any = (*box, ...)
@@ -129,7 +129,10 @@ def compare(got: np.ndarray, expected: Expected, locate: Callable[[tuple], tuple
         with np.errstate(all="ignore"):
             if isinstance(value, np.ma.MaskedArray):
                 value = np.where(value.mask, values.astype(value.dtype), value.data)
-            verdict = _compare_exactly(values, value) if error is None else _compare_within(values, value, error)
+            if error is None:
+                verdict = _compare_exactly(values, value)
+            else:
+                verdict = _compare_within(values, value, error, underflow)
         if not verdict.values:
             return verdict
         return verdict._replace(place=locate(tuple(at + cut.start for at, cut in zip(verdict.place, box))))

@@ -21,6 +21,7 @@ NEWEST = 1
 CHANGES: dict[str, int] = {
     # Tracing
     "a traced function runs once": 1,  # Before, a second run took every np.zeros and its like for traced numbers.
+    "NumPy's types in rare cases": 1,  # Of np.round and np.vecdot of bf16 and f8, and of joined Python numbers.
     "an inlined function gets copies of its arguments": 1,
     # Derivatives
     # Built-in operators

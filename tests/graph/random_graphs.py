@@ -6,7 +6,8 @@ import random
 import ml_dtypes
 import numpy as np
 
-from opgen_runtime._graph import convert, evaluate, graph_of, is_number, postorder
+from opgen_runtime._graph import convert, evaluate, graph_of, is_number, is_traced, postorder
+from opgen_runtime._graph.nodes import is_narrow_float
 
 EXTENTS = [0, *[1] * 4, *[2, 3, 4] * 4, *[5, 6, 8, 12] * 2, 16, 33, 64, 130]
 MAX_ELEMENTS = 20_000
@@ -41,11 +42,9 @@ class RandomFunction:
     def __init__(self, seed, smooth=False):
         self.random, self.smooth = random.Random(seed), smooth
         self.numbers = np.random.default_rng(seed)
-        shape = [self.random.choice(EXTENTS) for _ in range(self.random.choice([0, 1, 2, 2, 2, 3, 3, 4]))]
-        while math.prod(shape) > MAX_ELEMENTS:
-            shape.pop()
+        shape = self.shape()
         self.inputs = [self.array(shape), *(self.array(self.related(shape)) for _ in range(self.random.randrange(3)))]
-        self.steps, values = [], list(self.inputs)
+        self.steps, values = [], self.start(self.inputs)
         for _ in range(self.random.randint(1, 9)):
             places = [len(values) - 1 if self.random.random() < 0.7 else self.random.randrange(len(values))]
             places.append(self.random.randrange(len(values)))
@@ -53,7 +52,7 @@ class RandomFunction:
                 step = self.draw(values[places[0]])
                 with np.errstate(all="ignore"):
                     value = step(*(values[it] for it in places))
-            except (ValueError, TypeError, IndexError, RuntimeWarning):
+            except (ValueError, TypeError, IndexError, OverflowError, RuntimeWarning):
                 continue
             if isinstance(value, np.ndarray | np.generic) and value.size <= MAX_ELEMENTS and value.ndim <= 5:
                 self.steps.append((step, places))
@@ -61,10 +60,21 @@ class RandomFunction:
         self.results = [len(values) - 1, *(self.random.randrange(len(values)) for _ in range(self.random.randrange(3)))]
 
     def __call__(self, *inputs):
-        values = list(inputs)
+        values = self.start(inputs)
         for step, places in self.steps:
-            values.append(step(*(values[it] for it in places)))
+            # A function in a list gets no substitutes for NumPy by itself.
+            run = inputs[0].trace.substituted(step) if is_traced(inputs[0]) else step
+            values.append(run(*(values[it] for it in places)))
         return tuple(values[it] for it in self.results)
+
+    def start(self, inputs):
+        return list(inputs)
+
+    def shape(self):
+        shape = [self.random.choice(EXTENTS) for _ in range(self.random.choice([0, 1, 2, 2, 2, 3, 3, 4]))]
+        while math.prod(shape) > MAX_ELEMENTS:
+            shape.pop()
+        return shape
 
     def related(self, shape):
         return [it if self.random.random() < 0.75 else 1 for it in shape][self.random.choice([0, 0, 1, 2]) :]
@@ -182,13 +192,36 @@ def _nodes(function, inputs):
     return postorder(graph_of(function, inputs).results)
 
 
+def _is_comparable(it):
+    """NumPy rounds narrow floats at each step, and leaves a float that no unsigned type holds to the compiler."""
+    is_unsigned_cast = it.op == "astype" and it.dtype.kind == "u" and it.args[0].dtype.kind == "f"
+    return it.op == "record" or not (is_narrow_float(it.dtype) or is_unsigned_cast)
+
+
 def assert_traced_as_numpy(function, *inputs):
     """The evaluator stands in for the kernels, so nothing is compiled."""
     with np.errstate(all="ignore"):
         wanted = function(*(it if is_number(it) else it.copy() for it in inputs))
         wanted = [np.asarray(it) for it in (wanted if isinstance(wanted, tuple) else [wanted])]
-        graph = graph_of(function, inputs)
-        assert [(it.shape, it.dtype) for it in graph.results] == [(it.shape, it.dtype) for it in wanted]
-        arrays = [it for it in inputs if not is_number(it)]
-        for numpys, bounds in zip(wanted, evaluate(graph.results, [*arrays, *graph.captured], graph.scalars)):
-            assert_near_numpy(numpys, bounds)
+        results = graph_of(function, inputs).results
+        assert [(it.shape, it.dtype) for it in results] == [(it.shape, it.dtype) for it in wanted]
+        for numpys, result, bounds in zip(wanted, results, bounds_of(function, inputs)):
+            if all(map(_is_comparable, postorder([result]))):
+                assert_near_numpy(numpys, bounds)
+
+
+def assert_central_differences(function, inputs, dy, gradients, numbers):
+    for place, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
+        direction = numbers.standard_normal(x.shape)
+
+        def terms(step, place=place, x=x, direction=direction):
+            moved = function(*inputs[:place], np.asarray(x + step * direction), *inputs[place + 1 :])
+            return np.concatenate([np.ravel(y * weight) for y, weight in zip(moved, dy)])
+
+        ahead, behind = terms(1e-7), terms(-1e-7)
+        finite = np.isfinite(ahead) & np.isfinite(behind)
+        if finite.all():
+            slopes = (ahead - behind) / 2e-7
+            room = 1e-5 * abs(slopes).sum() + 1e-7 * abs(ahead).sum() + 1e-7
+            assert abs((gradient * direction).sum() - slopes.sum()) <= room

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from random_graphs import RandomFunction, check
+from random_graphs import RandomFunction, assert_central_differences, check
 
 import opgen
 from opgen_runtime._graph import graph_of
@@ -42,18 +42,4 @@ def test_a_random_graphs_gradient_matches_central_differences(seed):
     function, numbers = RandomFunction(seed, smooth=True), np.random.default_rng(seed)
     inputs = function.inputs
     dy = tuple(numbers.standard_normal(np.shape(it)) for it in function(*inputs))
-    gradients = opgen.vjp(function)(dy, *inputs)
-    for place, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
-        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
-        direction = numbers.standard_normal(x.shape)
-
-        def terms(step, place=place, x=x, direction=direction):
-            moved = function(*inputs[:place], np.asarray(x + step * direction), *inputs[place + 1 :])
-            return np.concatenate([np.ravel(y * weight) for y, weight in zip(moved, dy)])
-
-        ahead, behind = terms(1e-7), terms(-1e-7)
-        finite = np.isfinite(ahead) & np.isfinite(behind)
-        if finite.all():
-            slopes = (ahead - behind) / 2e-7
-            room = 1e-5 * abs(slopes).sum() + 1e-7 * abs(ahead).sum() + 1e-7
-            assert abs((gradient * direction).sum() - slopes.sum()) <= room
+    assert_central_differences(function, inputs, dy, opgen.vjp(function)(dy, *inputs), numbers)

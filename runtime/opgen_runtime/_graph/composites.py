@@ -9,10 +9,20 @@ import ml_dtypes
 import numpy as np
 
 from .._arrays import DTYPES, is_float
+from .._revisions import in_force
 from .arguments import shape_of, spread
 from .nodes import held_as, node
-from .promotion import common_type, is_record, loop_types, not_elementwise, numpy_dtype, type_of, unsupported
-from .recorder import StandIn, Trace
+from .promotion import (
+    common_type,
+    is_record,
+    loop_types,
+    not_elementwise,
+    numpy_dtype,
+    result_type,
+    type_of,
+    unsupported,
+)
+from .recorder import StandIn, Trace, unrounded
 
 
 def _where(trace: Trace, condition: Any, *choices: Any) -> Any:
@@ -26,10 +36,10 @@ def _clip(trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, *, min: An
     x = trace.value(a)
     if is_record(x.node):
         return trace.each_field(lambda field: _clip(trace, field, low, high), [x.node])
-    dtype = common_type(np.clip, x.dtype, *(it if it is None else type_of(trace.term(it)) for it in (low, high)))
     if x.dtype.kind in "iu":  # NumPy ignores a Python integer that is no bound for the type.
         low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
+    dtype = common_type(np.clip, x.dtype, *(it if it is None else type_of(trace.term(it)) for it in (low, high)))
     for ufunc, bound in ((np.maximum, low), (np.minimum, high)):
         if bound is not None:
             x = trace.apply(ufunc, x, bound, dtype=dtype)
@@ -41,9 +51,11 @@ def _clip(trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, *, min: An
 def _round(trace: Trace, a: Any, decimals: int = 0) -> Any:
     decimals = operator.index(decimals)
     if a.dtype.kind in "iu":
-        return a.copy() if decimals >= 0 else _round(trace, a.astype(np.float64), decimals).astype(a.dtype)
+        return trace.value(a) if decimals >= 0 else _round(trace, a.astype(np.float64), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
-    return np.rint(a) if decimals == 0 else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    result = np.rint(a) if decimals == 0 else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    is_widened = is_float(a.dtype) and result.dtype != a.dtype and in_force("NumPy's types in rare cases")
+    return unrounded(result, a.dtype) if is_widened else result
 
 
 def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
@@ -64,7 +76,7 @@ def _nan_to_num(trace: Trace, x: Any, *, nan: Any = 0.0, posinf: Any = None, neg
 
 
 def _result_type(trace: Trace, *values: Any) -> np.dtype:
-    return np.result_type(*(it.node.dtype if isinstance(it, StandIn) else it for it in values))
+    return result_type(*(it.node.dtype if isinstance(it, StandIn) else it for it in values))
 
 
 def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .composites import COMPOSITE_UFUNCS, COMPOSITES
 from .indexing import GATHERS
-from .promotion import not_elementwise, numpy_dtype, unsupported
+from .promotion import name_of, not_elementwise, numpy_dtype, unsupported
 from .rearranging import REARRANGEMENTS
 from .recorder import Trace
 from .reductions import REDUCTIONS, accumulate, reduce
@@ -36,7 +36,7 @@ METHODS: dict[str, Callable] = {
     "transpose": _spread(np.transpose),
     "flatten": lambda x, order="C": np.ravel(x, order).copy(),
     "clip": lambda x, min=None, max=None, out=None: np.clip(x, min, max, out=out),
-    "conj": lambda x: x,
+    "conj": lambda x: x if x.dtype.isbuiltin == 1 else x.trace.value(x),
 }
 
 
@@ -55,7 +55,7 @@ def _invoke(name: str, implementation: Callable, trace: Trace, arguments: tuple,
 
 
 def call_function(trace: Trace, function: Callable, arguments: tuple, options: dict) -> Any:
-    name = f"np.{function.__name__}"
+    name = name_of(function)
     if function not in FUNCTIONS:
         raise unsupported(name)
     if trace.is_elementwise and function in ON_ARRAYS:
@@ -70,7 +70,7 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, operands: tuple, opti
         return _invoke("np.vecdot", vecdot, trace, operands, options)
     if method == "__call__" and not options and ufunc not in COMPOSITE_UFUNCS:
         return trace.apply(ufunc, *operands)
-    name, (out, *more) = f"np.{ufunc.__name__}", options.pop("out", [None])
+    name, (out, *more) = name_of(ufunc), options.pop("out", [None])
     if method != "__call__":
         if trace.is_elementwise:
             raise not_elementwise(f"{name}.{method}")

@@ -97,7 +97,7 @@ def loop_types(ufunc: np.ufunc, types: tuple, dtype: np.dtype | None) -> tuple[n
         signature = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,)}
         loop = ufunc.resolve_dtypes((*types, None), **signature)  # type: ignore[arg-type]
     except TypeError as error:
-        raise InvalidArgument(f"NumPy has no {ufunc.__name__} of {_type_names(types)}: {error}") from None
+        raise InvalidArgument(f"there is no {name_of(ufunc)} of {_type_names(types)}: {error}") from None
     return tuple(check_element_type(f"{ufunc.__name__} of {_type_names(types)}", it) for it in loop)
 
 
@@ -126,7 +126,7 @@ def operation(
     """The result, and the run-time scalars that it adds. `op` borrows the ufunc's type rules."""
     op = op or SYNONYMS.get(ufunc.__name__, ufunc.__name__)
     if op not in OPERATIONS:
-        raise unsupported(f"np.{op}")
+        raise unsupported(name_of(ufunc))
     *loop, result = loop_types(ufunc, tuple(map(type_of, terms)), dtype)
     added: list = []
     if op in COMPARISONS and any(map(_beyond, terms, loop)):
@@ -152,12 +152,27 @@ remembered_operation = revision_cache(2**12, typed=True)(operation)
 @functools.cache
 def common_type(function: Any, *types: Any) -> np.dtype:
     """The type that `np.where` or `np.clip` gives for operands of these types."""
-    samples = [it(0) if isinstance(it, type) else it if it is None else np.zeros(1, it) for it in types]
+    samples = [it(1) if isinstance(it, type) else it if it is None else np.zeros(1, it) for it in types]
     return check_element_type(f"the result of np.{function.__name__}", function(*samples).dtype)
+
+
+def result_type(*types: Any) -> np.dtype:
+    try:
+        return np.result_type(*types)
+    except TypeError as error:
+        raise InvalidArgument(f"NumPy has no common type for these arrays: {error}") from None
 
 
 class Untraceable(InvalidArgument, Unimplemented):
     """The call is wrong as it stands, though NumPy could run it."""
+
+
+def name_of(function: Any) -> str:
+    """As the user would write it. SciPy's ufuncs do not say where they live, so they go by their bare names."""
+    name, home = function.__name__, getattr(function, "__module__", None) or ""
+    if getattr(np, name, None) is function:
+        return f"np.{name}"
+    return f"np.{home.removeprefix('numpy.')}.{name}" if home.startswith("numpy.") else name
 
 
 def unsupported(what: str) -> Unimplemented:

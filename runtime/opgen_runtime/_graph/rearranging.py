@@ -11,10 +11,11 @@ import numpy as np
 from .._arrays import Shape, shape_text
 from .._errors import InvalidArgument
 from .._extents import are_equal, is_equal, is_symbolic, pinned, retrace_if_equal, span
+from .._revisions import in_force
 from . import shapes
 from .arguments import axes_of, axis_of, integer, integers, shape_of, spread
 from .nodes import Node, check_element_type, common_shape
-from .promotion import numpy_dtype, promoted, unsupported
+from .promotion import numpy_dtype, promoted, result_type, unsupported
 from .recorder import StandIn, Trace
 
 
@@ -78,7 +79,7 @@ def _squeeze(trace: Trace, a: Any, axis: Any = None) -> Any:
 def _expand_dims(trace: Trace, a: Any, axis: Any) -> Any:
     rank, extents = a.ndim + len(integers("axis", axis)), iter(a.shape)
     axes = axes_of(axis, rank)
-    return reshaped(a, tuple(1 if it in axes else next(extents) for it in range(rank)))
+    return reshaped(a.as_array(), tuple(1 if it in axes else next(extents) for it in range(rank)))
 
 
 def _read_only(old: Node, new: Node) -> NoReturn:
@@ -91,7 +92,8 @@ def _broadcast_to(trace: Trace, array: Any, shape: Any, subok: bool = False) -> 
 
 def _broadcast_arrays(trace: Trace, *args: Any, subok: bool = False) -> Any:
     arrays = [_own(trace, it) for it in args]
-    return tuple(_broadcast_to(trace, it, common_shape(it.shape for it in arrays)) for it in arrays)
+    shape = common_shape(it.shape for it in arrays)
+    return tuple(it.as_array() if it.shape == shape else _broadcast_to(trace, it, shape) for it in arrays)
 
 
 def _along(x: Any, axis: int, part: Any) -> Any:
@@ -127,6 +129,12 @@ def _split(trace: Trace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> l
 
 
 def _concatenate(trace: Trace, arrays: Sequence[Any], axis: Any = 0, *, dtype: Any = None) -> Any:
+    arrays = list(arrays)
+    if axis is None and in_force("NumPy's types in rare cases"):  # Only then does a Python number stay one.
+        terms = [trace.term(it) for it in arrays]
+        if any(type(it) in (int, float) for it in terms):
+            weak = result_type(*(getattr(it, "dtype", it) for it in terms))
+            arrays = [trace.value(it, weak) if type(it) in (int, float) else trace.wrap(it) for it in terms]
     parts = [trace.node(it) for it in arrays]
     parts = [shapes.reshape(it, (it.size,)) for it in parts] if axis is None else parts
     axis = axis_of(axis or 0, len(parts[0].shape))
@@ -134,10 +142,7 @@ def _concatenate(trace: Trace, arrays: Sequence[Any], axis: Any = 0, *, dtype: A
     if not all(are_equal(others[0], it) for it in others):
         listed = ", ".join(shape_text(it.shape) for it in parts)
         raise InvalidArgument(f"the shapes {listed} cannot be joined: they must be equal except along axis {axis}")
-    try:
-        kind = np.result_type(*(it.dtype for it in parts)) if dtype is None else numpy_dtype("dtype", dtype)
-    except TypeError as error:
-        raise InvalidArgument(f"NumPy cannot join these arrays: {error}") from None
+    kind = result_type(*(it.dtype for it in parts)) if dtype is None else numpy_dtype("dtype", dtype)
     check_element_type("the joined array", kind)
     parts = [trace.node(trace.wrap(it), kind) if kind.names else promoted(it, kind) for it in parts]
     return trace.wrap(shapes.concatenate(parts, axis))
@@ -171,12 +176,12 @@ def _tile(trace: Trace, A: Any, reps: Any) -> Any:
     a = _at_least(trace, A, len(shape_of(reps)))
     pairs = list(zip((1,) * (a.ndim - len(shape_of(reps))) + shape_of(reps), a.shape))
     each = spread(_expand_dims(trace, a, range(0, 2 * a.ndim, 2)).node, tuple(itertools.chain(*pairs)))
-    return trace.wrap(shapes.reshape(each, tuple(map(math.prod, pairs))))
+    return trace.wrap(shapes.reshape(each, tuple(map(math.prod, pairs)))).as_array()
 
 
 def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
-        return _roll(trace, np.ravel(a), shift, 0).reshape(a.shape).copy()
+        return _roll(trace, np.ravel(a), shift, 0).reshape(a.shape).as_array().copy()
     shifts = integers("shift", shift)
     for place, along in np.broadcast(range(len(shifts)), integers("axis", axis)):
         along, steps = axis_of(along, a.ndim), shifts[place]
@@ -218,10 +223,12 @@ def _pad(trace: Trace, array: Any, pad_width: Any, mode: str = "constant", *, co
             before = [_border(x, axis, mode, low)] if low else []
             after = [shapes.flipped(_border(shapes.flipped(x, axis), axis, mode, high), axis)] if high else []
         x = shapes.concatenate([*before, x, *after], axis)
-    return trace.wrap(x)
+    return trace.wrap(x).as_array()
 
 
 def _diff(trace: Trace, a: Any, n: int = 1, axis: Any = -1) -> Any:
+    if shape_of(n) == (0,):
+        return a
     axis, difference = axis_of(axis, a.ndim), np.not_equal if a.dtype == bool else np.subtract
     for _ in range(*shape_of(n)):
         a = difference(_along(a, axis, slice(1, None)), _along(a, axis, slice(-1)))

@@ -11,7 +11,7 @@ from .._arrays import DTYPES, Shape, dtype_name, is_float, shape_text
 from .._errors import InvalidArgument
 from .arguments import axes_of, axis_of, integer, spread
 from .nodes import Node, check_element_type, node
-from .promotion import BOOL, converted, numpy_dtype, promoted, unsupported
+from .promotion import BOOL, converted, name_of, numpy_dtype, promoted, unsupported
 from .recorder import Trace
 from .shapes import reduced, reshape
 
@@ -72,11 +72,13 @@ def reduce(
     if x.dtype == BOOL:
         ufunc = np.logical_or if ufunc is np.bitwise_or else np.logical_and if ufunc is np.bitwise_and else ufunc
     if ufunc not in _UFUNCS:
-        raise unsupported(f"np.{ufunc.__name__}.reduce")
+        raise unsupported(f"{name_of(ufunc)}.reduce")
     (op, identity), axes = _UFUNCS[ufunc], _axes(x, axis)
     x = promoted(x, _type_from(ufunc.reduce, x.dtype)) if dtype is None else x
     if x.dtype == BOOL and op in ("sum", "prod"):
         op = "max" if op == "sum" else "min"
+    if getattr(initial, "ndim", 0):
+        raise InvalidArgument("initial= must be one number")
     identity = initial if identity is None else identity
     if identity is None and (where is not True or _is_empty(x, axes)):
         reason = "where=" if where is not True else f"the empty shape {shape_text(x.shape)}"
@@ -197,14 +199,14 @@ def _vector_norm(trace: Trace, x: Any, *, axis: Any = None, keepdims: Any = Fals
     if ord in (0, 1, 2):
         return np.sqrt(total) if ord == 2 else total
     root = total ** (1 / float(ord))
-    return np.where(total == 0, np.zeros_like(root), root) if ord > 0 else root  # At zero its gradient is zero.
+    return trace.where(total == 0, np.zeros_like(root), root) if ord > 0 else root  # At zero its gradient is zero.
 
 
 def accumulate(trace: Trace, ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) -> Any:
     x = _array(trace, array, dtype)
     x = promoted(x, _type_from(np.cumsum, x.dtype)) if dtype is None else x
     if ufunc is not np.add or x.dtype == BOOL:
-        raise unsupported(f"np.{ufunc.__name__}.accumulate in {dtype_name(x.dtype)}")
+        raise unsupported(f"{name_of(ufunc)}.accumulate in {dtype_name(x.dtype)}")
     x = reshape(x, (x.size,)) if axis is None or not x.shape else x
     return trace.wrap(node("cumsum", x.dtype, x, detail=axis_of(axis or 0, len(x.shape))))
 

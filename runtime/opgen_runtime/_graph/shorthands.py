@@ -8,9 +8,10 @@ import numpy as np
 from .._arrays import is_float, shape_text
 from .._errors import InvalidArgument
 from .._extents import are_equal, is_equal
+from .._revisions import in_force
 from .arguments import axes_of, axis_of, integer
 from .nodes import constant, node
-from .promotion import promoted
+from .promotion import loop_types, promoted
 from .recorder import Trace
 
 
@@ -29,7 +30,7 @@ def _spread_without_nan(finish: Callable) -> Callable[..., Any]:
             return finish(a.var(axis, ddof=ddof, keepdims=keepdims))
         known, options = ~np.isnan(a), {"axis": axis, "keepdims": keepdims}
         variance = np.where(known, a, np.zeros_like(a)).var(ddof=ddof, where=known, **options)
-        return finish(np.where(known.sum(**options) > ddof, variance, np.full_like(variance, np.nan)))
+        return finish(np.where(known.sum(**options) > ddof, variance, np.full_like(variance, np.nan))[()])
 
     return spread
 
@@ -42,7 +43,7 @@ def _extreme_without_nan(function: Callable, neutral: float) -> Callable[..., An
         # A constant is not rounded to the array's type, which may have no infinity.
         filled = node("where", a.dtype, known.node, a.node, constant(neutral, a.dtype))
         found = function(trace.wrap(filled), axis, keepdims=keepdims)
-        return np.where(known.any(axis, keepdims=keepdims), found, np.full_like(found, np.nan))
+        return np.where(known.any(axis, keepdims=keepdims), found, np.full_like(found, np.nan))[()]
 
     return extreme
 
@@ -67,11 +68,17 @@ def vecdot(trace: Trace, x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     a, b = (np.moveaxis(trace.value(it), axis, -1) for it in (x1, x2))
     if not is_equal(a.shape[-1], b.shape[-1]):
         raise InvalidArgument(f"np.vecdot needs vectors of one length, not {a.shape[-1]} and {b.shape[-1]}")
+    if in_force("NumPy's types in rare cases"):
+        kinds = loop_types(np.vecdot, (a.dtype, b.dtype), None)
+        a, b = (trace.wrap(promoted(it.node, kind)) for it, kind in zip((a, b), kinds))
     products = a * b
     return products.sum(-1, products.dtype)
 
 
 def outer(trace: Trace, ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    is_weak = np.add.outer(np.uint8(1), 1).dtype == np.uint8  # From NumPy 2.6 on, as in a plain call.
+    if is_weak and {type(a), type(b)} & {int, float}:
+        return ufunc(a, b)
     a, b = trace.value(a), trace.value(b)
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b)
 

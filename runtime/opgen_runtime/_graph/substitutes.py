@@ -50,9 +50,9 @@ class _Numpy:
         return self.full if function is np.full else function
 
     def _reduce(self, function: Callable, /, *arguments: Any, **options: Any) -> Any:
-        """NumPy does not look for traced values in a list."""
-        if arguments and type(arguments[0]) in (list, tuple) and trace_in(arguments[0]):
-            arguments = (self._array(arguments[0]), *arguments[1:])
+        """NumPy does not look for traced values in a list, or in `initial`."""
+        if arguments and not isinstance(arguments[0], StandIn) and trace_in((arguments, options)):
+            arguments = (self._trace.value(self._array(arguments[0])), *arguments[1:])
         return self._tables.call(function, *arguments, **options)
 
     def _is_traced(self, shape: Any, fill_value: Any) -> bool:

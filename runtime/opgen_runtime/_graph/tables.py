@@ -153,10 +153,10 @@ class Table(Real):
         return self._tables.call(getattr(ufunc, method), *operands, **options)
 
     def __array_function__(self, function: Callable, types: Any, arguments: Any, options: Any) -> Any:
-        traced = next((it for it in leaves_of((arguments, options)) if isinstance(it, StandIn)), None)
+        traced: Any = next((it for it in leaves_of((arguments, options)) if isinstance(it, StandIn)), None)
         if traced is not None:
-            return traced.__array_function__(function, types, arguments, options)  # type: ignore[attr-defined]
-        # Only a container of another kind can still hold a table, and NumPy would ask that one again.
+            first = [traced.trace.value(it) if it is self else it for it in arguments[:1]]
+            return traced.__array_function__(function, types, (*first, *arguments[1:]), options)
         return self._tables.call(functools.partial(_undispatched, function), *arguments, **options)
 
     def __iter__(self) -> Any:
@@ -173,6 +173,7 @@ class Table(Real):
 
 
 def _undispatched(function: Any, /, *arguments: Any, **options: Any) -> Any:
+    """A container of an unusual kind may still hold a table, which NumPy would ask again and again."""
     is_real = trace_in((arguments, options)) is None
     return (getattr(function, "_implementation", function) if is_real else function)(*arguments, **options)
 

@@ -160,7 +160,8 @@ class Traced(StandIn):
     __deepcopy__ = __copy__
 
     def fill(self, value: Any) -> None:
-        self[...] = value
+        if not self._is_scalar:
+            self[...] = value
 
     def _field(self, name: str) -> "Traced":
         if name not in (self.dtype.names or ()):

@@ -16,7 +16,7 @@ from . import shapes
 from .checks import guarded
 from .memo import number_key, remembered
 from .nodes import Node
-from .promotion import Term, number_as, promoted
+from .promotion import Term, name_of, number_as, promoted
 from .purity import is_pure_package
 from .recorder import NoValue, StandIn, Trace, input_node
 from .substitutes import Substitutes
@@ -118,7 +118,7 @@ def inlined(function: Callable, arguments: Sequence[Any], keywords: dict[str, An
 def _call(function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     try:
         if type(function) is np.ufunc and function.nin != len(arguments):
-            raise TypeError(f"np.{function.__name__} takes {function.nin}")
+            raise TypeError(f"{name_of(function)} takes {function.nin}")
         return function(*arguments, **keywords)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:

@@ -121,7 +121,7 @@ def _choices(kernel: Kernel, geometry: Geometry, target: Target) -> Iterator[Cho
 def checked_choice(
     formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target
 ) -> Choice | None:
-    """None unless it is right for the problem. It need not be among today's candidates, which follow the rules."""
+    """None unless it is right for the problem. It need not be among the candidates, which follow the rules."""
     if traits_of(formula).kind != "nest" or formula.tallies:
         picked = (it for it in candidates(formula, geometry, target) if it.kernel.schedule == schedule)
         return next((it for it in picked if it.spread == spread), None)

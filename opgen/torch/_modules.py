@@ -1,4 +1,4 @@
-"""Models that the first release pickled name their layers here."""
+"""Some stored pickles of models name their layers in this module."""
 
 from . import LogSoftmax, PReLU, SoftMarginLoss, Softmax
 

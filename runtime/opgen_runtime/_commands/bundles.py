@@ -11,7 +11,7 @@ from .._errors import DeviceError, InvalidArgument, KernelNotFound, Unimplemente
 from .._files import replacing
 from .._ops import OPERATORS, Case
 from .._revisions import planning_as
-from .._verify import Report, bundle_checks, run_checks, select, time_case
+from .._verify import Report, bundle_checks, entry_checks, run_checks, select, time_case
 from .extract import extract
 
 
@@ -51,11 +51,12 @@ def verify_bundle(
     archive = _open(path, [json_file, junit_file])
     bundle = Bundle(archive, device_for(archive, device))
     runs_on = get_device(bundle.device)
-    checks = bundle_checks(archive, runs_on.targets)
+    kernels = bundle_checks(archive, runs_on.targets)
+    checks = kernels + entry_checks(archive, runs_on.targets)
     if only is not None:
         checks = [it for it in checks if it.name.split()[0] == only] or [it for it in checks if only in it.name]
         if not checks:
-            raise InvalidArgument(f"no kernel for {bundle.device} has {only!r} in its name")
+            raise InvalidArgument(f"no kernel for {bundle.device}, and no entry, has {only!r} in its name")
     report = Report(archive.path, runs_on, bundle.target)
     for result in run_checks(select(checks, shard, sample, seed), bundle, report, seed, f"{program} verify {{}}"):
         if not quiet or result.outcome.status != "passed":
@@ -65,7 +66,10 @@ def verify_bundle(
         report.write_json(json_file)
     if junit_file:
         report.write_junit(junit_file)
-    return report.exit_status
+    # That entries find kernels counts for nothing if none of those could be run.
+    names = {it.name for it in kernels}
+    statuses = {it.outcome.status for it in report.results if it.name in names}
+    return report.exit_status or int(statuses == {"unsupported"})
 
 
 def inspect_bundle(

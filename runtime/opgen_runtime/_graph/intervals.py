@@ -13,6 +13,8 @@ from .bounds import Precision, subnormals_are_kept
 from .nodes import Node, held_as, is_narrow_float
 from .operations import OPERATIONS
 
+_PRODUCTS = ("multiply", "square", "scale")
+
 
 class Bounded(NamedTuple):
     """`low` and `high` differ only for floats and views of their bits.
@@ -139,6 +141,8 @@ def _apply(op: str, dtype: np.dtype, args: Sequence[Bounded]) -> Bounded:
         epsilons = rule.error + (np.fmin(rule.exponent(*corners[0]), 800) if rule.exponent else 0)
         if rule.error == 1:  # A sum or a product is free of error where it is exact.
             epsilons = functools.reduce(np.logical_or, [it != np.asarray(it).astype(dtype) for it in results])
+        if op in _PRODUCTS:  # Fused with a sum, a product is not rounded and so does not overflow.
+            unsure = unsure | (np.isfinite(size) & (size > np.finfo(dtype).max))
         if op == "logaddexp":  # The larger operand and a logarithm, which may cancel.
             top, gap = np.maximum(*corners[0]), np.fmin(abs(corners[0][0] - corners[0][1]), 800)
             size = abs(top) + abs(results[0] - top) * (1 + gap / 8)

@@ -17,6 +17,7 @@ import numpy as np
 from .._arrays import DTYPES, parse_dtype
 from .._errors import InvalidArgument, OpgenError, suggestion
 from .._faults import FAULTS
+from .._fork import no_fork
 from . import reductions, shapes
 from .arguments import axis_of, integer
 from .checks import checked, is_index
@@ -109,7 +110,8 @@ class Written:
         if len(text) > MAX_CHARACTERS:
             raise InvalidArgument(f"a function's text has at most {MAX_CHARACTERS:,} characters, not {len(text):,}")
         try:
-            *steps, last = ast.parse(text.strip()).body
+            with no_fork:  # Python 3.11 raises a SystemError if two threads parse at once.
+                *steps, last = ast.parse(text.strip()).body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise _unreadable(text, "it is neither module:function nor an expression such as x0 + 5") from None
         if not isinstance(last, ast.Expr) or not all(map(_is_assignment, steps)):

@@ -6,6 +6,7 @@ from .compare import rounded
 from .fused_problem import staged
 from .periodic import period_of
 from .pieces import boxes, for_each
+from .replay import entry_checks
 from .report import Report, Result
 from .runner import Check, case_check, named, parse_shard, run_checks, select
 from .suites import SUITES, suite_checks
@@ -24,6 +25,7 @@ __all__ = [
     "bundle_checks",
     "case_check",
     "check_case",
+    "entry_checks",
     "examples",
     "floor_bytes",
     "for_each",

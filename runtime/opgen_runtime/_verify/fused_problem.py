@@ -7,9 +7,10 @@ import numpy as np
 
 from .._arrays import DTYPES, View, dense, is_float, strided_array
 from .._devices import get_device
+from .._errors import Unimplemented
 from .._extents import ceil_div, round_up
 from .._faults import FAULTS, STATUS_BYTES
-from .._graph import REDUCERS, Expected, Node, evaluate, held_as, input_node, node, shapes
+from .._graph import REDUCERS, Bounded, Expected, Node, evaluate, held_as, input_node, node, shapes
 from .._ops import Operators, expected_values, moderate_values
 from .._partition import graph_operation
 from .._problems import Binding, Lookup, Plan, Problem, Scalar
@@ -145,6 +146,12 @@ class _Trial:
         # A narrow intermediate is stored in f32.
         return leaf if leaf.dtype == dtype else node("positive", dtype, leaf)
 
+    def _within_domain(self, result: Bounded) -> Bounded:
+        """Made-up operands break what the planner knew of real ones, so only numbers that come of them are judged."""
+        writes_infinity = any(step[0] == "constant" and "inf" in step[2] for step in self._steps)
+        is_outside = np.isnan(result.value) if writes_infinity else ~np.isfinite(result.value)
+        return result._replace(unsure=result.unsure | is_outside)
+
     def _evaluate(self) -> None:
         """`stored` has each output slot's values, and `weakness` the share of them that would test nothing."""
         problem, results = self._problem, {}
@@ -155,7 +162,7 @@ class _Trial:
             results[slot] = shapes.sliced(result, shapes.whole(_own(self.views[slot]).shape))
         exponents = [self.nodes[step[2]] for step in self._steps if step[0] == "exp_nonpositive"]
         values = evaluate([*results.values(), *exponents], self.arrays, ())
-        self.stored = dict(zip(results, values))
+        self.stored = dict(zip(results, map(self._within_domain, values)))
         is_past_range = any(np.any(it.value > _LARGEST_EXPONENT) for it in values[len(results) :])
         shares = (np.mean(it.unsure | ~np.isfinite(it.value)) for it in self.stored.values())
         self.weakness = math.inf if is_past_range else max(shares)
@@ -182,7 +189,10 @@ def _best_trial(problem: Problem, random: np.random.Generator) -> _Trial:
         trials.append(_Trial(problem, random, style))
         if trials[-1].weakness < 0.3:
             break
-    return min(trials, key=lambda it: it.weakness)
+    best = min(trials, key=lambda it: it.weakness)
+    if best.weakness == math.inf:
+        raise Unimplemented("no made-up data keeps its exponents in range, so nothing could be checked")
+    return best
 
 
 def staged(problem: Problem, seed: int = 0) -> Staged:

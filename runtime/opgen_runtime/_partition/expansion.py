@@ -14,8 +14,9 @@ import numpy as np
 from .._arrays import DTYPES, is_float
 from .._extents import common_factor, count_of, largest
 from .._graph import APPROXIMATE, REDUCERS, Node, common_shape, constant, held_as, node, rebuilt, shapes
+from .._revisions import in_force
 
-BOOL, INDEX = DTYPES["bool"], shapes.INDEX
+BOOL, INDEX, UNSIGNED = DTYPES["bool"], shapes.INDEX, DTYPES["u64"]
 # A concatenation of more parts is stored before it is used.
 MAX_SELECTED = 4
 
@@ -51,6 +52,8 @@ def _counted_from_start(indices: Node, extent: int) -> Node:
 
 def _is_index(indices: Node, extent: int) -> Node:
     at = _counted_from_start(indices, extent)
+    if in_force("kernels check their data"):  # One comparison, for which a negative number is a large one.
+        return _less(node("astype", UNSIGNED, at), number(extent, UNSIGNED))
     return node("bitwise_and", BOOL, node("less_equal", BOOL, constant(0, INDEX), at), _less(at, number(extent)))
 
 

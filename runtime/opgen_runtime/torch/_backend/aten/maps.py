@@ -60,7 +60,7 @@ def _divisor(site: Site, b: Any) -> Any:
     if is_float(site.dtype):
         return b
     if not is_traced(b):
-        if b % 2 ** (8 * site.dtype.itemsize) == 0:
+        if b % 2 ** (8 * site.dtype.itemsize) == 0 and in_force("kernels check their data"):
             raise Declined("an integer divided by zero")
         return b
     b = site.exact(b)

@@ -336,9 +336,10 @@ def test_one_operator_saves_nothing_of_what_it_does_not_read(function):
     assert reports[0].bytes_unfused == reports[0].bytes_moved
 
 
-def test_the_report_lists_dropout_under_a_checkpoint():
-    ours, reports = compiled(lambda x: checkpoint(functional.dropout, x, use_reentrant=False).sin(), "evaluator")
-    ours(torch.randn(4, 6, requires_grad=True)).sum().backward()
+def test_dropout_under_a_checkpoint_repeats_its_mask_and_is_reported():
+    ours, reports = compiled(lambda x: checkpoint(functional.dropout, x, use_reentrant=False) * 3, "evaluator")
+    y = ours(x := torch.ones(4, 6, requires_grad=True))
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
     assert [it.left for it in reports] == [{("native_dropout", "random numbers"): 1}] * 2
 
 

@@ -166,9 +166,10 @@ class _Call(NamedTuple):
 
     def dispatch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What the function captured becomes further inputs."""
-        results, scalars, captured, _ = self.graph
-        inputs = [*tensors, *(_as_tensor(it, tensors[0]) for it in captured)]
-        return _dispatched(self.source, write(results, scalars, ()), self.graph, inputs, [it.shape for it in results])
+        graph = self.graph
+        inputs = [*tensors, *(_as_tensor(it, tensors[0]) for it in graph.captured)]
+        text = write(graph.results, graph.scalars, ())
+        return _dispatched(self.source, text, graph, inputs, [it.shape for it in graph.results])
 
     def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], dys: Sequence[Tensor | None]) -> list:
         if not any(seeded := _seeded(dys)):

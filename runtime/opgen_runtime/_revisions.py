@@ -28,6 +28,7 @@ CHANGES: dict[str, int] = {
     # Errors that kernels find
     "kernels check their data": 1,
     # Partitioning
+    "a vector that a matrix multiplies is stored": 1,
     # Matrix products
     # The torch.compile back end
     "numbers that do not fit stay with torch": 1,

@@ -34,6 +34,17 @@ def test_a_cut_through_a_long_sum_stores_only_the_sum_so_far():
     assert [it.bytes_written for it in explained.kernels] == [96 * 96 * 4] * 2
 
 
+def test_each_layer_of_a_decoder_is_the_same_few_kernels():
+    def layer(x, up, down):
+        hidden = np.tanh((up * (x / np.sqrt((x * x).mean()))).sum(-1) + 1) * (up * x).sum(-1)
+        return x + (down * hidden).sum(-1)
+
+    decoder, arguments = repeated(layer, 20), (normal(128), normal(256, 128) / 30, normal(128, 256) / 300)
+    kernels = opgen.fuse(decoder).explain(*arguments).kernels
+    assert len(kernels) == 3 * 20 and len({it.bytes_read for it in kernels}) == 3
+    np.testing.assert_allclose(opgen.fuse(decoder)(*arguments), decoder(*arguments), atol=1e-4)
+
+
 def test_a_loop_over_a_long_axis_is_refused():
     with pytest.raises(opgen.Unimplemented, match="20,000"):
         opgen.fuse(lambda x: np.stack(list(x)))(normal(10**6))

@@ -14,7 +14,7 @@ import opgen
 import opgen_runtime
 from chains import through_iree
 from opgen_runtime._arrays import DTYPES, dense, frozen
-from opgen_runtime._devices import get_device
+from opgen_runtime._devices import get_device, launches
 from opgen_runtime._launch import make_plan
 from opgen_runtime._program.library_call import launcher_for
 from opgen_runtime._tensors import Tensor, library_named, view_of_array
@@ -220,15 +220,13 @@ def test_running_out_of_memory_is_torchs_error():
 
 
 def test_a_failed_launch_gives_the_drivers_reason(monkeypatch):
-    from opgen_runtime._devices import stream_launcher
-
-    def too_large(vendor, module, load=stream_launcher._loaded):
-        exports, functions = load(vendor, module)
-        return [it._replace(block=(4096, 1, 1)) for it in exports], functions
+    def too_large(module, read=launches.read_exports):
+        return [it._replace(block=(4096, 1, 1)) for it in read(module)]
 
     x = randn(8, 128)
     with monkeypatch.context() as patch, torch.cuda.stream(stream := torch.cuda.Stream()):
-        patch.setattr(stream_launcher, "_loaded", too_large)
+        patch.setattr(launches, "read_exports", too_large)
+        patch.setattr(launches, "load_kernels", launches.load_kernels.__wrapped__)
         with pytest.raises(opgen.DeviceError, match="CUDA_ERROR_INVALID_VALUE"):
             type(opgen._operators)(opgen._operators._source).softmax(x)
         assert torch.cuda.current_stream() == stream

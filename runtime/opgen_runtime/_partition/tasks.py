@@ -15,8 +15,10 @@ import numpy as np
 from .._arrays import Shape, View
 from .._extents import example
 from .._graph import APPROXIMATE, OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt, shapes
+from .._revisions import in_force
 from .expansion import INDEX, number
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
+from .vectors import multiplied_vectors
 
 # Bounds the compile time, in the units of `Operation.cost`.
 MAX_COST = 500
@@ -128,6 +130,8 @@ class Tasks:
 
     def store_costly_terms(self, values: Sequence[Node]) -> None:
         """What is reduced and also used again would be computed in each sweep, so a long chain is stored."""
+        if in_force("a vector that a matrix multiplies is stored"):
+            self._cuts |= multiplied_vectors(values, lambda it: self._is_loaded(it, None))
         order = list(postorder(values))
         users = collections.Counter(arg for it in order for arg in set(it.args))
         reduced = {it.args[0] for it in order if it.op in REDUCERS}

@@ -19,7 +19,8 @@ from opgen_runtime import (
     discard,
 )
 
-from ._build import build, record
+from ._build import build, record, save
+from ._export import Dim, export
 from ._jit import operators as _operators
 
 asarray = _operators.asarray
@@ -59,6 +60,7 @@ __all__ = [
     "CompileError",
     "Descriptor",
     "DeviceError",
+    "Dim",
     "InvalidArgument",
     "KernelNotFound",
     "OpgenError",
@@ -75,6 +77,7 @@ __all__ = [
     "cumsum",
     "discard",
     "empty",
+    "export",
     "fuse",
     "layer_norm",
     "layer_norm_backward",
@@ -89,6 +92,7 @@ __all__ = [
     "reorder",
     "rms_norm",
     "rms_norm_backward",
+    "save",
     "soft_margin_loss",
     "soft_margin_loss_backward",
     "softmax",

@@ -1,6 +1,6 @@
 """Building bundles: recipe -> sample calls -> kernels for each target -> modules -> zip."""
 
-from .building import build, build_recipe, check_output, select
+from .building import build, build_recipe, check_output, save, select
 from .processes import worker_processes
 from .recipe import BuildItem, Recipe, blaming, read_recipe, read_targets
 from .recording import record
@@ -15,6 +15,7 @@ __all__ = [
     "read_recipe",
     "read_targets",
     "record",
+    "save",
     "select",
     "worker_processes",
 ]

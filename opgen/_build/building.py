@@ -1,4 +1,4 @@
-"""`opgen.build`."""
+"""`opgen.build` and `opgen.save`."""
 
 import contextlib
 import os
@@ -8,19 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from opgen_runtime._bundle import formula_text
-from opgen_runtime._devices import Target
 from opgen_runtime._errors import BundleError, InvalidArgument
 from opgen_runtime._files import is_stream, replacing
 from opgen_runtime._revisions import planning_as
-from opgen_runtime._schedule import Kernel
 
+from .._export import Exported
 from .._jit import cached_module, in_parallel, kernel_source, operators, read_entries
 from .._progress import shown
-from .recipe import Recipe, blaming, read_recipe
+from .programs import alternatives_of
+from .recipe import Recipe, blaming, read_recipe, read_targets
 from .selection import Selection
-from .writer import bundle_bytes
+from .writer import Job, bundle_pieces
 
-Job = tuple[Kernel, Target]
+# For `save`: x86-64 and Arm, NVIDIA's and AMD's own drivers, and Vulkan on those, on Intel's GPUs and in software.
+EVERY_VENDOR = (
+    *("cpu:x86-64-v3", "cpu:x86-64-v4", "cpu:aarch64", "cuda:sm_80", "cuda:sm_90"),
+    *("rocm:gfx90a", "rocm:gfx942", "rocm:gfx1100", "vulkan:nvidia", "vulkan:subgroup32", "vulkan:llvmpipe"),
+)
 
 
 def select(recipe: Recipe, progress: bool = False) -> Selection:
@@ -64,19 +68,29 @@ def check_output(output: str | os.PathLike, recipe: object = None) -> Path:
     return path
 
 
-def build_recipe(recipe: Recipe, output: Any, executor: Executor | None = None, progress: bool = False) -> Path:
+def build_recipe(
+    recipe: Recipe,
+    output: Any,
+    executor: Executor | None = None,
+    progress: bool = False,
+    programs: Mapping[str, Exported] = {},
+) -> Path:
     path = check_output(output)
     selection = select(recipe, progress)
     kernels = selection.kernels()
-    jobs = [(kernel, target) for target, chosen in kernels.items() for kernel in chosen]
+    jobs: list[Any] = [(kernel, target) for target, chosen in kernels.items() for kernel in chosen]
+    for name, program in programs.items():
+        with blaming(f"the program {name}"):
+            jobs += [it.module for target in recipe.targets for it in alternatives_of(program.program_on(target))]
+    jobs = [*dict.fromkeys(jobs)]
     done = in_parallel(compile_job, jobs) if executor is None else _on_executor(executor, jobs)
     with contextlib.closing(done):  # type: ignore[type-var]
         modules = dict(shown(done, len(jobs), "compiling", progress))
     with planning_as(recipe.revision):
-        data = bundle_bytes(kernels, modules, selection.benchmarks)
+        pieces = bundle_pieces(kernels, modules, selection.benchmarks, programs)
     try:
         with replacing(path) as file:
-            file.write(data)
+            file.writelines(pieces)
             file.flush()
             if not is_stream(path):
                 os.fsync(file.fileno())
@@ -99,3 +113,26 @@ def build(
     An earlier file at `output` is replaced only by a complete bundle.
     """
     return build_recipe(read_recipe(recipe, targets), check_output(output, recipe), executor, progress)
+
+
+def save(
+    programs: Mapping[str, Exported],
+    output: str | os.PathLike,
+    targets: Sequence[str] | None = None,
+    *,
+    executor: Executor | None = None,
+    progress: bool = False,
+) -> Path:
+    """Compile what `export` gave into the bundle `output`, each under its name, and return the bundle's path.
+
+    By default it is for every vendor's devices. The other arguments are those of `build`.
+    """
+    if not isinstance(programs, Mapping) or not programs:
+        raise InvalidArgument('save takes a dict of programs by name, as in {"norm": opgen.export(norm, (x, w))}')
+    for name, program in programs.items():
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise InvalidArgument(f"a program's name must be printable text, not {name!r}")
+        if not isinstance(program, Exported):
+            raise InvalidArgument(f"the program {name} must come from opgen.export, but is a {type(program).__name__}")
+    recipe = Recipe(read_targets(EVERY_VENDOR if targets is None else targets), [])
+    return build_recipe(recipe, output, executor, progress, programs)

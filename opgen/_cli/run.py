@@ -62,5 +62,5 @@ def run(
       opgen run softmax x.npy --dtype u8 --set src_scale=255 -o q.npy
     """
     keywords = {"axis": axis, "keepdims": keepdims or None, "dtype": dtype, "reduction": reduction}
-    chosen = load(bundle, device) if bundle else operators
+    chosen = load(bundle, device)._operators if bundle else operators
     run_on_files(chosen, op, inputs, output, settings, device, function=function, **keywords)

@@ -1,7 +1,8 @@
 """Loads and runs opgen bundles. Needs no compiler. Only the names in `__all__` are public."""
 
+from typing import Any
+
 from ._arrays import Descriptor
-from ._bundle import Bundle, load
 from ._errors import (
     BadIndex,
     BadValue,
@@ -13,7 +14,7 @@ from ._errors import (
     OpgenError,
     Unimplemented,
 )
-from ._graph import counting, discard
+from ._loading import Bundle, load
 from ._tensors import Tensor
 from ._version import __version__
 
@@ -35,3 +36,12 @@ __all__ = [
     "discard",
     "load",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These belong to the tracer, which a program does without."""
+    if name not in ("counting", "discard"):
+        raise AttributeError(f"module 'opgen_runtime' has no attribute {name!r}")
+    from . import _graph
+
+    return getattr(_graph, name)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ._bundle import load
 from ._commands import (
     bench_bundle,
     inspect_bundle,
@@ -18,6 +17,7 @@ from ._commands import (
     show_devices,
     verify_bundle,
 )
+from ._loading import load
 from ._version import __version__
 
 PROGRAM = "python -m opgen_runtime"
@@ -30,7 +30,7 @@ def _seed(text: str) -> int:
 
 
 def _run(bundle: Path, device: str | None, **arguments: Any) -> None:
-    run_on_files(load(bundle, device), device=device, **arguments)
+    run_on_files(load(bundle, device)._operators, device=device, **arguments)
 
 
 def _add_run_arguments(run: argparse.ArgumentParser) -> None:

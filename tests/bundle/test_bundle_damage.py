@@ -18,7 +18,7 @@ import opgen_runtime
 from opgen._build.writer import zipped
 from opgen._jit import cache as _cache
 from opgen.compile import Source
-from opgen_runtime._bundle import records
+from opgen_runtime._archive import MAX_JSON_BYTES
 from opgen_runtime._devices.hal import Queue
 
 X = np.random.default_rng(0).standard_normal((4, 8), np.float32)
@@ -56,7 +56,7 @@ def with_manifest(path, **changes):
     contents = members(path)
     manifest = json.dumps(json.loads(contents["manifest.json"]) | changes).encode()
     digest = hashlib.sha256(manifest).hexdigest().encode()
-    path.write_bytes(zipped(contents | {"manifest.json": manifest, "manifest.sha256": digest}))
+    path.write_bytes(*zipped(contents | {"manifest.json": manifest, "manifest.sha256": digest}))
 
 
 def test_500_truncations_and_bit_flips_of_a_bundle(bundle):
@@ -107,7 +107,7 @@ def test_any_changed_member_is_refused_before_code_is_loaded(bundle, monkeypatch
         ({"formulas": [{"family": 1}]}, "damaged"),
         ({"targets": 7}, "damaged"),
         ({"revision": "1"}, "damaged"),
-        ({"padding": " " * records.MAX_JSON_BYTES}, "the limit is 33,554,432"),
+        ({"padding": " " * MAX_JSON_BYTES}, "the limit is 33,554,432"),
     ],
     ids=["format", "iree", "formulas", "targets", "revision", "size"],
 )

@@ -45,7 +45,7 @@ def built(recipe, device="cpu"):
 
 def chosen(ops, **entry):
     problem = Case.from_entry(entry).planned()[0].problems[0]
-    return Scheduled(problem, ops._source, get_device("cpu").targets).choice.kernel
+    return Scheduled(problem, ops._operators._source, get_device("cpu").targets).choice.kernel
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_build_killed_while_it_writes_leaves_the_earlier_bundle(tmp_path):
 
 
 def test_verify_runs_every_kernel_and_names_the_device(device, command, tmp_path):
-    kernels = Archive(built(OPEN, device)._archive.path).kernels(get_device(device).targets[0])
+    kernels = Archive(built(OPEN, device)._operators._archive.path).kernels(get_device(device).targets[0])
     assert command(f"verify ops.opgen --device {device} --json r.json --junit r.xml")[0] == 0
     report = json.loads((tmp_path / "r.json").read_text())
     assert report["counts"]["passed"] == len(report["results"]) == len(kernels)
@@ -202,7 +202,7 @@ def test_verify_catches_a_wrong_kernel_that_calls_would_seldom_get(command, monk
 
 
 def test_a_large_fixed_shape_is_verified_on_a_smaller_one():
-    archive = built({"kernel": [{"op": "softmax", "shape": "100000x4099"}]})._archive
+    archive = built({"kernel": [{"op": "softmax", "shape": "100000x4099"}]})._operators._archive
     (witness,) = map(Case.from_entry, archive.cases["witnesses"])
     assert witness.first.size <= 2**22
 
@@ -254,7 +254,7 @@ def test_inspect_and_bench(command, tmp_path):
 )
 def test_bad_input_is_a_message_and_status_2(command, tmp_path, line):
     before = opgen.build(FIXED, "ops.opgen").read_bytes()
-    (tmp_path / "empty.opgen").write_bytes(zipped({}))
+    (tmp_path / "empty.opgen").write_bytes(*zipped({}))
     status, _, errors = command(line)
     assert (status, errors.startswith("error: ")) == (2, True)
     assert ((tmp_path / "ops.opgen").read_bytes(), (tmp_path / "ops.toml").read_text()) == (before, FIXED_TEXT)

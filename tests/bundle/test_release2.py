@@ -103,7 +103,7 @@ def test_a_recipe_builds_to_the_formulas_of_its_bundle(name):
 
 @pytest.mark.parametrize("name", ["fixed", "dynamic", "model"])
 def test_a_bundle_verifies(name, command):
-    status, output, _ = command(f"verify {stored(name)._archive.path} --device cpu")
+    status, output, _ = command(f"verify {stored(name)._operators._archive.path} --device cpu")
     assert status == 0 and " 0 failed" in output
 
 

@@ -56,7 +56,7 @@ def test_bundles_get_the_winner(tuning_file, tmp_path, monkeypatch, shape):
     (tuned,) = tune(CASE, "cpu", Compiler())
     monkeypatch.setattr(opgen._operators, "_source", Compiler())
     path = opgen.build({"variants": 0, "kernel": [{"op": "prelu", "shape": shape}]}, tmp_path / "ops.opgen")
-    assert Scheduled(PROBLEM, opgen_runtime.load(path)._source, [CPU]).choice == tuned.choice
+    assert Scheduled(PROBLEM, opgen_runtime.load(path)._operators._source, [CPU]).choice == tuned.choice
 
 
 def test_a_faster_schedule_that_fails_verification_is_rejected(tuning_file, monkeypatch):

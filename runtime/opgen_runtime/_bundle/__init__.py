@@ -5,46 +5,31 @@ from .calls import entry_of_call
 from .describe import entry_text, formula_text, schedule_text, toml_value
 from .fitting import likeness, why_unusable
 from .inspection import contents, listing, numbered_kernels, summary
-from .operators import Bundle, device_for, load
+from .operators import BundledOperators
 from .records import (
     CASES,
-    FORMAT,
-    MANIFEST,
-    MANIFEST_CHECKSUM,
-    MAX_BUNDLE_BYTES,
-    MAX_JSON_BYTES,
     MAX_KERNELS,
     Entry,
     Stored,
-    checksum,
     formula_key,
     kernels_member,
-    module_member,
     problem_key,
     read_problem,
-    seal,
     write_formula,
     write_kernel,
     write_problem,
 )
-from .source import BundleSource, usable_targets
+from .source import BundleSource
 
 __all__ = [
     "CASES",
-    "FORMAT",
-    "MANIFEST",
-    "MANIFEST_CHECKSUM",
-    "MAX_BUNDLE_BYTES",
-    "MAX_JSON_BYTES",
     "MAX_KERNELS",
     "Archive",
-    "Bundle",
     "BundleSource",
+    "BundledOperators",
     "Entry",
     "Stored",
-    "checksum",
     "contents",
-    "device_for",
     "entry_of_call",
     "entry_text",
     "formula_key",
@@ -52,16 +37,12 @@ __all__ = [
     "kernels_member",
     "likeness",
     "listing",
-    "load",
-    "module_member",
     "numbered_kernels",
     "problem_key",
     "read_problem",
     "schedule_text",
-    "seal",
     "summary",
     "toml_value",
-    "usable_targets",
     "why_unusable",
     "write_formula",
     "write_kernel",

@@ -4,10 +4,11 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+from .._archive import module_member
 from .._devices import Target
 from .archive import Archive
 from .describe import formula_text, schedule_text
-from .records import Stored, module_member
+from .records import Stored
 
 
 def numbered_kernels(archive: Archive, target: Target) -> list[tuple[str, Stored]]:

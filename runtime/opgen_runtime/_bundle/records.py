@@ -1,22 +1,15 @@
 """What a bundle says about its kernels, as records and as JSON."""
 
-import hashlib
 import json
 from typing import Any, NamedTuple
 
+from .._archive import checksum, target_stem
 from .._arrays import DTYPES, View
 from .._problems import POSITION, Binding, Formula, Problem, Slot, options_record
 from .._program import STATUS
 from .._schedule import Access, Kernel, Schedule, Spread
 
-FORMAT = 3
 MAX_KERNELS = 50_000
-MAX_JSON_BYTES = 32 << 20
-MAX_MODULE_BYTES = 64 << 20
-MAX_BUNDLE_BYTES = 1 << 30
-
-MANIFEST = "manifest.json"
-MANIFEST_CHECKSUM = "manifest.sha256"
 CASES = "cases.json"
 
 Entry = dict[str, Any]
@@ -35,20 +28,7 @@ class Stored(NamedTuple):
 
 
 def kernels_member(target: object) -> str:
-    return f"kernels/{str(target).replace(':', '-')}.json"
-
-
-def module_member(digest: str) -> str:
-    return f"modules/{digest}.vmfb"
-
-
-def checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def seal(crc: int) -> bytes:
-    """The zip's comment, from the CRC-32 of all that comes before the comment."""
-    return b"opgen crc32 %08x" % crc
+    return f"kernels/{target_stem(target)}.json"
 
 
 def formula_key(formula: Formula) -> str:

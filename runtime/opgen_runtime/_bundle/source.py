@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from .._devices import Target, missing_cpu_features
-from .._errors import DeviceError, KernelNotFound
+from .._archive import usable_targets
+from .._devices import Target
+from .._errors import KernelNotFound
 from .._launch import Choice, KernelSource
 from .._problems import Formula, Problem
 from .._revisions import NEWEST
@@ -14,21 +15,6 @@ from .fitting import likeness, why_unusable
 from .records import Stored, formula_key, problem_key
 
 NEAREST_SHOWN = 3
-
-
-def usable_targets(archive: Archive, targets: Sequence[Target]) -> list[Target]:
-    """Those of a device's targets that the bundle has, best first."""
-    if usable := [target for target in targets if target._replace(clusters_fit=True) in archive.targets]:
-        return usable
-    lacks = "".join(
-        f"; {target} needs {', '.join(missing_cpu_features(target))}, which this processor lacks"
-        for target in archive.targets
-        if not target.is_gpu and not targets[0].is_gpu
-    )
-    raise DeviceError(
-        f"{archive.path} was built for {', '.join(map(str, archive.targets))}, and this device runs none of them"
-        f"{lacks}. Build it with --target {targets[0]}"
-    )
 
 
 def _difference(have: Formula, want: Formula) -> str:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._bundle import Archive, Bundle, contents, device_for, listing
+from .._archive import device_for
+from .._bundle import Archive, contents, listing
 from .._devices import get_device
 from .._errors import DeviceError, InvalidArgument, KernelNotFound, Unimplemented
 from .._files import replacing
+from .._loading import Bundle
 from .._ops import OPERATORS, Case
 from .._revisions import planning_as
 from .._verify import Report, bundle_checks, entry_checks, run_checks, select, time_case
@@ -58,7 +60,9 @@ def verify_bundle(
         if not checks:
             raise InvalidArgument(f"no kernel for {bundle.device}, and no entry, has {only!r} in its name")
     report = Report(archive.path, runs_on, bundle.target)
-    for result in run_checks(select(checks, shard, sample, seed), bundle, report, seed, f"{program} verify {{}}"):
+    for result in run_checks(
+        select(checks, shard, sample, seed), bundle._operators, report, seed, f"{program} verify {{}}"
+    ):
         if not quiet or result.outcome.status != "passed":
             print(result.line(), flush=True)
     print(report.summary())
@@ -94,8 +98,8 @@ def bench_bundle(
     rows, failed = [], False
     for case in cases:
         try:
-            with planning_as(bundle._revision):
-                timing = time_case(bundle, case, bundle.device)
+            with planning_as(archive.revision):
+                timing = time_case(bundle._operators, case, bundle.device)
         except (DeviceError, KernelNotFound, MemoryError, Unimplemented) as error:
             failed = True
             print(f"not timed: {case.flags()}\n    {error}")

@@ -21,8 +21,9 @@ from .arithmetic import (
     settled,
     smallest,
     stored,
+    with_numbers,
 )
-from .branches import branchless, every_branch, preferably, selected
+from .branches import all_of, branchless, every_branch, every_one, preferably, selected
 from .covering import Undecided, holds_at, uncovered
 from .expressions import OPERATIONS, REAL_FUNCTIONS, Expression, Number, evaluator
 from .facts import Facts, Guard
@@ -48,6 +49,7 @@ __all__ = [
     "Symbolic",
     "Trial",
     "Undecided",
+    "all_of",
     "are_equal",
     "atom",
     "branchless",
@@ -57,6 +59,7 @@ __all__ = [
     "current",
     "evaluator",
     "every_branch",
+    "every_one",
     "example",
     "expression",
     "folded",
@@ -83,4 +86,5 @@ __all__ = [
     "stored",
     "uncovered",
     "whole_operation",
+    "with_numbers",
 ]

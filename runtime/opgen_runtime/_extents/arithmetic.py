@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .expressions import Number
@@ -111,3 +111,10 @@ def folded(polynomial: Polynomial) -> Any:
         for monomial, coefficient in polynomial.terms.items()
     )
     return sum(terms, whole(Polynomial()))
+
+
+def with_numbers(record: Any, replace: Callable[[Any], Any]) -> Any:
+    """A record of nested tuples, with `replace(it)` for each open number."""
+    if isinstance(record, tuple):
+        return getattr(record, "_make", tuple)([with_numbers(it, replace) for it in record])
+    return replace(record) if isinstance(record, Symbolic) else record

@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from .arithmetic import example, is_symbolic, stored
-from .facts import Condition, Facts
+from .expressions import Number
+from .facts import Condition, Facts, Guard
 from .numbers import Extent, running_trial, whole_operation
-from .polynomials import Polynomial
+from .polynomials import Polynomial, expression
 from .trials import Trial, current
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def selected(condition: Condition, if_true: Any, if_false: Any) -> Any:
-    """Of two whole numbers, or of two tuples of them."""
+    """Of two whole numbers, or of two tuples of them. None stands for a way that does not matter."""
+    if if_true is None or if_false is None:
+        return if_false if if_true is None else if_true
     if isinstance(if_true, tuple):
         members = map(functools.partial(selected, condition), if_true, if_false)
         return getattr(if_true, "_make", tuple)(members)
@@ -58,3 +61,17 @@ def preferably(function: Callable[..., bool], *arguments: Any) -> bool:
     if is_symbolic(answer := branchless(function)(*arguments)):
         running_trial().preferences.append(stored(answer if example(answer) else 1 - answer))
     return bool(example(answer))
+
+
+def every_one(flags: Sequence[Number]) -> Number:
+    """As a program holds it: 1 where none of them is 0."""
+    return (
+        functools.reduce(lambda rest, it: expression("select", it, rest, 0), [*dict.fromkeys(flags)][::-1])
+        if flags
+        else 1
+    )
+
+
+def all_of(guards: Sequence[Guard]) -> Number:
+    flags = ((it.condition.flag.expression, it.outcome) for it in guards)
+    return every_one([flag if outcome else expression("equal", flag, 0) for flag, outcome in flags])

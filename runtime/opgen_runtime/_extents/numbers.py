@@ -9,7 +9,7 @@ import numpy as np
 from .._errors import Unimplemented
 from .facts import Condition, Guard, at_least_zero
 from .polynomials import Atom, Polynomial, atom
-from .trials import Restart, Trial, current, users_frame
+from .trials import Restart, Trial, current, is_user_asking
 
 # An extent that must be a plain number gets a plan for each of its values, if it has no more than these.
 MAX_PINNED_VALUES = 16
@@ -113,7 +113,7 @@ def _multiply(a: Any, b: Any) -> Any:
 
 def _check_divisor(divisor: Any) -> None:
     if (type(divisor) is not Extent and type(divisor) is not Real and not divisor) or (
-        users_frame() and is_zero(divisor)
+        is_user_asking() and is_zero(divisor)
     ):
         raise ZeroDivisionError("division by zero")
 
@@ -157,7 +157,7 @@ def _power(a: Any, b: Any) -> Any:
 
 
 def _shift_left(a: Any, b: Any) -> Any:
-    if type(b) is not int and users_frame() and not 0 <= b < 126:
+    if type(b) is not int and is_user_asking() and not 0 <= b < 126:
         return pinned(a) << pinned(b)
     return a * (1 << b if type(b) is int else whole_operation("two_to_the", b))
 
@@ -165,7 +165,7 @@ def _shift_left(a: Any, b: Any) -> Any:
 def _is_equal(a: Any, b: Any) -> bool:
     """A generic trial leaves coincidences to the user's own code, for which they may decide a result."""
     trial = current()
-    if trial is not None and (not trial.is_generic or users_frame()):
+    if trial is not None and (not trial.is_generic or is_user_asking()):
         return is_zero(a - b)
     return type(a) is type(b) and a.form.expression is b.form.expression
 
@@ -210,20 +210,18 @@ class Symbolic:
     """`form` is a polynomial, or the atom of a real number."""
 
     __slots__ = ("form",)
-
-    # Set by the tracer, which knows what NumPy makes of a number.
-    on_ufunc: Callable[..., Any]
+    shape, ndim = (), 0
 
     def __init__(self, form: Any) -> None:
         self.form = form
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        return Symbolic.on_ufunc(ufunc, method, operands, options)
+        return running_trial().on_ufunc(ufunc, method, operands, options)
 
     def __hash__(self) -> int:
         """A user's dict or set would miss an entry that equals it."""
         trial = current()
-        return hash(pinned(self) if trial and trial.is_generic and users_frame() else self.form.expression)
+        return hash(pinned(self) if trial and trial.is_generic and is_user_asking() else self.form.expression)
 
     def __bool__(self) -> bool:
         return not _is_equal(self, 0)

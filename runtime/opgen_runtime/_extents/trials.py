@@ -2,16 +2,20 @@
 
 import contextlib
 import contextvars
+import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+from .._errors import Unimplemented
 from .expressions import evaluator
 from .facts import Condition, Facts, Guard
 from .polynomials import Polynomial, atom
 
 Point = Mapping[str, int]
+
+_MAX_GUARDS = 200
 
 _current: contextvars.ContextVar["Trial | None"] = contextvars.ContextVar("trial", default=None)
 current = _current.get
@@ -21,19 +25,28 @@ class Restart(BaseException):
     """An equality has come to light, and the code must run again so that equal numbers have one form throughout."""
 
 
-def users_frame() -> FrameType | None:
-    """Of the code that is asking, unless that is opgen's own. Python's library and NumPy ask for their callers."""
+def _askers() -> Iterator[tuple[FrameType, bool]]:
+    """The callers, innermost first, each with whether it is the user's. Python's library and NumPy ask for others."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
     while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in ("opgen", "opgen_runtime"):
-            return None
-        if package == "__main__" or (package != "numpy" and package not in sys.stdlib_module_names):
-            return frame
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        is_library = package == "numpy" or (package in sys.stdlib_module_names and package != "__main__")
+        if not is_library and not module.startswith(str(__package__)):
+            yield frame, package not in ("opgen", "opgen_runtime")
         frame = frame.f_back
-    return None
+
+
+def is_user_asking() -> bool:
+    return next((is_users for _, is_users in _askers()), False)
+
+
+def _users_line() -> str | None:
+    """Within the function that is being exported."""
+    inside = itertools.takewhile(
+        lambda it: not str(it[0].f_globals.get("__name__")).startswith("opgen._export"), _askers()
+    )
+    return next((f"{frame.f_code.co_filename}, line {frame.f_lineno}" for frame, is_users in inside if is_users), None)
 
 
 class Trial:
@@ -52,6 +65,8 @@ class Trial:
         self.preferences: list[Any] = []
         self.restated: dict[str, Polynomial] = {}
         self.value = evaluator(point or {})
+        self.line: str | None = None  # The user's, at the latest guard.
+        self.on_ufunc: Callable[..., Any]  # Set by the tracer, which knows what NumPy makes of a number.
         self._script = iter(script)
 
     @contextlib.contextmanager
@@ -69,6 +84,9 @@ class Trial:
         outcome = next(self._script, True) if self.point is None else bool(self.value(condition.flag.expression))
         self._record(Guard(condition, outcome))
         if self.is_generic:
+            self.line = _users_line() or self.line
+            if len(self.guards) > _MAX_GUARDS:
+                raise Unimplemented(f"the function makes more than {_MAX_GUARDS} decisions by its open extents")
             self._notice_equality(condition.subject)
         return outcome == guard.outcome
 

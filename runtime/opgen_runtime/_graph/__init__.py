@@ -26,13 +26,15 @@ from .nodes import (
     rebuilt,
 )
 from .operations import APPROXIMATE, OPERATIONS
-from .purity import is_constant
+from .purity import is_constant, is_pure_package
 from .recorder import Trace, check_plain, input_node, unrounded
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
 from .text import Written
 from .tracer import Traced
 from .tracing import (
+    LOCATION,
     MAX_ARRAYS,
+    MAX_COUNT,
     MAX_INPUTS,
     Counting,
     Graph,
@@ -55,7 +57,9 @@ from .writing import write
 __all__ = [
     "APPROXIMATE",
     "LEAVES",
+    "LOCATION",
     "MAX_ARRAYS",
+    "MAX_COUNT",
     "MAX_INPUTS",
     "OPERATIONS",
     "REDUCERS",
@@ -100,6 +104,7 @@ __all__ = [
     "is_constant",
     "is_index",
     "is_number",
+    "is_pure_package",
     "is_traced",
     "keeping_subnormals",
     "leaves_of",

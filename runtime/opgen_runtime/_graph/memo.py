@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._extents import current
 from .._revisions import current_revision
 from .guards import Guard, Unguardable, parts_of
 from .purity import is_constant
@@ -37,6 +38,8 @@ def _keep(key: tuple, guard: Guard | None, trace: Any) -> None:
 def remembered(function: Callable, signature: tuple, reached: Iterable[Any], trace: Callable[[bool], Kept]) -> Kept:
     """`trace(is_kept)`, or what it gave before. `reached` has the arguments that `signature` knows only by identity."""
     signature = (current_revision(), signature)
+    if current():  # A kept trace would not record its guards again.
+        return trace(False)
     own = (id(function), signature)
     is_plain = type(function) is FunctionType
     # A lambda written in a loop is a new function each time, with the same code.

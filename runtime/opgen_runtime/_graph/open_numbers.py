@@ -11,13 +11,12 @@ from .._errors import InvalidArgument
 from .._extents import (
     OPERATORS,
     REAL_FUNCTIONS,
-    Symbolic,
-    example,
     is_real,
     is_symbolic,
     largest,
     pinned,
     real_operation,
+    running_trial,
     smallest,
 )
 
@@ -48,7 +47,7 @@ class OpenScalar(NDArrayOperatorsMixin):
         return self.dtype.type
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        return Symbolic.on_ufunc(ufunc, method, operands, options)
+        return running_trial().on_ufunc(ufunc, method, operands, options)
 
     def astype(self, dtype: Any) -> Any:
         return open_scalar(self.value, np.dtype(dtype))
@@ -83,9 +82,16 @@ def untyped(value: Any) -> Any:
     return value.value if type(value) is OpenScalar else value
 
 
+def type_of_open(value: Any) -> Any:
+    """Python's own, unless it has one of NumPy's."""
+    return value.dtype if type(value) is OpenScalar else value.__class__
+
+
 def open_number_as(value: Any, dtype: np.dtype) -> Any:
     """As a Python number that the type holds exactly."""
     value = untyped(value)
+    if not is_symbolic(value):
+        return dtype.type(value).item()
     if dtype.kind == "b":
         return pinned(value) != 0
     if not is_float(dtype):
@@ -99,7 +105,7 @@ def open_number_as(value: Any, dtype: np.dtype) -> Any:
 
 
 def open_scalar(value: Any, dtype: np.dtype) -> Any:
-    value = open_number_as(value, dtype) if is_open(value) else value
+    value = open_number_as(value, dtype)
     return OpenScalar(value, dtype) if is_symbolic(value) else dtype.type(value)
 
 
@@ -107,9 +113,9 @@ def scalar_ufunc(ufunc: np.ufunc, operands: tuple) -> Any:
     """On numbers alone. NumPy itself is asked for the types."""
     if ufunc not in _ON_NUMBERS:
         return ufunc(*(pinned(untyped(it)) for it in operands))
-    types = (it.dtype if hasattr(it, "dtype") else type(example(it)) for it in operands)
+    types = (it.dtype if hasattr(it, "dtype") else it.__class__ for it in operands)
     *loop, result = ufunc.resolve_dtypes((*(np.dtype(it) if it is bool else it for it in types), None))
-    values = [open_number_as(it, kind) if is_open(it) else kind.type(it).item() for it, kind in zip(operands, loop)]
+    values = [open_number_as(it, kind) for it, kind in zip(operands, loop)]
     if result.kind == "b" and ufunc in OPERATORS:  # A comparison by opgen's own code would miss a coincidence.
         a, b = values
         return ufunc(int(a > b), int(a < b))

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import DTYPES, dtype_name, is_float, parse_dtype
 from .._errors import InvalidArgument, Unimplemented
+from .._extents import Extent, is_symbolic
 from .._revisions import revision_cache
 from .nodes import (
     MAX_FUSED_OPERATIONS,
@@ -19,6 +20,7 @@ from .nodes import (
     node,
     too_long,
 )
+from .open_numbers import is_open, open_number_as
 from .operations import COMMUTATIVE, COMPARISONS, LOGICAL, OPERATIONS, SYNONYMS
 from .shapes import broadcast
 
@@ -35,6 +37,8 @@ def is_record(term: Term) -> bool:
 
 
 def type_of(term: Term) -> Any:
+    if is_symbolic(term):
+        return term.__class__
     return BOOL if type(term) is bool else type(term) if type(term) in (int, float) else term.dtype
 
 
@@ -44,6 +48,8 @@ def _type_names(types: tuple) -> str:
 
 def number_as(value: Any, dtype: np.dtype) -> Any:
     """The NumPy scalar that a number becomes beside an array of that type."""
+    if is_open(value):
+        return open_number_as(value, dtype)
     try:
         with np.errstate(all="ignore"):
             if isinstance(value, np.generic):
@@ -82,6 +88,8 @@ def term_as(term: Term, dtype: np.dtype, first: int | None, added: list) -> Node
     """A number joins `added`, the run-time scalars that follow the `first` ones. Without those it is a constant."""
     if type(term) is Node:
         return promoted(term, dtype)
+    if first is None and is_open(term):
+        return node("number", dtype, detail=number_as(term, dtype))
     if first is None:
         return constant(number_as(term, dtype), dtype)
     added.append(number_as(term, dtype))
@@ -109,15 +117,14 @@ def is_fixed(op: str, value: Any) -> bool:
 
 
 def _fixed(op: str, number: Any, dtype: np.dtype) -> Node | None:
-    if not is_fixed(op, value := number_as(number, dtype)):
-        return None
+    value = number_as(number, dtype)
     if op == "power" and not is_float(dtype) and value < 0:
         raise InvalidArgument("integers have no negative powers; convert the base first, with astype")
-    return constant(value, dtype)
+    return constant(value, dtype) if not is_open(value) and is_fixed(op, value) else None
 
 
 def _beyond(term: Term, dtype: np.dtype) -> bool:
-    return type(term) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= term <= np.iinfo(dtype).max
+    return type(term) in (int, Extent) and dtype.kind in "iu" and not np.iinfo(dtype).min <= term <= np.iinfo(dtype).max
 
 
 def operation(

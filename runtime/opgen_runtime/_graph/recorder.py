@@ -11,6 +11,7 @@ from .._arrays import dtype_name, frozen, is_array_type
 from .._errors import InvalidArgument
 from .._tensors import Tensor, as_array
 from .nodes import MAX_FUSED_OPERATIONS, Node, check_element_type, fields, held_as, node, too_long
+from .open_numbers import is_open, type_of_open
 from .promotion import (
     BOOL,
     Term,
@@ -131,7 +132,7 @@ class Trace:
             if value.trace is not self:
                 raise InvalidArgument("the function uses a value that it kept from another call")
             return value.node
-        if type(value) in (int, float, bool):
+        if type(value) in (int, float, bool) or is_open(value):
             return value
         check_plain("a captured array", value)
         if isinstance(value, Tensor | list | tuple | range) or getattr(value, "ndim", None):
@@ -155,7 +156,7 @@ class Trace:
                 "record", dtype, *(self.node(self.wrap(it), kind) for it, (kind, _) in zip(parts, fields(dtype)))
             )
         if type(term) is not Node:
-            dtype = check_element_type("a number", np.asarray(term).dtype) if dtype is None else dtype
+            dtype = check_element_type("a number", _own_type(term)) if dtype is None else dtype
             return self.promoted(term, dtype)
         if dtype is not None and is_record(term):
             raise InvalidArgument(f"a record cannot become {dtype_name(dtype)}; pick a field, as in p['x']")
@@ -195,7 +196,7 @@ class Trace:
         terms, make = [self.term(operand) for operand in operands], remembered_operation
         for term in terms:
             if type(term) is not Node:
-                if not term and math.copysign(1, term) < 0:
+                if is_open(term) or (not term and math.copysign(1, term) < 0):
                     make = operation  # type: ignore[assignment]
             elif term.op == "record":
                 return self.each_field(functools.partial(self.apply, ufunc, **options), terms)
@@ -215,6 +216,10 @@ def unrounded(x: Any, dtype: np.dtype) -> Any:
     """A traced float as one of another type. If that is narrow, it keeps the bits of f32 as any intermediate does."""
     wide = promoted(x.node, held_as(dtype))
     return x.trace.wrap(wide if wide.dtype == dtype else node("positive", dtype, wide))
+
+
+def _own_type(number: Term) -> np.dtype:
+    return np.dtype(type_of_open(number)) if is_open(number) else np.asarray(number).dtype
 
 
 def _is_same(kept: Any, value: Any) -> bool:

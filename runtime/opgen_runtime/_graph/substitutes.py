@@ -6,15 +6,18 @@ originals are never touched, since other threads may be running them.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from .._extents import current, running_trial
 from .._revisions import in_force
 from .arguments import shape_of, spread
 from .guards import cell_content, parts_of
+from .open_functions import OpenFunctions
 from .promotion import numpy_dtype, unsupported
 from .purity import is_pure
 from .reads import Reads, reads_of
@@ -172,12 +175,15 @@ class Substitutes:
     def __init__(self, trace: Trace) -> None:
         self._trace, self.tables = trace, Tables(trace)
         self._numpy = _Numpy(trace, self.tables)
+        self._open = OpenFunctions(trace) if current() and not trace.is_elementwise else None
         self._copies: dict[FunctionType, FunctionType] = {}
         # For each cell that was replaced: its name, the real one, what that held, and the copy.
         self._cells: list[tuple[str, CellType, Any, CellType]] = []
 
     def __enter__(self) -> None:
         self._outer, self._trace.substituted = self._trace.substituted, self._entry
+        if self._open:
+            running_trial().on_ufunc = self._open.ufunc
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         cells, self._trace.substituted = self._cells, self._outer
@@ -199,8 +205,16 @@ class Substitutes:
         is_passed = name in reads.passed
         if is_passed and "is" in reads.features:
             return value
-        if value is np:
-            return _Proxy(np, lambda name, it: it if name in reads.passed else self.of(it, name, reads))
+        if value is np or (self._open and value is math):
+            return _Proxy(
+                value, lambda name, it: it if name in reads.passed and not self._open else self.of(it, name, reads)
+            )
+        if (
+            self._open
+            and type(value) in (type, *_FUNCTION_TYPES)
+            and (it := self._open.substitute(value, self._callable(value)))
+        ):
+            return it if not is_passed or isinstance(value, type) else value
         if not is_passed:
             return self._callable(value)
         if _is_users(value) and _captures_array(value):

@@ -27,7 +27,7 @@ from .writes import Hazards, checked_writes
 MAX_INPUTS = 64
 MAX_ARRAYS = 1024  # Of a fused function.
 MAX_COUNT = 2**48
-_LOCATION = "\n  in "
+LOCATION = "\n  in "
 
 Results = Node | tuple[Node, ...]
 
@@ -86,9 +86,9 @@ def _located(error: OpgenError) -> OpgenError:
     """With the user's innermost line at the end of its message."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if not is_pure_package(frame.f_globals.get("__name__")):
-            if not frame.f_code.co_filename.startswith("<string") and _LOCATION not in str(error):
+            if not frame.f_code.co_filename.startswith("<string") and LOCATION not in str(error):
                 place = traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name)
-                error.args = (f"{error}{_LOCATION}{place.filename}, line {line}{': ' * bool(place.line)}{place.line}",)
+                error.args = (f"{error}{LOCATION}{place.filename}, line {line}{': ' * bool(place.line)}{place.line}",)
             break
     return error
 

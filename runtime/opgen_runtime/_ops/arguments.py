@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays import Shape, View, dtype_name, is_float, make_view, parse_dtype, shape_text
 from .._errors import InvalidArgument
+from .._extents import current
 from .._tensors import Array, Tensor, as_array, as_output
 
 _NORMAL_RANGES = {np.dtype(it): (float(np.finfo(it).tiny), float(np.finfo(it).max)) for it in ("f4", "f8")}
@@ -103,9 +104,16 @@ def weak_array(name: str, value: Any, dtype: np.dtype) -> Array:
 
 
 @functools.lru_cache(64)
-def repeated(value: float, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """For an argument that is left out. It is one element in memory, so the same kernels serve and read no more."""
+def _repeated(value: float, shape: Shape, dtype: np.dtype) -> np.ndarray:
     return np.broadcast_to(np.array(value, dtype), shape)
+
+
+def repeated(value: float, shape: Shape, dtype: np.dtype) -> Array:
+    """For an argument that is left out. It is one element in memory, so the same kernels serve and read no more."""
+    if current() is None:
+        return _repeated(value, shape, dtype)
+    # NumPy takes no open extent.
+    return Tensor(View(shape, dtype, (0,) * len(shape)), np.array([value], dtype).view(np.uint8), "nowhere")
 
 
 def output_view(out: View | None, default: View, layout: str | None = None) -> View:

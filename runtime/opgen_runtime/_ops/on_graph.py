@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import View, computing_dtype, is_float, parse_dtype
 from .._errors import Unimplemented
+from .._extents import is_symbolic
 from .._graph import Node, graph_of, is_traced, node, rebuilt, unrounded
 from .._launch import Caller
 from .._partition import Request, partition
@@ -87,7 +88,9 @@ def _results(function: Callable, settings: tuple, inputs: tuple[View, ...]) -> t
             return it
         if type(it.detail) is Given:
             return node("scalar", it.dtype, detail=it.detail.place)
-        return node("number", it.dtype, detail=graph.scalars[it.detail].item())
+        return node(
+            "number", it.dtype, detail=value if is_symbolic(value := graph.scalars[it.detail]) else value.item()
+        )
 
     return tuple(rebuilt(graph.results, replace))
 

@@ -1,6 +1,8 @@
 """The Program record and its one player. Nothing here traces, partitions or schedules."""
 
+from .arguments import input_text, input_view, range_text
 from .commands import (
+    ERRORS,
     POOL_ELEMENTS,
     Commands,
     fixed_commands,
@@ -11,6 +13,7 @@ from .commands import (
 )
 from .foreign_call import answer
 from .library_call import BoundCall, LibraryCall
+from .nesting import Nesting, array_numbers, builder, nesting_of
 from .player import Player
 from .record import (
     STATUS,
@@ -26,8 +29,11 @@ from .record import (
     Transfer,
     Variant,
 )
+from .relayout import relayout_extents, unit_of
+from .runnable import Runnable, Weights
 
 __all__ = [
+    "ERRORS",
     "POOL_ELEMENTS",
     "STATUS",
     "Alternative",
@@ -36,19 +42,30 @@ __all__ = [
     "Commands",
     "Input",
     "LibraryCall",
+    "Nesting",
     "Player",
     "Program",
     "Refusal",
     "Relayout",
+    "Runnable",
     "ScalarOperand",
     "Signature",
     "Step",
     "Transfer",
     "Variant",
+    "Weights",
     "answer",
+    "array_numbers",
+    "builder",
     "fixed_commands",
+    "input_text",
+    "input_view",
     "is_worth_the_pool",
     "low_words",
+    "nesting_of",
+    "range_text",
+    "relayout_extents",
     "scalar_encoder",
     "scalar_words",
+    "unit_of",
 ]

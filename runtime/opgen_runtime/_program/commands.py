@@ -53,13 +53,14 @@ def low_words(numbers: Iterable[int]) -> tuple[int, ...]:
     return tuple([it if -(2**31) <= it < 2**31 else (it + 2**31) % 2**32 - 2**31 for it in numbers])
 
 
-def first_that_holds(choices: Iterable[Guarded | Refusal], value: Evaluate, extents: Mapping[str, int]) -> Guarded:
-    for it in choices:
-        if value(it.guard):
-            if isinstance(it, Refusal):
-                raise ERRORS[it.error](f"at {', '.join(f'{name}={at}' for name, at in extents.items())}: {it.message}")
-            return it
-    raise BundleError(f"the program is inconsistent: nothing in it serves the extents {dict(extents)}")
+def chosen_among(choices: Sequence[Guarded | Refusal], value: Evaluate, extents: Mapping[str, int]) -> Guarded:
+    best = next((it for it in choices if value(it.preferred) and value(it.guard)), None)
+    best = best or next((it for it in choices if value(it.guard)), None)
+    if best is None:
+        raise BundleError(f"the program is inconsistent: nothing in it serves the extents {dict(extents)}")
+    if isinstance(best, Refusal):
+        raise ERRORS[best.error](f"at {', '.join(f'{name}={it}' for name, it in extents.items())}: {best.message}")
+    return best
 
 
 class Launch(NamedTuple):
@@ -135,9 +136,8 @@ class Commands:
     def _choose(
         self, alternatives: Sequence[Alternative | Refusal], value: Evaluate, extents: Mapping[str, int]
     ) -> tuple[Alternative, tuple[int, ...], tuple[int, ...]]:
-        if not self._device.targets[0].has_clusters:
-            alternatives = [it for it in alternatives if isinstance(it, Refusal) or not it.uses_clusters]
-        chosen = first_that_holds(alternatives, value, extents)
+        usable = [it for it in alternatives if isinstance(it, Refusal) or it.runs_on(self._device.targets[0])]
+        chosen = chosen_among(usable, value, extents)
         counts = tuple(map(value, chosen.counts))
         if min(counts) < 1 or max(counts) >= 2**31:
             raise (BundleError if min(counts) < 1 else Unimplemented)(f"a step cannot launch {counts} workgroups")

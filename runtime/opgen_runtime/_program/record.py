@@ -1,4 +1,8 @@
-"""A program: all that was planned for one target, as data. Wherever it says `Number`, an expression may stand."""
+"""A program: all that was planned for one target, as data. Wherever it says `Number`, an expression may stand.
+
+Variants and alternatives are right wherever their guards hold. Of those, a call takes the first that is `preferred`
+at its extents, or else the first.
+"""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -6,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Shape, View
+from .._devices import Target
 from .._extents import Number
 
 # In a step's bindings, the status in which a kernel reports a fault. Other arrays are numbered as `Variant` says.
@@ -18,6 +23,10 @@ class Refusal(NamedTuple):
     guard: Number
     error: str
     message: str
+
+    @property
+    def preferred(self) -> Number:
+        return 1
 
 
 class Alternative(NamedTuple):
@@ -34,6 +43,11 @@ class Alternative(NamedTuple):
     workspace_bytes: Number | None = None
     uses_table: bool = False
     uses_clusters: bool = False
+    preferred: Number = 1
+    description: str = ""
+
+    def runs_on(self, target: Target) -> bool:
+        return target.has_clusters or not self.uses_clusters
 
 
 class ScalarOperand(NamedTuple):
@@ -45,7 +59,7 @@ class ScalarOperand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The first alternative whose guard holds is launched. `is_light` says that an element takes few instructions."""
+    """One launch. `is_light` says that an element takes few instructions."""
 
     name: str
     bindings: tuple[int, ...]
@@ -77,6 +91,7 @@ class Variant(NamedTuple):
     outputs: tuple[View, ...]
     buffers: tuple[Number, ...]
     steps: tuple[Step | Transfer, ...]
+    preferred: Number = 1
 
 
 class Axis(NamedTuple):
@@ -103,19 +118,21 @@ class Input(NamedTuple):
 class Signature(NamedTuple):
     """What is the same for every target. `extents` has each one's range, where None stands for no limit.
 
-    `parameters` and `results` nest the inputs and the outputs, as `trees.py` describes.
+    `parameters` and `results` nest the inputs and the outputs, as `nesting.py` describes. The source wrote into the
+    first input of each pair in `apart` and then read the second, so those must not share memory.
     """
 
     extents: dict[str, tuple[int, int | None]]
     inputs: tuple[Input, ...]
     parameters: tuple[tuple[str, list], ...]
     results: list
+    apart: tuple[tuple[int, int], ...] = ()
 
 
 class Relayout(NamedTuple):
     """A step that copies elements of `unit` bytes from one array to another, with any strides along `rank` axes.
 
-    Its extents are `n0`, `n1`, ..., the offsets `source` and `target`, and the strides `source0`, ..., in elements.
+    Its extents are those that `relayout_extents` names.
     """
 
     unit: int
@@ -124,7 +141,5 @@ class Relayout(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A call plays the first variant whose guard holds."""
-
     variants: tuple[Variant | Refusal, ...]
     relayouts: tuple[Relayout, ...] = ()

@@ -60,8 +60,8 @@ def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
     """Vulkan binds at most 4 GiB at once, and IREE indexes that with 32 bits."""
     if (
         target.kind == "vulkan"
-        and geometry.reach > NARROW_REACH
         and any(it.binding is not None and it.role != "result" for it in formula.slots)
+        and geometry.reach > NARROW_REACH
     ):
         raise Unimplemented(f"Vulkan reaches {NARROW_REACH:,} elements of an array, not {geometry.reach:,}")
     _rules(formula).check_reach(geometry, target)

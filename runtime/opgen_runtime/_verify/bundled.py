@@ -4,6 +4,7 @@ import functools
 import shlex
 from collections.abc import Sequence
 
+from .._archive import usable_targets
 from .._arrays import shape_text
 from .._bundle import (
     Archive,
@@ -15,7 +16,6 @@ from .._bundle import (
     problem_key,
     read_problem,
     schedule_text,
-    usable_targets,
     why_unusable,
 )
 from .._devices import Target

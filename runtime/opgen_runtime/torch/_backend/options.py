@@ -25,12 +25,12 @@ class Options(NamedTuple):
 @functools.lru_cache(8)
 def _loaded(path: str, *version: int) -> Operators:
     """Each graph of a model asks for the bundle again."""
-    return importlib.import_module("opgen_runtime").load(path)
+    return importlib.import_module("opgen_runtime").load(path)._operators
 
 
 def _operators(bundle: Any) -> Operators:
-    if isinstance(bundle, Operators):
-        return bundle
+    if isinstance(operators := getattr(bundle, "_operators", bundle), Operators):
+        return operators
     if isinstance(bundle, str | os.PathLike):
         status = os.stat(bundle) if os.path.exists(bundle) else None
         return _loaded(os.path.abspath(bundle), *((status.st_mtime_ns, status.st_size) if status else ()))

@@ -1,0 +1,137 @@
+"""Planning a call for every extent in range: plan at one point, find a point that no plan serves yet, and repeat."""
+
+import math
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opgen_runtime._errors import InvalidArgument, OpgenError, Unimplemented
+from opgen_runtime._extents import (
+    Facts,
+    Guard,
+    Number,
+    Point,
+    Polynomial,
+    Restart,
+    Trial,
+    Undecided,
+    atom,
+    evaluator,
+    folded,
+    holds_at,
+    settled,
+    uncovered,
+)
+from opgen_runtime._graph import LOCATION, MAX_COUNT, is_pure_package
+from opgen_runtime._program import Input, input_view
+
+from .dims import Limits
+from .samples import sample_points
+from .subject import Planned, Subject
+
+MAX_REGIONS = 96
+# Beyond so many, a plan that is merely quicker is not added.
+_FEW_REGIONS = 12
+# A smaller call is no slower with another size's plan.
+_SMALL_ELEMENTS = 2**15
+# An array this large, where no limit was declared, may be refused at the call.
+_HUGE_ELEMENTS = 2**31 - 2**20
+
+
+class Region(NamedTuple):
+    """Wherever the guards hold, `outcome` is a right plan, or the error that the source raises."""
+
+    guards: list[Guard]
+    preferences: list[Number]
+    point: Point
+    outcome: Planned | OpgenError
+    place: str  # The end of a message, with the user's line that made the last guard.
+
+    def is_preferred_at(self, point: Point) -> bool:
+        return holds_at(self.guards, point) and all(map(evaluator(point), self.preferences))
+
+
+def point_text(point: Point) -> str:
+    return ", ".join(f"{name}={it}" for name, it in point.items())
+
+
+def _message(error: Exception) -> str:
+    """With the user's line, which opgen's own errors have already."""
+    if isinstance(error, OpgenError):
+        return str(error)
+    frames = [
+        it for it in traceback.walk_tb(error.__traceback__) if not is_pure_package(it[0].f_globals.get("__name__"))
+    ]
+    where = "".join(f"{LOCATION}{frame.f_code.co_filename}, line {line}" for frame, line in frames[-1:])
+    return f"{type(error).__name__}: {error}{where}"
+
+
+class Regions:
+    """`found` covers the ranges. `points` are the samples, with the example first."""
+
+    def __init__(self, subject: Subject, inputs: Sequence[Input], limits: dict[str, Limits], example: Point) -> None:
+        self._subject, self._inputs, self._limits = subject, inputs, limits
+        self.ranges = {name: (low, MAX_COUNT if high is None else high) for name, (low, high) in limits.items()}
+        self.points = sample_points(self.ranges, example, self.size)
+        self.found = [self._plan_at(example, is_example=True)]
+        try:
+            while (point := uncovered([it.guards for it in self.found], self.ranges)) is not None:
+                if len(self.found) == MAX_REGIONS:
+                    raise self._too_many(f"needs more than {MAX_REGIONS} different plans")
+                self.found.append(self._plan_at(point))
+        except Undecided:
+            raise self._too_many("has conditions on its extents that export cannot work out") from None
+        for point in sorted(self.points, key=self.size, reverse=True):
+            is_wanted = len(self.found) < _FEW_REGIONS and self.size(point) >= _SMALL_ELEMENTS
+            if is_wanted and not any(it.is_preferred_at(point) for it in self.found):
+                self.found.append(self._plan_at(point))
+
+    def size(self, point: Point) -> int:
+        return max((input_view(it, point).size for it in self._inputs), default=1)
+
+    def at(self, point: Point) -> Region:
+        """The one that a call gets."""
+        serving = [it for it in self.found if holds_at(it.guards, point)]
+        return next((it for it in serving if it.is_preferred_at(point)), serving[0])
+
+    def _too_many(self, reason: str) -> Unimplemented:
+        return Unimplemented(
+            f"the function {reason}; narrow the ranges of its extents, or leave some fixed{self.found[-1].place}"
+        )
+
+    def _run(self, trial: Trial) -> Planned:
+        while True:
+            try:
+                own = {name: Polynomial.of(atom("extent", name)) for name in self.ranges}
+                extents = {name: folded(trial.restated.get(name, it)) for name, it in own.items()}
+                for declared in self._inputs:
+                    for axis in declared.shape:
+                        if not isinstance(axis, int):
+                            settled(axis.factor * extents[axis.extent] + axis.offset)
+                return self._subject.planned([input_view(it, extents) for it in self._inputs])
+            except Restart:
+                trial.preferences.clear()
+
+    def _plan_at(self, point: Point, is_example: bool = False) -> Region:
+        trial = Trial(Facts.of_extents(self.ranges), point, is_generic=True)
+        outcome: Planned | OpgenError
+        try:
+            with trial.running():
+                outcome = self._run(trial)
+        except Exception as error:
+            if is_example:
+                raise
+            outcome = (Unimplemented if isinstance(error, Unimplemented) else InvalidArgument)(_message(error))
+            if not self._may_refuse(point):
+                raise type(outcome)(
+                    f"the function fails at {point_text(point)}, which dynamic_shapes allows. Narrow the ranges with "
+                    f"min and max, give equal axes one Dim, or declare a multiple as in 2 * Dim(...). {outcome}"
+                ) from error
+        return Region(trial.guards, trial.preferences, point, outcome, f"{LOCATION}{trial.line}" if trial.line else "")
+
+    def _may_refuse(self, point: Point) -> bool:
+        """Only at the ends that were left unsaid: an empty array, or a huge one."""
+        is_unlimited = any(high is None for _, high in self._limits.values())
+        return 0 in point.values() or (
+            is_unlimited and max(self.size(point), math.prod(point.values())) >= _HUGE_ELEMENTS
+        )

@@ -1,0 +1,79 @@
+"""The programs of a bundle."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any
+
+from .._devices import Device, Launcher, Run, Target
+from .._errors import InvalidArgument, suggestion
+from .._program import Alternative, Commands, Program, Runnable, Step, Variant, Weights
+from .file import BundleFile, target_stem, usable_targets
+from .reading import read_program, read_signature
+
+
+def signature_member(number: int) -> str:
+    return f"programs/{number}.json"
+
+
+def steps_member(number: int, target: object) -> str:
+    return f"steps/{number}-{target_stem(target)}.json"
+
+
+class StoredProgram(Runnable):
+    def __init__(self, file: BundleFile, name: str, weights: Weights, device: str) -> None:
+        self.file, self.number = file, file.program_names.index(name)
+        with file.reading():
+            super().__init__(name, read_signature(file.json(signature_member(self.number))), weights, device)
+        self._programs: dict[Target, Program] = {}
+        self._is_loaded: set[Launcher] = set()
+
+    def program_on(self, target: Target) -> Program:
+        if target not in self._programs:
+            with self.file.reading():
+                record, weights = self.file.json(steps_member(self.number, target)), self.file.manifest["weights"]
+                self._programs[target] = read_program(record, self.signature, weights)
+        return self._programs[target]
+
+    def program_for(self, device: Device) -> Program:
+        return self.program_on(usable_targets(self.file, device.targets)[0])
+
+    def ready(self, planned: Commands, device: Device, launcher: Launcher) -> Run:
+        """A GPU's driver takes long over a kernel, so all are loaded at the first call, and no later extent stalls."""
+        if device.is_gpu and launcher not in self._is_loaded:
+            steps = (step for it in self.program_for(device).variants if isinstance(it, Variant) for step in it.steps)
+            alternatives = (it for step in steps if isinstance(step, Step) for it in step.alternatives)
+            usable = (it for it in alternatives if isinstance(it, Alternative) and it.runs_on(device.targets[0]))
+            self._load({(it.module, False) for it in usable}, launcher)
+            self._is_loaded.add(launcher)
+        return super().ready(planned, device, launcher)
+
+    def _modules(self, keys: Collection[Any]) -> dict[Hashable, bytes]:
+        return {digest: self.file.module(digest) for digest in keys}
+
+
+class _Unknown(InvalidArgument, KeyError):
+    __str__ = InvalidArgument.__str__
+
+
+class Programs(Mapping[str, StoredProgram]):
+    """By name. Each is read when it is first asked for."""
+
+    def __init__(self, file: BundleFile, device: str) -> None:
+        self._file, self._device, self._weights = file, device, Weights(file.weight)
+        self._read: dict[str, StoredProgram] = {}
+
+    def __getitem__(self, name: str) -> StoredProgram:
+        if name in self._read:
+            return self._read[name]
+        if name not in (names := self._file.program_names):
+            advice = suggestion(name, names) if names else "it has only kernels, which calls of its operators look up"
+            raise _Unknown(f"{self._file.path} has no program {name!r}; {advice}")
+        return self._read.setdefault(name, StoredProgram(self._file, name, self._weights, self._device))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.program_names)
+
+    def __len__(self) -> int:
+        return len(self._file.program_names)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,13 +1,12 @@
 """Running a plain form on the arrays of a call."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opgen_runtime._arrays import DTYPES
-from opgen_runtime._devices import Device, Gpu, Memory, Run, Runner
+from opgen_runtime._devices import Device, Memory, Run, Runner
 from opgen_runtime._problems import Plan
 
 from .._codegen import Port
@@ -33,11 +32,7 @@ class PlainStep:
 
     def run(self, device: Device, memories: list[Memory], scalars: Sequence[Any]) -> None:
         buffers = [_buffer(port, device, memories, scalars) for port in self._ports]
-        # The module orders its own work and waits for it, but knows nothing of what was queued before.
-        device.synchronize()
-        # It also allocates, for which CUDA needs a current context.
-        with device.streams.current() if isinstance(device, Gpu) else contextlib.nullcontext():
-            self._runner(buffers, self._starts)
+        self._runner(buffers, self._starts)
         for port, buffer in zip(self._ports, buffers):
             if not port.is_argument:
                 device.copy(buffer, 0, memories[port.source], port.start, port.nbytes)

@@ -188,4 +188,5 @@ def test_memory_that_numpy_has_seen_cannot_be_resized():
 
 def test_no_library_is_imported():
     script = "import sys, opgen; opgen.softmax([1.0]); assert not {'torch', 'jax', 'cupy'} & set(sys.modules)"
+    script += "; assert not {'opgen_runtime._devices.gpu', 'opgen_runtime._devices.streams'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

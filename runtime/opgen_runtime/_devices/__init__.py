@@ -2,11 +2,9 @@
 
 from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run, Runner
 from .cpu import Cpu, thread_count
-from .gpu import Gpu
 from .hal import runtime_version
 from .openmp import openmp_launcher
-from .registry import DEVICE_NAMES, canonical_name, get_device, list_devices
-from .stream_launcher import StreamLauncher
+from .registry import DEVICE_NAMES, canonical_name, get_device, list_devices, stream_launcher_for
 from .targets import KINDS, UNNAMED_ROCM_CHIPS, Target, excluded, missing_cpu_features, parse_target
 
 __all__ = [
@@ -18,14 +16,12 @@ __all__ = [
     "Cpu",
     "Device",
     "Dispatch",
-    "Gpu",
     "Launcher",
     "Memory",
     "Place",
     "Play",
     "Run",
     "Runner",
-    "StreamLauncher",
     "Target",
     "canonical_name",
     "excluded",
@@ -35,5 +31,6 @@ __all__ = [
     "openmp_launcher",
     "parse_target",
     "runtime_version",
+    "stream_launcher_for",
     "thread_count",
 ]

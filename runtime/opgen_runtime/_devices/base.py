@@ -109,7 +109,7 @@ class Device(Launcher):
 
     @abc.abstractmethod
     def load_main(self, module: bytes) -> Runner:
-        """The `main` of any module, run by IREE's runtime."""
+        """The `main` of a module that may allocate and order its own work, run by IREE after all earlier work."""
 
     @abc.abstractmethod
     def upload(self, data: np.ndarray) -> Memory:

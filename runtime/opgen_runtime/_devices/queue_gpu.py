@@ -98,7 +98,14 @@ class QueueGpu(Gpu):
         return Module(run, function.recorder())
 
     def load_main(self, module: bytes) -> Runner:
-        return self.load(module, False).run
+        main = self.load(module, False).run
+
+        def run(memories: Iterable[Memory], numbers: Sequence[int]) -> None:
+            self.synchronize()
+            with self.streams.current():
+                main(memories, numbers)
+
+        return run
 
     def sequence(self, commands: Sequence[Command]) -> Play:
         if not is_for_recording(commands):

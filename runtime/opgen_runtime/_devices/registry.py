@@ -5,24 +5,19 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from .._arrays import never_free
 from .._errors import DeviceError, InvalidArgument, OpgenError, suggestion
-from . import hal, streams
-from .base import Device
+from .._fork import no_fork
+from . import hal
+from .base import Device, Launcher
 from .cpu import Cpu
-from .gpu import Gpu
-from .queue_gpu import QueueGpu
-from .stream_gpu import StreamGpu
-from .targets import KINDS, cuda_targets, for_cuda_driver, parse_target
-from .vendor_libraries import cuda_library, hip_library
-from .vulkan import VulkanGpu
+from .targets import KINDS
 
 DEVICE_NAMES = (*KINDS, "gpu")
-_DRIVERS = {"cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
-_LAUNCHERS: dict[str, type[StreamGpu | QueueGpu]] = {"driver": StreamGpu, "iree": QueueGpu}
+_GPU_KINDS = ("cuda", "rocm", "vulkan")
 
 _lock = threading.RLock()
 _open: dict[str, Device] = {}
@@ -40,54 +35,31 @@ class Listing(NamedTuple):
     problem: str = ""
 
 
+def _gpus() -> Any:
+    with no_fork:
+        from . import gpus
+    return gpus
+
+
 def _driver(kind: str) -> hal.Driver:
     if kind in _lost_to_fork:
         raise DeviceError(f"{kind} was in use before this process was forked; start workers with 'spawn'")
     if kind not in _drivers:
-        if kind == "cuda":
-            cuda_library()
-        elif kind == "rocm":
-            hal.set_hip_library(hip_library()._name)
-        with streams.keeping_hip_device() if kind == "rocm" else contextlib.nullcontext():
-            _drivers[kind] = hal.Driver(_DRIVERS[kind])
+        _drivers[kind] = _gpus().open_driver(kind)
     return _drivers[kind]
 
 
-def _gpu_class() -> type[StreamGpu | QueueGpu]:
-    setting = os.environ.get("OPGEN_LAUNCHER") or "driver"
-    if setting not in _LAUNCHERS:
-        raise InvalidArgument(f"OPGEN_LAUNCHER is {setting!r}, but must be {' or '.join(_LAUNCHERS)}")
-    return _LAUNCHERS[setting]
+def _open_gpu(kind: str, number: int) -> Device:
+    return _gpus().open_gpu(kind, number, _driver(kind))
 
 
-def _open_gpu(kind: str, number: int) -> Gpu:
-    driver = _driver(kind)
-    models = driver.device_names()
-    if number >= len(models):
-        raise DeviceError(f"this machine has {len(models)} {kind} device{'s' * (len(models) != 1)}")
-    name = f"{kind}:{number}"
-    if kind == "vulkan":
-        return VulkanGpu(name, driver, number)
-    gpu = _gpu_class()
-    vendor = streams.Cuda(number) if kind == "cuda" else streams.Hip(number)
-    with vendor.beside_captures():
-        facts = driver.facts(number)
-        if kind == "rocm":
-            target = parse_target(f"rocm:{facts['gpu-arch-name'].partition(':')[0]}")
-            return gpu(name, models[number], "HIP", (target,), driver.open(number), vendor)
-        capability = facts["gpu-compute-capability"]
-        if not (targets := cuda_targets(int(capability.replace(".", "")))):
-            raise DeviceError(f"its compute capability is {capability}, and opgen needs 8.0")
-        if isinstance(vendor, streams.Cuda) and targets[0].has_clusters and not vendor.fits_clusters():
-            targets = tuple(it._replace(clusters_fit=False) for it in targets)
-        version = facts.get("driver-max-cuda-version")
-        about, targets = f"CUDA {version or 'of unknown version'}", for_cuda_driver(targets, version)
-        return gpu(name, models[number], about, targets, driver.open(number), vendor)
+def stream_launcher_for(gpu: Device, stream: Callable[[], int], allocate: Callable[[int], tuple[int, Any]]) -> Launcher:
+    return _gpus().StreamLauncher(gpu, stream, allocate)
 
 
 def _any_gpu(number: int) -> Device:
     """One of the usable GPUs of the first kind that has any. A software device comes last."""
-    for kind in _DRIVERS:
+    for kind in _GPU_KINDS:
         if usable := [get_device(it.name) for it in _listings(kind) if not it.problem]:
             if number >= len(usable):
                 raise DeviceError(f"this machine has {len(usable)} usable {kind} device{'s' * (len(usable) != 1)}")

@@ -12,7 +12,7 @@ _HOST_ALIGNMENT = 64
 
 
 class ForeignCall:
-    """Wraps the `run` of a call. IREE's stream is private, so the order is kept by blocking before and after."""
+    """Wraps the `run` of a call. A device's queue is private, so the order is kept by blocking before and after."""
 
     def __init__(self, run: Callable[..., list], outputs: Sequence[View], device: Device) -> None:
         self._run, self._outputs, self._device = run, outputs, device

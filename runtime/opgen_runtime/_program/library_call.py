@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import View, can_share
-from .._devices import Cpu, Device, Gpu, Launcher, Memory, Run, StreamLauncher
+from .._devices import Cpu, Device, Launcher, Memory, Run, stream_launcher_for
 from .._tensors import Array, Foreign, OpenLibrary, Tensor
 
 
@@ -27,8 +27,7 @@ def open_library(
 def launcher_for(library: OpenLibrary, device: Device) -> Launcher:
     if isinstance(device, Cpu):
         return library.cpu_launcher(device)
-    assert isinstance(device, Gpu)
-    return StreamLauncher(device, library.stream(device.name), functools.partial(library.allocate, device.name))
+    return stream_launcher_for(device, library.stream(device.name), functools.partial(library.allocate, device.name))
 
 
 class LibraryCall:

@@ -131,8 +131,14 @@ class Device(Launcher):
         """Another library's memory, from a multiple of `alignment`. `owner` is held until no work needs it."""
 
     @abc.abstractmethod
+    def share(self, memory: Memory) -> int:
+        """The address of memory that no queued work writes, for use on another library's streams."""
+
     def lend(self, memory: Memory) -> int:
-        """`finish`, and give the memory's address for another library to use."""
+        """`share` for any memory."""
+        address = self.share(memory)
+        self.finish(memory)
+        return address
 
     @abc.abstractmethod
     def wait_for_stream(self, stream: int) -> None:

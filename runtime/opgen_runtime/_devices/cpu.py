@@ -113,7 +113,7 @@ class Cpu(Device):
     def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
         return bytes_at(address, nbytes, owner)
 
-    def lend(self, memory: Memory) -> int:
+    def share(self, memory: Memory) -> int:
         return memory.ctypes.data
 
     def wait_for_stream(self, stream: int) -> None:

@@ -191,7 +191,7 @@ class Gpu(Device):
             return Allocation(buffer, self._idle.setdefault(size, collections.deque()))
 
     def _new_buffer(self, size: int) -> hal.Buffer:
-        with self.streams.current():
+        with self.streams.beside_captures():
             return self.queue.allocate(size)
 
     def _wait_for_frees(self) -> None:
@@ -207,11 +207,10 @@ class Gpu(Device):
     def borrow(self, address: int, nbytes: int, owner: object) -> Allocation:
         return Borrowed(self._buffer_at(address, round_up(nbytes, self.alignment)), address, owner, self)
 
-    def lend(self, memory: Memory) -> int:
+    def share(self, memory: Memory) -> int:
         if memory.address is None:
             with self.streams.current():
                 memory._pool, memory.address = self._lent, self.queue.address_of(memory.buffer)
-        self.finish(memory)
         return memory.address
 
     def _reclaim_lent(self) -> None:

@@ -29,7 +29,7 @@ class Weights:
     def on(self, name: str, device: Device, launcher: Launcher) -> Memory:
         if (memory := self._memories.get((name, device))) is None:
             memory = self._memories.setdefault((name, device), device.upload(self.read(name)))
-        return memory if device.is_gpu and launcher is device else device.lend(memory)
+        return memory if device.is_gpu and launcher is device else device.share(memory)
 
 
 def _output_view(view: View, value: Evaluate) -> View:

@@ -424,6 +424,17 @@ def test_on_the_callers_stream_a_kernel_is_asked_to_trap(recorded):
     assert kinds() == ["launch"]
 
 
+def test_a_program_with_weights_never_waits_for_the_stream_and_may_start_in_a_capture():
+    weights, rows = np.arange(128, dtype=np.float32), opgen.Dim("rows", min=2, max=4)
+    program = opgen.export(lambda x: x * weights, (array(2, 128).values,), dynamic_shapes=({0: rows},))
+    opgen.softmax(array(8, 128))
+    with setting("capturing", STREAM, ctypes.c_void_p):
+        program(array(2, 128))
+    assert [it.stream for it in launches()][-1] == STREAM
+    program(array(3, 128))
+    assert kinds() == ["launch"]
+
+
 def test_an_unknown_launcher_is_refused(monkeypatch):
     monkeypatch.setenv("OPGEN_LAUNCHER", "graphs")
     with pytest.raises(opgen.InvalidArgument, match="OPGEN_LAUNCHER is 'graphs', but must be driver or iree"):

@@ -4,6 +4,7 @@ import gc
 import pickle
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -71,6 +72,8 @@ def defined(source):
         "(TABLE * 2).T[at] + TABLE.take(at) + np.take(TABLE, at) + np.arange(3)[at]",
         "np.asarray(x) + np.array([x[0], 1, 2]) + np.mean([x, TABLE], 0)",
         "filled(x)",
+        "sum(map(filled, [x]))",
+        "np.concatenate([x, x], out=zeros(6))",
         "np.add(x, 1, out=zeros(3))",
         "opgen.vjp(lambda v: v * TABLE[at], 0)(x, x)",
     ],
@@ -79,7 +82,7 @@ def test_a_function_runs_once_and_its_writes_are_real(result):
     space = defined(SOURCE.replace("RESULT", result))
     graph_of(space["f"], [X, AT])
     assert (space["state"].step, space["count"], space["last"], space["log"]) == (1, 11, 11, [1])
-    assert space["looked_up"].calls == {"looked_up(at)": 1, "fused(at)": 1}.get(result, 2 * ("map" in result))
+    assert space["looked_up"].calls == {"looked_up(at)": 1, "fused(at)": 1}.get(result, 2 * ("map(looked" in result))
     gc.collect()
     assert space["count"] == 11
     if "fused" not in result and "vjp" not in result:
@@ -102,10 +105,10 @@ def test_cells_are_the_real_ones():
         nonlocal count
         count += 1
         grow()
-        return table[at] * scale
+        return table[at] * scale[at]
 
     graph = graph_of(function, [AT])
-    assert count == 1 and scale.tolist() == graph.captured[1].tolist() == [2, 4, 6]
+    assert count == 1 and type(scale) is np.ndarray and scale.tolist() == graph.captured[1].tolist() == [2, 4, 6]
 
 
 def test_a_cell_that_changes_unseen_is_refused():
@@ -129,6 +132,14 @@ def test_globals_get_plain_arrays_even_after_an_error():
     with pytest.raises(opgen.InvalidArgument, match="axis 5"):
         graph_of(space["f"], [AT])
     assert space["A"] is before and before.tolist() == [2, 2, 2] and type(space["C"]) is np.ndarray and "B" not in space
+
+
+def test_a_copy_keeps_no_global_alive():
+    space = defined("import numpy as np\nbig = np.ones(3)\ndef f(x):\n global seen\n seen = 1\n return x")
+    reference = weakref.ref(space["big"])
+    graph_of(space["f"], [X])
+    del space["big"]
+    assert reference() is None
 
 
 def test_other_threads_see_no_substitutes():

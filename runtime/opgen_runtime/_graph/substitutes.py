@@ -2,11 +2,12 @@
 
 `table[indices]`, `np.asarray(x)` and writing into `np.zeros(shape)` all ask for a traced value's contents. So what runs
 is a copy of the function and of its helpers, in which `Substitutes.of` decides what each global and cell holds. The
-originals are never touched, since other threads may be running them.
+originals stay as they are, since other threads may be running them.
 """
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -29,6 +30,8 @@ from .tables import Table, Tables, plain, trace_in
 _MAKERS = {np.arange, np.linspace, np.logspace, np.geomspace, np.eye, np.identity, np.tri, np.indices, np.fromiter}
 _MAKERS |= {np.fromfunction, np.concatenate, np.stack, np.repeat, np.tile, np.outer, np.where, np.zeros_like}
 _MAKERS |= {np.hanning, np.hamming, np.blackman, np.bartlett, np.kaiser}
+_MAKERS_NAMES = {"zeros", "ones", "empty", "full", "array", "asarray", "asanyarray", "ascontiguousarray", "arange"}
+_MAKERS_NAMES |= {"linspace", "eye"}
 # A copy has globals of its own, which these would show.
 _INTROSPECTION = {"globals", "eval", "exec"}
 _FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, type(np.sum))
@@ -138,14 +141,13 @@ class _Tripwire:
     """Python assigns to a global without calling `__setitem__`, but it does drop the old value, which is this."""
 
     def __init__(self, names: _Globals, name: str) -> None:
-        self._names, self._name = names, name
+        self._names, self._name = weakref.ref(names), name
 
     def __del__(self) -> None:
-        names, name = self._names, self._name
-        value = dict.get(names, name, _Tripwire)
-        if value is self:  # The copy is being collected.
+        names, name = self._names(), self._name
+        if names is None:  # The copy is being freed.
             return
-        if value is _Tripwire:
+        if (value := dict.get(names, name, _Tripwire)) is _Tripwire:
             names.real.pop(name, None)
         else:
             names.real[name] = names.substitutes.tables.stored(value)
@@ -164,9 +166,11 @@ def _assigned_nearby(function: Any) -> set[str]:
     return {name for it in found for name in reads_of(it.__code__).assigned}
 
 
-def _captures_array(function: Any) -> bool:
-    named = map(function.__globals__.get, reads_of(function.__code__).global_names)
-    return np.ndarray in map(type, (*named, *parts_of(function)))
+def _may_need_substitutes(function: Any) -> bool:
+    """Whether it makes or captures an array, or has a helper that may."""
+    reads = reads_of(function.__code__)
+    reached = [*map(function.__globals__.get, reads.global_names), *parts_of(function)]
+    return bool(reads.attributes & _MAKERS_NAMES) or any(type(it) is np.ndarray or _is_users(it) for it in reached)
 
 
 class Substitutes:
@@ -179,6 +183,7 @@ class Substitutes:
         self._copies: dict[FunctionType, FunctionType] = {}
         # For each cell that was replaced: its name, the real one, what that held, and the copy.
         self._cells: list[tuple[str, CellType, Any, CellType]] = []
+        self._lent: list[CellType] = []
 
     def __enter__(self) -> None:
         self._outer, self._trace.substituted = self._trace.substituted, self._entry
@@ -188,7 +193,10 @@ class Substitutes:
     def __exit__(self, kind: Any, *error: Any) -> None:
         cells, self._trace.substituted = self._cells, self._outer
         self.tables.close()
-        del self._trace, self._numpy, self._copies, self._cells
+        for cell in self._lent:
+            if type(cell_content(cell)) is Table:
+                cell.cell_contents = cell.cell_contents.plain
+        del self._trace, self._numpy, self._copies, self._cells, self._lent
         for _, _, content, copy in cells:
             copy.cell_contents = content
         for name, real, content, _ in cells:
@@ -217,9 +225,13 @@ class Substitutes:
             return it if not is_passed or isinstance(value, type) else value
         if not is_passed:
             return self._callable(value)
-        if _is_users(value) and _captures_array(value):
+        if _is_users(value) and _may_need_substitutes(value):
             return _Proxy(value, lambda name, it: it, self._copy(value))
         return value
+
+    def _passed(self, value: Any, reads: Reads) -> Any:
+        """A default or another argument of the code that `reads` describes."""
+        return self.of(value, "", reads._replace(passed=reads.passed | {""}))
 
     def _entry(self, function: Any) -> Any:
         method = getattr(type(function), "__call__", None)  # noqa: B004
@@ -232,7 +244,8 @@ class Substitutes:
         if kind is MethodType and _is_users(value.__func__):
             return MethodType(self._callable(value.__func__), value.__self__)
         if kind is functools.partial:
-            arguments = [self.tables.captured(it) if type(it) is np.ndarray else it for it in value.args]
+            reads = reads_of(value.func.__code__) if _is_users(value.func) else None
+            arguments = [self._passed(it, reads) for it in value.args] if reads else value.args
             copy = functools.partial(self._callable(value.func), *arguments, **value.keywords)
             copy.__dict__ = value.__dict__
             return copy
@@ -246,15 +259,18 @@ class Substitutes:
         cells, replaced = list(old.__closure__ or ()), []
         for place, (name, cell) in enumerate(zip(code.co_freevars, cells)):
             content = cell_content(cell)
-            if type(content) in _SUBSTITUTED_TYPES and name in reads.cells and name not in assigned:
+            if name in assigned and type(content) is np.ndarray:  # All must see the write, so the cell stays.
+                cell.cell_contents = self.tables.captured(content)
+            if name in assigned:
+                self._lent.append(cell)
+            elif type(content) in _SUBSTITUTED_TYPES and name in reads.cells:
                 cells[place] = CellType(content)
                 replaced.append((name, cell, content, cells[place]))
         new = self._copies[old] = FunctionType(code, _Globals(old, self), old.__name__, None, tuple(cells))
         for name, _, content, copy in replaced:
             copy.cell_contents = self.of(content, name, reads)
         self._cells += replaced
-        as_passed = reads._replace(passed=reads.passed | {""})
-        new.__defaults__ = tuple(self.of(it, "", as_passed) for it in old.__defaults__ or ())
-        new.__kwdefaults__ = {name: self.of(it, "", as_passed) for name, it in (old.__kwdefaults__ or {}).items()}
+        new.__defaults__ = tuple(self._passed(it, reads) for it in old.__defaults__ or ())
+        new.__kwdefaults__ = {name: self._passed(it, reads) for name, it in (old.__kwdefaults__ or {}).items()}
         new.__dict__, new.__qualname__ = old.__dict__, old.__qualname__
         return new

@@ -1,6 +1,7 @@
 """Real arrays that traced values can index, or be written into. NumPy offers no hook for either."""
 
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable
@@ -10,13 +11,18 @@ import numpy as np
 
 from .recorder import NoValue, Real, StandIn, Trace
 from .shapes import broadcast
-from .trees import leaves_of, mapped
+from .trees import flattened, leaves_of, nested
 
 _WRITERS = ("fill", "__setitem__")
 
 
+def _is_numbers(tree: Any) -> bool:
+    """A long list of them would be slow to walk."""
+    return type(tree) is not dict and {int, float, bool}.issuperset(map(type, tree))
+
+
 def trace_in(tree: Any) -> Trace | None:
-    return next((it.trace for it in leaves_of(tree) if isinstance(it, StandIn)), None)
+    return next((it.trace for it in leaves_of(tree, _is_numbers) if isinstance(it, StandIn)), None)
 
 
 def plain(value: Any) -> Any:
@@ -53,13 +59,16 @@ class Tables:
         return plain(value)
 
     def call(self, function: Callable, /, *arguments: Any, **options: Any) -> Any:
-        """NumPy's own result for arguments that are all real, with tables for arrays."""
-        given = (arguments, options)
-        positional, named = mapped(plain, given)
+        """NumPy's own result. If the arguments are all real, it has tables for arrays."""
+        leaves: list = []
+        structure = flattened((arguments, options), leaves, _is_numbers)
+        if any(isinstance(it, StandIn) for it in leaves):
+            return function(*arguments, **options)
+        positional, named = nested(structure, map(plain, leaves))
         returned = function(*positional, **named)
         if self.trace is None:
             return returned
-        arrays = [it for it in leaves_of(given) if isinstance(it, np.ndarray)]
+        arrays = [it for it in leaves if isinstance(it, np.ndarray)]
 
         def table(place: int, result: Any) -> Any:
             if type(result) is not np.ndarray:
@@ -72,9 +81,9 @@ class Tables:
             sharers = owners[0]._sharers if type(owners[0]) is Table and owners[0]._tables is self else None
             return self._new(result, sharers, lambda: leaves_of(function(*arguments, **options))[place])
 
-        places = iter(range(2**62))
-        is_several = isinstance(returned, tuple | list) and returned and type(returned[0]) is np.ndarray
-        return mapped(lambda it: table(next(places), it), returned) if is_several else table(0, returned)
+        if type(returned) in (tuple, list) and returned and type(returned[0]) is np.ndarray:
+            return type(returned)(itertools.starmap(table, enumerate(returned)))
+        return table(0, returned)
 
 
 def _as_it_is(trace: Any, array: np.ndarray) -> Any:

@@ -93,16 +93,11 @@ def _located(error: OpgenError) -> OpgenError:
     return error
 
 
-def call_on_copies(
-    trace: Trace, function: Callable, structure: Structure, leaves: Sequence[Any]
-) -> tuple[Any, Hazards]:
-    """What the function returns, and the hazards of its writes. Those do not reach the stand-ins among the leaves."""
-    copies = {
-        id(it): Argument(it.node, trace) for it in leaves if isinstance(it, StandIn) and isinstance(it, np.ndarray)
-    }
-    arguments, keywords = nested(structure, (copies.get(id(it), it) for it in leaves))
+def _call_with(trace: Trace, function: Callable, structure: Structure, leaves: Sequence[Any]) -> tuple[Any, Hazards]:
+    """What the function returns, and the hazards of its writes into the leaves."""
+    arguments, keywords = nested(structure, iter(leaves))
     returned = _call(trace.substituted(function), arguments, keywords)
-    return returned, checked_writes(list(copies.values()), returned)
+    return returned, checked_writes([it for it in leaves if type(it) is Argument], returned)
 
 
 def inlined(function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -112,7 +107,9 @@ def inlined(function: Callable, arguments: Sequence[Any], keywords: dict[str, An
     trace = next(it.trace for it in leaves if isinstance(it, StandIn))
     if not in_force("an inlined function gets copies of its arguments"):
         return trace.substituted(function)(*arguments, **keywords)
-    return call_on_copies(trace, function, structure, leaves)[0]
+    arrays = [it for it in leaves if isinstance(it, StandIn) and isinstance(it, np.ndarray)]
+    copies = {id(it): Argument(trace.term(it), trace) for it in arrays}
+    return _call_with(trace, function, structure, [copies.get(id(it), it) for it in leaves])[0]
 
 
 def _call(function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -132,7 +129,7 @@ def _run(trace: Trace, function: Callable, structure: Structure, leaves: Sequenc
     trace.shows_scalars = True
     running.append(trace)
     try:
-        returned, hazards = call_on_copies(trace, function, structure, [stand_in(trace, it) for it in leaves])
+        returned, hazards = _call_with(trace, function, structure, [stand_in(trace, it) for it in leaves])
     except OpgenError as error:
         _located(error)
         raise
@@ -200,9 +197,9 @@ class Graph(NamedTuple):
 def stand_in(trace: Trace, value: Any) -> Any:
     """What the function gets for an argument, where an array is given as its input node."""
     if type(value) is not Counting:
-        return trace.wrap(value).as_array() if type(value) is Node else value
+        return Argument(value, trace) if type(value) is Node else value
     indices = shapes.reshape(shapes.iota(math.prod(value.shape)), value.shape)
-    return trace.wrap(promoted(indices, value.dtype)) + value.start
+    return Argument((trace.wrap(promoted(indices, value.dtype)) + value.start).node, trace)
 
 
 def trace_arrays(function: Callable, structure: Structure, leaves: Sequence[Any], is_kept: bool = False) -> Graph:

@@ -31,9 +31,9 @@ def flattened(tree: Any, leaves: list, is_leaf: Callable[[Any], bool] = lambda i
     return kind, keys, tuple([flattened(member, leaves, is_leaf) for member in members])
 
 
-def leaves_of(tree: Any) -> list:
+def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] = lambda it: False) -> list:
     leaves: list = []
-    flattened(tree, leaves)
+    flattened(tree, leaves, is_leaf)
     return leaves
 
 
@@ -41,7 +41,7 @@ def nested(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, inner = structure
-    members = [nested(it, leaves) for it in inner]
+    members = [next(leaves) if it is None else nested(it, leaves) for it in inner]
     return (
         dict(zip(keys, members))
         if kind is dict
@@ -49,12 +49,6 @@ def nested(structure: Structure, leaves: Iterator[Any]) -> Any:
         if kind in (tuple, list)
         else tuple.__new__(kind, members)
     )
-
-
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    leaves: list = []
-    structure = flattened(tree, leaves)
-    return nested(structure, map(function, leaves))
 
 
 def positional(count: int) -> Structure:

@@ -151,7 +151,7 @@ def assign_items(x: Any, key: Any, value: Any) -> None:
     trace: Trace = x.trace
     is_alike = not trace.is_elementwise and hasattr(value, "dtype") and value.dtype == x.dtype
     new = trace.node(value, None if is_alike else x.dtype)
-    if isinstance(key, np.ndarray | StandIn) and key.dtype == BOOL:
+    if isinstance(key, np.ndarray | StandIn) and _is_mask(key):
         mask = trace.node(key)
         if new.size != 1 or mask.shape != x.node.shape[: len(mask.shape)]:
             raise unsupported("x[mask] = value, unless the value is one number and the mask has the leading axes of x,")

@@ -234,7 +234,7 @@ class Substitutes:
         return self.of(value, "", reads._replace(passed=reads.passed | {""}))
 
     def _entry(self, function: Any) -> Any:
-        method = getattr(type(function), "__call__", None)  # noqa: B004
+        method: Any = getattr(type(function), "__call__", None)  # noqa: B004
         return self._callable(MethodType(method, function) if _is_users(method) else function)
 
     def _callable(self, value: Any) -> Any:

@@ -151,8 +151,6 @@ class Fused:
         if type(structure) is not int:
             reached = itertools.chain(reached, types_in(structure))  # type: ignore[assignment]
         graph = remembered(self.__wrapped__, tuple(signature), reached, trace)
-        if graph.hazards:
-            check_apart(graph.hazards, arrays)
         return graph, arrays + [as_array("a captured array", it) for it in graph.captured]
 
     def _inlined(self, arguments: tuple, keywords: dict[str, Any], out: Any) -> Any:
@@ -190,6 +188,8 @@ def request_of(graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | Non
 def run_graph(
     caller: Caller, graph: Graph, arrays: Sequence[Array], outs: Sequence[Array | None], device: str | None
 ) -> list[Array]:
+    if graph.hazards:
+        check_apart(graph.hazards, arrays)
     try:
         results = caller.call(partition, request_of(graph, arrays, outs), arrays, outs, device, graph.scalars)
     except KernelNotFound as miss:

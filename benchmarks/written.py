@@ -30,7 +30,7 @@ def _of_floats(case: Case) -> Callable[..., Any]:
 
     def soft_margin_loss(x: Any, target: Any) -> Any:
         losses = np.logaddexp(0, -(x * target))
-        return losses if reduction == "none" else getattr(losses, reduction)()
+        return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
     def soft_margin_loss_backward(x: Any, target: Any, dy: Any) -> Any:
         return -target / (1 + np.exp(x * target)) * (dy / x.size if reduction == "mean" else dy)

@@ -66,7 +66,9 @@ class GpuNest(Nest):
         self.exchange = Team(self.builder, self.schedule, target, self.thread, self.team_bits, self._reduces_often)
         # Only the first of several sweeps reads memory, so too few loads would be in flight.
         is_swept_again = kernel.formula.revisits and self.schedule.mode == "stream" and not self.schedule.column
-        self._fetches_ahead = self._reduces_often and is_swept_again and target.kind == "cuda"
+        self._fetches_ahead = (
+            self._reduces_often and not self.traits.is_light and is_swept_again and target.kind == "cuda"
+        )
 
     def build(self) -> None:
         schedule, row = self.schedule, (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row

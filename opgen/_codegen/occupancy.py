@@ -23,12 +23,13 @@ def _for_lean(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:
 
 def groups_per_multiprocessor(kernel: Kernel) -> int | None:
     formula, schedule, traits = kernel.formula, kernel.schedule, traits_of(kernel.formula)
+    sizes = [DTYPES[slot.dtype].itemsize for slot in formula.slots if slot.role == "input"]
+    is_known = not traits.is_double and max(sizes, default=8) <= 4
+    if traits.stores_as_it_sums and is_known and len(sizes) <= 3 and schedule.column:
+        return 3 if (schedule.threads, schedule.unroll, schedule.width) == (256, 2, 8) else None
     if schedule.mode not in ("resident", "stream") or schedule.threads not in (256, 512) or schedule.width == 1:
         return None
     if formula.tallies:
-        is_light = schedule.mode == "resident" and schedule.unroll * schedule.width <= 16
-        return 2 if is_light and schedule.threads == 256 else None
-    sizes = [DTYPES[slot.dtype].itemsize for slot in formula.slots if slot.role == "input"]
-    if not traits.is_lean or traits.is_double or max(sizes) > 4:
-        return None
-    return _for_lean(schedule, len(sizes), max(sizes) == 2)
+        is_small = schedule.mode == "resident" and schedule.unroll * schedule.width <= 16
+        return 2 if is_small and schedule.threads == 256 else None
+    return _for_lean(schedule, len(sizes), max(sizes) == 2) if traits.is_lean and is_known else None

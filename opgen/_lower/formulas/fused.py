@@ -132,7 +132,8 @@ def _run_pass(arithmetic: Arithmetic, steps: _Steps, numbers: Sequence[int]) -> 
             parts.append(_alone(arithmetic, steps, number, bool(own)))
     _reduce(arithmetic, steps, parts)
     if followers and not arithmetic.online:
-        _reduce(arithmetic, steps, [_alone(arithmetic, steps, number, False) for number in followers])
+        terms = [steps[arithmetic.options.steps[number][2]] for number in followers]
+        steps.values |= zip(followers, arithmetic.reduce(Plain(), *terms))  # As one reducer, they share exchanges.
 
 
 def _in_order(arithmetic: Arithmetic, name: str, value: Value, others: Sequence[Value]) -> Value:

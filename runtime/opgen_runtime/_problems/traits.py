@@ -15,23 +15,26 @@ from .problems import Formula
 KernelKind = Literal["nest", "scan", "top_k"]
 
 # Of one element, in the units of `Operation.cost`: an exponential and a few additions, or one comparison's operand.
-_LEAN_COST, _LOCATING_COST = 16, 2
+_LIGHT_COST, _LOCATING_COST = 16, 2
 _EXP_COST, _POST_OP_COST = OPERATIONS["exp"].cost, 8
 
 
 class Traits(NamedTuple):
     """`passes` counts the sweeps that reduce a row, and `reductions` what they work out, followers included.
 
-    A `lean` formula reduces a row once, with little arithmetic, and then writes one output, as a softmax and its
-    gradient do. It takes few registers beside those that hold the row. One that `locates` only finds where a row's
-    extreme is, and perhaps its value. A `double` one reduces values of 64 bits.
+    A `light` formula reduces a row in one pass and then writes one output, from one or two inputs and with little
+    arithmetic, as RMSNorm does. It is `lean` if it also takes few registers beside those that hold the row, as a softmax
+    and its gradient do. One that `stores_as_it_sums` writes an output during its one sum, with as little arithmetic.
+    One that `locates` only finds where a row's extreme is, and perhaps its value. A `double` one reduces 64-bit values.
     """
 
     kind: KernelKind
     passes: int
     reductions: int
     has_followers: bool
+    is_light: bool
     is_lean: bool
+    stores_as_it_sums: bool
     locates: bool
     is_double: bool
 
@@ -62,6 +65,7 @@ _STATED = {
     "softmax.log_softmax": _Work((("max", "sum", "sum"),), 2, _EXP_COST + 4),
     "softmax.softmax_backward": _Work(_SUM, cost=3),
     "softmax.log_softmax_backward": _Work(_SUM, cost=_EXP_COST + 2),
+    "prelu.backward": _Work(_SUM, cost=5),
     "extreme.extreme": _Work((("argmax",),)),
     "rms_norm.forward": _Work(_THREE_SUMS, cost=8),
     "rms_norm.factors": _Work(_THREE_SUMS, cost=5),
@@ -107,16 +111,19 @@ def traits_of(formula: Formula) -> Traits:
     work, roles = _work(formula), [slot.role for slot in formula.slots]
     reductions = sorted(it for this in work.passes for it in this)
     inputs, others = roles.count("input"), [it for it in roles if it != "input"]
+    is_cheap = work.kind == "nest" and len(work.passes) == 1 and work.cost <= _LIGHT_COST
+    is_light = is_cheap and formula.revisits and inputs <= 2 and others == ["output"]
     # Beside run-time numbers, a second input is mostly a norm's weights, which are not worth their registers.
-    reads_rows = inputs == 1 or (inputs == 2 and not formula.scalars)
-    is_single = work.kind == "nest" and len(reductions) - work.followers == 1
+    has_weights = inputs == 2 and bool(formula.scalars)
     is_extreme = reductions in (["argmax"], ["argmin"], ["argmax", "max"], ["argmin", "min"])
     return Traits(
         work.kind,
         len(work.passes),
         len(reductions),
         has_followers=work.followers > 0,
-        is_lean=formula.revisits and is_single and reads_rows and others == ["output"] and work.cost <= _LEAN_COST,
+        is_light=is_light,
+        is_lean=is_light and len(reductions) - work.followers == 1 and not has_weights,
+        stores_as_it_sums=is_cheap and reductions == ["sum"] and not formula.revisits and roles.count("output") == 1,
         locates=is_extreme and not formula.revisits and "output" not in roles and work.cost <= _LOCATING_COST,
         is_double=_is_double(formula),
     )

@@ -12,7 +12,7 @@ from .traffic import input_bytes, input_streams, stores_outputs
 _CACHED_ROWS = ((48 << 10, 256, 1), (128 << 10, 512, 1))
 _CLUSTERED_ROWS = ((540 << 10, 256, 8), (1400 << 10, 512, 8), (4 << 20, 1024, 8))
 _HALF_CACHED_ROWS = ((720 << 10, 1024, 1),)
-# The same for a formula that is not lean, and a cluster of two.
+# The same for a formula that is not light, and a cluster of two.
 _PAIRED_HEAVY_ROW = 400 << 10
 # Threads and workgroups that hold a longer row of 32-bit elements in their registers.
 _RESIDENT_CLUSTERS = ((256, 4), (256, 8), (512, 8))
@@ -32,29 +32,41 @@ def _resident_heavy_row(formula: Formula, geometry: Geometry, schedule: Schedule
 
 def _ragged_anyway(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
     """The ends of a very long row cost next to nothing, so one kernel serves aligned rows and others."""
-    return schedule._replace(ragged=True) if len(geometry.swept) == 1 and traits_of(formula).is_lean else schedule
+    return schedule._replace(ragged=True) if len(geometry.swept) == 1 and traits_of(formula).is_light else schedule
+
+
+def _resident_lean_row(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
+    slots, inputs = row_slots(geometry, schedule), input_streams(formula, geometry)
+    least = 2 * schedule.width if schedule.ragged else 2
+    for unroll in [4] if schedule.width == 1 else [2, 3, 4, 8 if schedule.width <= 4 else 6][schedule.ragged :]:
+        team = smallest(schedule.threads, largest(least, power_of_two(slots / 4)))
+        if slots <= team * unroll and unroll * schedule.width * inputs <= (96 if schedule.width == 8 else 64):
+            return schedule._replace(mode="resident", unroll=unroll)
+    return None
+
+
+def _resident_in_cluster(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
+    slots = row_slots(geometry, schedule)
+    if schedule.width == 4 and slots > 16 * schedule.threads:
+        for threads, cluster in _RESIDENT_CLUSTERS:
+            if slots <= threads * cluster * 8:
+                held = schedule._replace(mode="resident", threads=threads, unroll=8, cluster=cluster)
+                return _ragged_anyway(formula, geometry, held)
+    return None
 
 
 def _resident_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """The smallest that holds the row."""
     if schedule.ragged and len(geometry.swept) > 1:
         return None
-    if not traits_of(formula).is_lean and schedule.width > 1:
-        return _resident_heavy_row(formula, geometry, schedule, target)
-    slots, inputs = row_slots(geometry, schedule), input_streams(formula, geometry)
-    sizes = [4] if schedule.width == 1 else [2, 3, 4, 8 if schedule.width <= 4 else 6][schedule.ragged :]
-    for unroll in sizes:
-        team = smallest(
-            schedule.threads, largest(2 * schedule.width if schedule.ragged else 2, power_of_two(slots / 4))
-        )
-        if slots <= team * unroll and unroll * schedule.width * inputs <= (96 if schedule.width == 8 else 64):
-            return schedule._replace(mode="resident", unroll=unroll)
-    if target.has_clusters and schedule.width == 4 and inputs <= 2 and slots > 16 * schedule.threads:
-        for threads, cluster in _RESIDENT_CLUSTERS:
-            if slots <= threads * cluster * 8:
-                held = schedule._replace(mode="resident", threads=threads, unroll=8, cluster=cluster)
-                return _ragged_anyway(formula, geometry, held)
-    return None
+    traits = traits_of(formula)
+    if traits.is_lean or schedule.width == 1:
+        held = _resident_lean_row(formula, geometry, schedule)
+    else:
+        held = _resident_heavy_row(formula, geometry, schedule, target)
+    return held or (
+        _resident_in_cluster(formula, geometry, schedule) if target.has_clusters and traits.is_light else None
+    )
 
 
 def _cached_heavy_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
@@ -73,7 +85,7 @@ def _cached_heavy_row(formula: Formula, geometry: Geometry, schedule: Schedule, 
 
 def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:
     """So few rows are at work at once that caches still hold each for the second sweep."""
-    if not traits_of(formula).is_lean:
+    if not traits_of(formula).is_light:
         return _cached_heavy_row(formula, geometry, schedule, target)
     size = geometry.length * input_bytes(formula, geometry)
     for most, threads, cluster in (*_CACHED_ROWS, *(_CLUSTERED_ROWS if target.has_clusters else _HALF_CACHED_ROWS)):

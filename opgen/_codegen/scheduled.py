@@ -10,6 +10,7 @@ from opgen_runtime._schedule import Kernel, parameter_names, uses_table, word_co
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .cpu_nest import CpuNest
+from .crosswise_nest import CrosswiseNest
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
@@ -82,6 +83,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return StagedNest(kernel, target, arithmetic, stage)
     if kernel.schedule.interleaved:
         return InterleavedNest(kernel, target, arithmetic, stage)
+    if kernel.schedule.crosswise:
+        return CrosswiseNest(kernel, target, arithmetic, stage)
     if kernel.schedule.flat:
         return (FlatNest if target.is_gpu else PeriodicNest)(kernel, target, arithmetic, stage)
     return (GpuNest if target.is_gpu else CpuNest)(kernel, target, arithmetic, stage)

@@ -59,12 +59,15 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
             yield plain
             if _may_cluster(formula, plain, target) and count >= 256 and unroll >= 4:
                 yield plain._replace(cluster=CLUSTERS[-1])
+    if default.crosswise:
+        yield default._replace(crosswise=False)
     if is_staged:
         yield from (
             default._replace(loads=it) for it in range(2, default.loads, 2) if it * default.width >= default.unroll
         )
     if target.is_gpu and default.column and default.width <= 2 and traits_of(formula).kind == "nest":
-        yield default._replace(width=4, unroll=min(8, default.unroll), interleaved=True, lockstep=False)
+        interleaved = default._replace(interleaved=True, lockstep=False, crosswise=False)
+        yield interleaved._replace(width=4, unroll=min(8, default.unroll))
 
 
 def _may_cluster(formula: Formula, schedule: Schedule, target: Target) -> bool:
@@ -74,7 +77,7 @@ def _may_cluster(formula: Formula, schedule: Schedule, target: Target) -> bool:
 
 def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> bool:
     """Whether its fields have values that kernels are made for, and that go together."""
-    mode, column, threads, width, unroll, ragged, solo, flat, lockstep, interleaved, cluster, loads = schedule
+    mode, column, threads, width, unroll, ragged, solo, flat, lockstep, interleaved, cluster, loads, *_ = schedule
     is_staged = mode == "staged" and target.is_gpu and formula.reduces and not column and not ragged
     if not (mode in _modes(formula, target) or is_staged) or unroll not in range(1, MAX_HELD + 1):
         return False
@@ -90,6 +93,7 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         and (not ragged or (width > 1 and not column))
         and (not flat or (ragged and not formula.reduces))
         and (column or not (solo or lockstep or (interleaved and not loads)))
+        and (not schedule.crosswise or (column and not interleaved))
         and cluster in (CLUSTERS if _may_cluster(formula, schedule, target) else [1])
         and (not loads or (is_staged and loads in range(ceil_div(unroll, width), 9)))
     )

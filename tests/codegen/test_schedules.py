@@ -12,8 +12,8 @@ from opgen_runtime._launch import Choice
 from opgen_runtime._ops.cases import Case
 from opgen_runtime._ops.operators import Operators
 from opgen_runtime._program import is_worth_the_pool
-from opgen_runtime._schedule.geometry import geometry_of
 from opgen_runtime._schedule import general_kernel, kernel_for, why_invalid
+from opgen_runtime._schedule.geometry import geometry_of
 from opgen_runtime._schedule.rules import default_schedule, default_spread
 from opgen_runtime._verify.check import check_case
 

@@ -9,7 +9,7 @@ import pytest
 
 import opgen
 from opgen._codegen.occupancy import groups_per_multiprocessor
-from opgen_runtime._devices import parse_target
+from opgen_runtime._devices import get_device, parse_target
 from opgen_runtime._ops.cases import Case, Planner
 from opgen_runtime._ops.function_entries import stand_in
 from opgen_runtime._ops.fuse import Fused
@@ -107,3 +107,17 @@ def test_an_extreme_beside_its_position_has_the_bits_that_it_has_alone(device, n
     assert np.array_equal(indices, position(x, axis))
     assert np.array_equal(values, extreme(x, axis), equal_nan=True)
     assert values.tobytes() == opgen.fuse(lambda x: extreme(x, axis), device=device)(x).tobytes()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3, 2, 11, 40), 2), ((2, 19, 36), 0), ((2, 9, 9), 0)])
+def test_results_that_lie_across_the_columns_are_stored_side_by_side(gpu, shape, axis):
+    """Channels come last in the input, and a fused function's results are row-major."""
+    x = np.moveaxis(np.random.default_rng(0).standard_normal(shape, np.float32), -1, 1)
+
+    def extreme(x):
+        return x.max(axis), x.argmax(axis)
+
+    (problem,) = fused_problems(extreme, x)
+    assert default_kernel(problem.formula, geometry_of(problem), get_device(gpu).targets[0]).schedule.crosswise
+    for found, wanted in zip(opgen.fuse(extreme, device=gpu)(x), extreme(x)):
+        assert np.array_equal(found, wanted)

@@ -55,6 +55,7 @@ def schedule_text(kernel: Kernel) -> str:
         "solo": schedule.solo,
         "flat": schedule.flat,
         "lockstep": schedule.lockstep,
+        "crosswise": schedule.crosswise,
         "interleaved": schedule.interleaved,
         f"clusters of {schedule.cluster}": schedule.cluster > 1,
         f"{schedule.loads} loads": schedule.loads > 0,

@@ -30,7 +30,7 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
     score = 0.9 * _ratio(have.width, want.width) ** 0.3 * _ratio(have.unroll, want.unroll) ** 0.1
     score *= _ratio(have.threads, want.threads) ** 0.1 * 0.7**gathers * 0.9**rereads * 0.95**loops
     score *= 0.9 ** ((have.ragged > want.ragged) + (have.flat != want.flat) + (kernel.wide > wanted.wide))
-    score *= 0.7 ** (have.interleaved > want.interleaved)
+    score *= 0.7 ** (have.interleaved > want.interleaved) * 0.4 ** (have.crosswise != want.crosswise)
     score *= _ratio(have.cluster, want.cluster) ** (0.6 if have.cluster > want.cluster else 0.15)
     if have.solo != want.solo:
         score *= 0.2 if have.solo else 0.9

@@ -9,22 +9,19 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from .._arrays import dense
-from .._extents import branchless, ceil_div, is_plural, largest, power_of_two, preferably, round_up, smallest, span
+from .._extents import ceil_div, is_plural, preferably, span
 from .._graph import Node, held_as, node
+from .._schedule import balanced_band
 from .groups import Group, Strategy
 from .strides import Move, NoStrides, Walk, merged, moved, transposition, walk_of
 from .tasks import Destination, Task, loads_of, reframed
 
 # A band is summed one row after another, so a longer one would err too much. Narrow types, for which a tally's
 # bytes count double, get the most that is safe.
-_BAND, _NARROW_BAND, _SHORTEST_BAND = 32, 64, 8
+_BAND, _NARROW_BAND = 32, 64
 _FEWEST_ROWS = 256
 # Rows that vectors divide and that a workgroup's registers hold.
 _SHORTEST, _LONGEST = 64, 2**14
-# Bands take equally long, so their number should be a multiple of the multiprocessors of a large GPU.
-_MULTIPROCESSORS = 132
-# A workgroup takes as many bands side by side as have about this many columns.
-_GROUP_ELEMENTS = 4096
 
 
 def is_worth_a_tally(rows: int, length: int) -> bool:
@@ -32,20 +29,9 @@ def is_worth_a_tally(rows: int, length: int) -> bool:
     return is_wanted and length <= _LONGEST
 
 
-@branchless
 def band_for(rows: int, length: int, dtypes: Collection[np.dtype]) -> int:
     """`dtypes` are those of the large inputs."""
-    longest = _NARROW_BAND if all(it.itemsize < 4 for it in dtypes) else _BAND
-    # A single band would need no adding up, and a bundle recorded so would lack the kernel for that.
-    bands = largest(2, ceil_div(rows, smallest(longest, largest(_SHORTEST_BAND, rows * length >> 20))))
-    wave = _MULTIPROCESSORS * largest(1, _GROUP_ELEMENTS // power_of_two(length / 1.5))
-    if (
-        wave > _MULTIPROCESSORS
-        and bands > wave
-        and ceil_div(rows, whole := (bands + wave // 2) // wave * wave) <= longest
-    ):
-        return ceil_div(rows, whole)
-    return ceil_div(rows, round_up(bands, _MULTIPROCESSORS) if bands > _MULTIPROCESSORS else bands)
+    return balanced_band(rows, length, _NARROW_BAND if all(it.itemsize < 4 for it in dtypes) else _BAND)
 
 
 def _suits(group: Group, strategy: Strategy) -> bool:

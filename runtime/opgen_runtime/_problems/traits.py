@@ -23,7 +23,7 @@ class Traits(NamedTuple):
     """`passes` counts the sweeps that reduce a row, and `reductions` what they work out, followers included.
 
     A `light` formula reduces a row in one pass and then writes one output, from one or two inputs and with little
-    arithmetic, as RMSNorm does. It is `lean` if it also takes few registers beside those that hold the row, as a softmax
+    arithmetic, as RMSNorm does. It is `lean` if it also takes few registers beside those that hold the row, as softmax
     and its gradient do. One that `stores_as_it_sums` writes an output during its one sum, with as little arithmetic.
     One that `locates` only finds where a row's extreme is, and perhaps its value. A `double` one reduces 64-bit values.
     """

@@ -1,5 +1,6 @@
 """From a Problem to a launch on one target: geometry, kernel, spread and parameters."""
 
+from .bands import balanced_band
 from .geometry import Geometry, geometry_of
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
 from .kernel import (
@@ -49,6 +50,7 @@ __all__ = [
     "Mode",
     "Schedule",
     "Spread",
+    "balanced_band",
     "check_reach",
     "default_kernel",
     "default_schedule",

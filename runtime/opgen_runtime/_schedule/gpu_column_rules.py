@@ -25,6 +25,8 @@ _HELD, _HELD_IN_ALL = 32, 64
 _EXCHANGE_BYTES = 32 * 1024
 # Of a larger tile the cache keeps next to nothing.
 _HALF_CACHED_TILE = 512 * 1024
+# With fewer threads along either loop, a subgroup spans both in any case.
+_CROSSWISE_THREADS = 8
 
 
 def _aligned(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -87,6 +89,17 @@ def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Ta
     return large if geometry.length * tile_bytes <= _HALF_CACHED_TILE and (fills or is_brief) else None
 
 
+def _crosswise_if_it_pays(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
+    """Where results lie across the input's columns, either each of them or each load takes a sector of its own."""
+    results = [n for n, it in enumerate(formula.slots) if it.role == "result"]
+    if len(geometry.kept) < 2 or stores_outputs(formula) or schedule.interleaved:
+        return schedule
+    *_, across, columns = geometry.kept
+    lie_across = all(across.strides[n] == 1 for n in results) and across.extent >= _CROSSWISE_THREADS
+    pays = lie_across and geometry.length * input_streams(formula, geometry) <= schedule.width * len(results)
+    return schedule._replace(crosswise=bool(pays and columns.extent >= _CROSSWISE_THREADS * schedule.width))
+
+
 def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     length, scalar = geometry.length, Schedule("stream", True, min(256, target.max_threads), 1, 8)
     # Below a whole access, four bytes a thread is the one step that is worth its kernels.
@@ -114,7 +127,7 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
         alone = schedule._replace(threads=min(128, target.max_threads), unroll=unroll, solo=True)
         is_alone = length <= 2 or looping_team(formula, geometry, schedule, target) == 1
         if is_alone and split_if_few(formula, geometry, alone, target) == alone:
-            return alone
+            return _crosswise_if_it_pays(formula, geometry, alone)
     is_narrow = schedule.width * widest_element(formula, geometry) <= 4 and not schedule.interleaved
     lockstep = target.is_nvidia and is_narrow and stores_outputs(formula)
     schedule = schedule._replace(unroll=min(8, max(1, at_once // schedule.width)), lockstep=lockstep)

@@ -38,7 +38,8 @@ class Schedule(NamedTuple):
     sectors of neighbouring subgroups before it fetches the rest of them. The lanes of an `interleaved`
     kernel's vectors are `INTERLEAVING` columns apart, and need no alignment; if it is staged, its rows are the
     columns of slabs. A team has threads in each of the `cluster` workgroups that run together. A staged kernel with
-    `loads` moves up to that many vectors for each thread, and without them one row for each team.
+    `loads` moves up to that many vectors for each thread, and without them one row for each team. Across columns,
+    the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do.
     """
 
     mode: Mode
@@ -53,6 +54,7 @@ class Schedule(NamedTuple):
     interleaved: bool = False
     cluster: int = 1
     loads: int = 0
+    crosswise: bool = False
 
 
 Lanes = Literal["vector", "same", "strided", "periodic"]

@@ -42,8 +42,8 @@ def parameter_names(kernel: Kernel) -> list[str]:
     if kernel.formula.tallies:
         names += ["band", "all_rows", "length"]
     loops, inner = kernel.loop_numbers(), 1 if kernel.schedule.column else -1
-    slowest = (kernel.kept_rank, -kernel.swept_rank)
-    names += [f"extent_{loop_name(loop)}" for loop in loops if loop == inner or loop not in slowest]
+    slowest, needed = (kernel.kept_rank, -kernel.swept_rank), (inner, 2) if kernel.schedule.crosswise else (inner,)
+    names += [f"extent_{loop_name(loop)}" for loop in loops if loop in needed or loop not in slowest]
     names += [f"{part}_{loop_name(loop)}" for loop in inverted_loops(kernel) for part in ("inverse", "shift")]
     for operand, access in enumerate(kernel.accesses):
         names.append(f"offset_{operand}")

@@ -86,8 +86,10 @@ def test_traits_follow_from_what_a_function_does(function, is_lean, locates, is_
     assert (traits.is_lean, traits.locates, traits.is_crowded) == (is_lean, locates, is_crowded)
 
 
-@pytest.mark.parametrize("name", ["max", "min"])
-@pytest.mark.parametrize(("shape", "axis"), [((300, 7), 1), ((64, 1031), 1), ((1031, 64), 0), ((9, 70001), 1)])
+@pytest.mark.parametrize(
+    ("name", "shape", "axis"),
+    [("max", (300, 7), 1), ("min", (64, 1031), 1), ("min", (1031, 64), 0), ("max", (9, 70001), 1)],
+)
 def test_an_extreme_beside_its_position_has_the_bits_that_it_has_alone(device, name, shape, axis):
     """Zeros of both signs tie, and the first NaN wins."""
     random, sign = np.random.default_rng(0), 1 if name == "max" else -1

@@ -108,7 +108,7 @@ def writable(target: Any, trace: Trace) -> Any:
         if table is not None:
             vars(table)["_traced"] = table._retrace()
             # NumPy's own code would still read the old elements, so they are taken away.
-            np.ndarray.__setstate__(table, (1, table.plain.shape, np.dtype([]), np.False_, b""))
+            np.ndarray.__setstate__(table, (1, table.plain.shape, np.dtype([]), False, b""))  # type: ignore[arg-type]
             table.__class__ = _Written
     return target
 

@@ -34,6 +34,20 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "vulkan" in item.nodeid)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test marked `no_compile` fails if it, or a fixture of its, asks the compiler or the cache for a module."""
+
+    def refuse(*arguments):
+        pytest.fail("this test is marked no_compile, but it needs a compiled module")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("no_compile"):
+            for name in ("opgen.compile._start", "opgen._jit.cache.lookup", "opgen._jit.Compiler.module"):
+                patch.setattr(name, refuse)
+        return (yield)
+
+
 def pytest_terminal_summary(terminalreporter):
     """One line for each reason to skip. pytest's own summary has one for each test."""
     reasons = (report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ()))

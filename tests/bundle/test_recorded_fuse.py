@@ -14,6 +14,8 @@ from opgen_runtime._ops.fuse import fuse, value_and_grad, vjp
 from opgen_runtime._ops.inlined import inlined_call
 from opgen_runtime._tensors import view_of_array
 
+pytestmark = pytest.mark.no_compile
+
 TABLE = np.linspace(0, 1, 12, dtype=np.float32)
 LABELS = np.arange(6) % 5
 

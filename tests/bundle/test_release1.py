@@ -43,14 +43,17 @@ def test_the_program_runs(part):
 
 
 @each_part
+@pytest.mark.no_compile
 def test_the_bundle_serves_the_program(shipped, part):
     part(shipped)
 
 
+@pytest.mark.no_compile
 def test_the_bundle_serves_other_shapes(shipped):
     check_open_entries(shipped)
 
 
+@pytest.mark.no_compile
 def test_the_bundle_verifies(shipped, command):
     status, output, _ = command(f"verify {RELEASE / 'ops.opgen'} --device {shipped.device}")
     assert status == 0 and " 0 failed, 0 unsupported" in output

@@ -66,12 +66,14 @@ def stored(name, device="cpu"):
 
 @pytest.mark.parametrize("part", PROGRAM["FIXED"], ids=lambda part: part.__name__)
 @pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+@pytest.mark.no_compile
 def test_the_fixed_bundle_serves_the_program(part, device, looked_up):
     part(stored("fixed", device))
     assert len(looked_up) == FIXED_KERNELS[part.__name__]
 
 
 @pytest.mark.parametrize("part", PROGRAM["DYNAMIC"], ids=lambda part: part.__name__)
+@pytest.mark.no_compile
 def test_the_dynamic_bundle_serves_other_extents(part, looked_up):
     ops, counts = stored("dynamic"), []
     for shape in SHAPES:
@@ -82,6 +84,7 @@ def test_the_dynamic_bundle_serves_other_extents(part, looked_up):
 
 
 @pytest.mark.parametrize("part", MODEL_KERNELS)
+@pytest.mark.no_compile
 def test_the_compiled_models_run_from_their_bundle(part, looked_up):
     torch = pytest.importorskip("torch")
     if not torch.__version__.startswith("2.13."):
@@ -95,6 +98,7 @@ def test_the_compiled_models_run_from_their_bundle(part, looked_up):
 
 
 @pytest.mark.parametrize("name", ["fixed", "dynamic", "model"])
+@pytest.mark.no_compile
 def test_a_recipe_builds_to_the_formulas_of_its_bundle(name):
     chosen = select(read_recipe(RELEASE / f"{name}.toml")).kernels()
     formulas = {formula_key(kernel.formula) for kernels in chosen.values() for kernel in kernels}
@@ -102,6 +106,7 @@ def test_a_recipe_builds_to_the_formulas_of_its_bundle(name):
 
 
 @pytest.mark.parametrize("name", ["fixed", "dynamic", "model"])
+@pytest.mark.no_compile
 def test_a_bundle_verifies(name, command):
     status, output, _ = command(f"verify {stored(name)._operators._archive.path} --device cpu")
     assert status == 0 and " 0 failed" in output

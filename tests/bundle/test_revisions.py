@@ -14,6 +14,8 @@ from opgen_runtime._launch import KernelSource
 from opgen_runtime._ops import Operators
 from opgen_runtime._revisions import NEWEST, UNNAMED, current_revision, in_force, planning_as, revision_cache
 
+pytestmark = pytest.mark.no_compile
+
 EMPTY = np.ones((0, 4), np.float32)  # A call on it needs no kernel.
 
 

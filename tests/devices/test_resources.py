@@ -8,6 +8,8 @@ from opgen._jit import compiler_count
 from opgen_runtime import _resources
 from opgen_runtime._devices import thread_count
 
+pytestmark = pytest.mark.no_compile
+
 GIB = 2**30
 V2 = "30 23 0:26 {root} {folder} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "37 36 0:33 {root} {folder}/cpu rw - cgroup cgroup rw,cpu,cpuacct\n"

@@ -10,6 +10,8 @@ import opgen
 from opgen_runtime._graph import evaluate
 from opgen_runtime._ops.fuse import split_arguments
 
+pytestmark = pytest.mark.no_compile
+
 X = np.float32([1, 2, 3])
 DEFINITIONS = """
 import abc, builtins, collections, dataclasses, enum, functools, math, types, typing, numpy as np, opgen

@@ -12,6 +12,8 @@ from opgen_runtime._ops import Case
 from opgen_runtime._revisions import UNNAMED, current_revision
 from opgen_runtime._schedule import Schedule
 
+pytestmark = pytest.mark.no_compile
+
 DATA = Path(__file__).parents[1] / "data"
 
 

@@ -9,6 +9,8 @@ from opgen import InvalidArgument, Unimplemented
 from opgen_runtime._launch import KernelSource
 from opgen_runtime._ops.operators import Operators
 
+pytestmark = pytest.mark.no_compile
+
 
 class NoKernels(KernelSource):
     def choose(self, *arguments):

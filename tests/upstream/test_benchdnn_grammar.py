@@ -8,6 +8,8 @@ from opgen._upstream.selection import Selection
 from opgen._upstream.values import basic_regex
 from opgen._upstream.words import Splicer, Word
 
+pytestmark = pytest.mark.no_compile
+
 
 def batch(line):
     return Batch(Splicer().splice(Word(text, "here") for text in line.split()))

@@ -23,11 +23,13 @@ def replayed(path):
 
 
 @pytest.mark.parametrize("path", sorted(DATA.rglob("*.opgen")), ids=lambda path: str(path.relative_to(DATA)))
+@pytest.mark.no_compile
 def test_every_entry_of_a_stored_bundle_finds_its_kernels_on_every_target(path):
     assert {it.status for outcomes in replayed(path) for it in outcomes} == {"passed"}
 
 
 @pytest.mark.parametrize("name", ["fixed", "dynamic"])
+@pytest.mark.no_compile
 def test_a_change_to_the_planner_that_loses_kernels_fails(name, monkeypatch, command):
     """The dynamic bundle could still serve the calls, an operation at a time."""
     try:
@@ -39,6 +41,7 @@ def test_a_change_to_the_planner_that_loses_kernels_fails(name, monkeypatch, com
     assert status == 1 and "failed      entry/0 fuse of 12x40" in output and "Build the bundle again" in output
 
 
+@pytest.mark.no_compile
 def test_an_entry_that_can_no_longer_be_read_fails(monkeypatch):
     def refuse(text):
         raise opgen.InvalidArgument("no such function")
@@ -48,6 +51,7 @@ def test_an_entry_that_can_no_longer_be_read_fails(monkeypatch):
     assert outcome.status == "failed" and "no such function" in outcome.message
 
 
+@pytest.mark.no_compile
 def test_a_product_that_overflows_decides_nothing():
     """With a fused multiply-add the first result is -inf, and without one it is NaN."""
     a, b = np.float32([1e30, np.inf, 2]), np.float32([np.inf, np.inf, 1])

@@ -1,5 +1,6 @@
 """The scheduled form: a module with the kernel's dispatches and a `main` that launches them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from opgen_runtime._arrays import FLOAT8S
@@ -28,7 +29,7 @@ from .top_k_nest import CpuTopK, GpuTopK
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 _CLUSTER_CHIP = ("sm_90", "ptx81")
 # By the kind of kernel, and whether it is for a GPU.
-_OWN_NESTS: dict[tuple[KernelKind, bool], type[Nest]] = {
+_OWN_NESTS: dict[tuple[KernelKind, bool], Callable[[Kernel, Target, Arithmetic, Stage], Nest]] = {
     ("scan", False): CpuScan,
     ("scan", True): GpuScan,
     ("top_k", False): CpuTopK,

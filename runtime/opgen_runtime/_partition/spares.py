@@ -35,7 +35,7 @@ def _spares(dtype: np.dtype, averages: bool) -> list[Problem]:
 
 def _respelled(problem: Problem) -> Iterator[Problem]:
     """Whether a division takes a quicker way depends on the steps around it."""
-    steps = problem.formula.options.steps if problem.formula.is_fused else ()
+    steps: Sequence[tuple] = problem.formula.options.steps if problem.formula.is_fused else ()
     for op in _DIVISIONS if steps and steps[-1][0] in _DIVISIONS else ():
         options = problem.formula.options._replace(steps=(*steps[:-1], (op, *steps[-1][1:])))
         yield problem._replace(formula=problem.formula._replace(options=options))

@@ -95,7 +95,7 @@ class Arithmetic:
         self.state += [Value("reduced", (), it.type, field) for field, it in enumerate(reducer.lift(terms), first)]
         return self.state[first:]
 
-    def store(self, name: str, value: Value, checks: Sequence[Assertion] = ()) -> None:
+    def store(self, name: str, value: Value, *, checks: Sequence[Assertion] = ()) -> None:
         """Rounded to the operand's type as `elements.narrow` says."""
         self.stores[self._operands[name]] = value
         self.store_checks[self._operands[name]] = checks

@@ -165,4 +165,4 @@ def run(arithmetic: Arithmetic) -> None:
     is_alone = len(stores) == 1
     for name, value in stores.items():
         ordered = value if is_alone or name not in outputs else _in_order(arithmetic, name, value, others)
-        arithmetic.store(name, ordered, checks[name])
+        arithmetic.store(name, ordered, checks=checks[name])

@@ -17,6 +17,7 @@ from opgen_runtime._archive import (
     MAX_BUNDLE_BYTES,
     MAX_JSON_BYTES,
     WEIGHTS,
+    cases_members,
     checksum,
     module_member,
     seal,
@@ -30,6 +31,7 @@ from opgen_runtime._ops import Case
 from opgen_runtime._revisions import current_revision
 from opgen_runtime._schedule import Kernel
 
+from .._cases import cases_for, write_cases
 from .._export import Exported
 from ..compile import compiler_version
 from .programs import WEIGHT_ALIGNMENT, write_program, write_signature, write_weights
@@ -96,11 +98,14 @@ def zipped(members: Mapping[str, bytes], weights: Sequence[Any] = ()) -> list[An
 def _program_parts(
     programs: Iterable[Exported], targets: Iterable[Target], digests: Mapping[Job, str]
 ) -> dict[str, bytes]:
-    records = {}
+    records, arrays = {}, {}
     for number, program in enumerate(programs):
         records[signature_member(number)] = write_signature(program.signature)
         records |= {steps_member(number, it): write_program(program.program_on(it), digests) for it in targets}
-    return {name: _json(name, it) for name, it in records.items()}
+        listing, data = cases_members(number)
+        cases = cases_for(program.source, [*map(program.program_on, targets)])
+        records[listing], arrays[data] = write_cases(cases)
+    return {name: _json(name, it) for name, it in records.items()} | arrays
 
 
 def bundle_pieces(

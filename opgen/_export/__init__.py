@@ -2,5 +2,7 @@
 
 from .dims import Dim
 from .exported import Exported, export
+from .regions import point_text
+from .source import Source, Trace, traced
 
-__all__ = ["Dim", "Exported", "export"]
+__all__ = ["Dim", "Exported", "Source", "Trace", "export", "point_text", "traced"]

@@ -21,6 +21,7 @@ from .alternatives import DEFAULT_KERNELS, Alternatives, OpenStep, fixed_alterna
 from .dims import Declarations, specs_by_input
 from .regions import Region, Regions, point_text
 from .relayouts import relayouts_for
+from .source import Source
 from .subject import Planned, Subject
 
 
@@ -59,6 +60,7 @@ class Exported(Runnable):
             id(it): [self._keep(array, known) for array in it.sources if not isinstance(array, int)]
             for _, it in self.plans
         }
+        self.source = Source(subject, inputs, self.regions, {place: self.captured[it] for place, it in known.items()})
         apart = tuple(sorted({pair for _, it in self.plans for pair in it.apart}))
         signature = Signature(declarations.limits, inputs, subject.parameters, self.plans[0][1].results, apart)
         super().__init__(subject.name, signature, Weights(lambda name: self.captured[name].view(np.uint8)), "cpu")

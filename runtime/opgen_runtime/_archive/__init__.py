@@ -1,5 +1,6 @@
 """A bundle's file and its programs. docs/formats.md describes the file. Nothing here plans a call."""
 
+from .cases import POSITION, Filling, Samples, StoredCase, StoredCases, cases_members
 from .file import (
     FORMAT,
     MANIFEST,
@@ -25,10 +26,16 @@ __all__ = [
     "MAX_BUNDLE_BYTES",
     "MAX_JSON_BYTES",
     "MAX_MODULE_BYTES",
+    "POSITION",
     "WEIGHTS",
     "BundleFile",
+    "Filling",
     "Programs",
+    "Samples",
+    "StoredCase",
+    "StoredCases",
     "StoredProgram",
+    "cases_members",
     "checksum",
     "device_for",
     "module_member",

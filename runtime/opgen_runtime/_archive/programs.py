@@ -1,11 +1,13 @@
 """The programs of a bundle."""
 
+import functools
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 from .._devices import Device, Launcher, Run, Target
 from .._errors import InvalidArgument, suggestion
 from .._program import Alternative, Commands, Program, Runnable, Step, Variant, Weights
+from .cases import StoredCases, read_cases
 from .file import BundleFile, target_stem, usable_targets
 from .reading import read_program, read_signature
 
@@ -25,6 +27,10 @@ class StoredProgram(Runnable):
             super().__init__(name, read_signature(file.json(signature_member(self.number))), weights, device)
         self._programs: dict[Target, Program] = {}
         self._is_loaded: set[Launcher] = set()
+
+    @functools.cached_property
+    def cases(self) -> StoredCases:
+        return read_cases(self.file, self.number, self.signature)
 
     def program_on(self, target: Target) -> Program:
         if target not in self._programs:

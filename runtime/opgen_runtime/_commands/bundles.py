@@ -13,7 +13,7 @@ from .._files import replacing
 from .._loading import Bundle
 from .._ops import OPERATORS, Case
 from .._revisions import planning_as
-from .._verify import Report, bundle_checks, entry_checks, run_checks, select, time_case
+from .._verify import Report, bundle_checks, entry_checks, program_checks, run_checks, select, time_case
 from .extract import extract
 
 
@@ -53,16 +53,18 @@ def verify_bundle(
     archive = _open(path, [json_file, junit_file])
     bundle = Bundle(archive, device_for(archive, device))
     runs_on = get_device(bundle.device)
-    kernels = bundle_checks(archive, runs_on.targets)
-    checks = kernels + entry_checks(archive, runs_on.targets)
+    # A bundle of programs alone is bound to no revision of the planner.
+    kernels = bundle_checks(archive, runs_on.targets) if archive.manifest["formulas"] else []
+    checks = kernels + (entry_checks(archive, runs_on.targets) if archive.cases["benchmarks"] else [])
+    checks += [check for it in bundle.programs.values() for check in program_checks(it, runs_on)]
     if only is not None:
-        checks = [it for it in checks if it.name.split()[0] == only] or [it for it in checks if only in it.name]
+        exact = [it for it in checks if only == it.program or it.name.startswith(f"{only} ")]
+        checks = exact or [it for it in checks if only in it.name]
         if not checks:
-            raise InvalidArgument(f"no kernel for {bundle.device}, and no entry, has {only!r} in its name")
+            raise InvalidArgument(f"no kernel for {bundle.device}, and no entry or program, has {only!r} in its name")
     report = Report(archive.path, runs_on, bundle.target)
-    for result in run_checks(
-        select(checks, shard, sample, seed), bundle._operators, report, seed, f"{program} verify {{}}"
-    ):
+    checks, operators = select(checks, shard, sample, seed), bundle._operators if kernels else None
+    for result in run_checks(checks, operators, report, seed, f"{program} verify {{}}"):  # type: ignore[arg-type]
         if not quiet or result.outcome.status != "passed":
             print(result.line(), flush=True)
     print(report.summary())
@@ -70,10 +72,13 @@ def verify_bundle(
         report.write_json(json_file)
     if junit_file:
         report.write_junit(junit_file)
-    # That entries find kernels counts for nothing if none of those could be run.
-    names = {it.name for it in kernels}
-    statuses = {it.outcome.status for it in report.results if it.name in names}
-    return report.exit_status or int(statuses == {"unsupported"})
+    # That entries find kernels, or that a program copies arrays, counts for nothing if none of the kernels was checked.
+    groups = [{it.name for it in kernels}] + [
+        {it.name for it in checks if it.program == name and not it.name.endswith("bytes at a time")}
+        for name in bundle.programs
+    ]
+    statuses = [{it.outcome.status for it in report.results if it.name in names} for names in groups]
+    return report.exit_status or int({"unsupported"} in statuses)
 
 
 def inspect_bundle(

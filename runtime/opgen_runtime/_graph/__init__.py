@@ -6,7 +6,7 @@ from .bounds import Expected, Precision, keeping_subnormals
 from .checks import checked, guarded, is_index
 from .derivatives import Derivative, gradient_graph
 from .evaluator import evaluate, first_fault
-from .intervals import Bounded, convert, exactly, span
+from .intervals import Bounded, convert, exactly, numpy_function, span
 from .memo import number_key, remembered
 from .nodes import (
     LEAVES,
@@ -21,6 +21,7 @@ from .nodes import (
     fields,
     flatten,
     held_as,
+    is_narrow_float,
     node,
     postorder,
     rebuilt,
@@ -103,6 +104,7 @@ __all__ = [
     "input_node",
     "is_constant",
     "is_index",
+    "is_narrow_float",
     "is_number",
     "is_pure_package",
     "is_traced",
@@ -111,6 +113,7 @@ __all__ = [
     "nested",
     "node",
     "number_key",
+    "numpy_function",
     "positional",
     "postorder",
     "rebuilt",

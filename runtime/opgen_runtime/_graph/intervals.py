@@ -91,7 +91,7 @@ def _integer_power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return np.where(exponent < 0, np.where(abs(base) == 1, base ** (exponent & 1), 0), base ** np.maximum(exponent, 0))
 
 
-def _function(op: str, floats: bool) -> Callable[..., Any]:
+def numpy_function(op: str, floats: bool) -> Callable[..., Any]:
     if op == "erf":
         return lambda x: np.vectorize(math.erf, otypes=[float])(x.astype(float)).astype(x.dtype)
     if op == "scale":
@@ -128,7 +128,7 @@ def _jumps(op: str, args: Sequence[Bounded]) -> Any:
 
 def _apply(op: str, dtype: np.dtype, args: Sequence[Bounded]) -> Bounded:
     floats = is_float(args[0].value.dtype)
-    function, unsure = _function(op, floats), functools.reduce(np.logical_or, [arg.unsure for arg in args])
+    function, unsure = numpy_function(op, floats), functools.reduce(np.logical_or, [arg.unsure for arg in args])
     if not floats:
         return span([function(*(arg.value for arg in args))], dtype, unsure)
     precision = Precision.above(args[0].value.dtype)

@@ -11,7 +11,7 @@ from .explanation import explanation_of
 from .extreme import Extremes
 from .function_entries import SameAs, is_expression, read_function, stand_in, undecorated, write_expression
 from .fuse import Fused, announce, run_graph, split_arguments
-from .fuse_operator import moderate_values
+from .fuse_operator import input_data, moderate_values
 from .inlined import INLINED
 from .memory import reorder
 from .operators import Operators
@@ -19,6 +19,7 @@ from .post_ops import BINARY, CONDITION_TYPES, ELTWISE, MAX_POST_OPS, OPERAND_TY
 from .prelu import MAX_RANK
 from .prepared import ARGUMENT_IDS
 from .root_mean_square import Root, RootMeanSquare
+from .samples import stored_as
 from .soft_margin import REDUCTIONS
 from .softmax import FORWARD_TYPES
 from .transform_reference import expected_values
@@ -55,6 +56,7 @@ __all__ = [
     "expected_values",
     "explanation_of",
     "find_operator",
+    "input_data",
     "is_expression",
     "map_leaves",
     "moderate_values",
@@ -69,6 +71,7 @@ __all__ = [
     "softmax_reference",
     "split_arguments",
     "stand_in",
+    "stored_as",
     "undecorated",
     "without_synonyms",
     "write_expression",

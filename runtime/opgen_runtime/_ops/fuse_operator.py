@@ -82,10 +82,14 @@ def moderate_values(
 
 
 def data(name: str, view: View, arguments: Mapping[str, Any], random: "np.random.Generator") -> np.ndarray:
-    """Indices, divisors and probabilities are in range, and what goes into a root or a logarithm is positive."""
     inputs = arguments["inputs"]
     graph = graph_of(entries.undecorated(arguments["function"]), inputs)
     place = sum(isinstance(it, View) for it in inputs[: int(name[1:])]) if name != "out" else -1
+    return input_data(graph, place, view, random)
+
+
+def input_data(graph: Graph, place: int, view: View, random: "np.random.Generator") -> np.ndarray:
+    """Indices, divisors and probabilities are in range, and what goes into a root or a logarithm is positive."""
     if view.dtype.kind in "iu" and (span := _index_range(graph, place)):
         limits = np.iinfo(view.dtype)
         return random.integers(max(span[0], limits.min), min(span[1], limits.max), view.shape).astype(view.dtype)

@@ -5,6 +5,7 @@ from .commands import (
     ERRORS,
     POOL_ELEMENTS,
     Commands,
+    best_among,
     fixed_commands,
     is_worth_the_pool,
     low_words,
@@ -28,8 +29,9 @@ from .record import (
     Step,
     Transfer,
     Variant,
+    kernel_numbers,
 )
-from .relayout import relayout_extents, unit_of
+from .relayout import add_copy, relayout_extents, unit_of
 from .runnable import Runnable, Weights
 
 __all__ = [
@@ -54,13 +56,16 @@ __all__ = [
     "Transfer",
     "Variant",
     "Weights",
+    "add_copy",
     "answer",
     "array_numbers",
+    "best_among",
     "builder",
     "fixed_commands",
     "input_text",
     "input_view",
     "is_worth_the_pool",
+    "kernel_numbers",
     "low_words",
     "nesting_of",
     "range_text",

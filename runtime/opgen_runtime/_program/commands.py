@@ -53,10 +53,13 @@ def low_words(numbers: Iterable[int]) -> tuple[int, ...]:
     return tuple([it if -(2**31) <= it < 2**31 else (it + 2**31) % 2**32 - 2**31 for it in numbers])
 
 
-def chosen_among(choices: Sequence[Guarded | Refusal], value: Evaluate, extents: Mapping[str, int]) -> Guarded:
+def best_among(choices: Sequence[Guarded | Refusal], value: Evaluate) -> Guarded | Refusal | None:
     best = next((it for it in choices if value(it.preferred) and value(it.guard)), None)
-    best = best or next((it for it in choices if value(it.guard)), None)
-    if best is None:
+    return best or next((it for it in choices if value(it.guard)), None)
+
+
+def chosen_among(choices: Sequence[Guarded | Refusal], value: Evaluate, extents: Mapping[str, int]) -> Guarded:
+    if (best := best_among(choices, value)) is None:
         raise BundleError(f"the program is inconsistent: nothing in it serves the extents {dict(extents)}")
     if isinstance(best, Refusal):
         raise ERRORS[best.error](f"at {', '.join(f'{name}={it}' for name, it in extents.items())}: {best.message}")

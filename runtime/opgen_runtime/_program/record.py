@@ -143,3 +143,13 @@ class Relayout(NamedTuple):
 class Program(NamedTuple):
     variants: tuple[Variant | Refusal, ...]
     relayouts: tuple[Relayout, ...] = ()
+
+
+def kernel_numbers(program: Program) -> dict[Hashable, tuple[int, Step, Alternative]]:
+    """For each module of the variants, the number that `inspect` and `verify` give it, and its first use."""
+    found: dict[Hashable, tuple[int, Step, Alternative]] = {}
+    for step in (step for it in program.variants if isinstance(it, Variant) for step in it.steps):
+        for it in getattr(step, "alternatives", ()):
+            if isinstance(it, Alternative):
+                found.setdefault(it.module, (len(found), step, it))  # type: ignore[arg-type]
+    return found

@@ -2,10 +2,11 @@
 
 from .bundled import Forced, bundle_checks, witnesses_of
 from .check import Data, Outcome, check_case, reporting_outcome
-from .compare import rounded
+from .compare import field, part, reshaped, rounded
 from .fused_problem import staged
 from .periodic import period_of
 from .pieces import boxes, for_each
+from .programs import program_checks
 from .replay import entry_checks
 from .report import Report, Result
 from .runner import Check, case_check, named, parse_shard, run_checks, select
@@ -27,12 +28,16 @@ __all__ = [
     "check_case",
     "entry_checks",
     "examples",
+    "field",
     "floor_bytes",
     "for_each",
     "named",
     "parse_shard",
+    "part",
     "period_of",
+    "program_checks",
     "reporting_outcome",
+    "reshaped",
     "rounded",
     "run_checks",
     "seconds_per_call",

@@ -39,13 +39,19 @@ def _same_bytes(one: np.ndarray, other: np.ndarray) -> bool:
 class Guarded:
     """A tensor inside a larger buffer. An output (`poison_padding`) must zero its padding itself.
 
-    For a view without blocks, `values` may be a function that fills the array.
+    For a view without blocks, `values` may be a function that fills the array. One that `starts_buffer` has no guard
+    before it, since a program would copy an array that has an offset.
     """
 
     def __init__(
-        self, view: View, values: np.ndarray | Callable[[np.ndarray], Any], device: Device, poison_padding: bool = False
+        self,
+        view: View,
+        values: np.ndarray | Callable[[np.ndarray], Any],
+        device: Device,
+        poison_padding: bool = False,
+        starts_buffer: bool = False,
     ) -> None:
-        self.view = view._replace(offset=view.offset + GUARD_BYTES)
+        self.view = view._replace(offset=view.offset + GUARD_BYTES * (not starts_buffer))
         self._device = device
         low, high = self.view.bounds()
         self._before = host_buffer(high + GUARD_BYTES)

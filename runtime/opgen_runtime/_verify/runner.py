@@ -29,6 +29,7 @@ class Check(NamedTuple):
 
     `cases` are the calls that it makes, so that their kernels can be compiled ahead, or for another machine.
     `nbytes` is the memory that it needs. `flags` are the arguments of `verify` that select it alone.
+    `program` is the name of the one that it checks.
     """
 
     name: str
@@ -36,10 +37,11 @@ class Check(NamedTuple):
     run: Callable[[Operators, str, int], Outcome]
     nbytes: int = 0
     flags: str = ""
+    program: str = ""
 
     def result(self, outcome: Outcome, seconds: float, command: str) -> Result:
         """`command` has `{}` where the flags go."""
-        op = self.cases[0].op if self.cases else ""
+        op = self.cases[0].op if self.cases else self.program
         dtypes = dict.fromkeys(dtype_name(view.dtype) for case in self.cases[:1] for view in case.views)
         return Result(self.name, op, tuple(dtypes), outcome, seconds, command.replace("{}", self.flags, 1))
 

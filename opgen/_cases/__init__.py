@@ -1,0 +1,6 @@
+"""A program's stored cases: where it is tried, on what data, and what its source gives there."""
+
+from .choosing import cases_for
+from .writing import write_cases
+
+__all__ = ["cases_for", "write_cases"]

@@ -1,0 +1,169 @@
+"""What the source gives at one point. Nothing here knows of open extents, or of the program."""
+
+import abc
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgen_runtime._arrays import Shape, View, is_float
+from opgen_runtime._errors import InvalidArgument, Unimplemented
+from opgen_runtime._extents import Point
+from opgen_runtime._graph import Node, evaluate, fields, first_fault, is_narrow_float
+from opgen_runtime._ops import (
+    Case,
+    Fused,
+    Planner,
+    expected_values,
+    input_data,
+    moderate_values,
+    stand_in,
+    stored_as,
+    without_synonyms,
+)
+from opgen_runtime._verify import reshaped
+
+from .._export import Source, Trace, traced
+from .._jit import operators
+from .data import matrix_scales
+from .ensemble import Ensemble, work_of
+from .ranges import Ranges, estimated_ranges, exact_ranges
+
+# Up to so much work, each rounding is bounded. An ensemble does some times more in the same time.
+_EXACT_WORK, _ENSEMBLE_SPEED = 2**24, 8
+# An operator's reference counts as so many operations for each element.
+_REFERENCE_WORK = 8
+
+
+class Reference(abc.ABC):
+    """`outputs` has the shape and the type of each, and `cost` counts operations on intervals."""
+
+    outputs: tuple[tuple[Shape, np.dtype], ...]
+    cost: int
+
+    @abc.abstractmethod
+    def data(self, number: int, view: View, random: np.random.Generator) -> np.ndarray:
+        """Values that suit an input."""
+
+    @abc.abstractmethod
+    def attempts(self, arrays: Sequence[np.ndarray]) -> Iterator[list[Ranges]]:
+        """The ranges of the results that are not empty, by one method after another."""
+
+
+def _unrounded(it: Node) -> Node:
+    """The ends of a range are rounded instead."""
+    return it.args[0] if it.op == "astype" and is_narrow_float(it.dtype) and is_float(it.args[0].dtype) else it
+
+
+class _GraphReference(Reference):
+    def __init__(self, trace: Trace) -> None:
+        self._graph, self._sources = trace
+        self.outputs = tuple((it.shape, it.dtype) for it in self._graph.results)
+        self._parts = [it.args if it.op == "record" else (it,) for it in self._graph.results]
+        self._nodes = [it for parts in self._parts for it in parts]
+        self._work = work_of(self._nodes) + sum(it.size for it in self._nodes)
+        self.cost = self._work if self._work <= _EXACT_WORK else self._work // _ENSEMBLE_SPEED
+
+    @functools.cached_property
+    def _scales(self) -> dict[int, float]:
+        return matrix_scales(self._graph)
+
+    def data(self, number: int, view: View, random: np.random.Generator) -> np.ndarray:
+        place = next((at for at, it in enumerate(self._sources) if isinstance(it, int) and it == number), -1)
+        values = input_data(self._graph, place, view, random)
+        if place in self._scales and is_float(view.dtype) and view.dtype.itemsize > 1:
+            return stored_as(values.astype(np.float64) * self._scales[place], view.dtype)
+        return values
+
+    def _by_intervals(self, inputs: Sequence[np.ndarray]) -> Iterator[Ranges]:
+        if fault := first_fault(self._nodes, inputs, self._graph.scalars):
+            raise InvalidArgument(f"the made-up data gives no result to compare: {fault.message}")
+        values = iter(evaluate(self._nodes, inputs, self._graph.scalars))
+        for output, ((shape, dtype), parts) in enumerate(zip(self.outputs, self._parts)):
+            (expected,) = expected_values([next(values) for _ in parts], [dtype], [shape])
+            yield from exact_ranges(output, dtype, expected) if math.prod(shape) else ()
+
+    def attempts(self, arrays: Sequence[np.ndarray]) -> Iterator[list[Ranges]]:
+        inputs = [arrays[it] if isinstance(it, int) else it for it in self._sources]
+        if self._work <= _EXACT_WORK:
+            with contextlib.suppress(Unimplemented):  # Every result hangs on a rounding, as far as intervals can tell.
+                yield [*self._by_intervals(inputs)]
+        ensemble = Ensemble([*map(_unrounded, self._nodes)], inputs, self._graph.scalars)
+        yield [
+            estimated_ranges((output, field if dtype.names else None), kind, *ensemble.sampled(_unrounded(it)))
+            for output, ((shape, dtype), parts) in enumerate(zip(self.outputs, self._parts))
+            for field, (it, (kind, _)) in enumerate(zip(parts, fields(dtype)))
+            if math.prod(shape)
+        ]
+
+
+class _Typed(Planner):
+    """Keeps the arrays that an operator passes on, in which lists and numbers have got their types."""
+
+    def call(self, rule: Any, options: Any, inputs: Sequence, *others: Any) -> list:  # type: ignore[override]
+        self.arrays = inputs
+        return super().call(rule, options, inputs, *others)
+
+
+class _OperatorReference(Reference):
+    def __init__(self, source: Source, point: Point) -> None:
+        self._source, self._definition = source, source.function.definition
+        given = [*map(stand_in, source.views(point))]
+        self._plan, bound = self._bound(given)
+        self._names = [next((name for name, it in bound.items() if it is each), "") for each in given]
+        self._case = Case.from_call(source.function.__name__, *source.with_arrays(given))
+        self.outputs = tuple((it.shape, it.dtype) for it in self._plan.outputs)
+        sizes = [math.prod(it.shape) for it in (*self._plan.problems, *given)]
+        self.cost = _REFERENCE_WORK * max(sizes, default=1)
+
+    def _bound(self, arrays: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """The plain plan, and the arguments by name."""
+        function, (arguments, keywords), planner = self._source.function, self._source.with_arrays(arrays), _Typed()
+        function(planner, *arguments, **keywords)
+        signature = inspect.signature(function)
+        bound = dict([*signature.bind(None, *arguments, **without_synonyms(keywords)).arguments.items()][1:])
+        if "inputs" not in bound:
+            defaults = self._definition.arrays(planner.plan.inputs[0], bound)
+            bound.update(zip([it for it in signature.parameters if isinstance(defaults.get(it), View)], planner.arrays))
+        return planner.plan, bound
+
+    def data(self, number: int, view: View, random: np.random.Generator) -> np.ndarray:
+        """Only indices are the operator's own: its hard rows would, once repeated, fill every row with NaN."""
+        if self._plan.checks and view.dtype.kind in "iu":
+            return self._definition.data(self._names[number], view, self._case.arguments, random)
+        return moderate_values(view.shape, view.dtype, random)
+
+    def attempts(self, arrays: Sequence[np.ndarray]) -> Iterator[list[Ranges]]:
+        if self.cost > _REFERENCE_WORK * _EXACT_WORK and self._case.op != "reorder":
+            raise Unimplemented(f"NumPy would need too long for {self._case.flags()}")
+        results = self._definition.reference(**self._bound(arrays)[1], dtypes=[dtype for _, dtype in self.outputs])
+        yield [
+            ranges
+            for output, ((shape, dtype), expected) in enumerate(zip(self.outputs, results, strict=True))
+            if math.prod(shape)
+            for ranges in exact_ranges(output, dtype, reshaped(expected, shape))
+        ]
+
+
+def reference_at(source: Source, place: int) -> Reference:
+    """At one of the source's points. A large call of an operator is evaluated as within a fused function."""
+    if source.traces:
+        return _GraphReference(source.traces[place])
+    own = _OperatorReference(source, source.points[place])
+    if own.cost <= _EXACT_WORK:
+        return own
+
+    def call(*arrays: Any) -> Any:
+        arguments, keywords = source.with_arrays(arrays)
+        return source.function(operators, *arguments, **{name: it for name, it in keywords.items() if name != "layout"})
+
+    given = [stand_in(View(it.shape, it.dtype, (0,) * len(it.shape))) for it in source.views(source.points[place])]
+    try:
+        inlined = _GraphReference(traced(Fused(operators, call), tuple(given), {}, given))
+    except (InvalidArgument, Unimplemented):
+        return own
+    return inlined if inlined.outputs == own.outputs else own

@@ -1,6 +1,7 @@
 import collections
 import functools
 import os
+import re
 import shlex
 import signal
 import sys
@@ -26,6 +27,15 @@ settings.register_profile(
     "opgen", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("opgen")
+
+
+def pytest_itemcollected(item):
+    """`slow_cases(pattern, but=pattern)` marks a sweep's cases as slow by their ids. Those that run on CUDA stay."""
+    for mark in list(item.iter_markers("slow_cases")):
+        name, kept = item.name.partition("[")[2].removesuffix("]"), mark.kwargs.get("but")
+        is_kept = re.search(r"\bcuda\b(?!:)", name) or (kept and re.search(kept, name))
+        if all(re.search(it, name) for it in mark.args) and not is_kept:
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(trylast=True)

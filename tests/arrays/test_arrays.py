@@ -49,6 +49,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.slow_cases("vulkan", but="reversed|packed")
 @pytest.mark.parametrize("kind", VIEWS)
 def test_any_view_is_an_input_and_stays_as_it_was(device, kind):
     x = VIEWS[kind](noise())
@@ -73,6 +74,7 @@ def test_the_other_families_take_any_view_too(device, kind):
     assert_array_equal(other, noise(seed=1))
 
 
+@pytest.mark.slow_cases("vulkan", but="transposed")
 @pytest.mark.parametrize("kind", WRITABLE_VIEWS)
 def test_only_the_elements_of_out_are_written(device, kind):
     x, pick = noise(), WRITABLE_VIEWS[kind]
@@ -84,6 +86,7 @@ def test_only_the_elements_of_out_are_written(device, kind):
     assert_array_equal(memory, expected)
 
 
+@pytest.mark.slow_cases("vulkan", but="inner-float16")
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
 @pytest.mark.parametrize("window", [np.s_[1:-1, 3:-3], np.s_[::-2, 1::2]], ids=["inner", "spaced"])
 def test_gaps_in_a_tensor_are_not_written(device, dtype, window):
@@ -94,6 +97,7 @@ def test_gaps_in_a_tensor_are_not_written(device, dtype, window):
     assert_array_equal(whole.numpy(), expected)
 
 
+@pytest.mark.slow_cases("vulkan", but="shape1")
 @pytest.mark.parametrize(("shape", "axis"), [((5, 3), 1), ((5, 1027), 1), ((2, 300_007), 1), ((1027, 9), 0)])
 def test_in_place_gives_the_same_bits_every_time(device, shape, axis):
     x, dy = noise(shape), noise(shape, 1)
@@ -169,6 +173,7 @@ def test_empty_arrays(device):
     assert [it.shape for it in opgen.max(x, 1, device=device)] == [(0,), (0,)]
 
 
+@pytest.mark.slow_cases("vulkan", but="-1$")
 @pytest.mark.parametrize("axis", range(-3, 3))
 def test_every_axis_from_either_end(device, axis):
     x = noise((3, 5, 7))
@@ -182,6 +187,7 @@ def test_numpy_gives_numpy_and_tensors_give_tensors(device):
     assert isinstance(y, opgen.Tensor) and y.device.startswith(device)
 
 
+@pytest.mark.slow_cases("vulkan", but="ABcd")
 @pytest.mark.parametrize(
     ("layout", "batch", "offset", "length"),
     [

@@ -12,6 +12,7 @@ SHAPE = (2, 19, 3, 5)
 X, W = Descriptor(SHAPE), Descriptor((1, 19, 1, 1))
 
 
+@pytest.mark.slow_cases(but="^(reorder|softmax|prelu_backward|layer_norm|max|transform|fuse)$")
 @pytest.mark.parametrize("name", OPERATORS)
 def test_every_operator_can_be_prepared(name):
     (case,) = examples(name)[0].cases

@@ -115,6 +115,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow_cases(but="^(softmax|norm|in place)$")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_other_extents_are_served(name, tmp_path):
     source = Unbuilt(recorded(lambda ops: PROGRAMS[name](ops, 5, 12), tmp_path, "variants = 0\n"), [str(CUDA)])

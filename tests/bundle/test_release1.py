@@ -37,6 +37,7 @@ def check_open_entries(ops):
     assert ops.transform_reduce(lambda v: v + 5, np.ones(100003, np.float32)) == 600018
 
 
+@pytest.mark.slow_cases(but="prelu|tensors|errors")
 @each_part
 def test_the_program_runs(part):
     part(opgen)

@@ -48,6 +48,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow_cases(but="^(softmax|prelu_backward|max|transform_reduce)$")
 @pytest.mark.parametrize("op", CALLS)
 def test_each_operator_gives_what_the_call_does(command, op):
     np.save("p.npy", PROBS)

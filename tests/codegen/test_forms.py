@@ -51,6 +51,7 @@ def passes(form, entry, device):
     assert outcome.status == "passed", outcome.message
 
 
+@pytest.mark.slow_cases(but="^(softmax|min|fuse0)-linalg|^(log_softmax|transform|fuse1)-stablehlo")
 @pytest.mark.parametrize("form", ["linalg", "stablehlo"])
 @pytest.mark.parametrize(
     "entry",
@@ -61,6 +62,7 @@ def test_plain_forms_verify_on_the_cpu(form, entry):
     passes(form, entry, "cpu")
 
 
+@pytest.mark.slow_cases(but="cpu-blocked|vulkan-long")
 @pytest.mark.parametrize("entry", [LONG_ROWS, BLOCKED], ids=["long rows", "blocked"])
 def test_linalg_verifies_on_each_device(entry, device):
     passes("linalg", entry, device)
@@ -87,6 +89,7 @@ def test_a_long_sum_of_equal_terms_keeps_its_accuracy(form):
     assert mean == pytest.approx(np.logaddexp(0, -float(x[0, 0])), rel=10 * 2.0**-23)
 
 
+@pytest.mark.slow_cases(but="linalg-cuda|stablehlo-rocm")
 @pytest.mark.parametrize(
     ("form", "target"),
     [("linalg", it) for it in ("cuda:sm_90", "rocm:gfx942", "rocm:gfx1100", "vulkan:nvidia")]

@@ -31,6 +31,7 @@ def check(case, geometry, choice, device):
     assert outcome.status == "passed", (case.flags(), choice.kernel.schedule, choice.spread, outcome.message)
 
 
+@pytest.mark.slow_cases(but="cpu-(log_softmax|prelu)|vulkan-(softmax|max)")
 @pytest.mark.parametrize(
     "entry",
     [
@@ -51,6 +52,7 @@ def test_each_mode_is_right_under_every_spread(device, entry):
             check(case, geometry, choice, device)
 
 
+@pytest.mark.slow_cases(but="cpu-argmin|vulkan-softmax")
 @pytest.mark.parametrize("op", ["softmax", "argmin"])
 def test_the_general_kernel_takes_any_length_axis_and_strides(device, op):
     target = get_device(device).targets[0]
@@ -65,6 +67,7 @@ def test_the_general_kernel_takes_any_length_axis_and_strides(device, op):
             check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), device)
 
 
+@pytest.mark.slow_cases(but="bf16")
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_vectors_run_on_from_line_to_line_in_a_packed_map(gpu, dtype):
     for shape, layout in [("5x3x7x7", "nchw"), ("9x3x11x13", "nhwc"), ("700x2x1x3", "nchw"), ("3x63x9x2", "nhwc")]:
@@ -76,6 +79,7 @@ def test_vectors_run_on_from_line_to_line_in_a_packed_map(gpu, dtype):
             check(case, geometry, choice, gpu)
 
 
+@pytest.mark.slow_cases(but="bf16")
 @pytest.mark.parametrize("dtype", ["f64", "bf16"])
 def test_a_cpu_repeats_short_lines_of_weights_across_spans_and_chunks(dtype):
     for shape in ([2, 2], [171, 3], [40_001, 3], [5, 127], [999, 67], [33, 16]):
@@ -121,6 +125,7 @@ def test_stores_in_lockstep(gpu, entry):
     check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), gpu)
 
 
+@pytest.mark.slow_cases(but="^softmax")
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_backward", "max"])
 def test_short_rows_end_anywhere_in_a_vector(op):
     in_place = {"softmax": {"out": "x"}, "log_softmax_backward": {"out": "y"}, "max": {}}[op]
@@ -130,6 +135,7 @@ def test_short_rows_end_anywhere_in_a_vector(op):
             assert outcome.status == "passed", (entry, outcome.message)
 
 
+@pytest.mark.slow_cases(but="^softmax")
 @pytest.mark.parametrize("op", ["softmax", "argmax", "prelu_backward"])
 def test_long_columns_are_walked_in_stretches_on_a_cpu(op):
     options = {"softmax": {"axis": 1, "out": "x"}, "argmax": {"axis": 1}, "prelu_backward": {"layout": "acb"}}[op]
@@ -145,6 +151,7 @@ def test_f64_is_stored_whole_at_any_byte_offset(device):
     assert check_case(opgen._operators, Case.from_entry(entry), device).status == "passed"
 
 
+@pytest.mark.slow_cases(but="^softmax-|prelu_backward-cuda")
 @pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cuda:sm_90", "rocm:gfx942", "vulkan:llvmpipe"])
 @pytest.mark.parametrize("op", ["softmax", "softmax_backward", "prelu", "prelu_backward", "argmax"])
 def test_the_default_always_fits(target, op):

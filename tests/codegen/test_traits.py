@@ -50,6 +50,7 @@ def choices(problem, target):
     return fixed, default_spread(kernel, geometry, target), groups_per_multiprocessor(kernel)
 
 
+@pytest.mark.slow_cases(but="None-written|0-calling")
 @pytest.mark.parametrize("spelling", [written.written, calling_the_operator])
 @pytest.mark.parametrize("seed", [None, 0, 1, 1231])
 def test_fuse_gets_the_schedule_of_the_built_in(seed, spelling):
@@ -86,6 +87,7 @@ def test_traits_follow_from_what_a_function_does(function, is_lean, locates, is_
     assert (traits.is_lean, traits.locates, traits.is_crowded) == (is_lean, locates, is_crowded)
 
 
+@pytest.mark.slow_cases(but="cpu-max-shape0|vulkan-min-shape2")
 @pytest.mark.parametrize(
     ("name", "shape", "axis"),
     [("max", (300, 7), 1), ("min", (64, 1031), 1), ("min", (1031, 64), 0), ("max", (9, 70001), 1)],

@@ -135,6 +135,7 @@ def random_shapes(rank, count):
         yield [int(extent // step * step or extent) for extent, step in zip(extents, steps)]
 
 
+@pytest.mark.slow_cases(but="softmax-f32|prelu_backward")
 @pytest.mark.parametrize(
     ("op", "dtype", "rank"),
     [

@@ -43,6 +43,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.slow_cases("vulkan", but="layer_norm0|cross_entropy|rotary|by_blocks")
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda it: it[0].__name__)
 def test_a_layer_is_one_kernel_and_right(layer, device):
     function, *inputs = layer
@@ -52,6 +53,7 @@ def test_a_layer_is_one_kernel_and_right(layer, device):
     check(function, inputs, fused(*inputs))
 
 
+@pytest.mark.slow_cases(but="layer_norm0|rms_norm_to_float8")
 @pytest.mark.parametrize("target", ["rocm:gfx942", pytest.param("rocm:gfx1100", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda it: it[0].__name__)
 def test_a_layer_compiles_for_rocm(layer, target):
@@ -171,6 +173,7 @@ def test_many_arrays_and_many_parts():
     np.testing.assert_array_equal(stacked, np.max(arrays, 0))
 
 
+@pytest.mark.slow_cases("vulkan", but="softmax")
 @pytest.mark.parametrize(
     "function, kernels",
     [(layers.softmax, 1), (lambda x: rotated(x, 0.6, 0.8), 1), (lambda x: x[::-1] * 2, 2), (lambda x: x - x[:, :1], 2)],

@@ -15,6 +15,7 @@ SEEDS = range(*map(int, os.environ.get("OPGEN_TEST_GRAPHS", "8").split(":")))
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
+@pytest.mark.slow_cases(but="cpu-[0-3]$|vulkan-[45]$")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_gives_numpys_result(seed, device):
     function = RandomFunction(seed)
@@ -27,6 +28,7 @@ def test_a_random_graph_gives_numpys_result(seed, device):
     check(function, function.inputs, found)
 
 
+@pytest.mark.slow_cases(but="-0$")
 @pytest.mark.parametrize("seed", SEEDS[::4])
 @pytest.mark.parametrize("strategy", ["tallied", "unchained", "stepwise"])
 def test_the_plans_that_bundles_fall_back_on_are_right(seed, strategy):
@@ -37,6 +39,7 @@ def test_the_plans_that_bundles_fall_back_on_are_right(seed, strategy):
     check(function, function.inputs, tuple(found))
 
 
+@pytest.mark.slow_cases(but="^[02]$")
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_a_random_graphs_gradient_matches_central_differences(seed):
     function, numbers = RandomFunction(seed, smooth=True), np.random.default_rng(seed)

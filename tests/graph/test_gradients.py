@@ -68,6 +68,7 @@ def test_each_operations_slopes_match_central_differences(name):
         np.testing.assert_allclose(found, (ahead - behind) / 2e-6, rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.slow_cases(but="cpu-shape0|vulkan-shape1")
 @pytest.mark.parametrize("shape, dtype", [((3, 101, 256), F32), ((263, 4104), BF16)])
 def test_a_norms_gradients_read_their_inputs_once(shape, dtype, device):
     (x, dy), (w, b) = normal(2, *shape, dtype=dtype), normal(2, shape[-1], dtype=dtype)
@@ -89,6 +90,7 @@ def cross_entropy_by_hand(x, labels):
     return (top[:, 0] + np.log(np.exp(x - top).sum(-1)) - x[np.arange(len(x)), labels]).mean()
 
 
+@pytest.mark.slow_cases(but="cpu-cross|vulkan-mean")
 @pytest.mark.parametrize("function", [layers.mean_cross_entropy, cross_entropy_by_hand])
 def test_a_loss_and_its_gradient_share_a_sweep(function, device):
     x, labels = normal(70, 1001), np.arange(70) * 13

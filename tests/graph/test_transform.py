@@ -13,6 +13,7 @@ PAIR = np.dtype([("x", np.int16), ("y", np.float32)], align=True)
 K = 3
 
 
+@pytest.mark.slow_cases(but="cpu-float64|vulkan-int8")
 @pytest.mark.parametrize("dtype", [np.int8, np.float64])
 def test_any_offset_and_length(dtype, device):
     assert opgen.transform(lambda v: v - 50, np.arange(70, dtype=dtype)[3:], device=device)[[0, 32, 66]].tolist() == [
@@ -155,6 +156,7 @@ def test_reduced_extremes_see_nan_and_subnormals_anywhere(op, device):
     )
 
 
+@pytest.mark.slow_cases("vulkan", but="sum-i1")
 @pytest.mark.parametrize("op, dtype", [("sum", "i1"), ("sum", "?"), ("sum", "f2"), ("max", "u1"), ("all", "f4")])
 def test_reductions_have_numpys_types(op, dtype, device):
     x = np.random.default_rng(0).integers(1, 128, (7, 90)).astype(dtype)[:, ::2]

@@ -105,6 +105,7 @@ def test_exact_functions_equal_numpy_in_the_linalg_form(function, arrays):
     assert_as_numpy(operators_for("linalg"), function, arrays, "cpu")
 
 
+@pytest.mark.slow_cases("linalg")
 @pytest.mark.parametrize("form", ["scheduled", "linalg"])
 @settings(max_examples=3)
 @given(functions(EXACT + ROUNDED * 3, 2), inputs())

@@ -71,6 +71,7 @@ def result_type(name, dtype):
         return None
 
 
+@pytest.mark.slow_cases("vulkan", but="s8")
 @pytest.mark.parametrize("name", ["bool", "s8", "u64"])
 def test_integer_ufuncs_are_exact(name, device):
     a, b = pairs(name, name)
@@ -80,6 +81,7 @@ def test_integer_ufuncs_are_exact(name, device):
         assert_same(got, of_two(ufunc)(a, b), ufunc)
 
 
+@pytest.mark.slow_cases("vulkan", but="f32")
 @pytest.mark.parametrize("name", ["f32", "f64"])
 def test_float_ufuncs_that_round_once_are_exact(name, device):
     a, b = pairs(name, name)
@@ -144,6 +146,7 @@ def test_integer_division_by_numbers_and_powers(device):
     np.testing.assert_array_equal(negative, np.where(a == 1, 1, np.where(a == -1, 1 - 2 * (b & 1), 0)))
 
 
+@pytest.mark.slow_cases("vulkan", but="f16")
 @pytest.mark.parametrize("name", ["u64", "f16", "f64"])
 def test_conversions(name, device):
     x, targets = awkward(name), [DTYPES[it] for it in (*INTEGERS, "f16", "bf16", "f32", "f64")]

@@ -118,6 +118,7 @@ def allowed_error(name, x, y, expected, device):
     return abs(expected) * (4 + np.minimum(abs(x), 1000) * uses_hardware_exp)
 
 
+@pytest.mark.slow_cases("vulkan", but="float32")
 @pytest.mark.parametrize("name", REFERENCES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_within_four_epsilons_with_the_special_values_of_c(name, dtype, device):
@@ -134,6 +135,7 @@ def test_within_four_epsilons_with_the_special_values_of_c(name, dtype, device):
     assert right.all(), f"{(~right).sum()} wrong: {np.stack([x, y, result, expected], 1)[~right][:5]}"
 
 
+@pytest.mark.slow_cases("vulkan", but="float32")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_results_that_the_type_holds_are_exact(dtype, device):
     whole, exponents = np.arange(-255, 256), np.arange(-120, 121)
@@ -150,6 +152,7 @@ def test_results_that_the_type_holds_are_exact(dtype, device):
         np.testing.assert_array_equal(run(name, x.astype(dtype), np.array(y, dtype), device), expected, name)
 
 
+@pytest.mark.slow_cases("vulkan", but="float32")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_subnormal_argument_counts_where_the_result_is_normal(dtype, device):
     x = np.finfo(dtype).smallest_subnormal * np.array([1, 3, 1000, 2**22 + 1], dtype)

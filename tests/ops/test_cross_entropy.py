@@ -13,6 +13,7 @@ def both(logits, labels, dy=1.0, **keywords):
     return opgen.cross_entropy(logits, labels, **keywords), opgen.cross_entropy_backward(logits, labels, dy, **keywords)
 
 
+@pytest.mark.slow_cases(but="mean-False|sum-True")
 @pytest.mark.parametrize(
     ("reduction", "weighted", "smoothing"),
     [("none", False, 0), ("mean", False, 0.2), ("sum", True, 0), ("mean", True, 1)],

@@ -20,6 +20,7 @@ def test_the_total_is_kept_in_f32(device):
     assert y.dtype == ml_dtypes.bfloat16 and y[[255, 511, 1023]].tolist() == [256, 512, 1024]
 
 
+@pytest.mark.slow_cases("vulkan", but="shape[15]")
 @pytest.mark.parametrize(
     "shape, axis", [((70, 3), 1), ((5, 255), 1), ((5, 1027), 1), ((3, 300_007), 1), ((90, 36), 0), ((70_001, 5), 0)]
 )
@@ -85,6 +86,7 @@ def test_one_long_row_is_shared_out():
         assert min(Scheduled(problem, opgen._operators._source, [parse_target(target)]).launch.counts) >= fewest
 
 
+@pytest.mark.slow_cases(but="linalg")
 @pytest.mark.parametrize("form", ["linalg", "stablehlo"])
 def test_the_plain_forms_agree(form):
     case = Case.from_entry({"op": "cumsum", "shape": "5x11x3", "axis": 1})

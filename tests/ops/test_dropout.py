@@ -31,6 +31,7 @@ def test_the_ends_of_the_range(p, value):
     assert (mask == 1 - p).all()
 
 
+@pytest.mark.slow_cases("vulkan", but="entry1")
 @pytest.mark.parametrize(
     "entry",
     [

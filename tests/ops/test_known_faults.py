@@ -11,6 +11,8 @@ import opgen
 import oracles
 from oracles import FLOATS, assert_same, assert_within
 
+pytestmark = pytest.mark.slow_cases("vulkan-(f32-[13]|bf16-1027)-axis")
+
 
 def f32(values):
     return np.array(values, np.float32)

@@ -72,6 +72,7 @@ def applied(post_op, device):
     ]
 
 
+@pytest.mark.slow_cases(but="-(relu|relu_dst|clip|clip_v2|pow|gelu_erf|mish)$")
 @oracles.quiet
 @pytest.mark.parametrize("name", [*ELTWISE, *ALIASES])
 def test_eltwise(each_device, name):
@@ -81,6 +82,7 @@ def test_eltwise(each_device, name):
     oracles.assert_within(applied((name, A, B), each_device), (expected, bound / precision.eps))
 
 
+@pytest.mark.slow_cases(but="-(sub|min|ge)$")
 @oracles.quiet
 @pytest.mark.parametrize("name", BINARY)
 def test_binary(each_device, name):

@@ -76,6 +76,7 @@ def test_softmax(backend, random):
     assert_within(out, getattr(oracles, op)(*inputs, axis))
 
 
+@pytest.mark.slow_cases("linalg|vulkan")
 @examples
 @given(generators)
 def test_prelu(backend, random):
@@ -90,6 +91,7 @@ def test_prelu(backend, random):
             assert_within(result, truth)
 
 
+@pytest.mark.slow_cases("linalg|vulkan")
 @examples
 @given(generators)
 def test_soft_margin_loss(backend, random):
@@ -100,6 +102,7 @@ def test_soft_margin_loss(backend, random):
     assert_within(result, getattr(oracles, op)(*inputs, reduction))
 
 
+@pytest.mark.slow_cases("linalg")
 @examples
 @given(generators)
 def test_extremes(backend, random):

@@ -36,6 +36,7 @@ def test_the_lowest_index_wins_a_tie(device):
     assert (values.tolist(), indices.tolist(), indices.dtype) == ([3, 1], [1, 0], np.int64)
 
 
+@pytest.mark.slow_cases("vulkan", but="True-shape1|False-shape2")
 @pytest.mark.parametrize("shape, k", MODES)
 @pytest.mark.parametrize("largest", [True, False])
 def test_it_equals_a_stable_sort(device, shape, k, largest):
@@ -59,6 +60,7 @@ def test_rows_that_fill_the_buffer(device):
     check(np.float32([at / len(at) - at % period for period in (1024, 2048)]), 1024, device)
 
 
+@pytest.mark.slow_cases("vulkan", but="shape0")
 @pytest.mark.parametrize("shape", [(40, 7), (6, 700)])
 def test_a_whole_row_is_sorted_in_place(device, shape):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -98,6 +100,7 @@ def test_refusals(arguments, error, message):
         opgen.top_k(np.zeros((2, 2000)), **arguments)
 
 
+@pytest.mark.slow_cases(but="^c")
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_default_fits_and_needs_under_a_tenth_more_memory(target):
     target, lengths = parse_target(target), (1, 8, 33, 513, 4096, 4099, 65535, 65537, 2**20 + 1)
@@ -110,6 +113,7 @@ def test_the_default_fits_and_needs_under_a_tenth_more_memory(target):
             assert step.workspace_bytes < case.first.nbytes / 10, case.flags()
 
 
+@pytest.mark.slow_cases(but="linalg")
 @pytest.mark.parametrize("form", ["linalg", "stablehlo"])
 def test_the_plain_forms_agree(form):
     case = Case.from_entry({"op": "top_k", "shape": "5x70x3", "axis": 1, "k": 9, "dtype": "f16", "largest": False})

@@ -59,6 +59,7 @@ def test_every_op_is_tried():
     assert {call[0] for call in CALLS} == {name for name in ours.__all__ if name.islower()} - {"elementwise", "fuse"}
 
 
+@pytest.mark.slow_cases(but="-(softmax|prelu|layer_norm|max)-")
 @every_call
 def test_opcheck(place, name, shapes, options):
     results = torch.library.opcheck(getattr(torch.ops.opgen, name), (*tensors(shapes, place), *options))
@@ -71,6 +72,7 @@ def test_opcheck_with_strided_tensors(place):
         assert set(torch.library.opcheck(op, (x, 1)).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow_cases(but="-(softmax|prelu|layer_norm|cross_entropy)-")
 @pytest.mark.parametrize(
     ("name", "shapes", "options"),
     [pytest.param(*it, marks=[pytest.mark.slow] * it[0].endswith("norm_backward")) for it in CALLS],
@@ -91,6 +93,7 @@ def test_extremes_agree_with_torch(place, name):
         torch.testing.assert_close(getattr(ours, name)(x, dim=0, keepdim=keepdim), getattr(torch, name)(x, 0, keepdim))
 
 
+@pytest.mark.slow_cases(but="arguments(0|3|6|9|12|15|17)-")
 @pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:size_average")
 @pytest.mark.parametrize(
     ("name", "arguments", "shapes"),

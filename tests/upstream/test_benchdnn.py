@@ -16,6 +16,7 @@ def statuses(out):
     return re.findall(r"^\d+:(.*?) \(\d+ ms\) __REPRO: ", out, re.MULTILINE)
 
 
+@pytest.mark.slow_cases(but="-B$")
 @pytest.mark.parametrize("mode", ["C", "B"])
 @pytest.mark.parametrize(("driver", "count"), [pytest.param("softmax", 104, marks=pytest.mark.slow), ("prelu", 32)])
 def test_upstreams_smoke_files_pass(command, shared, driver, count, mode):
@@ -24,6 +25,7 @@ def test_upstreams_smoke_files_pass(command, shared, driver, count, mode):
     assert (status, statuses(out)) == (0, ["PASSED"] * count)
 
 
+@pytest.mark.slow_cases("vulkan", but="line1")
 @pytest.mark.parametrize(
     "line",
     [

@@ -59,6 +59,7 @@ def test_a_product_that_overflows_decides_nothing():
     assert evaluate(graph.results, [a, b], ())[0].unsure.tolist() == [True, False, False]
 
 
+@pytest.mark.slow_cases(but="0")
 @pytest.mark.parametrize("seed", range(4))
 def test_made_up_data_that_overflows_is_no_fault(seed):
     """As in the gradient of a GELU, whose factor of -0.5 is made up too."""

@@ -93,6 +93,7 @@ def test_flags_read_back_as_the_same_call(suite):
             assert case.planned() == check.cases[0].planned(), check.flags
 
 
+@pytest.mark.slow_cases("vulkan", but="-softmax")
 @pytest.mark.parametrize("suite", ["softmax", "prelu", "soft-margin-loss", "reduce-extreme"])
 def test_a_sample_passes(suite, device):
     small = [check for check in suite_checks(suite, device) if check.nbytes < 50e6]
@@ -104,6 +105,7 @@ def test_a_sample_passes(suite, device):
         assert result.outcome.status == "passed" or lacks_f64, result.line()
 
 
+@pytest.mark.slow_cases("vulkan", but="transform")
 @pytest.mark.parametrize("entry", giant.ENTRIES[4::3], ids=lambda entry: entry["op"])
 def test_giant_checks_at_a_small_size(entry, device):
     outcome = giant.periodic_check(entry, elements=2**19).run(opgen._operators, device, 0)

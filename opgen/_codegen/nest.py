@@ -313,15 +313,13 @@ class Nest(abc.ABC):
             fails = [it.fails for it in checks if it.fault == fault]
             self.record_fault(fault, [(it, item) for item in items for it in self.evaluate(fails, item, state)])
 
-    def _check_elements(self, checks: Sequence[Assertion], items: Sequence[Item], state: State) -> None:
-        self._check([it for it in checks if it not in self._row_checks], items, state)
-
     def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
         """All loads come before the first store, so that they are in flight together."""
         self.fetch(list(stores.values()), items)
         computed = [self.evaluate(list(stores.values()), item, state) for item in items]
         self.builder.compute([value for values in computed for value in values])
-        self._check_elements([it for operand in stores for it in self.arithmetic.store_checks[operand]], items, state)
+        checks = (it for operand in stores for it in self.arithmetic.store_checks[operand])
+        self._check([it for it in checks if it not in self._row_checks], items, state)
         self.store_computed(list(stores), items, computed)
 
     def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
@@ -348,7 +346,10 @@ class Nest(abc.ABC):
             ]
         early = self.arithmetic.early_outputs if this is self.arithmetic.passes[-1] else {}
         self.fetch([*this.terms, *early.values()], items)
-        self._check_elements(this.checks, items, known)
+        if checks := [it for it in this.checks if it not in self._row_checks]:
+            # The loads come before the check's branch, or their indices would stay in registers across it.
+            self.builder.compute([it for item in items for it in self.evaluate(this.terms, item, known)])
+            self._check(checks, items, known)
         self.store_all(early, items, known)
         return [this.reducer.lift(self.evaluate(this.terms, item, known)) for item in items]
 

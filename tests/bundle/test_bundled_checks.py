@@ -9,6 +9,7 @@ import pytest
 
 import opgen
 import opgen_runtime
+from opgen_runtime._verify import fused_problem
 
 TABLE = np.arange(160, dtype=np.float32).reshape(5, 32)
 
@@ -35,7 +36,13 @@ def test_a_recorded_function_raises_from_its_bundle(bundle):
 
 def test_it_verifies(bundle, command):
     status, out, _ = command(f"verify {bundle}")
-    assert status == 0 and "2 passed" in out, out
+    assert status == 0 and " 0 unsupported" in out, out
+
+
+def test_verify_notices_a_fault_that_is_not_recorded(bundle, command, monkeypatch):
+    monkeypatch.setattr(fused_problem, "FAULTS", {"check_index": fused_problem.FAULTS["check_label"]})
+    status, out, _ = command(f"verify {bundle}")
+    assert status == 1 and "misses a bad index" in out
 
 
 def test_an_extracted_kernel_writes_its_status(bundle, command, tmp_path):

@@ -4,13 +4,17 @@ import numpy as np
 import pytest
 
 import opgen
+from opgen._jit import resolve_target
 from opgen._jit.alternatives import candidates
+from opgen._jit.cache import cached_module
+from opgen._jit.forms import sources
 from opgen._tune.tuner import Forcing
 from opgen_runtime._arrays import view_of
 from opgen_runtime._devices import get_device
+from opgen_runtime._devices.executables import read_exports
 from opgen_runtime._graph import graph_of
 from opgen_runtime._launch import Choice
-from opgen_runtime._ops import Operators
+from opgen_runtime._ops import Case, Operators
 from opgen_runtime._partition import Request, partition
 from opgen_runtime._schedule import default_spread, general_kernel, geometry_of
 
@@ -67,3 +71,16 @@ def test_each_schedule_checks_just_the_real_elements(device, name):
         ours, theirs = (it if type(it) is tuple else (it,) for it in (fused(TABLE, sound), function(TABLE, sound)))
         for got, expected in zip(ours, theirs, strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6, err_msg=str(choice.kernel.schedule))
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"], ids=["nvidia", "amd"])
+def test_a_gpus_kernel_can_trap(target):
+    entry = {
+        "op": "fuse",
+        "shape": "50",
+        "inputs": [{}, {"shape": "9x9003", "dtype": "s32"}],
+        "function": "x0[x1].sum(1)",
+    }
+    (source,) = sources(Case.from_entry(entry), "scheduled", resolve_target(target))
+    export = read_exports(cached_module(source))[0]
+    assert b"__assertfail" in export.image if "cuda" in target else "llvm.intr.trap" in source.ir

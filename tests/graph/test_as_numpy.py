@@ -165,3 +165,20 @@ def test_a_refusal_names_a_function_that_exists(function, name):
     with pytest.raises(opgen.Unimplemented) as raised:
         graph_of(lambda x: function(x, special), [X])
     assert str(raised.value).removeprefix("scipy.special.").startswith(name)
+
+
+@pytest.mark.parametrize(
+    "function, operation",
+    [
+        (lambda x: x * 2 > x, "greater"),
+        (lambda x: x > x * 2, "greater"),
+        (lambda x: x > x.T, "less"),
+        (lambda x: x * 2 > x.T, "less"),
+        (lambda x: x < x.T, "greater"),
+        (lambda x: x * 2 > np.where(x.any(), 1.0, 2), "greater"),
+        (lambda x: x > x.sum().reshape(()), "less"),
+        (lambda x: x > np.nanmax(x, 0), "greater"),
+    ],
+)
+def test_comparisons_keep_the_order_that_stored_bundles_have(function, operation):
+    assert graph_of(function, [X]).results[0].op == operation

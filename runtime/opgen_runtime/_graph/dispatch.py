@@ -19,6 +19,31 @@ from .tables import writable
 ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS | SHORTHANDS
 FUNCTIONS = COMPOSITES | ON_ARRAYS
 
+# Python's operators, by the names of their special methods.
+ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+RELATIONS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+
 _UFUNC_METHODS: dict[str, Callable] = {"reduce": reduce, "accumulate": accumulate, "outer": outer}
 
 _signature = functools.cache(inspect.signature)

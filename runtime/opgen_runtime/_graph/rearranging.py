@@ -93,7 +93,9 @@ def _broadcast_to(trace: Trace, array: Any, shape: Any, subok: bool = False) -> 
 def _broadcast_arrays(trace: Trace, *args: Any, subok: bool = False) -> Any:
     arrays = [_own(trace, it) for it in args]
     shape = common_shape(it.shape for it in arrays)
-    return tuple(it.as_array() if it.shape == shape else _broadcast_to(trace, it, shape) for it in arrays)
+    return tuple(
+        reshaped(it.as_array(), shape) if it.shape == shape else _broadcast_to(trace, it, shape) for it in arrays
+    )
 
 
 def _along(x: Any, axis: int, part: Any) -> Any:

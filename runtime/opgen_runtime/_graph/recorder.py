@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays import dtype_name, frozen, is_array_type
 from .._errors import InvalidArgument
+from .._revisions import in_force
 from .._tensors import Tensor, as_array
 from .nodes import MAX_FUSED_OPERATIONS, Node, check_element_type, fields, held_as, node, too_long
 from .open_numbers import is_open, type_of_open
@@ -114,7 +115,8 @@ class Trace:
             raise InvalidArgument("the function captures an array; pass it to transform as one more input")
         if isinstance(value, list | tuple) and any(isinstance(it, StandIn) for it in value):
             raise InvalidArgument("a list of traced values is not an array; join them with np.stack")
-        value = value.plain if isinstance(value, Real) else value
+        if isinstance(value, Real) and in_force("a traced function runs once"):
+            value = value.plain
         array, place = as_array("a captured array", value), self._places.get(id(value))
         if isinstance(array, np.ndarray):
             value = array

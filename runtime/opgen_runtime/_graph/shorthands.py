@@ -30,7 +30,7 @@ def _spread_without_nan(finish: Callable) -> Callable[..., Any]:
             return finish(a.var(axis, ddof=ddof, keepdims=keepdims))
         known, options = ~np.isnan(a), {"axis": axis, "keepdims": keepdims}
         variance = np.where(known, a, np.zeros_like(a)).var(ddof=ddof, where=known, **options)
-        return finish(np.where(known.sum(**options) > ddof, variance, np.full_like(variance, np.nan))[()])
+        return finish(trace.where(known.sum(**options) > ddof, variance, np.full_like(variance, np.nan)))
 
     return spread
 
@@ -43,7 +43,7 @@ def _extreme_without_nan(function: Callable, neutral: float) -> Callable[..., An
         # A constant is not rounded to the array's type, which may have no infinity.
         filled = node("where", a.dtype, known.node, a.node, constant(neutral, a.dtype))
         found = function(trace.wrap(filled), axis, keepdims=keepdims)
-        return np.where(known.any(axis, keepdims=keepdims), found, np.full_like(found, np.nan))[()]
+        return trace.where(known.any(axis, keepdims=keepdims), found, np.full_like(found, np.nan))
 
     return extreme
 

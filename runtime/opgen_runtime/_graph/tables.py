@@ -164,7 +164,7 @@ class Table(Real):
     def __array_function__(self, function: Callable, types: Any, arguments: Any, options: Any) -> Any:
         traced: Any = next((it for it in leaves_of((arguments, options)) if isinstance(it, StandIn)), None)
         if traced is not None:
-            first = [traced.trace.value(it) if it is self else it for it in arguments[:1]]
+            first = [traced.trace.value(self) if it is self else it for it in arguments[:1]]
             return traced.__array_function__(function, types, (*first, *arguments[1:]), options)
         return self._tables.call(functools.partial(_undispatched, function), *arguments, **options)
 

@@ -27,7 +27,7 @@ from .nodes import constant
 from .operations import OPERATIONS, SYNONYMS
 from .promotion import number_as
 from .recorder import unrounded
-from .tracer import Traced
+from .tracer import TracedArray
 from .tracing import MAX_ARRAYS
 
 MAX_CHARACTERS = 100_000
@@ -58,7 +58,7 @@ _SYMBOLS: dict[type, Callable[..., Any]] = {
 
 
 def _trace_of(*values: Any) -> Any:
-    return next((it for it in values if isinstance(it, Traced)), values[0]).trace
+    return next((it for it in values if isinstance(it, TracedArray)), values[0]).trace
 
 
 def _top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple:
@@ -163,7 +163,7 @@ def _unreadable(text: str, reason: str) -> InvalidArgument:
 class _Scope:
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names
-        self._trace = next(it.trace for it in names.values() if isinstance(it, Traced))
+        self._trace = next(it.trace for it in names.values() if isinstance(it, TracedArray))
 
     def _call(self, name: str, trees: list[ast.expr], keywords: list[ast.keyword], is_method: bool = False) -> Any:
         arguments, options = [*map(self.value, trees)], {str(it.arg): self.value(it.value) for it in keywords}
@@ -177,18 +177,20 @@ class _Scope:
             return self._trace.wrap(shapes.iota(len(range(stop))))
         if name in _TYPES:
             (value,) = arguments
-            return value.astype(_TYPES[name]) if isinstance(value, Traced) else number_as(value, _TYPES[name])
+            return value.astype(_TYPES[name]) if isinstance(value, TracedArray) else number_as(value, _TYPES[name])
         if name == "each":  # A number for each element: what np.full_like gives.
             return self._trace.value(*arguments)
         if name not in _FUNCTIONS:
             raise ValueError(f"there is no function {name}; {suggestion(name, _FUNCTIONS)}")
-        if name in _ON_ARRAYS and not any(isinstance(it, Traced) for it in (*arguments, *_members(arguments))):
+        if name in _ON_ARRAYS and not any(isinstance(it, TracedArray) for it in (*arguments, *_members(arguments))):
             raise ValueError(f"{name} needs an input")
         return _FUNCTIONS[name](*arguments, **options)
 
     def _symbol(self, symbol: ast.AST, *trees: ast.expr) -> Any:
         values = [self.value(tree) for tree in trees]
-        if type(symbol) not in _SYMBOLS or not all(isinstance(it, Traced | int | float | np.generic) for it in values):
+        if type(symbol) not in _SYMBOLS or not all(
+            isinstance(it, TracedArray | int | float | np.generic) for it in values
+        ):
             raise ValueError("operators are arithmetic, bitwise or comparisons, between numbers")
         # Python's integers would grow without bound.
         grows = isinstance(symbol, ast.Pow | ast.LShift | ast.Mult) and all(type(it) is int for it in values)

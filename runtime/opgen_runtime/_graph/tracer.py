@@ -10,36 +10,12 @@ import numpy as np
 
 from .._arrays import Shape, dtype_name, shape_text
 from .._errors import InvalidArgument
-from .dispatch import METHODS, call_function, call_ufunc
+from .dispatch import ARITHMETIC, METHODS, RELATIONS, UNARY, call_function, call_ufunc
 from .indexing import assign_items, items
 from .nodes import MAX_FUSED_OPERATIONS, Node, common_shape, node, too_long
 from .promotion import BOOL, Untraceable, converted, not_elementwise, numpy_dtype, remembered_operation, unsupported
 from .recorder import NoValue, StandIn, Trace
 from .shapes import broadcast
-
-_OPERATORS = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "truediv": np.divide,
-    "floordiv": np.floor_divide,
-    "mod": np.remainder,
-    "pow": np.power,
-    "lshift": np.left_shift,
-    "rshift": np.right_shift,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
-_RELATIONS = {
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-}
-_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 
 _now = itertools.count(1).__next__
 
@@ -47,7 +23,7 @@ _now = itertools.count(1).__next__
 Put = Callable[[Node, Node], Node]
 
 
-class Traced(StandIn):
+class TracedArray(StandIn):
     """An array, or in `transform` one element of it. Writing into it changes its `node`."""
 
     __slots__ = ()
@@ -60,13 +36,13 @@ class Traced(StandIn):
     @property
     def _is_scalar(self) -> bool:
         """NumPy gives a scalar for most results of rank 0, and a scalar never changes."""
-        return type(self) is Traced and not self.node.shape and not self.trace.is_elementwise
+        return type(self) in (Traced, _ScalarView) and not self.node.shape and not self.trace.is_elementwise
 
-    def as_array(self) -> "Traced":
+    def as_array(self) -> "TracedArray":
         """As `np.asarray`. A scalar gives a new array of rank 0."""
-        return _View(Traced(self.node, self.trace), lambda it: it, _keep) if self._is_scalar else self
+        return Argument(self.node, self.trace) if self._is_scalar else self
 
-    def with_node(self, new: Node) -> "Traced":
+    def with_node(self, new: Node) -> "TracedArray":
         """One with memory of its own, which is a scalar only if this one is."""
         made = self.trace.wrap(new)
         return made if self._is_scalar else made.as_array()
@@ -106,16 +82,15 @@ class Traced(StandIn):
         return np.swapaxes(self, -1, -2)
 
     @property
-    def real(self) -> "Traced":
+    def real(self) -> "TracedArray":
         return self
 
-    def aliased(self, get: Callable[[Node], Node], put: Put | None) -> "Traced":
+    def aliased(self, get: Callable[[Node], Node], put: Put | None) -> "TracedArray":
         """A view. Without `put`, NumPy makes a view or a copy as the memory's layout allows."""
-        if self._is_scalar:
-            return self.trace.wrap(get(self.node))
-        return _View(self, get, put)
+        view = _View(self.copy() if self._is_scalar else self, get, put)
+        return _ScalarView(view.node, self.trace) if self._is_scalar and not view.shape else view
 
-    def assign(self, result: "Traced") -> "Traced":
+    def assign(self, result: "TracedArray") -> "TracedArray":
         """As a ufunc's `out=`."""
         shape = self.node.shape
         if common_shape([shape, result.node.shape]) != shape:
@@ -135,7 +110,7 @@ class Traced(StandIn):
     def __array_function__(self, function: Callable, types: Any, arguments: tuple, options: dict) -> Any:
         return call_function(self.trace, function, arguments, options)
 
-    def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> "Traced":
+    def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> "TracedArray":
         kind = numpy_dtype("the result of astype", dtype)
         if not np.can_cast(self.dtype, kind, casting):
             raise InvalidArgument(f"casting={casting!r} forbids {dtype_name(self.dtype)} to {dtype_name(kind)}")
@@ -143,7 +118,7 @@ class Traced(StandIn):
             return self.with_node(self.trace.node(self, kind))
         return self if kind.names else self.aliased(lambda it: converted(it, kind), _keep if order == "K" else None)
 
-    def view(self, dtype: Any = ...) -> "Traced":
+    def view(self, dtype: Any = ...) -> "TracedArray":
         if dtype is ...:
             return self
         kind, own = numpy_dtype("the result of view", dtype), self.dtype
@@ -151,10 +126,10 @@ class Traced(StandIn):
             raise unsupported(f"a view of {dtype_name(own)} as {dtype_name(kind)}")
         return self.aliased(lambda it: node("view", kind, it), lambda old, new: node("view", own, new))
 
-    def copy(self, order: str = "C") -> "Traced":
+    def copy(self, order: str = "C") -> "TracedArray":
         return self.with_node(self.node)
 
-    def __copy__(self, memo: Any = None) -> "Traced":
+    def __copy__(self, memo: Any = None) -> "TracedArray":
         return self.copy()
 
     __deepcopy__ = __copy__
@@ -163,7 +138,7 @@ class Traced(StandIn):
         if not self._is_scalar:
             self[...] = value
 
-    def _field(self, name: str) -> "Traced":
+    def _field(self, name: str) -> "TracedArray":
         if name not in (self.dtype.names or ()):
             raise InvalidArgument(f"a value of type {dtype_name(self.dtype)} has no field {name!r}")
         place = self.dtype.names.index(name)  # type: ignore[union-attr]
@@ -171,7 +146,7 @@ class Traced(StandIn):
             lambda it: it.args[place], lambda old, new: old.with_args((*old.args[:place], new, *old.args[place + 1 :]))
         )
 
-    def __getitem__(self, key: Any) -> "Traced":
+    def __getitem__(self, key: Any) -> "TracedArray":
         return self._field(key) if isinstance(key, str) else items(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -198,7 +173,7 @@ class Traced(StandIn):
             raise InvalidArgument("a value of rank 0 has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Traced"]:
+    def __iter__(self) -> Iterator["TracedArray"]:
         if len(self) > MAX_FUSED_OPERATIONS:
             raise too_long()
         return (self[place] for place in range(len(self)))
@@ -254,6 +229,18 @@ def _ambiguous() -> Exception:
     return unsupported("using an array that may share memory with a reshaped one after a write (.copy() it first)")
 
 
+class Traced(TracedArray):
+    """What an operation gives."""
+
+    __slots__ = ()
+
+
+class _ScalarView(Traced):
+    """A scalar's view of rank 0, which is a scalar again."""
+
+    __slots__ = ()
+
+
 class _View(Traced):
     """As in NumPy, it follows its base and writes through to it. `_seen` is its node while the root's is `_origin`.
 
@@ -262,12 +249,12 @@ class _View(Traced):
 
     __slots__ = ("_base", "_get", "_origin", "_put", "_root", "_seen")
 
-    def __init__(self, base: Traced, get: Callable[[Node], Node], put: Put | None) -> None:
+    def __init__(self, base: TracedArray, get: Callable[[Node], Node], put: Put | None) -> None:
         self._base, self._get, self._put, self.trace = base, get, put, base.trace
         self._follow(base.node)
 
     def _follow(self, node: Node) -> None:
-        self._root: Traced = self._base._root if type(self._base) is _View else self._base
+        self._root: TracedArray = self._base._root if type(self._base) is _View else self._base
         self._origin, self._seen = self._root.node, self._get(node)
 
     def _is_current(self) -> bool:
@@ -278,7 +265,7 @@ class _View(Traced):
     @property
     def node(self) -> Node:
         stale: list[_View] = []
-        top: Traced = self
+        top: TracedArray = self
         while type(top) is _View and not top._is_current():
             stale.append(top)
             top = top._base
@@ -292,7 +279,7 @@ class _View(Traced):
 
     @node.setter
     def node(self, value: Node) -> None:
-        top: Traced = self
+        top: TracedArray = self
         while type(top) is _View:
             old = top._base.node
             if top._put is None:
@@ -305,8 +292,8 @@ class _View(Traced):
         top.node = value
 
 
-class Argument(Traced):
-    """An array that a function is given. It notes, on one clock for all, when it was read and written."""
+class Argument(TracedArray):
+    """An array, even at rank 0, such as a function is given. It notes when it was read and written."""
 
     __slots__ = ("first_write", "given", "is_detached", "last_read", "last_write", "latest")
 
@@ -340,8 +327,8 @@ class Argument(Traced):
         return super().shape if self.trace.is_elementwise else self.given.shape
 
 
-def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any], Traced]:
-    def method(self: Traced, other: Any) -> Traced:
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[TracedArray, Any], TracedArray]:
+    def method(self: TracedArray, other: Any) -> TracedArray:
         # Some functions are traced at every call, so the commonest operands take a short cut.
         kind, own = type(other), self.node
         trace: Trace = self.trace
@@ -360,29 +347,37 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Traced, Any],
     return method
 
 
-def _power(self: Traced, exponent: Any) -> Traced:
+def _power(self: TracedArray, exponent: Any) -> TracedArray:
     """NumPy's operator squares, which for bool gives another type than np.power does."""
     squares = type(exponent) is int and exponent == 2
     return self.trace.apply(np.square, self) if squares else self.trace.apply(np.power, self, exponent)
 
 
-def _in_place(method: Callable[[Traced, Any], Traced]) -> Callable[[Traced, Any], Traced]:
-    def update(self: Traced, other: Any) -> Traced:
+def _in_place(method: Callable[[TracedArray, Any], TracedArray]) -> Callable[[TracedArray, Any], TracedArray]:
+    def update(self: TracedArray, other: Any) -> TracedArray:
         return method(self, other) if self._is_scalar else self.assign(method(self, other))
 
     return update
 
 
+def _comparison(name: str, mirror: str) -> Callable[[TracedArray, Any], TracedArray]:
+    """Python turns `a < view` into `view > a` if the view is of a subclass. Stored formulas do so for arguments too."""
+    own, mirrored = getattr(Traced, name), getattr(Traced, mirror)
+    return lambda self, other: mirrored(other, self) if type(other) in (_View, _ScalarView) else own(self, other)
+
+
 def _add_operators() -> None:
-    methods: dict[str, Callable] = {name: _binary(ufunc) for name, ufunc in (_OPERATORS | _RELATIONS).items()}
+    methods: dict[str, Callable] = {name: _binary(ufunc) for name, ufunc in (ARITHMETIC | RELATIONS).items()}
     methods |= {"pow": _power, "divmod": lambda a, b: np.divmod(a, b), "rdivmod": lambda a, b: np.divmod(b, a)}
-    for name, ufunc in _OPERATORS.items():
+    for name, ufunc in ARITHMETIC.items():
         methods[f"r{name}"] = _binary(ufunc, reflected=True)
         methods[f"i{name}"] = _in_place(methods[name])
-    for name, unary in _UNARY.items():
+    for name, unary in UNARY.items():
         methods[name] = lambda self, ufunc=unary: self.trace.apply(ufunc, self)
     for name, method in methods.items():
-        setattr(Traced, f"__{name}__", method)
+        setattr(TracedArray, f"__{name}__", method)
+    for name, mirror in zip(RELATIONS, ("gt", "ge", "lt", "le", "eq", "ne")):
+        setattr(Argument, f"__{name}__", _comparison(f"__{name}__", f"__{mirror}__"))
 
 
 _add_operators()

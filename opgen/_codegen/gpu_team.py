@@ -88,7 +88,8 @@ class Team:
         def of_each_field(subgroup: Value) -> list[Value]:
             return [subgroup + field * count if field else subgroup for field in range(value.lanes)]
 
-        shared.write(of_each_field(self._thread >> self._subgroup_bits), value)
+        places = of_each_field(self._thread >> self._subgroup_bits)
+        self._builder.when((self._thread & self._target.lanes - 1).eq(0), lambda: shared.write(places, value))
         written = self._builder.barrier()
 
         def by_shuffles(ready: Value) -> Value:

@@ -1,6 +1,7 @@
 """Short rows on a GPU: a workgroup moves its rows as one block of wide accesses, through workgroup memory."""
 
 import functools
+from collections.abc import Sequence
 
 from opgen_runtime._extents import ceil_div
 from opgen_runtime._schedule import STAGED_UNROLLS
@@ -9,6 +10,7 @@ from .._lower import Value, bits_type, maximum, minimum, narrow, select, widen
 from .gpu_memory import Shared, read_global, write_global
 from .gpu_nest import GpuNest
 from .nest import Buffer, Item, Place, both
+from .statements import Values
 
 # The coordinate that is no loop's.
 _IN_TILE = 0
@@ -28,15 +30,20 @@ class StagedNest(GpuNest):
         first_row = self.tile * most
         rows = minimum(self.parameter("rows") - first_row, most)
         self._start, self._count = first_row * self.extent(-1), rows * self.extent(-1)
+        self._whole = self._count // width * width
+        self._rest = self._whole + self.thread.to(self.index_type)
         self._positions = [(self.thread.to(self.index_type) + turn * threads) * width for turn in range(turns)]
 
-        # An output takes the place of an input of its size: each thread overwrites only what it has read.
+        # An output takes the place of an input of its size.
         inputs = {bits_type(slots[n].dtype): n for n in staged if slots[n].role == "input"}
         self._tiles: dict[int, Shared] = {}
+        self._overwriting: set[int] = set()
         for n in staged:
             type = bits_type(slots[n].dtype)
             owner = n if slots[n].role == "input" or self.arithmetic.early_outputs else inputs.pop(type, n)
             self._tiles[n] = Shared(self.builder, f"tile{owner}", type, turns * threads * width)
+            if owner != n:
+                self._overwriting.add(n)
 
         self._copy_in([n for n in staged if slots[n].role == "input"])
         self._filled = self.builder.barrier()
@@ -62,19 +69,33 @@ class StagedNest(GpuNest):
         return Place(buffer, bits_type(slot.dtype), lanes, lambda lane: first + lane)
 
     def _copy_in(self, operands: list[int]) -> None:
-        """The last vector may end past the array, though never past its aligned 16 bytes."""
-        width = self.schedule.width
-        last = (self._count - 1) // width * width
-        moves = [
-            (n, it, read_global(self._block(n, minimum(it, last)), width)) for n in operands for it in self._positions
-        ]
-        self.builder.compute([bits for _, _, bits in moves])
-        for operand, position, bits in moves:
-            self._tiles[operand].write([position + lane for lane in range(width)], bits)
+        """Places past the last whole vector repeat it. The few elements that an array has after it come singly."""
+        builder, width = self.builder, self.schedule.width
+        rest = minimum(self._rest, self._count - 1)
+        singles = [read_global(self._block(n, rest, "same"), 1) for n in operands]
+        builder.compute(singles)
+
+        def copy_vectors(zero: Value, _: Values) -> None:
+            last = self._whole - width + zero  # Keeps the loads within the loop, which is skipped if there is none.
+            moves = [
+                (n, it, read_global(self._block(n, minimum(it, last)), width))
+                for n in operands
+                for it in self._positions
+            ]
+            builder.compute([bits for _, _, bits in moves])
+            for operand, position, bits in moves:
+                self._tiles[operand].write([position + lane for lane in range(width)], bits)
+
+        def copy_singles() -> None:
+            builder.barrier()
+            for operand, bits in zip(operands, singles):
+                builder.when(self._rest < self._count, functools.partial(self._tiles[operand].write, [rest], bits))
+
+        builder.loop(0, minimum(self._whole, 1), 1, copy_vectors)
+        builder.when(self._whole < self._count, copy_singles)
 
     def _copy_out(self, operand: int, computed: Value) -> None:
-        width, tile = self.schedule.width, self._tiles[operand]
-        rest = self._count // width * width + self.thread.to(self.index_type)
+        width, tile, rest = self.schedule.width, self._tiles[operand], self._rest
         moves = [(position, width, position + width <= self._count) for position in self._positions]
         for position, lanes, inside in [*moves, (minimum(rest, self._count - 1), 1, rest < self._count)]:
             bits = tile.read([position + lane for lane in range(lanes)], computed)
@@ -104,6 +125,11 @@ class StagedNest(GpuNest):
         return widen(
             self._tiles[operand].read([item.at[_IN_TILE]], self._filled), self.kernel.formula.slots[operand].dtype
         )
+
+    def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
+        if self._overwriting.intersection(operands):  # A thread's empty places read what are other threads' elements.
+            self.builder.barrier()
+        super().store_computed(operands, items, computed)
 
     def store(self, operand: int, item: Item, value: Value) -> None:
         if operand not in self._tiles:

@@ -79,7 +79,7 @@ def test_arithmetic_on_subnormals_gives_numpys_results(device, dtype):
     counts = np.random.default_rng(0).integers(1, 2 ** np.arange(1, 25).repeat(8), (2, 192))
     a, b = (counts * np.resize([1, -1, 1], counts.shape)).astype(dtype) * np.finfo(dtype).smallest_subnormal
     for got, wanted in zip(opgen.fuse(arithmetic)(a, b, device=device), arithmetic(a, b), strict=True):
-        np.testing.assert_allclose(got, wanted, np.finfo(dtype).eps * (device == "vulkan"))
+        np.testing.assert_allclose(got, wanted, 2 * np.finfo(dtype).eps * (device != "cpu"))  # For a GPU's root.
 
 
 def test_the_smallest_cotangent_is_not_taken_for_zero(device):
@@ -126,13 +126,14 @@ def test_the_verifier_refuses_a_flushed_result_where_subnormals_are_kept():
 @pytest.mark.parametrize(
     ("name", "suffix", "wanted", "unwanted"),
     [
-        ("cuda:sm_90", "ptx", r"ex2\.approx\.f32", r"(?<!rcp\.approx)\.ftz"),
+        ("cuda:sm_90", "ptx", r"ex2\.approx\.f32", r"\.ftz"),
         ("rocm:gfx942", "rocmasm", r"denorm_mode_32 3", r"denorm_mode_(32|16_64) [012]"),
         ("cpu:aarch64", "s", r"msr\s+FPCR", r"ldmxcsr"),
     ],
 )
 def test_code_for_other_machines_does_not_flush(tmp_path, name, suffix, wanted, unwanted):
-    (source,) = sources(Case.from_entry({"op": "softmax", "shape": "64x64"}), "scheduled", parse_target(name))
+    entry = {"op": "transform", "shape": "64", "function": "sqrt(exp(x0)) / floor(x0)"}
+    (source,) = sources(Case.from_entry(entry), "scheduled", parse_target(name))
     dumping = f"--iree-hal-dump-executable-files-to={tmp_path}"
     compile_module(source._replace(flags=(*source.flags, dumping)))
     code = next(tmp_path.glob(f"*.{suffix}")).read_text()

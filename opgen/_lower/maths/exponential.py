@@ -95,19 +95,28 @@ def _exp_from_parts(x: Value) -> Value:
     return call("opaque", call("fma", excess, 2.0**-places, 2.0**-places)) * power
 
 
-def _hardware_exp2(target: Target | None, x: Value) -> Value | None:
+def _flushing_exp2(target: Target | None, x: Value) -> Value | None:
+    """A GPU's instruction, which gives 0 for a subnormal."""
     if target is not None and target.arch == "nvidia" and x.type == "f32":
         return elementwise("spirv_exp2", (x,), "f32")  # Vulkan promises less, but this driver uses CUDA's.
-    return hardware(target, x, "ex2.approx", "exp2")
+    return hardware(target, x, "ex2.approx.ftz", "amdgcn.exp2")
+
+
+def _hardware_exp2(target: Target | None, x: Value) -> Value | None:
+    if (whole_range := hardware(target, x, "ex2.approx", "exp2")) is not None:
+        return whole_range
+    power = _flushing_exp2(target, select(is_low := x < -126, x * 0.5, x))
+    return None if power is None else select(is_low, power * power, power)
 
 
 def exp_nonpositive(target: Target | None, x: Value) -> Value:
     """Rounding `x * log2(e)` adds under `|x| / 2` epsilons, which the numeric rules allow.
 
-    Only a result that is subnormal meets one on its way, since some CPUs take a hundred cycles over each.
+    A GPU squares the root, which reaches the subnormals in one more instruction, where a test would take three.
+    On a CPU only a result that is subnormal meets one on its way, since some take a hundred cycles over each.
     """
-    if (fast := _hardware_exp2(target, call("opaque", x) * LOG2_E)) is not None:
-        return fast
+    if (root := _flushing_exp2(target, call("opaque", x) * (LOG2_E / 2))) is not None:
+        return call("product", root, root)
     if target and not target.is_gpu and target.arch != "x86-64-v2" and x.type == "f32":
         # With a true FMA, one part of ln 2 adds only |x| / 40 epsilons.
         places = subnormal_places(x)
@@ -123,7 +132,7 @@ def exp_nonpositive(target: Target | None, x: Value) -> Value:
 
 def exp_term(target: Target | None, x: Value) -> Value:
     """As `exp_nonpositive`, for a term beside one of about 1. There a subnormal is lost anyway, so it may be 0."""
-    fast = hardware(target, call("opaque", x) * LOG2_E, "ex2.approx.ftz", "amdgcn.exp2")
+    fast = _flushing_exp2(target, call("opaque", x) * LOG2_E)
     return call("exp_nonpositive", x) if fast is None else fast
 
 

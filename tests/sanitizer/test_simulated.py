@@ -1,0 +1,56 @@
+"""No GPU kernel touches a byte outside its arrays, and no two threads race for workgroup memory."""
+
+import pytest
+from simulator import Finding, dispatches_of, simulate
+from trials import trials_by_kernel
+
+from opgen._codegen.staged_nest import StagedNest
+from opgen._codegen.statements import Builder
+from opgen_runtime._devices import parse_target
+
+
+def findings(name, suits):
+    """Clusters are left to `sanitize.py`."""
+    target, found, count = parse_target(name), [], 0
+    for kernel, trials in trials_by_kernel(target).items():
+        if kernel.schedule.cluster == 1 and suits(kernel):
+            dispatches, count = dispatches_of(kernel, target), count + len(trials)
+            for trial in trials:
+                try:
+                    simulate(dispatches, kernel.schedule.threads, *trial.arguments())
+                except Finding as finding:
+                    found.append(f"{finding}: {trial.name}")
+    assert count
+    return found
+
+
+def is_staged(kernel):
+    return kernel.schedule.mode == "staged"
+
+
+def is_staged_softmax(kernel):
+    return is_staged(kernel) and kernel.formula.op == "softmax"
+
+
+def test_staged_kernels_and_the_exchanges_of_a_team():
+    assert (
+        findings("cuda:sm_90", lambda it: is_staged(it) or (it.formula.op, it.schedule.mode) == ("softmax", "resident"))
+        == []
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cuda:sm_90", "rocm:gfx942", "vulkan:nvidia", "vulkan:llvmpipe"])
+def test_every_kind_of_kernel(name):
+    assert findings(name, lambda it: True) == []
+
+
+def test_the_simulator_sees_a_missing_barrier(monkeypatch):
+    monkeypatch.setattr(Builder, "barrier", Builder.mark)
+    assert all("threads race" in it for it in findings("cuda:sm_90", is_staged_softmax) or ["nothing"])
+
+
+def test_the_simulator_sees_a_read_past_the_end(monkeypatch):
+    block = StagedNest._block
+    monkeypatch.setattr(StagedNest, "_block", lambda nest, n, at, *lanes: block(nest, n, at + len(lanes), *lanes))
+    assert all("bytes past it" in it for it in findings("cuda:sm_90", is_staged_softmax) or ["nothing"])

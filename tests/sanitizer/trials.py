@@ -1,0 +1,126 @@
+"""Small launches of every kind of GPU kernel, on arrays that end with their last element."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from opgen._jit.alternatives import candidates
+from opgen._jit.compiler import Compiler
+from opgen._tune.tuner import Forcing
+from opgen_runtime._faults import STATUS_BYTES
+from opgen_runtime._launch import Choice, Scheduled
+from opgen_runtime._ops import Case
+from opgen_runtime._program import STATUS
+from opgen_runtime._schedule import default_spread, geometry_of, row_slots, uses_table, why_invalid
+
+# Limits on the launches that are not the default of their problem.
+MAX_TURNS, MAX_THREADS, MAX_OTHERS = 6, 2**14, 4
+
+ROWS = ["300x197", "2049x33", "2x3", "67x256", "5x1031", "3x4096", "2x9001"]
+LONG_ROWS = ["2x40003", "2x40000"]
+COLUMNS = ["45x9x14", "1x2x3", "3x7x64", "3x70x161", "2x700x12", "2x150x256", "1x2001x33"]
+
+
+def gathered(table, places):
+    return table[places].sum(-1), table[places] * 2
+
+
+def _each(shapes, *entries, **options):
+    return [entry | options | {"shape": shape} for entry, shape in itertools.product(entries, shapes)]
+
+
+def _ops(names, dtype="f32"):
+    return [{"op": name, "dtype": dtype} for name in names.split()]
+
+
+ENTRIES = [
+    *_each(ROWS + LONG_ROWS, *_ops("softmax", "bf16"), *_ops("log_softmax_backward argmax cumsum")),
+    *_each(ROWS, *_ops("layer_norm rms_norm_backward cross_entropy", "bf16"), *_ops("layer_norm layer_norm_backward")),
+    *_each(ROWS, *_ops("rms_norm", "f64"), *_ops("max", "s8"), *_ops("cross_entropy_backward")),
+    *_each(ROWS, {"op": "softmax", "dtype": "f16", "out_dtype": "f32"}, {"op": "log_softmax", "offset": 1}),
+    *_each(COLUMNS, *_ops("softmax", "f16"), *_ops("softmax_backward argmin cumsum"), axis=1),
+    *_each(["5x3x7x7", "9x67x7x9", "3x16x8x8"], *_ops("prelu prelu_backward", "bf16")),
+    *_each(["9x3x11x13", "9x67x7x9"], *_ops("prelu prelu_backward"), layout="nhwc"),
+    *_each(["1", "35", "4096", "70001"], *_ops("soft_margin_loss"), {"op": "transform", "function": "x0 + 5"}),
+    *_each(["129x33", *ROWS[3:], *LONG_ROWS], *({"op": "top_k", "k": k} for k in (2, 30))),
+    *_each(["5x1031", "2x40003"], {"op": "top_k", "k": 600, "dtype": "f64"}),
+    *_each(COLUMNS[2:], {"op": "top_k", "k": 3, "axis": 1}),
+    *_each(
+        ["50x33", "50x256"],
+        {"op": "fuse", "function": f"{__name__}:gathered", "inputs": [{}, {"shape": "301", "dtype": "s32"}]},
+    ),
+]
+
+
+class Trial(NamedTuple):
+    """One launch. `arrays` has the size of each of the problem's bindings."""
+
+    name: str
+    scheduled: Scheduled
+    scalars: tuple
+    arrays: list[int]
+
+    def arguments(self):
+        """The bytes of each binding, and the numbers of `main`. The arrays are noise, so most indices are bad."""
+        (kernel, _, target), launch = self.scheduled.choice, self.scheduled.launch
+        random, words = np.random.default_rng(0), self.scheduled.words(self.scalars)
+        buffers = [random.integers(0, 256, size, np.uint8) for size in self.arrays]
+        buffers += [np.zeros(STATUS_BYTES, np.uint8)] * kernel.formula.checks
+        buffers += [np.zeros(launch.workspace_bytes, np.uint8)] * (kernel.schedule.mode == "split")
+        if uses_table(kernel, target):
+            return [*buffers, np.array(words, np.int32).view(np.uint8)], launch.counts
+        return buffers, launch.counts + words
+
+
+def _kind(kernel):
+    """Kernels that differ only in the other numbers of their schedules have the same loops and barriers."""
+    formula, it = kernel.formula, kernel.schedule
+    sizes = {"threads": 0, "width": 0, "unroll": 0, "cluster": it.cluster > 1, "loads": 0}
+    is_subtle = it.mode == "staged" or formula.tallies or formula.family == "top_k"  # Each formula uses memory its way.
+    return formula if is_subtle else (formula.family, formula.revisits), it._replace(**sizes)
+
+
+@functools.cache
+def _problems():
+    found = []
+    for entry in ENTRIES:
+        plan, scalars = (case := Case.from_entry(entry)).planned()
+        views = plan.inputs + plan.outputs + plan.temporaries
+        for problem in plan.problems:
+            arrays = [it.packed_bytes or views[it.array].bounds()[1] for it in problem.bindings if it.array != STATUS]
+            found.append((case.flags(), problem, geometry_of(problem), tuple(scalars), arrays))
+    return found
+
+
+def _is_brief(choice, geometry):
+    schedule, (team, splits) = choice.kernel.schedule, choice.spread
+    threads = team * splits * schedule.cluster
+    is_short = row_slots(geometry, schedule) <= MAX_TURNS * threads * schedule.unroll
+    return is_short and geometry.rows * threads <= MAX_THREADS
+
+
+def _trials(kernel, target, choices):
+    """Each problem whose default it is, and a few others that it fits, with spreads that the tuner tries."""
+    usual, others = [], []
+    for (flags, problem, geometry, scalars, arrays), own in zip(_problems(), choices):
+        if kernel.formula == problem.formula and not why_invalid(kernel, geometry, target):
+            plain = Choice(kernel, default_spread(kernel, geometry, target), target)
+            for choice in dict.fromkeys([plain, *(it for it in own if it.kernel == kernel)]):
+                if choice == own[0] or _is_brief(choice, geometry):
+                    scheduled = Scheduled(problem, Forcing(Compiler(), geometry, choice), [target])
+                    trial = Trial(f"{flags}: {kernel.schedule}, {choice.spread}", scheduled, scalars, arrays)
+                    (usual if choice == own[0] else others).append(trial)
+    return usual + others[:: len(others) // MAX_OTHERS + 1]
+
+
+@functools.cache
+def trials_by_kernel(target):
+    """One kernel of each kind that the rules or the tuner may choose, and its launches."""
+    choices = [candidates(problem.formula, geometry, target) for _, problem, geometry, *_ in _problems()]
+    found = {}
+    for choice in (*(it[0] for it in choices), *itertools.chain(*choices)):
+        if (kind := _kind(choice.kernel)) not in found and (trials := _trials(choice.kernel, target, choices)):
+            found[kind] = choice.kernel, trials
+    return dict(found.values())

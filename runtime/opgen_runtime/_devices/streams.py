@@ -231,6 +231,15 @@ class Cuda(Vendor):
         finally:
             self._library.cuCtxPopCurrent_v2(byref(c_void_p()))
 
+    def load(self, image: bytes) -> c_void_p:
+        """Libraries, which came with CUDA 12, are translated side by side, and modules one at a time."""
+        if not hasattr(self._library, "cuLibraryLoadData"):
+            return super().load(image)
+        library, module = c_void_p(), c_void_p()
+        self.call("cuLibraryLoadData", byref(library), image, None, None, 0, None, None, 0)
+        self.call("cuLibraryGetModule", byref(module), library)
+        return module
+
     def function(self, module: c_void_p, name: bytes, shared_bytes: int) -> c_void_p:
         function = super().function(module, name, shared_bytes)
         self.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)

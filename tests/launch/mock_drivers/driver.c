@@ -236,6 +236,8 @@ int cuGetErrorString(int status, const char **text) { *text = "the mock's reason
 int cuOccupancyMaxActiveClusters(int *count) { *count = mock_active_clusters; return *count < 0 ? INVALID_CLUSTER_SIZE : 0; }
 int cuDriverGetVersion(int *version) { *version = 12000; return 0; }
 int cuModuleLoadDataEx(intptr_t *module, const char *image) { return cuModuleLoadData(module, image); }
+int cuLibraryLoadData(const char **library, const char *image) { *library = image; return 0; }
+int cuLibraryGetModule(intptr_t *module, const char *library) { return cuModuleLoadData(module, library); }
 int cuMemcpyAsync(void *to, void *from, size_t bytes, void *stream) { return copy("copy", to, from, bytes, stream); }
 static int unused() { return 0; }
 int cuGetProcAddress(const char *name, void **function) {

@@ -52,40 +52,45 @@ def _attend(queries, cos, sin, keys, values):
     return (shares[..., None] * values[:, None].astype(np.float32)).sum(2).astype(BF16).reshape(-1)
 
 
-def llama(sizes: Sizes) -> tuple[Callable, tuple[np.ndarray, ...], int]:
-    """The step, its arguments, and the bytes of the weights that it captures."""
+def _layer(x, cos, sin, scale, qkv, keys, values, out, later_scale, gate, up, down):
+    queries = _project(qkv, _normalise(x, scale)).astype(BF16)[: x.size]
+    x = (_project(out, _attend(queries, cos, sin, keys, values)) + x).astype(BF16)
+    normal = _normalise(x, later_scale)
+    gated = _project(gate, normal)
+    return (_project(down, (gated / (1 + np.exp(-gated)) * _project(up, normal)).astype(BF16)) + x).astype(BF16)
+
+
+def llama(sizes: Sizes) -> tuple[Callable, tuple[np.ndarray, ...], np.ndarray, int]:
+    """The step, its arguments, what NumPy makes of them, and the bytes of the weights that the step captures."""
     random, (width, hidden, vocabulary, layers, places) = np.random.default_rng(0), sizes
     noise, weights = random.standard_normal(2**20 + 7, np.float32), []
 
-    def weight(*shape: int, around: float = 0) -> np.ndarray:
+    def weight(shape: tuple[int, ...], around: float = 0) -> np.ndarray:
         values = np.roll(noise, random.integers(noise.size)) / shape[-1] ** 0.5 + around
         weights.append(np.resize(values.astype(BF16), shape))
         return weights[-1]
 
-    cache = (width // HEAD // GROUP, places, HEAD)
-    attention = [
-        (weight(width, around=1), weight(width + 2 * width // GROUP, width), weight(*cache), weight(*cache))
-        for _ in range(layers)
-    ]
-    mixing = [weight(width, width) for _ in range(layers)]
-    feed_forward = [
-        (weight(width, around=1), weight(hidden, width), weight(hidden, width), weight(width, hidden))
-        for _ in range(layers)
-    ]
-    head = weight(vocabulary, width)
+    def layer_weights() -> list[np.ndarray]:
+        cache = (width // HEAD // GROUP, places, HEAD)
+        attention = map(weight, [(width + 2 * width // GROUP, width), cache, cache, (width, width)])
+        feed_forward = map(weight, [(hidden, width), (hidden, width), (width, hidden)])
+        return [weight((width,), 1), *attention, weight((width,), 1), *feed_forward]
 
-    def step(x, cos, sin):
-        for (scale, qkv, keys, values), out, (later_scale, gate, up, down) in zip(attention, mixing, feed_forward):
-            projected = _project(qkv, _normalise(x, scale)).astype(BF16)
-            x = (_project(out, _attend(projected[:width], cos, sin, keys, values)) + x).astype(BF16)
-            normal = _normalise(x, later_scale)
-            gated = _project(gate, normal)
-            x = (_project(down, (gated / (1 + np.exp(-gated)) * _project(up, normal)).astype(BF16)) + x).astype(BF16)
-        return _project(head, x).astype(BF16)
+    stack, head = [layer_weights() for _ in range(layers)], weight((vocabulary, width))
+
+    def step_with(layer: Callable, project: Callable) -> Callable:
+        def step(x, cos, sin):
+            for it in stack:
+                x = layer(x, cos, sin, *it)
+            return project(head, x).astype(BF16)
+
+        return step
 
     angles = random.uniform(0, 6, HEAD // 2)
-    arguments = noise[:width], np.cos(angles), np.sin(angles)
-    return step, tuple(it.astype(BF16) for it in arguments), sum(it.nbytes for it in weights)
+    arguments = tuple(it.astype(BF16) for it in (noise[:width], np.cos(angles), np.sin(angles)))
+    expected = step_with(_layer, _project)(*arguments).astype(np.float32)
+    # As arguments of fused functions the weights are traced. NumPy would else convert them to f32 for good.
+    return step_with(opgen.fuse(_layer), opgen.fuse(_project)), arguments, expected, sum(it.nbytes for it in weights)
 
 
 def chain(x):
@@ -140,13 +145,12 @@ def main() -> None:
     parser.add_argument("--devices", nargs="+", default=["cuda", "vulkan"], help="all of one chip")
     parser.add_argument("--small", action="store_true", help="a model that only shows that this works")
     options = parser.parse_args()
-    step, arguments, nbytes = llama(SMALL if options.small else Sizes())
+    step, arguments, expected, nbytes = llama(SMALL if options.small else Sizes())
     rows, example = opgen.Dim("rows", max=MOST_ROWS), np.zeros((8, 64), np.int32)
     programs = {
         "step": opgen.export(step, arguments),
         "chain": opgen.export(chain, (example,), dynamic_shapes=({0: rows},)),
     }
-    expected = step(*arguments).astype(np.float32)
     speed = max(copy_speed(it, 2**20 if options.small else 2**30) for it in options.devices)
     with tempfile.TemporaryDirectory() as folder:
         opgen.save(programs, path := Path(folder, "llama.opgen"), targets=options.devices)

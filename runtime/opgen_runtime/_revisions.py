@@ -23,6 +23,7 @@ CHANGES: dict[str, int] = {
     "a traced function runs once": 1,  # Before, a second run took every np.zeros and its like for traced numbers.
     "NumPy's types in rare cases": 1,  # Of np.round and np.vecdot of bf16 and f8, and of joined Python numbers.
     "an inlined function gets copies of its arguments": 1,
+    "an inlined function traces the weights that it is given": 1,
     # Derivatives
     # Built-in operators
     # Errors that kernels find

@@ -290,6 +290,17 @@ def test_a_gradient_need_not_depend_on_the_write():
     assert len(graph_of(opgen.vjp(function_of("w += 1; return w + g")), [X, X, X]).results) == 2
 
 
+@pytest.mark.parametrize("held", [np.asarray, opgen.asarray])
+def test_an_inlined_function_reads_captured_weights_as_they_are(held):
+    weights, x = held(np.ones((64, 64), np.float16)), np.ones(64, np.float32)
+    project = opgen.fuse(lambda w, x: (w.astype(np.float32) * x).sum(-1))
+    (inner,), (outer,) = (
+        project.explain(weights, x).kernels,
+        opgen.fuse(lambda x: project(weights, x)).explain(x).kernels,
+    )
+    assert outer.bytes_read == inner.bytes_read
+
+
 def test_an_inlined_function_leaves_its_arguments_alone():
     inner = opgen.fuse(function_of("w += g; return w"))
     assert graph_of(lambda x: (inner(x, x * 2), x), [X]).results[1].op == "input"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import INTEGERS, Shape, check_dtype, dtype_name, make_view, parse_dtype
+from .._arrays import INTEGERS, Shape, check_dtype, dtype_name, is_array_type, is_float, make_view, parse_dtype
 from .._errors import InvalidArgument, OpgenError
 from .._revisions import in_force
 from . import shapes
@@ -100,6 +100,13 @@ def _call_with(trace: Trace, function: Callable, structure: Structure, leaves: S
     return returned, checked_writes([it for it in leaves if type(it) is Argument], returned)
 
 
+def _is_weight(value: Any) -> bool:
+    """NumPy itself would carry out `w.astype("f4")` on such an array, and kernels would read twice the bytes."""
+    if isinstance(value, np.ndarray):
+        return not is_traced(value) and value.ndim > 0 and is_float(value.dtype)
+    return not is_traced(value) and is_array_type(type(value))
+
+
 def inlined(function: Callable, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Call a function from within a traced one, as if it were traced by itself."""
     leaves: list = []
@@ -108,6 +115,8 @@ def inlined(function: Callable, arguments: Sequence[Any], keywords: dict[str, An
     if not in_force("an inlined function gets copies of its arguments"):
         return trace.substituted(function)(*arguments, **keywords)
     arrays = [it for it in leaves if isinstance(it, StandIn) and isinstance(it, np.ndarray)]
+    if not trace.is_elementwise and in_force("an inlined function traces the weights that it is given"):
+        arrays += filter(_is_weight, leaves)
     copies = {id(it): Argument(trace.term(it), trace) for it in arrays}
     return _call_with(trace, function, structure, [copies.get(id(it), it) for it in leaves])[0]
 

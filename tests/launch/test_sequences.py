@@ -58,8 +58,10 @@ def test_irees_runtime_plays_them_too_in_one_submission(gpu, monkeypatch):
 @pytest.mark.parametrize("parallel", [False, True])
 def test_the_cpus_pool_gets_the_whole_call_or_none_of_it(monkeypatch, parallel):
     cpu, submissions = get_device("cpu"), counting(monkeypatch, "execute")
-    check_chain(cpu, starts=range(3), rows=5000, parallel=parallel)
-    assert submissions == [cpu._pool if parallel else cpu._inline] * 3
+    check = check_chain(cpu, starts=(), rows=5000, parallel=parallel)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, range(9)))
+    assert submissions == [cpu._pool if parallel else cpu._inline] * 9
 
 
 @pytest.mark.parametrize("threads", [1, 2])

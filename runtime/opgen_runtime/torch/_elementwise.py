@@ -142,7 +142,7 @@ class Elementwise(UserFunction):
     def __reduce__(self) -> tuple:
         return self._module._saved_elementwise, (saved(self._functions),)
 
-    def _call(self, arguments: tuple, keywords: dict[str, Any], is_compiled: bool = False) -> Tensor:
+    def _call(self, arguments: tuple, keywords: dict[str, Any], is_compiled: bool) -> Tensor:
         if keywords:
             raise TypeError(f"an elementwise function takes its inputs by position, not as {', '.join(keywords)}")
         tensors, numbers = [], []

@@ -222,7 +222,7 @@ class FusedFunction(UserFunction):
     def __reduce__(self) -> tuple:
         return self._module._saved_fuse, (saved((self._fused._plain,)),)
 
-    def _call(self, arguments: tuple, keywords: dict[str, Any], is_compiled: bool = False) -> Any:
+    def _call(self, arguments: tuple, keywords: dict[str, Any], is_compiled: bool) -> Any:
         structure, given = split_arguments(arguments, keywords)
         like = next((it for it in given if isinstance(it, Tensor)), None)
         if like is None:

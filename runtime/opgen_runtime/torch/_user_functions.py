@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._tensors import NotShareable
@@ -79,15 +80,15 @@ def applied(call: TensorCall, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 @torch.compiler.disable
-def _hidden_call(serial: str, arguments: tuple, keywords: dict[str, Any]) -> Any:
-    """After an error, Dynamo runs the call again for real, and would otherwise compile opgen's own frames."""
-    return _instances[serial]._call(arguments, keywords, is_compiled=not torch.compiler.is_exporting())
+def _hidden_call(function: "UserFunction", arguments: tuple, keywords: dict[str, Any], is_compiled: bool) -> Any:
+    """Where Dynamo gives up a frame, it still compiles those that it calls. It must not meet opgen's tracer."""
+    return function._call(arguments, keywords, is_compiled)
 
 
 @torch.compiler.allow_in_graph
 def in_graph(serial: str, /, *arguments: Any, **keywords: Any) -> Any:
     """Dynamo records this call without looking inside. AOTAutograd then finds the custom op in it."""
-    return _hidden_call(serial, arguments, keywords)
+    return _hidden_call(_instances[serial], arguments, keywords, not torch.compiler.is_exporting())
 
 
 def saved(functions: tuple) -> str:
@@ -113,9 +114,11 @@ class UserFunction(abc.ABC):
         return self
 
     @abc.abstractmethod
-    def _call(self, arguments: tuple, keywords: dict[str, Any], is_compiled: bool = False) -> Any: ...
+    def _call(self, arguments: tuple, keywords: dict[str, Any], is_compiled: bool) -> Any: ...
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return in_graph(self._serial, *arguments, **keywords)
-        return self._call(arguments, keywords)
+        if get_eval_frame_callback() is None:  # Dynamo is not watching, and hiding from it takes microseconds.
+            return self._call(arguments, keywords, False)
+        return _hidden_call(self, arguments, keywords, False)

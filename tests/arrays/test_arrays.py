@@ -207,6 +207,7 @@ def test_where_a_layout_stores_an_element(device, layout, batch, offset, length)
     assert_same(tensor.numpy(), x)
 
 
+@pytest.mark.slow_cases(but="cpu-1|vulkan-3")
 @pytest.mark.parametrize("axis", [1, 3])
 def test_padding_is_left_out_of_a_row_and_ends_as_zero(device, axis):
     x = noise((2, 19, 3, 5)) - 20
@@ -233,6 +234,7 @@ def test_a_mean_is_finite_where_the_sum_is_not(device):
     assert_within(opgen.soft_margin_loss(x, np.ones_like(x), device=device), oracles.soft_margin_loss(x, 1))
 
 
+@pytest.mark.slow_cases(but="0-dense|[14]-strided")
 @pytest.mark.parametrize("view", [np.s_[:, :], np.s_[::2, ::-1]], ids=["dense", "strided"])
 @pytest.mark.parametrize(
     "call",

@@ -49,6 +49,7 @@ def full_tiles(monkeypatch):
     monkeypatch.setattr(parameters, "GPU_THREADS", 1)
 
 
+@pytest.mark.slow_cases(but="softmax")
 @pytest.mark.parametrize(
     "entry", [{"op": "softmax", "dtype": "bf16", "out": "x"}, {"op": "min"}], ids=lambda it: it["op"]
 )
@@ -66,6 +67,7 @@ def test_staged_rows_end_anywhere_in_a_tile(gpu, entry, full_tiles):
         check_with(gpu, entry | {"shape": [rows, length]}, schedule, team)
 
 
+@pytest.mark.slow_cases(but="log_softmax")
 @pytest.mark.parametrize(
     "entry",
     [{"op": "softmax", "dtype": "f16", **COLUMNS}, {"op": "log_softmax_backward", "axis": 1}],
@@ -77,6 +79,7 @@ def test_staged_columns_end_anywhere_in_a_tile(gpu, entry, full_tiles):
         check_with(gpu, entry | {"shape": shape}, schedule, team)
 
 
+@pytest.mark.slow_cases("24")
 @pytest.mark.parametrize(("unroll", "solo"), [(4, True), (24, True), (16, False)])
 def test_resident_columns_fill_any_part_of_a_thread(gpu, unroll, solo):
     schedule, team = Schedule("resident", True, 64, 2, unroll, solo=solo), 1 if solo else 2
@@ -84,6 +87,7 @@ def test_resident_columns_fill_any_part_of_a_thread(gpu, unroll, solo):
         check_with(gpu, {"op": "log_softmax", "dtype": "f16", "shape": [3, length, 50], **COLUMNS}, schedule, team)
 
 
+@pytest.mark.slow_cases(but="64-100")
 @pytest.mark.parametrize(("team", "splits"), [(1, 5), (64, 100)])
 def test_the_end_of_a_split_ragged_row_does_not_win_a_tie(gpu, team, splits):
     length, target = 4 * team * splits + 3, get_device(gpu).targets[0]

@@ -168,6 +168,7 @@ def compilers_of(process):
 RECIPE = 'targets = ["cpu"]\n[[kernel]]\nop = "softmax"\nshape = "?x?"\ndtype = ["f32", "f16", "bf16"]\n'
 
 
+@pytest.mark.slow_cases(but="verify-to|-j 2-from")
 @pytest.mark.parametrize("send", ["kill", "killpg"], ids=["to the process", "from a terminal"])
 @pytest.mark.parametrize("command", ["verify", "build", "build -j 2"])
 def test_ctrl_c_leaves_no_compiler(tmp_path, command, send):

@@ -38,6 +38,7 @@ def test_weights_and_smoothing(device):
     assert_allclose(dx[0], [-0.1228308, -0.004784533, 0.1276154], atol=1e-7)
 
 
+@pytest.mark.slow_cases(but="mean")
 @pytest.mark.parametrize(("reduction", "expected"), [("sum", 0), ("mean", np.nan)])
 def test_ignored_rows_count_for_nothing_whatever_they_hold(reduction, expected):
     for x in (X, X * np.float32(np.nan), X[:0]):

@@ -61,6 +61,7 @@ def test_bad_dropout_is_refused(keywords, message):
         opgen.softmax(np.zeros((2, 8), np.float32), **keywords)
 
 
+@pytest.mark.slow_cases("vulkan", but="9001")
 @pytest.mark.parametrize("length", [29, 9001])
 def test_the_mask_may_take_the_place_of_the_input(device, length):
     x = np.random.default_rng(0).integers(0, 9, (4, length)).astype(np.uint8)

@@ -39,10 +39,10 @@ def matrix_scales(graph: Graph) -> dict[int, float]:
     scales = {}
     for it in postorder(graph.results):
         if it.op == "sum" and it.args[0].size and (product := _behind(it.args[0])).op == "multiply":
-            first, second = map(_behind, product.args)
-            for matrix, other in ((first, second), (second, first)):
-                if matrix.op == "input" and (matrix.size > other.size or other.op != "input") and other.shape:
-                    scales[matrix.detail[0]] = 2.0 ** -round(math.log2(3 * it.args[0].size / it.size) / 2)
+            for operand, other in zip(product.args, map(_behind, product.args[::-1])):
+                matrix, is_flat = _behind(operand), sum(extent > 1 for extent in operand.shape) <= 2
+                if matrix.op == "input" and is_flat and (matrix.size > other.size or other.op != "input"):
+                    scales[matrix.detail[0]] = 2.0 ** -round(math.log2(it.args[0].size / it.size) / 2)
     return scales
 
 

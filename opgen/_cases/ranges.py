@@ -13,7 +13,7 @@ from opgen_runtime._verify import field, part, rounded
 MOST_SAMPLES = 2048
 _ENDS = 16
 # An estimated range is so many spreads wide on each side. Few results leave the spread itself in doubt.
-_SPREADS, _SPREADS_OF_FEW, _FEW = 5, 15, 64
+_SPREADS, _SPREADS_OF_FEW, _FEW = 3, 15, 64
 _LEAST_EPSILONS = 128
 # A range tells something if it is no wider than this share of the value, or of a typical value.
 _TELLING_WIDTH = 0.5

@@ -75,8 +75,10 @@ class _GraphReference(Reference):
     def data(self, number: int, view: View, random: np.random.Generator) -> np.ndarray:
         place = next((at for at, it in enumerate(self._sources) if isinstance(it, int) and it == number), -1)
         values = input_data(self._graph, place, view, random)
-        if place in self._scales and is_float(view.dtype) and view.dtype.itemsize > 1:
-            return stored_as(values.astype(np.float64) * self._scales[place], view.dtype)
+        if self._scales and is_float(view.dtype) and view.dtype.itemsize > 1:
+            # Layer after layer would magnify large numbers' roundings, or a tile's mean, until they hid a fault.
+            mild = values.astype(np.float64).clip(-1, 1)
+            return stored_as((mild - mild.mean() * (mild.min() < 0)) * self._scales.get(place, 1), view.dtype)
         return values
 
     def _by_intervals(self, inputs: Sequence[np.ndarray]) -> Iterator[Ranges]:

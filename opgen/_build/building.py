@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opgen_runtime._bundle import formula_text
+from opgen_runtime._devices import Target
 from opgen_runtime._errors import BundleError, InvalidArgument
 from opgen_runtime._files import is_stream, replacing
 from opgen_runtime._revisions import planning_as
@@ -15,8 +16,9 @@ from opgen_runtime._revisions import planning_as
 from .._export import Exported
 from .._jit import cached_module, in_parallel, kernel_source, operators, read_entries
 from .._progress import shown
+from .named import export_entry
 from .programs import alternatives_of
-from .recipe import Recipe, blaming, read_recipe, read_targets
+from .recipe import Recipe, blaming, check_program_name, read_recipe, read_targets
 from .selection import Selection
 from .writer import Job, bundle_pieces
 
@@ -36,6 +38,22 @@ def select(recipe: Recipe, progress: bool = False) -> Selection:
             if isinstance(tuned.get("entry"), dict):
                 selection.add_tuned(tuned.get("target"), tuned["entry"])
     return selection
+
+
+def export_named(recipe: Recipe) -> dict[str, Exported]:
+    programs = {}
+    for name, it in recipe.programs.items():
+        with blaming(it.where):
+            programs[name] = export_entry(it.entry, it.variants)
+    return programs
+
+
+def program_jobs(programs: Mapping[str, Exported], target: Target) -> list[Any]:
+    jobs = []
+    for name, program in programs.items():
+        with blaming(f"the program {name}"):
+            jobs += [it.module for it in alternatives_of(program.program_on(target))]
+    return jobs
 
 
 def compile_job(job: Job) -> bytes:
@@ -76,12 +94,10 @@ def build_recipe(
     programs: Mapping[str, Exported] = {},
 ) -> Path:
     path = check_output(output)
-    selection = select(recipe, progress)
+    programs, selection = {**programs, **export_named(recipe)}, select(recipe, progress)
     kernels = selection.kernels()
     jobs: list[Any] = [(kernel, target) for target, chosen in kernels.items() for kernel in chosen]
-    for name, program in programs.items():
-        with blaming(f"the program {name}"):
-            jobs += [it.module for target in recipe.targets for it in alternatives_of(program.program_on(target))]
+    jobs += [it for target in recipe.targets for it in program_jobs(programs, target)]
     jobs = [*dict.fromkeys(jobs)]
     done = in_parallel(compile_job, jobs) if executor is None else _on_executor(executor, jobs)
     with contextlib.closing(done):  # type: ignore[type-var]
@@ -130,8 +146,7 @@ def save(
     if not isinstance(programs, Mapping) or not programs:
         raise InvalidArgument('save takes a dict of programs by name, as in {"norm": opgen.export(norm, (x, w))}')
     for name, program in programs.items():
-        if not isinstance(name, str) or not name or not name.isprintable():
-            raise InvalidArgument(f"a program's name must be printable text, not {name!r}")
+        check_program_name(name)
         if not isinstance(program, Exported):
             raise InvalidArgument(f"the program {name} must come from opgen.export, but is a {type(program).__name__}")
     recipe = Recipe(read_targets(EVERY_VENDOR if targets is None else targets), [])

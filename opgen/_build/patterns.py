@@ -30,12 +30,16 @@ def parse_pattern(shape: Any) -> Pattern:
     return tuple(None if "?" in part else int(part) for part in parts)
 
 
-def _map_shapes(value: Any, change: Callable[[str], str]) -> Any:
+def _is_shape(text: str) -> bool:
+    return text == ANY or bool(_SHAPE.fullmatch(text))
+
+
+def map_shapes(value: Any, change: Callable[[str], str], is_shape: Callable[[str], bool] = _is_shape) -> Any:
     if isinstance(value, Mapping):
-        return {key: it if key in _NO_SHAPES else _map_shapes(it, change) for key, it in value.items()}
+        return {key: it if key in _NO_SHAPES else map_shapes(it, change, is_shape) for key, it in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_shapes(it, change) for it in value]
-    return change(value) if isinstance(value, str) and (value == ANY or _SHAPE.fullmatch(value)) else value
+        return [map_shapes(it, change, is_shape) for it in value]
+    return change(value) if isinstance(value, str) and is_shape(value) else value
 
 
 def other_shapes(entry: Entry) -> list[str]:
@@ -46,7 +50,7 @@ def other_shapes(entry: Entry) -> list[str]:
         found.append(text)
         return text
 
-    _map_shapes({key: it for key, it in entry.items() if key not in ("shape", "axis")}, note)
+    map_shapes({key: it for key, it in entry.items() if key not in ("shape", "axis")}, note)
     return found
 
 
@@ -71,7 +75,7 @@ def instance(entry: Entry, shape: Shape, axis: int = 0, varying: Sequence[int] =
         return shape_text(tuple(shape[start + n] if it is None else it for n, it in enumerate(pattern)))
 
     fixed = entry | {"shape": shape_text(shape)} | ({"axis": axis} if entry.get("axis") == ANY else {})
-    return _map_shapes(fixed, fix)
+    return map_shapes(fixed, fix)
 
 
 def fixed_entries(entry: Entry) -> list[Entry]:
@@ -100,5 +104,5 @@ def shrinking(entry: Entry) -> Iterator[Entry]:
         def shrink(text: str, largest: int = largest, half: int = half) -> str:
             return shape_text(tuple(half if it == largest else it for it in parse_shape(text)))
 
-        entry = _map_shapes(entry, shrink)
+        entry = map_shapes(entry, shrink)
         yield entry

@@ -40,9 +40,12 @@ class BuildItem(NamedTuple):
 
 
 class Recipe(NamedTuple):
+    """`programs` has the entries that have a name."""
+
     targets: list[Target]
     requests: list[BuildItem]
     revision: int = NEWEST
+    programs: Mapping[str, BuildItem] = {}
 
 
 @contextlib.contextmanager
@@ -126,10 +129,33 @@ def _requests(where: str, table: Any, variants: Mapping[str, int], dynamic: bool
         rest = {
             key: value for key, value in without_synonyms(table).items() if key not in ("op", "variants", "dynamic")
         }
+        if "extents" in table and "name" not in table:
+            raise InvalidArgument("extents belongs to a program; give the entry a name")
         entries = functools.cache(functools.partial(_combinations, rest))
         for op in _choices("op", table["op"]):
             for entry in entries(_list_keys(find_operator(op))):
                 yield BuildItem(f"{where} ({op})", {"op": op, **entry}, variants, _is_dynamic(table, dynamic))
+
+
+def _program(where: str, table: Mapping[str, Any], variants: Mapping[str, int]) -> BuildItem:
+    with blaming(where):
+        check_program_name(table["name"])
+        if table.get("dynamic"):
+            raise InvalidArgument("a program serves the extents that its ? open; write those in place of dynamic")
+    rest = {key: it for key, it in table.items() if key not in ("name", "extents")}
+    item, *others = itertools.islice(_requests(where, rest, variants, False), 2)
+    if others:
+        key = next((key for key, it in item.entry.items() if others[0].entry[key] != it), "a key")
+        raise InvalidArgument(
+            f"{where}: an entry with a name is one program, but {key} has a list; write an entry for each, "
+            "with a name of its own"
+        )
+    return item._replace(where=f"{where} ({table['name']})", entry=item.entry | {"extents": table.get("extents", {})})
+
+
+def check_program_name(name: Any) -> None:
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise InvalidArgument(f"a program's name must be printable text, not {name!r}")
 
 
 def _version(recipe: Mapping[str, Any], key: str, oldest: int, newest: int) -> int:
@@ -162,11 +188,18 @@ def read_recipe(source: str | os.PathLike | Mapping[str, Any], targets: Sequence
         defaults = _variants(recipe.get("variants", {})), _is_dynamic(recipe, False)
     with blaming("the targets" if targets else f"{name}, targets"):
         chosen = read_targets(targets or recipe.get("targets", "cpu"))
-    everything = (it for n, table in enumerate(tables, 1) for it in _requests(f"{name}, entry {n}", table, *defaults))
+    programs: dict[str, BuildItem] = {}
+    unnamed = []
+    for where, table in ((f"{name}, entry {n}", it) for n, it in enumerate(tables, 1)):
+        if not isinstance(table, Mapping) or "name" not in table:
+            unnamed.append((where, table))
+        elif (item := _program(where, table, defaults[0])) is not programs.setdefault(table["name"], item):
+            raise InvalidArgument(f"{where}: an earlier entry is named {table['name']} too")
+    everything = (it for where, table in unnamed for it in _requests(where, table, *defaults))
     requests = list(itertools.islice(everything, MAX_COMBINATIONS + 1))
     if len(requests) > MAX_COMBINATIONS:
         raise InvalidArgument(f"{name}: its lists multiply to more than the limit of {MAX_COMBINATIONS:,} combinations")
     # Formats 1 and 2 name no revision, and only a function that is written out can depend on one.
     if version < 3 and "revision" not in recipe and any(is_expression(it.entry.get("function")) for it in requests):
         revision = UNNAMED
-    return Recipe(chosen, requests, revision)
+    return Recipe(chosen, requests, revision, programs)

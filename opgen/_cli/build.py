@@ -13,7 +13,17 @@ from opgen_runtime._bundle import Archive, summary
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._files import STANDARD_STREAM, is_stream
 
-from .._build import Recipe, build_recipe, check_output, read_recipe, read_targets, select, worker_processes
+from .._build import (
+    Recipe,
+    build_recipe,
+    check_output,
+    export_named,
+    program_jobs,
+    read_recipe,
+    read_targets,
+    select,
+    worker_processes,
+)
 from .._jit import compiler_count
 from .._upstream import Found
 from . import options
@@ -63,8 +73,12 @@ def build(
         sys.path.append(str(recipe.resolve().parent))  # A recipe's module:function may lie beside it.
         read = read_recipe(recipe, targets)
     if dry_run:
+        programs = export_named(read)
+        for name, program in programs.items():
+            print(repr(program).replace(f"<program {program.name}", name, 1).removesuffix(">"))
         for target, kernels in select(read, sys.stderr.isatty()).kernels().items():
-            print(f"{target!s:<16} {len(kernels):6,} kernels")
+            count = len({*kernels, *(kernel for kernel, _ in program_jobs(programs, target))})
+            print(f"{target!s:<16} {count:6,} kernels")
         return
     path = check_output(output or recipe.with_suffix(".opgen"), recipe)
     with _workers(jobs) as executor:

@@ -32,6 +32,16 @@ OptionalDevice = Annotated[
         help="cpu (the default), cuda, rocm, vulkan or gpu, optionally with :N.", autocompletion=lambda: DEVICE_NAMES
     ),
 ]
+ProgramName = Annotated[
+    str | None, typer.Argument(metavar="[PROGRAM]", help="One of the bundle's programs.", show_default=False)
+]
+ProgramsBundle = Annotated[
+    Path | None, typer.Option("--bundle", metavar="FILE", help="The bundle, if the first argument is a program.")
+]
+Extents = Annotated[
+    list[str] | None,
+    typer.Option("--extent", metavar="NAME=VALUE", help="An extent of the program; the others are typical ones."),
+]
 
 
 def output_option(*names: str, help: str) -> Any:

@@ -1,30 +1,41 @@
 """`opgen run`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from opgen_runtime import load
-from opgen_runtime._commands import run_on_files
+from opgen_runtime._commands import run_bundled, run_operator
+from opgen_runtime._ops import OPERATORS
 
 from .._jit import operators
 from . import options
 
 
 def run(
-    op: options.Op,
-    inputs: Annotated[
-        list[str],
+    op: Annotated[
+        str,
         typer.Argument(
-            metavar="FILE...",
-            help="The operator's arrays in order: .npy, .npz or .safetensors files, FILE:NAME, or numbers.",
+            metavar="NAME",
+            help="An operator, such as softmax, or a program of the bundle.",
+            show_default=False,
+            autocompletion=lambda: [*OPERATORS],
         ),
     ],
     output: Annotated[
         list[str],
         typer.Option("-o", "--output", metavar="FILE", help="Once for each result, or one archive for all."),
     ],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="FILE...",
+            help="Its arrays in order: .npy, .npz or .safetensors files, FILE:NAME, or numbers. A program takes "
+            "INPUT=FILE too.",
+            show_default=False,
+        ),
+    ] = None,
     axis: options.Axis = None,
     keepdims: Annotated[
         bool, typer.Option("--keepdims", "--keepdim", help="Keep reduced axes, with extent 1.")
@@ -44,10 +55,11 @@ def run(
     ] = None,
     device: options.OptionalDevice = None,
     bundle: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Take the kernels from this bundle, and compile nothing.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Take the program or the kernels from this bundle, and compile nothing."),
     ] = None,
 ) -> None:
-    """Apply an operator to arrays in files. Only .safetensors can carry bf16 and f8.
+    """Apply an operator or a program to arrays in files. Only .safetensors can carry bf16 and f8.
 
     The file - is a .npy on standard input or output; several results go there as a .npz.
 
@@ -59,8 +71,9 @@ def run(
       opgen run soft_margin_loss_backward x.npy target.npy 1.0 -o dx.npy
       opgen run transform a.npy b.npy --function numpy:maximum -o y.npz
       opgen run prelu x.npy -0.5 --bundle ops.opgen -o - > y.npy
+      opgen run norm x.npy w=model.safetensors:norm.weight --bundle ops.opgen -o y.npy
       opgen run softmax x.npy --dtype u8 --set src_scale=255 -o q.npy
     """
     keywords = {"axis": axis, "keepdims": keepdims or None, "dtype": dtype, "reduction": reduction}
-    chosen = load(bundle, device)._operators if bundle else operators
-    run_on_files(chosen, op, inputs, output, settings, device, function=function, **keywords)
+    command = functools.partial(run_bundled, bundle) if bundle else functools.partial(run_operator, operators)
+    command(op, inputs or [], output, settings, device, function=function, **keywords)

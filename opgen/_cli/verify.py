@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from opgen_runtime._commands import is_bundle, verify_bundle
+from opgen_runtime._commands import is_bundle, verify_subject
 from opgen_runtime._devices import Target, get_device
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._ops import OPERATORS
@@ -84,7 +84,7 @@ def verify(
     if op is not None and is_bundle(op):
         if describes_call or suites or target is not None or form != "scheduled":
             raise InvalidArgument("a bundle is verified on its own cases; choose among its kernels with --only")
-        raise typer.Exit(verify_bundle(op, "opgen", device, only, sample, shard, seed, json_file, junit_file, quiet))
+        raise typer.Exit(verify_subject(op, "opgen", device, only, sample, shard, seed, json_file, junit_file, quiet))
     if op is None and describes_call:
         raise InvalidArgument("name the operator too, as in: opgen verify softmax --shape 64x1000")
     if op is not None and suites:

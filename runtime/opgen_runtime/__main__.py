@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ._commands import (
-    bench_bundle,
-    inspect_bundle,
+    bench_subject,
+    inspect_subject,
     output_path,
     run_and_exit,
-    run_on_files,
+    run_bundled,
     shield_numbers,
     show_devices,
-    verify_bundle,
+    verify_subject,
 )
-from ._loading import load
 from ._version import __version__
 
 PROGRAM = "python -m opgen_runtime"
@@ -29,15 +28,16 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-def _run(bundle: Path, device: str | None, **arguments: Any) -> None:
-    run_on_files(load(bundle, device)._operators, device=device, **arguments)
-
-
 def _add_run_arguments(run: argparse.ArgumentParser) -> None:
-    run.set_defaults(run=_run)
-    run.add_argument("op", metavar="OP", help="an operator, such as softmax")
-    run.add_argument("inputs", nargs="+", metavar="FILE", help=".npy, .npz, .safetensors, FILE:NAME, - or a number")
-    run.add_argument("--bundle", required=True, type=Path, metavar="FILE", help="the bundle that has the kernels")
+    run.set_defaults(run=run_bundled)
+    run.add_argument("op", metavar="NAME", help="one of the bundle's programs, or an operator such as softmax")
+    run.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="FILE",
+        help=".npy, .npz, .safetensors, FILE:NAME, - or a number; INPUT=FILE for a program",
+    )
+    run.add_argument("--bundle", dest="path", required=True, type=Path, metavar="FILE", help="the bundle to run")
     run.add_argument(
         "--output",
         "-o",
@@ -74,21 +74,26 @@ def _parser() -> argparse.ArgumentParser:
         )
         return it
 
-    verify = command("verify", functools.partial(verify_bundle, program=PROGRAM), "Check every kernel against NumPy.")
-    inspect = command("inspect", inspect_bundle, "List a bundle's targets and kernels, or extract one.")
-    bench = command("bench", bench_bundle, "Time each entry of the bundle's recipe beside a plain copy.")
+    verify = command("verify", functools.partial(verify_subject, program=PROGRAM), "Check every program and kernel.")
+    inspect = command("inspect", inspect_subject, "List what a bundle holds, show one program, or extract a kernel.")
+    bench = command("bench", bench_subject, "Time a bundle's programs and entries beside a plain copy.")
     command("devices", show_devices, "List the devices that run here, and say why the rest do not.")
-    summary = "Apply one of a bundle's operators to arrays in files."
+    summary = "Apply one of a bundle's programs or operators to arrays in files."
     _add_run_arguments(run := choices.add_parser("run", help=summary, description=summary))
     for it in (verify, inspect, bench):
         it.add_argument("path", metavar="BUNDLE")
+    for it in (inspect, bench):
+        it.add_argument("name", nargs="?", metavar="PROGRAM", help="one of the bundle's programs")
+        it.add_argument("--bundle", type=Path, metavar="FILE", help="the bundle, if the first argument is a program")
+        it.add_argument("--extent", dest="extents", action="append", metavar="NAME=VALUE", help="of the program")
+    inspect.add_argument("--target", help="whose steps of the program to show")
     for it in (verify, bench, run):
         it.add_argument("--device", help="cpu, cuda, rocm, vulkan or gpu, optionally with :N")
     for it in (verify, bench):
         it.add_argument("--only", metavar="TEXT", help="only what has this text in its name")
     verify.add_argument("--junit", dest="junit_file", type=output_path, metavar="FILE", help="write JUnit XML too")
-    verify.add_argument("--shard", metavar="I/N", help="only every N-th kernel, from the I-th on")
-    verify.add_argument("--sample", type=int, metavar="N", help="only N kernels, drawn by the seed")
+    verify.add_argument("--shard", metavar="I/N", help="only every N-th check, from the I-th on")
+    verify.add_argument("--sample", type=int, metavar="N", help="only N checks, drawn by the seed")
     verify.add_argument("--seed", type=_seed, default=0, help="the seed of the data and of the sample")
     verify.add_argument("--quiet", "-q", action="store_true", help="print only what did not pass, and the totals")
     inspect.add_argument(
@@ -101,10 +106,12 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int | None:
     parser = _parser()
     parsed, others = parser.parse_known_args(shield_numbers(sys.argv[1:]))
+    if len(others) == 1 and not others[0].startswith("-") and getattr(parsed, "name", "") is None:
+        parsed.name = others.pop()  # argparse leaves a name that follows an option.
     if others and ("inputs" not in parsed or any(it.startswith("-") and it != "-" for it in others)):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     if others:  # argparse leaves the inputs that follow an option.
-        parsed.inputs += others
+        parsed.inputs = [*parsed.inputs, *others]
     arguments = vars(parsed)
     return arguments.pop("run")(**arguments)
 

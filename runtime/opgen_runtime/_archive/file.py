@@ -185,14 +185,21 @@ class BundleFile:
             raise self.damaged(f"the weight {name} does not match its checksum")
         return data
 
+    def modules_in(self, name: str) -> set[str]:
+        """The checksums of those that a member with a target's kernels, or with a program's steps, names."""
+        with self.reading():
+            listed = self.json(name)
+            if name.startswith("steps/"):
+                listed = [it for each in (listed, *listed["relayouts"]) for it in each["modules"]]
+            return {it["module"] for it in listed}
+
     def check(self) -> None:
         """Compare every member with its checksum."""
         with self.reading():
             for name in self._checksums:
                 self.part(name)
                 if name.startswith(("kernels/", "steps/")):
-                    listed = self.json(name)
-                    for it in {it["module"] for it in (listed["modules"] if name.startswith("steps/") else listed)}:
+                    for it in self.modules_in(name):
                         self.module(it)
             for name in self.manifest.get("weights", ()):
                 self.weight(name)

@@ -22,11 +22,12 @@ from .host import (
     host_bytes,
     logical_array,
     never_free,
+    padded,
     strided_array,
     with_huge_pages,
 )
 from .layouts import LETTERS, Descriptor, make_view, parse_tag, tag_of, whole_numbers
-from .views import Shape, View, dense, shape_text, view_of
+from .views import Shape, View, dense, shape_text, size_text, view_of
 
 __all__ = [
     "CACHE_LINE",
@@ -59,10 +60,12 @@ __all__ = [
     "make_capsule",
     "make_view",
     "never_free",
+    "padded",
     "parse_dtype",
     "parse_tag",
     "read_capsule",
     "shape_text",
+    "size_text",
     "strided_array",
     "tag_of",
     "view_of",

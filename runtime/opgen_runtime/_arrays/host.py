@@ -86,3 +86,10 @@ def logical_array(view: View, memory: np.ndarray) -> np.ndarray:
         return strided_array(view, memory)
     padded = [view.digits(axis)[0][0] * view.block(axis) for axis in range(len(view.shape))]
     return strided_array(view.unblocked(), memory).reshape(padded)[tuple(map(slice, view.shape))]
+
+
+def padded(values: np.ndarray, view: View) -> np.ndarray:
+    """The values with zero padding, in the shape of the unblocked view."""
+    if view.blocks:
+        values = np.pad(values, [(0, -extent % view.block(axis)) for axis, extent in enumerate(view.shape)])
+    return values.reshape(view.unblocked().shape)

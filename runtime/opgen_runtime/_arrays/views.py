@@ -160,3 +160,7 @@ def view_of(array: np.ndarray) -> View:
 
 def shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape)) if shape else "()"
+
+
+def size_text(nbytes: int) -> str:
+    return f"{nbytes / 1e6:.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from .._archive import module_member
+from .._archive import module_member, steps_member
+from .._arrays import size_text
 from .._devices import Target
 from .archive import Archive
 from .describe import formula_text, schedule_text
@@ -33,19 +34,18 @@ def contents(archive: Archive) -> dict[str, Any]:
     return versions | {"bytes": archive.nbytes, "targets": [*map(str, archive.targets)], "kernels": kernels}
 
 
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e6:.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
-
-
 def summary(archive: Archive) -> str:
     lines, everything = [], set()
     for target in archive.targets:
         kernels = archive.kernels(target)
-        everything |= (modules := {stored.module for stored in kernels})
+        steps = (steps_member(number, target) for number in range(len(archive.program_names)))
+        played = {module for it in steps for module in archive.modules_in(it)}.difference(it.module for it in kernels)
+        everything |= (modules := {stored.module for stored in kernels} | played)
         packed = sum(archive.module_sizes(module)[1] for module in modules)
-        lines.append(f"  {target!s:<16} {len(kernels):6,} kernels {_size(packed):>9}")
+        lines.append(f"  {target!s:<16} {len(kernels) + len(played):6,} kernels {size_text(packed):>9}")
     made = f"format {archive.format}, opgen {archive.opgen}, IREE {archive.iree}"
-    return "\n".join([f"{archive.path}: {_size(archive.nbytes)}, {len(everything):,} modules; {made}", *lines])
+    lines += [f"  programs: {', '.join(archive.program_names)}"] * bool(archive.program_names)
+    return "\n".join([f"{archive.path}: {size_text(archive.nbytes)}, {len(everything):,} modules; {made}", *lines])
 
 
 def listing(archive: Archive) -> Iterator[str]:
@@ -54,6 +54,6 @@ def listing(archive: Archive) -> Iterator[str]:
         operations[kernel["operation"]].append(kernel)
     for operation, kernels in operations.items():
         nbytes = sum({kernel["module"]: kernel["bytes"] for kernel in kernels}.values())
-        yield f"{operation}: {len(kernels)} kernel{'s' * (len(kernels) != 1)}, {_size(nbytes)} unpacked"
-        yield from (f"  {it['name']:<22} {_size(it['bytes']):>9}  {it['schedule']}" for it in kernels)
+        yield f"{operation}: {len(kernels)} kernel{'s' * (len(kernels) != 1)}, {size_text(nbytes)} unpacked"
+        yield from (f"  {it['name']:<22} {size_text(it['bytes']):>9}  {it['schedule']}" for it in kernels)
     yield summary(archive)

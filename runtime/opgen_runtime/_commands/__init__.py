@@ -1,20 +1,21 @@
-"""The commands that both command lines have."""
+"""The commands that both command lines have. Importing this imports no planner, which a program does without."""
 
 from .arguments import output_path, parse_settings, shield_numbers
-from .bundles import bench_bundle, inspect_bundle, is_bundle, verify_bundle
 from .devices import show_devices
 from .exit import run_and_exit
-from .run import run_on_files
+from .run_program import run_bundled
+from .subjects import bench_subject, inspect_subject, is_bundle, run_operator, verify_subject
 
 __all__ = [
-    "bench_bundle",
-    "inspect_bundle",
+    "bench_subject",
+    "inspect_subject",
     "is_bundle",
     "output_path",
     "parse_settings",
     "run_and_exit",
-    "run_on_files",
+    "run_bundled",
+    "run_operator",
     "shield_numbers",
     "show_devices",
-    "verify_bundle",
+    "verify_subject",
 ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InvalidArgument
-from .._files import STANDARD_STREAM
+from .._files import STANDARD_STREAM, replacing
 
 # Several are axes, as in -1,-2.
 _NEGATIVE_NUMBERS = re.compile(r"-([0-9.]+(e[-+]?[0-9]+)?|inf|infinity|nan)(,-?[0-9]+)*", re.IGNORECASE)
@@ -45,3 +45,15 @@ def parse_settings(settings: Sequence[str] | None) -> dict[str, Any]:
         except ValueError:
             entry[key] = text
     return entry
+
+
+def check_reports(bundle: str | Path, reports: Sequence[Path | None]) -> None:
+    for report in filter(None, reports):
+        if report.resolve() == Path(bundle).resolve():
+            raise InvalidArgument(f"cannot write a report to {report}: it is the bundle")
+
+
+def write_json(path: Path | None, value: Any) -> None:
+    if path:
+        with replacing(path) as file:
+            file.write(json.dumps(value, indent=1).encode() + b"\n")

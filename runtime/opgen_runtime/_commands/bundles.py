@@ -1,38 +1,36 @@
 """`verify`, `inspect` and `bench` on a bundle, for both command lines. Each returns the exit status."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._archive import device_for
+from .._archive import StoredProgram, device_for, usable_targets
 from .._bundle import Archive, contents, listing
 from .._devices import get_device
 from .._errors import DeviceError, InvalidArgument, KernelNotFound, Unimplemented
-from .._files import replacing
 from .._loading import Bundle
-from .._ops import OPERATORS, Case
+from .._ops import Case
+from .._program import extents_text
 from .._revisions import planning_as
-from .._verify import Report, bundle_checks, entry_checks, program_checks, run_checks, select, time_case
+from .._verify import (
+    Report,
+    Timing,
+    bundle_checks,
+    entry_checks,
+    program_checks,
+    run_checks,
+    select,
+    time_case,
+    time_program,
+)
+from .arguments import check_reports, write_json
 from .extract import extract
-
-
-def is_bundle(subject: str) -> bool:
-    """Whether a command's argument is a file. No operator has a dot or a slash in its name."""
-    return any(mark in subject for mark in "./\\") or (Path(subject).is_file() and subject not in OPERATORS)
-
-
-def write_json(path: Path | None, value: Any) -> None:
-    if path:
-        with replacing(path) as file:
-            file.write(json.dumps(value, indent=1).encode() + b"\n")
+from .outline import extents_for, planned_at, signature_line, signatures, weight_bytes
 
 
 def _open(path: str | Path, reports: Sequence[Path | None]) -> Archive:
     """Check the whole bundle, and the reports' places, before any work."""
-    for report in filter(None, reports):
-        if report.resolve() == Path(path).resolve():
-            raise InvalidArgument(f"cannot write a report to {report}: it is the bundle")
+    check_reports(path, reports)
     archive = Archive(path)
     archive.check()
     return archive
@@ -85,31 +83,69 @@ def inspect_bundle(
     path: str | Path, kernel: str | None = None, folder: Path = Path(), json_file: Path | None = None
 ) -> int:
     archive = _open(path, [json_file])
-    print("\n".join(listing(archive)) if kernel is None else extract(archive, kernel, folder))
-    write_json(json_file, contents(archive))
+    programs = signatures(archive)
+    lines = [*(f"program {signature_line(it)}" for it in programs), *listing(archive)]
+    print("\n".join(lines) if kernel is None else extract(archive, kernel, folder))
+    write_json(json_file, contents(archive) | {"programs": programs})
     return 0
 
 
+class _Timed(NamedTuple):
+    """`about` starts its row of the JSON report."""
+
+    title: str
+    about: dict[str, Any]
+    time: Callable[[], Timing]
+
+
+def _timed_entry(archive: Archive, bundle: Bundle, case: Case) -> _Timed:
+    def time() -> Timing:
+        with planning_as(archive.revision):
+            return time_case(bundle._operators, case, bundle.device)
+
+    return _Timed(case.flags(), {"case": case.entry()}, time)
+
+
+def _timed_program(bundle: Bundle, stored: StoredProgram, settings: Sequence[str] | None) -> _Timed:
+    device = get_device(bundle.device)
+    target = usable_targets(stored.file, device.targets)[0]
+    extents = extents_for(stored, stored.program_on(target), settings)
+
+    def time() -> Timing:
+        variant, commands = planned_at(stored, target, extents)
+        return time_program(stored, extents, commands.outputs, weight_bytes(stored, variant), device)
+
+    return _Timed(f"{stored.name} at {extents_text(extents)}", {"program": stored.name, "extents": extents}, time)
+
+
 def bench_bundle(
-    path: str | Path, device: str | None = None, only: str | None = None, json_file: Path | None = None
+    path: str | Path,
+    name: str | None = None,
+    device: str | None = None,
+    only: str | None = None,
+    extents: Sequence[str] | None = None,
+    json_file: Path | None = None,
 ) -> int:
-    """Time each entry of the recipe: at its own shape, or at a typical one where it has none."""
+    """Time one program, or each program and each entry of the recipe: at typical extents where none are given."""
+    if extents and name is None:
+        raise InvalidArgument("--extent is for one program; name it after the bundle")
     archive = _open(path, [json_file])
     bundle = Bundle(archive, device_for(archive, device))
-    cases = [case for case in map(Case.from_entry, archive.cases["benchmarks"]) if (only or "") in case.flags()]
-    if not cases:
+    timed = [
+        _timed_program(bundle, bundle.programs[it], extents) for it in (bundle.programs if name is None else [name])
+    ]
+    timed += [_timed_entry(archive, bundle, Case.from_entry(it)) for it in archive.cases["benchmarks"] if name is None]
+    if not (timed := [it for it in timed if (only or "") in it.title]):
         raise InvalidArgument(f"no entry of {archive.path} has {only!r} in it")
     print(f"{bundle.target} on {bundle.device} ({get_device(bundle.device).model})")
-    rows, failed = [], False
-    for case in cases:
+    rows = []
+    for it in timed:
         try:
-            with planning_as(archive.revision):
-                timing = time_case(bundle._operators, case, bundle.device)
+            timing = it.time()
         except (DeviceError, KernelNotFound, MemoryError, Unimplemented) as error:
-            failed = True
-            print(f"not timed: {case.flags()}\n    {error}")
+            print(f"not timed: {it.title}\n    {error}")
             continue
-        print(f"{timing.line()}  {case.flags()}", flush=True)
-        rows.append({"case": case.entry(), "device": bundle.device, **timing._asdict()})
+        print(f"{timing.line()}  {it.title}", flush=True)
+        rows.append({**it.about, "device": bundle.device, **timing._asdict()})
     write_json(json_file, rows)
-    return int(failed)
+    return int(len(rows) < len(timed))

@@ -1,6 +1,6 @@
 """The Program record and its one player. Nothing here traces, partitions or schedules."""
 
-from .arguments import input_text, input_view, range_text
+from .arguments import extents_text, input_text, input_view, range_text
 from .commands import (
     ERRORS,
     POOL_ELEMENTS,
@@ -33,6 +33,7 @@ from .record import (
 )
 from .relayout import add_copy, relayout_extents, unit_of
 from .runnable import Runnable, Weights
+from .typical import typical_extents
 
 __all__ = [
     "ERRORS",
@@ -61,6 +62,7 @@ __all__ = [
     "array_numbers",
     "best_among",
     "builder",
+    "extents_text",
     "fixed_commands",
     "input_text",
     "input_view",
@@ -72,5 +74,6 @@ __all__ = [
     "relayout_extents",
     "scalar_encoder",
     "scalar_words",
+    "typical_extents",
     "unit_of",
 ]

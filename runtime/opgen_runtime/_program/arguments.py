@@ -13,6 +13,10 @@ def range_text(name: str, limits: Sequence[int | None]) -> str:
     return f"{name} from {limits[0]:,} " + ("up" if limits[1] is None else f"to {limits[1]:,}")
 
 
+def extents_text(extents: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={it}" for name, it in extents.items()) or "its fixed extents"
+
+
 def input_text(it: Input) -> str:
     return f"{dtype_name(it.dtype)}[{', '.join(map(str, it.shape))}]"
 

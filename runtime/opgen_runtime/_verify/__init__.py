@@ -12,7 +12,7 @@ from .report import Report, Result
 from .runner import Check, case_check, named, parse_shard, run_checks, select
 from .suites import SUITES, suite_checks
 from .suites.quick import examples
-from .timing import floor_bytes, seconds_per_call, time_case, timing_arguments
+from .timing import Timing, floor_bytes, seconds_per_call, time_case, time_program, timing_arguments
 
 __all__ = [
     "SUITES",
@@ -22,6 +22,7 @@ __all__ = [
     "Outcome",
     "Report",
     "Result",
+    "Timing",
     "boxes",
     "bundle_checks",
     "case_check",
@@ -45,6 +46,7 @@ __all__ = [
     "staged",
     "suite_checks",
     "time_case",
+    "time_program",
     "timing_arguments",
     "witnesses_of",
 ]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import View, logical_array, strided_array
+from .._arrays import View, logical_array, padded, strided_array
 from .._devices import Device
 from .._tensors import Tensor
 from .host_buffers import host_buffer
@@ -14,13 +14,6 @@ from .pieces import for_each, raw, spans
 GUARD_BYTES = 256
 # A NaN in every float type, so that reading a gap spoils the result too.
 FILLER = 0xFF
-
-
-def _padded(values: np.ndarray, view: View) -> np.ndarray:
-    """The values with zero padding, in the shape of the unblocked view."""
-    if view.blocks:
-        values = np.pad(values, [(0, -extent % view.block(axis)) for axis, extent in enumerate(view.shape)])
-    return values.reshape(view.unblocked().shape)
 
 
 def _copy(memory: np.ndarray) -> np.ndarray:
@@ -62,7 +55,7 @@ class Guarded:
         if callable(values):
             values(elements)
         else:
-            elements[...] = _padded(values, view)
+            elements[...] = padded(values, view)
         if poison_padding:
             for box in self.view.padding():
                 strided_array(box._replace(dtype=np.dtype(np.uint8)), self._before)[...] = FILLER

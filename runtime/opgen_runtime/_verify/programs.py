@@ -28,6 +28,7 @@ from .._program import (
     Variant,
     add_copy,
     best_among,
+    extents_text,
     input_view,
     kernel_numbers,
 )
@@ -150,10 +151,6 @@ def _copy(stored: StoredProgram, relayout: Relayout, device: Device) -> Outcome:
             Outcome.of(Verdict(), fault, None if np.array_equal(got, values) else "it copies wrongly")
         )
     return outcome
-
-
-def extents_text(extents: dict[str, int]) -> str:
-    return ", ".join(f"{name}={it}" for name, it in extents.items()) or "its fixed extents"
 
 
 class _Checks:

@@ -1,19 +1,22 @@
 """Timing a case by the wall clock, beside a copy of as many bytes on the same device."""
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._archive import StoredProgram
 from .._arrays import View, dense
 from .._devices import Device, Memory, get_device
 from .._errors import BadValue, KernelNotFound
 from .._launch import Caller
 from .._ops import Case, reorder
 from .._problems import Plan
+from .._program import input_view
 from .._tensors import Tensor
 
 SECTOR_BYTES = 32
@@ -96,10 +99,12 @@ def seconds_per_call(call: Callable[[], object], device: Device, budget: float =
     return float(np.median([batch(count) for _ in range(5)]))
 
 
-def _copy_seconds(caller: Caller, nbytes: int, device: Device) -> float:
+def _copy_seconds(caller: Caller | None, nbytes: int, device: Device) -> float:
     source, target = device.upload(np.ones(nbytes, np.uint8)), device.allocate(nbytes)
     seconds = seconds_per_call(lambda: device.copy(source, 0, target, 0, nbytes), device)
-    if device.targets[0].kind == "vulkan":  # There IREE's own copy can be several times slower than a kernel.
+    if (
+        caller and device.targets[0].kind == "vulkan"
+    ):  # There IREE's own copy can be several times slower than a kernel.
         x, out = (Tensor(dense((nbytes // 4,), np.dtype(np.uint32)), it, device.name) for it in (source, target))
         with contextlib.suppress(KernelNotFound):
             seconds = min(seconds, seconds_per_call(lambda: reorder(caller, x, out=out), device))
@@ -115,3 +120,21 @@ def time_case(caller: Caller, case: Case, device_name: str) -> Timing:
     call, nbytes = case.bound(caller, arguments), floor_bytes(case, plan)
     copy = _copy_seconds(caller, max(4, nbytes // 2), device)
     return Timing(seconds_per_call(call, device), copy, nbytes)
+
+
+def time_program(
+    stored: StoredProgram, extents: Mapping[str, int], outputs: Sequence[View], weight_bytes: int, device: Device
+) -> Timing:
+    """On the tiles of the largest stored case within the extents, whose indices are therefore in range."""
+
+    def suitability(case: Any) -> tuple:
+        return all(it <= extents[name] for name, it in case.extents.items()), math.prod(case.extents.values())
+
+    views = [input_view(it, extents) for it in stored.signature.inputs]
+    case = max(stored.cases.cases, key=suitability, default=None)
+    tiles = [it.tile.tobytes() for it in case.inputs] if case else [bytes(_PERIOD)] * len(views)
+    inputs = [Tensor(it, repeated(tile * 4, it.nbytes, device), device.name) for it, tile in zip(views, tiles)]
+    outs = [Tensor(it, device.allocate(it.nbytes), device.name) for it in outputs]
+    call = functools.partial(stored.call, None, (False,) * len(outs), inputs, outs, device.name)
+    nbytes = weight_bytes + sum(it.nbytes for it in (*views, *outputs))
+    return Timing(seconds_per_call(call, device), _copy_seconds(None, max(4, nbytes // 2), device), nbytes)

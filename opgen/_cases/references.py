@@ -35,8 +35,8 @@ from .ranges import Ranges, estimated_ranges, exact_ranges
 
 # Up to so much work, each rounding is bounded. An ensemble does some times more in the same time.
 _EXACT_WORK, _ENSEMBLE_SPEED = 2**24, 8
-# An operator's reference counts as so many operations for each element.
-_REFERENCE_WORK = 8
+# An operator's reference counts as so many operations for each element, and may take so many as a last resort.
+_REFERENCE_WORK, _MOST_FOR_REFERENCE = 8, 2**27
 
 
 class Reference(abc.ABC):
@@ -140,7 +140,7 @@ class _OperatorReference(Reference):
         return moderate_values(view.shape, view.dtype, random)
 
     def attempts(self, arrays: Sequence[np.ndarray]) -> Iterator[list[Ranges]]:
-        if self.cost > _REFERENCE_WORK * _EXACT_WORK and self._case.op != "reorder":
+        if self.cost > _MOST_FOR_REFERENCE and self._case.op != "reorder":
             raise Unimplemented(f"NumPy would need too long for {self._case.flags()}")
         results = self._definition.reference(**self._bound(arrays)[1], dtypes=[dtype for _, dtype in self.outputs])
         yield [

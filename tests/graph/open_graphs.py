@@ -15,7 +15,9 @@ def halves_swapped(a, axis):
 
 
 def numbered(a, axis):
-    return np.arange(a.shape[axis], dtype=np.float32).reshape([-1 if it == axis % a.ndim else 1 for it in range(a.ndim)])
+    return np.arange(a.shape[axis], dtype=np.float32).reshape(
+        [-1 if it == axis % a.ndim else 1 for it in range(a.ndim)]
+    )
 
 
 class OpenFunction(RandomFunction):
@@ -76,7 +78,12 @@ class Opened:
                 low -= 1
             while high < self.example[axis] + 9 and works(high + 1):
                 high += 1
-            if high == self.example[axis] + 9 and not self.ranges and first.size < 400 and all(map(works, (255, 256, 700))):
+            if (
+                high == self.example[axis] + 9
+                and not self.ranges
+                and first.size < 400
+                and all(map(works, (255, 256, 700)))
+            ):
                 high = 700
             self.ranges |= {axis: (low, high)} if low < high else {}
 
@@ -89,7 +96,10 @@ class Opened:
 
     def shapes(self, point):
         return [
-            [point[axis] if axis in point and self._follows(it, axis) else it.shape[axis] for axis in range(-it.ndim, 0)]
+            [
+                point[axis] if axis in point and self._follows(it, axis) else it.shape[axis]
+                for axis in range(-it.ndim, 0)
+            ]
             for it in self.function.inputs
         ]
 
@@ -104,4 +114,7 @@ class Opened:
         points = {tuple((axis, pick(ends)) for axis, ends in self.ranges.items()): None for pick in picks}
         for point in points:
             shapes = self.shapes(dict(point))
-            yield [self.function.array(shape).astype(it.dtype, copy=False) for shape, it in zip(shapes, self.function.inputs)]
+            yield [
+                self.function.array(shape).astype(it.dtype, copy=False)
+                for shape, it in zip(shapes, self.function.inputs)
+            ]

@@ -41,5 +41,7 @@ def test_a_random_graph_compiles_for_rocm(seed, tmp_path):
 def test_a_random_graph_has_a_kernel_for_every_extent(seed):
     exported = Opened(seed).exported()
     for target in ("cpu:x86-64-v3", "cuda:sm_90", "vulkan:llvmpipe"):
-        steps = [step for it in exported.program_on(resolve_target(target)).variants for step in getattr(it, "steps", ())]
+        steps = [
+            step for it in exported.program_on(resolve_target(target)).variants for step in getattr(it, "steps", ())
+        ]
         assert all(any(it.guard == 1 for it in step.alternatives) for step in steps if hasattr(step, "alternatives"))

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .expressions import Number
-from .numbers import Extent, Symbolic, is_real, is_zero, pinned, real_operation, running_trial, whole, whole_operation
+from .numbers import Extent, Symbolic, is_real, is_zero, real_operation, running_trial, whole, whole_operation
 from .polynomials import Polynomial
-from .trials import current
+from .trials import Restart, current
 
 
 def is_symbolic(number: Any) -> bool:
@@ -83,13 +83,17 @@ def are_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
 def retrace_if_equal(*pairs: tuple[Any, Any]) -> None:
     """Before refusing extents that differ in form: where a pair is equal after all, the trial starts again."""
     for a, b in pairs:
-        if is_symbolic(a - b) and is_zero(a - b):
-            pinned(a - b)  # It was known already, and yet their forms differ.
+        if is_symbolic(difference := a - b) and is_zero(difference):
+            if is_symbolic(folded(difference.form)):  # Nothing less would give them one form.
+                running_trial().pin(difference.form)
+            raise Restart
 
 
 def settled(extent: Any) -> Any:
-    """An open extent that is never 0, or else a plain 0. Every extent of a traced array is one of the two."""
-    return 0 if is_symbolic(extent) and not extent > 0 and is_zero(extent) else extent
+    """With a guard that an open extent is not 0. Where it is, the trial starts again, and finds a plain 0."""
+    if is_symbolic(extent) and not extent > 0:
+        retrace_if_equal((extent, 0))
+    return extent
 
 
 def example(number: Any) -> Any:

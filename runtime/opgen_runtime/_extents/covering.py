@@ -66,7 +66,7 @@ def uncovered(regions: Sequence[Sequence[Guard]], ranges: dict[str, Range]) -> P
             return None
         if not left:
             return point_where(assumed, ranges)
-        for outcome in (True, False):
+        for outcome in (False, True):  # An equality that fails leaves more than one that holds.
             guard = left[0][0]._replace(outcome=outcome)
             if (point := search(left, [*assumed, guard], facts.given(guard))) is not None:
                 return point

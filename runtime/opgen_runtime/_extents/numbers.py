@@ -216,7 +216,7 @@ class Symbolic:
         self.form = form
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        return running_trial().on_ufunc(ufunc, method, operands, options)
+        return running_trial().numpy.ufunc(ufunc, method, operands, options)
 
     def __hash__(self) -> int:
         """A user's dict or set would miss an entry that equals it."""

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,6 +16,8 @@ from .polynomials import Polynomial, atom
 Point = Mapping[str, int]
 
 _MAX_GUARDS = 200
+# The table of nodes is weak, and drops an entry wherever its node happens to die.
+_OWN_PACKAGES = ("opgen", "opgen_runtime", "weakref")
 
 _current: contextvars.ContextVar["Trial | None"] = contextvars.ContextVar("trial", default=None)
 current = _current.get
@@ -31,9 +33,10 @@ def _askers() -> Iterator[tuple[FrameType, bool]]:
     while frame:
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        is_library = package == "numpy" or (package in sys.stdlib_module_names and package != "__main__")
-        if not is_library and not module.startswith(str(__package__)):
-            yield frame, package not in ("opgen", "opgen_runtime")
+        if package in _OWN_PACKAGES:
+            yield from [(frame, False)] * (not module.startswith(str(__package__)))
+        elif package != "numpy" and package not in sys.stdlib_module_names:
+            yield frame, True
         frame = frame.f_back
 
 
@@ -66,7 +69,7 @@ class Trial:
         self.restated: dict[str, Polynomial] = {}
         self.value = evaluator(point or {})
         self.line: str | None = None  # The user's, at the latest guard.
-        self.on_ufunc: Callable[..., Any]  # Set by the tracer, which knows what NumPy makes of a number.
+        self.numpy: Any  # Set by the tracer, which knows what NumPy makes of a number.
         self._script = iter(script)
 
     @contextlib.contextmanager
@@ -96,11 +99,8 @@ class Trial:
 
     def _notice_equality(self, subject: Polynomial) -> None:
         low, high = self.facts.range(subject)
-        if low != high:
-            return
-        if not subject.only_atom and not self._solve(subject - Polynomial.of(low)):
-            self.pin(subject)
-        raise Restart
+        if low == high and (subject.only_atom or self._solve(subject - Polynomial.of(low))):
+            raise Restart
 
     def _solve(self, zero: Polynomial) -> bool:
         """Restate an extent by others, or by its own quotient if the equality fixes its remainder."""

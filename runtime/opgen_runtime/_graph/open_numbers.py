@@ -47,7 +47,7 @@ class OpenScalar(NDArrayOperatorsMixin):
         return self.dtype.type
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        return running_trial().on_ufunc(ufunc, method, operands, options)
+        return running_trial().numpy.ufunc(ufunc, method, operands, options)
 
     def astype(self, dtype: Any) -> Any:
         return open_scalar(self.value, np.dtype(dtype))
@@ -76,6 +76,10 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):  # A sc
 
 def is_open(value: Any) -> bool:
     return type(value) is OpenScalar or is_symbolic(value)
+
+
+def has_open_end(value: Any) -> bool:
+    return is_open(value) or (type(value) is slice and any(map(is_open, (value.start, value.stop, value.step))))
 
 
 def untyped(value: Any) -> Any:

@@ -168,7 +168,7 @@ def _hstack(trace: Trace, tup: Sequence[Any], *, dtype: Any = None) -> Any:
 def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Any:
     if _is_several(repeats):
         raise unsupported("np.repeat with a count for each element")
-    a = np.ravel(a) if axis is None else a
+    a = np.ravel(a) if axis is None or not a.ndim else a
     axis, (count,) = axis_of(axis or 0, a.ndim), shape_of(repeats)
     each = spread(_expand_dims(trace, a, axis + 1).node, shapes.replaced(a.shape, axis, a.shape[axis], count))
     return trace.wrap(shapes.reshape(each, shapes.replaced(a.shape, axis, a.shape[axis] * count)))

@@ -188,7 +188,7 @@ class Substitutes:
     def __enter__(self) -> None:
         self._outer, self._trace.substituted = self._trace.substituted, self._entry
         if self._open:
-            running_trial().on_ufunc = self._open.ufunc
+            running_trial().numpy = self._open
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         cells, self._trace.substituted = self._cells, self._outer

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .._extents import current
+from .open_numbers import has_open_end
 from .recorder import NoValue, Real, StandIn, Trace
 from .shapes import broadcast
 from .trees import flattened, leaves_of, nested
@@ -51,6 +53,10 @@ class Tables:
         if id(array) not in self._captured:
             self._captured[id(array)] = self._new(array)
         return self._captured[id(array)]
+
+    def trace_if_open(self, tree: Any) -> Trace | None:
+        """NumPy cannot apply an open extent to a real array."""
+        return self.trace if current() and any(map(has_open_end, leaves_of(tree))) else None
 
     def stored(self, value: Any) -> Any:
         """What goes into a global, from which the same table comes back."""
@@ -118,7 +124,7 @@ def _method(name: str) -> Callable[..., Any]:
         return getattr(array, name)(*arguments, **options)
 
     def method(self: "Table", /, *arguments: Any, **options: Any) -> Any:
-        if (trace := trace_in((arguments, options))) is None:
+        if (trace := trace_in((arguments, options)) or self._tables.trace_if_open((arguments, options))) is None:
             return self._tables.call(on_any, self, *arguments, **options)
         return on_any(writable(self, trace) if name in _WRITERS else trace.value(self), *arguments, **options)
 
@@ -163,6 +169,8 @@ class Table(Real):
 
     def __array_function__(self, function: Callable, types: Any, arguments: Any, options: Any) -> Any:
         traced: Any = next((it for it in leaves_of((arguments, options)) if isinstance(it, StandIn)), None)
+        if traced is None and (trace := self._tables.trace_if_open((arguments, options))):
+            traced = trace.value(self)
         if traced is not None:
             first = [traced.trace.value(self) if it is self else it for it in arguments[:1]]
             return traced.__array_function__(function, types, (*first, *arguments[1:]), options)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from .arithmetic import example, is_symbolic, stored
+from .arithmetic import example, is_symbolic, stored, with_numbers
 from .expressions import Number
 from .facts import Condition, Facts, Guard
 from .numbers import Extent, running_trial, whole_operation
@@ -51,7 +51,11 @@ def branchless(function: Function) -> Function:
     def merged(*arguments: Any) -> Any:
         if (trial := current()) is None:
             return function(*arguments)
-        return every_branch(lambda: function(*arguments), trial.facts)
+        # Every way through the caller asks again, and can share an answer that rests on none of its guards.
+        facts, key = trial.facts if trial.is_generic else trial.premises, (function, with_numbers(arguments, stored))
+        if key not in facts.answers:
+            facts.answers[key] = every_branch(lambda: function(*arguments), facts)
+        return facts.answers[key]
 
     return cast(Function, merged)
 

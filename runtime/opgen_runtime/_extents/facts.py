@@ -62,6 +62,7 @@ class Facts:
     ) -> None:
         self._ranges, self._unequal = ranges, unequal
         self._found: dict[Expression, Range] = {}
+        self.answers: dict[Any, Any] = {}  # What `branchless` functions gave under these facts.
 
     @classmethod
     def of_extents(cls, ranges: dict[str, Range]) -> "Facts":
@@ -74,7 +75,10 @@ class Facts:
             low += 1
         while (key, high) in self._unequal:
             high -= 1
-        return Facts(self._ranges | {key: (low, high)}, self._unequal)
+        narrowed = Facts(self._ranges | {key: (low, high)}, self._unequal)
+        if any(it.op != "extent" for it in subject.atoms()):  # Little else follows from it, so the rest is kept.
+            narrowed._found = self._found | {key: _common(self.range(subject), (low, high))}
+        return narrowed
 
     def given(self, guard: Guard) -> "Facts":
         (subject, is_equality, value), outcome = guard
@@ -82,7 +86,9 @@ class Facts:
             return self.within(subject, (value, math.inf) if outcome else (-math.inf, value - 1))
         if outcome:
             return self.within(subject, (value, value))
-        return Facts(self._ranges, self._unequal | {(subject.expression, value)}).within(subject, self.range(subject))
+        excluding = Facts(self._ranges, self._unequal | {(subject.expression, value)})
+        excluding._found = self._found
+        return excluding.within(subject, self.range(subject))
 
     def verdict(self, guard: Guard) -> bool | None:
         """Whether it holds, if that is known."""

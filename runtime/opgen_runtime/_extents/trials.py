@@ -63,7 +63,8 @@ class Trial:
     def __init__(
         self, facts: Facts, point: Point | None = None, script: Sequence[bool] = (), is_generic: bool = False
     ) -> None:
-        self.facts, self.point, self.is_generic = facts, point, is_generic
+        self.premises = self.facts = facts
+        self.point, self.is_generic = point, is_generic
         self.guards: list[Guard] = []
         self.preferences: list[Any] = []
         self.restated: dict[str, Polynomial] = {}
@@ -86,10 +87,10 @@ class Trial:
         condition = guard.condition
         outcome = next(self._script, True) if self.point is None else bool(self.value(condition.flag.expression))
         self._record(Guard(condition, outcome))
+        if len(self.guards) > _MAX_GUARDS:
+            raise Unimplemented(f"the function makes more than {_MAX_GUARDS} decisions by its open extents")
         if self.is_generic:
             self.line = _users_line() or self.line
-            if len(self.guards) > _MAX_GUARDS:
-                raise Unimplemented(f"the function makes more than {_MAX_GUARDS} decisions by its open extents")
             self._notice_equality(condition.subject)
         return outcome == guard.outcome
 

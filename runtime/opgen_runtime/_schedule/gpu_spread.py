@@ -70,6 +70,7 @@ def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
     return 1 + isqrt(geometry.length) // (3 if formula.revisits else 2)
 
 
+@branchless
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
     sweeps = "revisits" if formula.revisits else "stores" if stores_outputs(formula) else "reduces"
@@ -79,6 +80,23 @@ def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team:
     of_few, of_many = _PARTIALS_ACROSS_COLUMNS[sweeps]
     each = of_few if of_few == of_many or team <= _SMALL_TEAM else of_many
     return smallest(team * each // (2 if traits_of(formula).is_crowded else 1), _balanced_splits(formula, geometry))
+
+
+@branchless
+def _tile_without_waste(items: int, narrowest: int, widest: int) -> int:
+    while widest > narrowest and 10 * round_up(items, widest) > 11 * items and 2 * widest < items:
+        widest //= 2
+    return widest
+
+
+@branchless
+def _filling_team(formula: Formula, geometry: Geometry, schedule: Schedule, team: int, most: int, enough: int) -> int:
+    while team < most:
+        splits = _most_splits(formula, geometry, schedule, team) if schedule.mode == "split" else 1
+        if kept_items(geometry, schedule) * team * splits >= enough:
+            break
+        team *= 2
+    return team
 
 
 def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
@@ -96,16 +114,10 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
         return smallest(schedule.threads, team if formula.can_split else largest(team, power_of_two(turns / MAX_TURNS)))
     if schedule.mode == "split":
         most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
-    while widest > narrowest and round_up(items, widest) > 1.1 * items and widest < items / 2:
-        widest //= 2
-    team = smallest(schedule.threads // widest, power_of_two(turns / 4))
-    team = largest(team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
+    team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest), power_of_two(turns / 4))
+    team = largest(1, team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
     enough = filling_threads(formula, geometry, schedule, target) // (2 if schedule.mode == "split" else 1)
-    while team < most:
-        splits = _most_splits(formula, geometry, schedule, team) if schedule.mode == "split" else 1
-        if items * team * splits >= enough:
-            break
-        team *= 2
+    team = _filling_team(formula, geometry, schedule, team, most, enough)
     return smallest(team, power_of_two(turns), schedule.threads)
 
 
@@ -115,7 +127,7 @@ def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targe
     if not formula.reduces or schedule.solo:
         return max_row_threads(schedule, target)
     if schedule.column:
-        return max(_team_across_columns(formula, geometry, schedule, target), min_row_threads(schedule))
+        return largest(_team_across_columns(formula, geometry, schedule, target), min_row_threads(schedule))
     if schedule.cluster > 1:
         return schedule.threads
     turns = row_slots(geometry, schedule) / schedule.unroll
@@ -163,5 +175,5 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if schedule.column:  # An unfilled device costs more than many partial results do.
         filling = filling_threads(formula, geometry, schedule, target) // each
         most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
-    splits = smallest(max(2, threads // each), most, turns)
+    splits = smallest(largest(2, threads // each), most, turns)
     return Spread(team, largest(1, splits, ceil_div(turns, MAX_TURNS)))

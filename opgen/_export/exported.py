@@ -89,7 +89,7 @@ class Exported(Runnable):
 
     def _facts(self, regions: Sequence[Region]) -> Facts:
         """What holds in all of them."""
-        facts = Facts.of_extents(self.regions.ranges)
+        facts = self.regions.premises
         shared = set.intersection(*({all_of([guard]) for guard in it.guards} for it in regions))
         for guard in regions[0].guards:
             facts = facts.given(guard) if all_of([guard]) in shared else facts

@@ -15,15 +15,18 @@ from opgen_runtime._extents import (
     Restart,
     Trial,
     Undecided,
+    at_least_zero,
     atom,
     evaluator,
     folded,
     holds_at,
+    is_symbolic,
     settled,
     uncovered,
+    whole_operation,
 )
 from opgen_runtime._graph import LOCATION, MAX_COUNT, is_pure_package
-from opgen_runtime._program import Input, input_view
+from opgen_runtime._program import Input, input_shape, input_view
 
 from .dims import Limits
 from .samples import sample_points
@@ -71,7 +74,11 @@ class Regions:
 
     def __init__(self, subject: Subject, inputs: Sequence[Input], limits: dict[str, Limits], example: Point) -> None:
         self._subject, self._inputs, self._limits = subject, inputs, limits
+        distinct = {it.shape: it for it in inputs}.values()
+        self._open_inputs = [it for it in distinct if any(type(axis) is not int for axis in it.shape)]
+        self._fixed_size = max((math.prod(input_shape(it, example)) for it in distinct), default=1)
         self.ranges = {name: (low, MAX_COUNT if high is None else high) for name, (low, high) in limits.items()}
+        self.premises = self._premises()
         self.points = sample_points(self.ranges, example, self.size)
         self.found = [self._plan_at(example, is_example=True)]
         try:
@@ -86,8 +93,19 @@ class Regions:
             if is_wanted and not any(it.is_preferred_at(point) for it in self.found):
                 self.found.append(self._plan_at(point))
 
+    def _premises(self) -> Facts:
+        """The ranges, and that no memory holds a larger input than the largest extent."""
+        facts = Facts.of_extents(self.ranges)
+        with Trial(facts).running():
+            extents = {name: whole_operation("extent", name) for name in self.ranges}
+            sizes = [math.prod(input_shape(it, extents)) for it in self._open_inputs]
+        for size in filter(is_symbolic, sizes):
+            facts = facts.given(at_least_zero((MAX_COUNT - size).form))  # type: ignore[attr-defined]
+        return facts
+
     def size(self, point: Point) -> int:
-        return max((input_view(it, point).size for it in self._inputs), default=1)
+        """The elements of the largest input that is open, or else of the largest."""
+        return max((math.prod(input_shape(it, point)) for it in self._open_inputs), default=self._fixed_size)
 
     def at(self, point: Point) -> Region:
         """The one that a call gets."""
@@ -113,7 +131,7 @@ class Regions:
                 trial.preferences.clear()
 
     def _plan_at(self, point: Point, is_example: bool = False) -> Region:
-        trial = Trial(Facts.of_extents(self.ranges), point, is_generic=True)
+        trial = Trial(self.premises, point, is_generic=True)
         outcome: Planned | OpgenError
         try:
             with trial.running():

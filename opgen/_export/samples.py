@@ -1,5 +1,6 @@
 """The extents at which the rules are asked for their choices. They decide speed alone: guards make any other right."""
 
+import bisect
 import random
 from collections.abc import Callable, Mapping
 
@@ -27,7 +28,8 @@ def sample_points(ranges: Mapping[str, tuple[int, int]], example: Point, size: C
         )
         order = chance.sample([*steps], len(steps))
         for name in order:
-            fitting = [it for it in steps[name] if it and size(point | {name: it}) <= limit] or [point[name]]
+            count = bisect.bisect(steps[name], limit, key=lambda it, at=point, name=name: size(at | {name: it}))  # type: ignore[misc]
+            fitting = [*filter(None, steps[name][:count])] or [point[name]]
             point[name] = chance.choice(fitting[-6:] if name == order[-1] else fitting)
         points.append(point)
     distinct = {tuple(it.items()): it for it in points}

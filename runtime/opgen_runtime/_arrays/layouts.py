@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import InvalidArgument
+from .._extents import Extent
 from .dtypes import dtype_name, parse_dtype
 from .views import Blocks, Shape, View, dense, shape_text
 
@@ -62,7 +63,9 @@ def tag_of(view: View) -> str | None:
 
 def whole_numbers(what: str, numbers: Any) -> Shape:
     try:
-        return tuple(map(operator.index, numbers if np.iterable(numbers) else [numbers]))
+        return tuple(
+            it if type(it) is Extent else operator.index(it) for it in (numbers if np.iterable(numbers) else [numbers])
+        )
     except TypeError:
         raise InvalidArgument(f"{what} must be whole numbers, not {numbers!r}") from None
 

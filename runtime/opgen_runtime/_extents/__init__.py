@@ -26,7 +26,7 @@ from .arithmetic import (
 from .branches import all_of, branchless, every_branch, every_one, preferably, selected
 from .covering import Undecided, holds_at, uncovered
 from .expressions import OPERATIONS, REAL_FUNCTIONS, Expression, Number, evaluator
-from .facts import Facts, Guard
+from .facts import Facts, Guard, at_least_zero
 from .numbers import OPERATORS, Extent, Real, Symbolic, is_real, pinned, real_operation, running_trial, whole_operation
 from .polynomials import Polynomial, atom, expression
 from .spans import Indices, count_of, part_of, span
@@ -51,6 +51,7 @@ __all__ = [
     "Undecided",
     "all_of",
     "are_equal",
+    "at_least_zero",
     "atom",
     "branchless",
     "ceil_div",

@@ -129,8 +129,8 @@ class Facts:
             return int(first[0] == first[1] == last[0] == last[1]), int(first[0] <= last[1] and last[0] <= first[1])
         if it.op == "multiply":
             return _times(first, last)
-        if not all(math.isfinite(end) for span in spans for end in span):
-            return _ANYTHING
+        if it.op not in ("minimum", "maximum", "two_to_the") and math.inf in (abs(end) for it in spans for end in it):
+            return (0, math.inf) if it.op in ("bit_length", "isqrt") else _ANYTHING
         if it.op in _RISING or (it.op in _RISING_IF_POSITIVE and first[0] >= 0):
             return apply(*(low for low, _ in spans)), apply(*(high for _, high in spans))
         if it.op == "floor_divide" and last[0] <= 0:

@@ -169,8 +169,6 @@ class Table(Real):
 
     def __array_function__(self, function: Callable, types: Any, arguments: Any, options: Any) -> Any:
         traced: Any = next((it for it in leaves_of((arguments, options)) if isinstance(it, StandIn)), None)
-        if traced is None and (trace := self._tables.trace_if_open((arguments, options))):
-            traced = trace.value(self)
         if traced is not None:
             first = [traced.trace.value(self) if it is self else it for it in arguments[:1]]
             return traced.__array_function__(function, types, (*first, *arguments[1:]), options)

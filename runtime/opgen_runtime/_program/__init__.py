@@ -1,6 +1,6 @@
 """The Program record and its one player. Nothing here traces, partitions or schedules."""
 
-from .arguments import extents_text, input_text, input_view, range_text
+from .arguments import extents_text, input_shape, input_text, input_view, range_text
 from .commands import (
     ERRORS,
     POOL_ELEMENTS,
@@ -64,6 +64,7 @@ __all__ = [
     "builder",
     "extents_text",
     "fixed_commands",
+    "input_shape",
     "input_text",
     "input_view",
     "is_worth_the_pool",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._arrays import View, dense, dtype_name, shape_text
+from .._arrays import Shape, View, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .nesting import array_numbers, gather
 from .record import Axis, Input, Signature
@@ -66,7 +66,12 @@ def extents_of(signature: Signature, views: Sequence[View]) -> dict[str, int]:
     return extents
 
 
+def input_shape(it: Input, extents: Mapping[str, Any]) -> Shape:
+    return tuple(
+        [axis.factor * extents[axis.extent] + axis.offset if isinstance(axis, Axis) else axis for axis in it.shape]
+    )
+
+
 def input_view(it: Input, extents: Mapping[str, Any]) -> View:
     """As the steps expect it."""
-    shape = (axis.factor * extents[axis.extent] + axis.offset if isinstance(axis, Axis) else axis for axis in it.shape)
-    return dense(tuple(shape), it.dtype, it.order, it.blocks)
+    return dense(input_shape(it, extents), it.dtype, it.order, it.blocks)

@@ -1,5 +1,6 @@
 """Numbers that follow from a program's extents. They are data: a table of operations, and never Python's text."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -74,22 +75,21 @@ class Expression:
 Number = Any
 
 
+def _value(extents: Mapping[str, int], known: dict[Expression, Any], number: Number) -> Any:
+    if type(number) is not Expression:
+        return number
+    if (found := known.get(number)) is None:
+        function, operands = number.function, number.operands
+        if function is not None:
+            found = function(*map(functools.partial(_value, extents, known), operands))
+        elif number.op == "select":
+            found = _value(extents, known, operands[1] if _value(extents, known, operands[0]) else operands[2])
+        else:
+            found = extents[operands[0]]
+        known[number] = found
+    return found
+
+
 def evaluator(extents: Mapping[str, int]) -> Callable[[Number], Any]:
     """Gives the value of a number at these extents. It works each expression out once, and only if it is needed."""
-    known: dict[Expression, Any] = {}
-
-    def value(number: Number) -> Any:
-        if type(number) is not Expression:
-            return number
-        if (found := known.get(number)) is None:
-            function, operands = number.function, number.operands
-            if function is not None:
-                found = function(*map(value, operands))
-            elif number.op == "select":
-                found = value(operands[1] if value(operands[0]) else operands[2])
-            else:
-                found = extents[operands[0]]
-            known[number] = found
-        return found
-
-    return value
+    return functools.partial(_value, extents, {})

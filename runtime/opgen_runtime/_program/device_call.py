@@ -1,6 +1,7 @@
 """Calls that run through a device's own queue: on NumPy's arrays and on tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,17 @@ class DeviceCall:
         blocked = any(view.blocks for view in outputs)  # NumPy has no such layout.
         self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in (*inputs, *outs))
         on_host = not device.is_gpu and not self.gives_tensors
-        self.run = self._run_on_host if on_host else self._run_on_device
+        # Not bound yet: a cycle would keep a forgotten call until the next full collection.
+        self._run: Callable[..., list] = DeviceCall._run_on_host if on_host else DeviceCall._run_on_device
         if on_host and len(outputs) == 1 and self.outputs[0][2]:
-            self.run, self._result = self._run_small, (outputs[0].shape, outputs[0].dtype)
+            self._run, self._result = DeviceCall._run_small, (outputs[0].shape, outputs[0].dtype)
         at_home = all(isinstance(it, Tensor) and it._device == device.name for it in inputs)
         if self.gives_tensors and at_home and all(out is None for out in outs):
-            self.run = self._run_at_home
+            self._run = DeviceCall._run_at_home
+
+    @property
+    def run(self) -> Callable[..., list]:
+        return MethodType(self._run, self)
 
     def _run_at_home(self, inputs: Sequence[Any], outs: Sequence[Array | None], scalars: Sequence) -> list:
         """`_run_on_device` for fresh results of tensors that are there already."""

@@ -189,7 +189,10 @@ def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
         along, steps = axis_of(along, a.ndim), shifts[place]
         extent = a.shape[along]  # A slice takes a shift of less than one turn as it is.
         cut = -steps if -extent <= steps <= extent else -steps % (extent or 1)
-        a = _concatenate(trace, _array_split(trace, a, [cut], along)[::-1], along)
+        if is_symbolic(extent) and not -extent <= steps <= extent:  # Each remainder would need a plan of its own.
+            a = np.take(a, (trace.wrap(shapes.iota(extent)) - steps) % extent, along)
+        else:
+            a = _concatenate(trace, _array_split(trace, a, [cut], along)[::-1], along)
     return a
 
 

@@ -66,6 +66,8 @@ class Tables:
 
     def call(self, function: Callable, /, *arguments: Any, **options: Any) -> Any:
         """NumPy's own result. If the arguments are all real, it has tables for arrays."""
+        if trace := self.trace_if_open((arguments, options)):
+            return function(*(trace.value(it) if type(it) is Table else it for it in arguments), **options)
         leaves: list = []
         structure = flattened((arguments, options), leaves, _is_numbers)
         if any(isinstance(it, StandIn) for it in leaves):

@@ -76,6 +76,7 @@ def outcome(call, tensors, widen=False):
 def is_close(found, wanted):
     if not found.is_floating_point():
         return torch.equal(found, wanted)
+    wanted = wanted.where(wanted.to(found.dtype).isfinite(), wanted.to(found.dtype))  # An f64 may overflow the type.
     tolerance, finite = TOLERANCES[found.dtype], wanted[wanted.isfinite()].abs()
     scale = float(finite.double().mean()) if finite.numel() else 0
     return torch.allclose(found.double(), wanted.double(), tolerance, tolerance * max(scale, 0.1), equal_nan=True)

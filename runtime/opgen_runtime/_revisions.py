@@ -36,6 +36,7 @@ CHANGES: dict[str, int] = {
     "a whole quotient's divisor is not rounded": 1,
     "copies that realign memory are kept": 1,
     "gradients read unrounded statistics and powers": 1,
+    "values stored for broadcasting are not rounded": 1,
 }
 
 _revision = ContextVar("revision", default=NEWEST)

@@ -116,3 +116,16 @@ def test_a_narrow_norms_gradient_starts_from_unrounded_statistics(norm, home):
     (wanted,) = torch.autograd.grad(function(wide), wide, (dy * (x - 100)).double())
     (found,) = torch.autograd.grad(compiled(function, home)[0](x.requires_grad_()), x, dy * (x.detach() - 100))
     torch.testing.assert_close(found.double(), wanted, rtol=2**-7, atol=2**-9)
+
+
+@homes
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_value_that_is_stored_to_be_broadcast_is_not_rounded(dynamic, home):
+    def function(x, y):
+        return x.log()[:, None] - y
+
+    x = torch.linspace(3, 5, 4, device=device_of(home)).bfloat16()
+    y, (ours, reports) = x.log()[:, None].repeat(1, 16), compiled(function, home, dynamic)
+    wanted = function(x.double(), y.double()).bfloat16()
+    torch.testing.assert_close(ours(x, y), wanted, rtol=2**-7, atol=1e-6)
+    assert wanted.any() and reports[0].regions == 2

@@ -1,7 +1,7 @@
-"""Keeping the backward pass from reading values that were rounded to f16 or bf16 only to be saved.
+"""Sparing values of f16 and bf16 the roundings that only storing them would cause, where that costs next to no memory.
 
-A gradient that cancels magnifies that rounding. Where it costs next to no memory, the backward pass gets a copy of the
-node that rounds, which within a region keeps the bits of f32.
+A sum that cancels, as a gradient's often does, magnifies such a rounding. Within a region, a conversion that the model
+did not write keeps the bits of f32.
 """
 
 import torch
@@ -9,12 +9,31 @@ from torch.fx import Graph, Node
 
 from ..._revisions import in_force
 from .aten import VIEWS
-from .values import is_written, nominal_size, origin, tensors_of
+from .rewrites import added
+from .values import is_written, nominal_size, origin, tensors_of, value_of
 
 aten = torch.ops.aten
 
 _CONVERSIONS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _TAG = "partitioner_tag"
+
+
+def _is_narrow(node: Node) -> bool:
+    return any(it.dtype in (torch.float16, torch.bfloat16) for it in tensors_of(node))
+
+
+def widened(graph: Graph, node: Node) -> list[Node]:
+    """Let its readers read it by way of f32. Gives the two conversions, or none if the node has no bits to lose."""
+    is_rounded = node.target in _CONVERSIONS and is_written(node)
+    if is_rounded or not _is_narrow(node) or not in_force("values stored for broadcasting are not rounded"):
+        return []
+    wide = added(graph, node, aten._to_copy.default, node, dtype=torch.float32)
+    narrow = added(graph, node, aten._to_copy.default, wide, dtype=value_of(node).dtype)
+    wide.prepend(node)
+    node.replace_all_uses_with(narrow, lambda it: it is not wide)
+    for it in (wide, narrow):
+        it.meta["original_aten"] = node.meta.get("original_aten") or node.target
+    return [wide, narrow]
 
 
 def _statistics(graph: Graph) -> set[Node]:
@@ -41,12 +60,11 @@ def _redo_in_backward(graph: Graph, node: Node, copies: dict[Node, Node]) -> Non
 
 
 def spare_roundings(joint: Graph) -> None:
-    """Of a norm's statistics, which are small, and of a power, whose operands are saved anyway."""
+    """Have the backward pass round a norm's statistics for itself, and compute a power from its saved operands."""
     if not in_force("gradients read unrounded statistics and powers"):
         return
     statistics = _statistics(joint)
     for node in list(joint.nodes):
         is_cheap = node.target is aten.pow.Tensor_Tensor or (node in statistics and node.target in _CONVERSIONS)
-        is_narrow = any(it.dtype in (torch.float16, torch.bfloat16) for it in tensors_of(node))
-        if is_cheap and is_narrow and node.meta.get(_TAG) == "is_forward" and "recompute" not in node.meta:
+        if is_cheap and _is_narrow(node) and node.meta.get(_TAG) == "is_forward" and "recompute" not in node.meta:
             _redo_in_backward(joint, node, {})

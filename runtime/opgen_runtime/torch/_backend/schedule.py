@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from ..._graph import postorder
 from .aten import COSTLY, REDUCTIONS
 from .kinds import Kinds
+from .rounding import widened
 from .values import is_mutating, nominal_bytes, nominal_size, tensors_of
 
 # Work is moved up past at most this many of torch's calls, since its results then live longer.
@@ -41,7 +42,7 @@ def _reads_all(node: Node, source: Node) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, kinds: Kinds) -> None:
+    def __init__(self, graph: Graph, kinds: Kinds, early: set[Node] | None = None) -> None:
         self._kinds, self._fused = kinds, kinds.fused
         self._nodes = [it for it in graph.nodes if it not in kinds.views]
         self._places = {node: place for place, node in enumerate(graph.nodes)}
@@ -56,7 +57,7 @@ class _Scheduler:
                 self._readers[source].append(node)
         self._stored: set[Node] = set()
         self._done: set[Node] = set()  # Computed by some region, if only in registers.
-        self._early = self._costly_broadcasts()
+        self._early = self._costly_broadcasts() if early is None else early
         self._needed = {it for it in self._fused if it in self._early or self._leaves_opgen(it)}
         self._wanted = self._needed | {it for it in self._fused if _is_reduction(it)}
 
@@ -142,6 +143,15 @@ class _Scheduler:
         nodes = list(postorder(outputs, lambda it: () if it in outside else it.all_input_nodes))
         return Cut([it for it in nodes if it not in outside], [it for it in nodes if it in outside], outputs)
 
+    def with_wide_broadcasts(self, graph: Graph) -> "_Scheduler":
+        """What is stored only because it is broadcast is small, and so keeps the bits of f32."""
+        early = set(self._early)
+        for node in [it for it in self._nodes if it in early and not self._leaves_opgen(it)]:
+            if conversions := widened(graph, node):
+                self._fused.update(conversions)
+                early ^= {node, conversions[0]}
+        return self if early == self._early else _Scheduler(graph, self._kinds, early)
+
     def order(self) -> list[Node | Cut]:
         items: list[Node | Cut] = []
         for place, node in enumerate(self._nodes):
@@ -155,4 +165,4 @@ class _Scheduler:
 
 def schedule(graph: Graph, kinds: Kinds) -> list[Node | Cut]:
     """Every node but the views, alone or in a region, in the order of running."""
-    return _Scheduler(graph, kinds).order()
+    return _Scheduler(graph, kinds).with_wide_broadcasts(graph).order()

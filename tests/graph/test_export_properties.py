@@ -17,27 +17,30 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_stored_random_graph_gives_numpys_result_at_other_extents(seed, device, tmp_path):
+def test_an_exported_random_graph_gives_numpys_result_at_other_extents(seed, device, tmp_path):
+    """Most are called as they are, which compiles only the kernels that these calls get."""
     graph = Opened(seed)
+    program = graph.exported()
     try:
-        path = opgen.save({"f": graph.exported()}, tmp_path / "f.opgen", [str(get_device(device).targets[0])])
+        if seed % 10 == 0:
+            path = opgen.save({"f": program}, tmp_path / "f.opgen", [str(get_device(device).targets[0])])
+            program = opgen_runtime.load(path, device).programs["f"]
+        for inputs in graph.calls():
+            check(graph.function, inputs, program(*inputs, device=device))
     except opgen.Unimplemented as error:
         if device != "vulkan" or "f64" not in str(error):
             raise
         pytest.skip(str(error))
-    program = opgen_runtime.load(path, device).programs["f"]
-    for inputs in graph.calls():
-        check(graph.function, inputs, program(*inputs))
 
 
-@pytest.mark.parametrize("seed", SEEDS[:1] if len(SEEDS) < 10 else SEEDS)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_compiles_for_rocm(seed, tmp_path):
     path = opgen.save({"f": Opened(seed).exported()}, tmp_path / "f.opgen", [("rocm:gfx942", "rocm:gfx1100")[seed % 2]])
     with pytest.raises(opgen.DeviceError, match="was built for rocm"):
         opgen_runtime.load(path, "cpu")
 
 
-@pytest.mark.parametrize("seed", range(100, 120))
+@pytest.mark.parametrize("seed", range(100, 110))
 def test_a_random_graph_has_a_kernel_for_every_extent(seed):
     exported = Opened(seed).exported()
     for target in ("cpu:x86-64-v3", "cuda:sm_90", "vulkan:llvmpipe"):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen_runtime._archive import POSITION
 from opgen_runtime._arrays import Shape, View, is_float
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._extents import Point
@@ -25,6 +26,7 @@ from opgen_runtime._ops import (
     stored_as,
     without_synonyms,
 )
+from opgen_runtime._problems import Plan
 from opgen_runtime._verify import reshaped
 
 from .._export import Source, Trace, traced
@@ -37,6 +39,7 @@ from .ranges import Ranges, estimated_ranges, exact_ranges
 _EXACT_WORK, _ENSEMBLE_SPEED = 2**24, 8
 # An operator's reference counts as so many operations for each element, and may take so many as a last resort.
 _REFERENCE_WORK, _MOST_FOR_REFERENCE = 8, 2**27
+_ROWS_ELEMENTS = 2**18
 
 
 class Reference(abc.ABC):
@@ -111,6 +114,24 @@ class _Typed(Planner):
         return super().call(rule, options, inputs, *others)
 
 
+def _independent_rows(plan: Plan, inputs: Sequence[Any]) -> tuple[int, np.ndarray] | None:
+    """An axis along which each result needs only the inputs at the same index, and a few indices with both ends."""
+    first, *others = plan.problems
+    shape = first.shape
+    is_plain = all(it.formula.op == "fill" for it in others) and all(
+        it.role != "position" for it in first.formula.slots
+    )
+    is_aligned = all(len(it.shape) == len(shape) for it in plan.inputs if it.size > 1)
+    is_aligned &= sum(it.size > 1 for it in plan.inputs) == sum(math.prod(it.shape) > 1 for it in inputs)
+    if not is_plain or not is_aligned or any(it.shape != shape for it in plan.outputs):
+        return None
+    axis = max((it for it in range(len(shape)) if it not in first.reduced), key=shape.__getitem__, default=None)
+    if axis is None:
+        return None
+    count = np.clip(_ROWS_ELEMENTS * shape[axis] // math.prod(shape), 2, shape[axis])
+    return axis, np.linspace(0, shape[axis] - 1, count).round().astype(np.int64)
+
+
 class _OperatorReference(Reference):
     def __init__(self, source: Source, point: Point) -> None:
         self._source, self._definition = source, source.function.definition
@@ -119,8 +140,13 @@ class _OperatorReference(Reference):
         self._names = [next((name for name, it in bound.items() if it is each), "") for each in given]
         self._case = Case.from_call(source.function.__name__, *source.with_arrays(given))
         self.outputs = tuple((it.shape, it.dtype) for it in self._plan.outputs)
+        is_own = all(it.formula.family != "fused" for it in self._plan.problems)
         sizes = [math.prod(it.shape) for it in (*self._plan.problems, *given)]
         self.cost = _REFERENCE_WORK * max(sizes, default=1)
+        # The problems of an operator that is written on the Graph have other axes than its arrays.
+        self._rows = _independent_rows(self._plan, given) if self.cost > _EXACT_WORK and is_own else None
+        if self._rows:
+            self.cost = self.cost // self._plan.outputs[0].shape[self._rows[0]] * len(self._rows[1])
 
     def _bound(self, arrays: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The plain plan, and the arguments by name."""
@@ -140,19 +166,28 @@ class _OperatorReference(Reference):
         return moderate_values(view.shape, view.dtype, random)
 
     def attempts(self, arrays: Sequence[np.ndarray]) -> Iterator[list[Ranges]]:
-        if self.cost > _MOST_FOR_REFERENCE and self._case.op != "reorder":
+        if self.cost > _MOST_FOR_REFERENCE:
             raise Unimplemented(f"NumPy would need too long for {self._case.flags()}")
-        results = self._definition.reference(**self._bound(arrays)[1], dtypes=[dtype for _, dtype in self.outputs])
-        yield [
-            ranges
-            for output, ((shape, dtype), expected) in enumerate(zip(self.outputs, results, strict=True))
-            if math.prod(shape)
-            for ranges in exact_ranges(output, dtype, reshaped(expected, shape))
-        ]
+        axis, picked = self._rows or (0, None)
+        if picked is not None:
+            cut = (slice(None),) * axis + (picked,)
+            arrays = [it[cut] if it.size > 1 and it.shape[axis] > 1 else it for it in arrays]
+        plan, arguments = self._bound(arrays)
+        results = self._definition.reference(**arguments, dtypes=[it.dtype for it in plan.outputs])
+        found = []
+        for output, (view, expected) in enumerate(zip(plan.outputs, results, strict=True)):
+            for it in exact_ranges(output, view.dtype, reshaped(expected, view.shape)) if view.size else ():
+                if picked is not None:
+                    index = [*np.unravel_index(it.samples.positions.astype(np.int64), view.shape)]
+                    index[axis] = picked[index[axis]]
+                    positions = np.ravel_multi_index(index, self.outputs[output][0]).astype(POSITION)
+                    it = it._replace(samples=it.samples._replace(positions=positions))
+                found.append(it)
+        yield found
 
 
 def reference_at(source: Source, place: int) -> Reference:
-    """At one of the source's points. A large call of an operator is evaluated as within a fused function."""
+    """At one of the source's points. An operator whose reference costs too much is traced as a fused function."""
     if source.traces:
         return _GraphReference(source.traces[place])
     own = _OperatorReference(source, source.points[place])

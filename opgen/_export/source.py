@@ -1,6 +1,5 @@
 """The source as it is at export, at plain extents. `save` makes the cases from it, whatever changes meanwhile."""
 
-import hashlib
 import itertools
 import math
 import random
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgen_runtime._arrays import View, host_bytes, strided_array, view_of
-from opgen_runtime._extents import Point, round_up
+from opgen_runtime._extents import Point, holds_at, round_up
 from opgen_runtime._graph import Graph, postorder
 from opgen_runtime._ops import Case, Fused, map_leaves, split_arguments, stand_in
 from opgen_runtime._program import Input, input_view
@@ -19,7 +18,7 @@ from opgen_runtime._tensors import Array
 
 from .alternatives import at_point
 from .regions import Regions
-from .subject import Planned, Subject
+from .subject import Planned, Subject, without_gaps
 
 _ODD = (3, 17, 61, 127, 251, 509, 1027, 2047, 4099, 16381, 65521, 2**18 + 5)
 _ALIGNED = tuple(2**power for power in range(3, 19))
@@ -48,7 +47,7 @@ def traced(function: Fused, arguments: tuple, keywords: dict[str, Any], given: S
 
 
 def _points(regions: Regions) -> tuple[list[Point], list[Point]]:
-    """Those that every program is tried at, and others in a random order."""
+    """Those that every program is tried at, and others, of which the first few matter most."""
     ranges = regions.ranges
 
     def point(values: Any) -> Point:
@@ -64,7 +63,14 @@ def _points(regions: Regions) -> tuple[list[Point], list[Point]]:
     for place, value, background in itertools.product(range(len(ranges)), _ODD + _ALIGNED, small):
         others.append(point(value if at == place else it for at, it in enumerate(itertools.cycle(background))))
     random.Random(0).shuffle(others)
-    return [*usual, regions.points[0]], others
+    # A plan for special extents has kernels for aligned ones too.
+    within = []
+    for value, region in itertools.product((16, 128, 4), regions.found):
+        within.append(region.point)
+        for name, aligned in point(itertools.repeat(value)).items():
+            if holds_at(region.guards, changed := {**within[-1], name: aligned}):
+                within[-1] = changed
+    return [*usual, regions.points[0]], within + others
 
 
 class Source:
@@ -78,7 +84,7 @@ class Source:
         self, subject: Subject, inputs: Sequence[Input], regions: Regions, kept: dict[tuple, np.ndarray]
     ) -> None:
         self.function, self.inputs, self._regions, self._kept = subject.function, inputs, regions, kept
-        self._copies: dict[Any, Any] = {}
+        self._memories = [it.view(np.uint8) for it in kept.values()]
         self._cost = 0
         self.points: list[Point] = []
         self.traces: list[Trace] = []
@@ -93,7 +99,6 @@ class Source:
                     self.obstacle = f"the function cannot be traced at {point}: {error}"
                     continue
             self.points.append(point)
-        self._copies.clear()
 
     def _freeze(self, subject: Subject) -> None:
         """The function of a transform becomes its text."""
@@ -141,18 +146,16 @@ class Source:
 
     def _copy(self, captured: Any) -> np.ndarray:
         """Its values as they are now. Traces share them with each other, and with the program's weights."""
-        if id(captured) not in self._copies:
-            array = captured
-            if not isinstance(array, np.ndarray):
-                array = (array.settled() if hasattr(array, "settled") else array).numpy()
-            self._copies[id(captured)] = captured, self._shared(array) if array.size else array
-        return self._copies[id(captured)][1]
-
-    def _shared(self, array: np.ndarray) -> np.ndarray:
+        array: Any = captured if isinstance(captured, np.ndarray) else without_gaps(captured)
+        if not array.size:
+            return array
         data, view = host_bytes(array), view_of(array)
         for (address, nbytes), memory in self._kept.items():
             if 0 <= (start := data.ctypes.data - address) <= nbytes - data.nbytes:
                 return strided_array(view._replace(offset=view.offset + start), memory.view(np.uint8))
         self._cost += array.nbytes >> 10
-        copy = np.array(array)
-        return self._copies.setdefault((view_of(copy), hashlib.sha256(host_bytes(copy).data).digest()), copy)
+        data, view = host_bytes(array := without_gaps(array)), view_of(array)
+        alike = (it for it in self._memories if it.size == data.size and np.array_equal(it[:64], data[:64]))
+        if (memory := next((it for it in alike if np.array_equal(it, data)), None)) is None:
+            self._memories.append(memory := data.copy())
+        return strided_array(view, memory)

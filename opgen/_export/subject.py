@@ -130,7 +130,7 @@ def _result_leaf(value: Any, path: str) -> Nesting | None:
     return ["none", None, []] if value is None else ["array", int(value), []] if type(value) is _Output else None
 
 
-def _without_gaps(array: Array) -> Array:
+def without_gaps(array: Array) -> Array:
     """A captured array goes to the host, and is packed if it has gaps that the bundle would store."""
     if isinstance(array, Tensor) and array._device == "nowhere":
         return array
@@ -141,6 +141,6 @@ def _without_gaps(array: Array) -> Array:
 
 class _Planner(Planner):
     def call(self, rule: Any, options: Any, inputs: Sequence[Array], outs: Sequence, *others: Any) -> list:  # type: ignore[override]
-        self.arrays = [_without_gaps(it) for it in inputs]
+        self.arrays = [without_gaps(it) for it in inputs]
         super().call(rule, options, self.arrays, outs, *others)
         return [*map(_Output, range(len(outs)))]

@@ -212,11 +212,18 @@ def test_box_by_box_an_ensemble_gives_what_the_evaluator_does(function, monkeypa
     assert ((low <= runs[0]) & (runs[0] <= high) | unsure).all()
 
 
-def test_a_large_call_of_an_operator_is_sampled():
-    program = opgen.export(opgen.softmax, (np.empty((4096, 1024), np.float32),), {"axis": 0})
+def test_large_calls_of_operators_are_sampled():
+    x, w = np.empty((1024, 2100), np.float32), np.empty(2100, np.float32)
+    program = opgen.export(opgen.softmax, (x,), {"axis": 0, "post_ops": [("mul", w[None])]})
     (case,) = cases_of(program).cases
-    powers = np.exp(inputs_of(program, case)[0].astype(np.float64))
-    assert not wrong_in(case, powers / powers.sum(0)) and wrong_in(case, powers / powers[1:].sum(0))
+    x, gains = inputs_of(program, case)
+    powers = np.exp(x.astype(np.float64))
+    assert not wrong_in(case, powers / powers.sum(0) * gains) and wrong_in(case, powers / powers[1:].sum(0) * gains)
+    program = opgen.export(opgen.prelu_backward, (np.array(x), w, np.array(x)))
+    (case,) = cases_of(program).cases
+    x, w, dy = inputs_of(program, case)
+    dx, terms = np.where(x > 0, dy, dy * w), np.where(x > 0, 0, dy * x.astype(np.float64))
+    assert not wrong_in(case, dx, terms.sum(0)) and wrong_in(case, dx, terms[:-1].sum(0))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`verify`, `inspect` and `bench` on a bundle, for both command lines. Each returns the exit status."""
 
+import collections
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,12 +72,11 @@ def verify_bundle(
     if junit_file:
         report.write_junit(junit_file)
     # That entries find kernels, or that a program copies arrays, counts for nothing if none of the kernels was checked.
-    groups = [{it.name for it in kernels}] + [
-        {it.name for it in checks if it.program == name and not it.name.endswith("bytes at a time")}
-        for name in bundle.programs
-    ]
-    statuses = [{it.outcome.status for it in report.results if it.name in names} for names in groups]
-    return report.exit_status or int({"unsupported"} in statuses)
+    statuses = collections.defaultdict(set)
+    for check, result in zip(checks, report.results):
+        if not check.is_auxiliary:
+            statuses[check.program].add(result.outcome.status)
+    return report.exit_status or int({"unsupported"} in statuses.values())
 
 
 def inspect_bundle(

@@ -253,5 +253,9 @@ def program_checks(stored: StoredProgram, device: Device) -> list[Check]:
         nbytes = checks.nbytes()
         for part, text, run in checks.parts():
             flags = shlex.join([stored.file.path, "--only", name := f"{stored.name}/{target}/{part}"])
-            found.append(Check(f"{name} {text}", (), lambda *_, run=run: run(), nbytes, flags, stored.name))  # type: ignore[misc]
+            found.append(
+                Check(
+                    f"{name} {text}", (), lambda *_, run=run: run(), nbytes, flags, stored.name, part.startswith("copy")
+                )
+            )  # type: ignore[misc]
     return found

@@ -42,6 +42,6 @@ def entry_checks(archive: Archive, targets: Sequence[Target]) -> list[Check]:
             return Outcome("passed")
 
         title = f"{name} {entry.get('op')} of {entry.get('shape')} {entry.get('dtype')}: the look-up of its kernels"
-        return Check(title, (), run, 0, shlex.join([archive.path, "--only", name]))
+        return Check(title, (), run, 0, shlex.join([archive.path, "--only", name]), is_auxiliary=True)
 
     return [check(f"entry/{number}", entry) for number, entry in enumerate(archive.cases["benchmarks"])]

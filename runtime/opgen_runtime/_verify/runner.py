@@ -29,7 +29,7 @@ class Check(NamedTuple):
 
     `cases` are the calls that it makes, so that their kernels can be compiled ahead, or for another machine.
     `nbytes` is the memory that it needs. `flags` are the arguments of `verify` that select it alone.
-    `program` is the name of the one that it checks.
+    `program` is the name of the one that it checks. A check that `is_auxiliary` does not show that a result is right.
     """
 
     name: str
@@ -38,6 +38,7 @@ class Check(NamedTuple):
     nbytes: int = 0
     flags: str = ""
     program: str = ""
+    is_auxiliary: bool = False
 
     def result(self, outcome: Outcome, seconds: float, command: str) -> Result:
         """`command` has `{}` where the flags go."""

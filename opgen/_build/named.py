@@ -1,7 +1,6 @@
 """A recipe's entries that have a `name`, and so become programs. Their `?` are the programs' extents."""
 
 import inspect
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -119,7 +118,7 @@ def export_entry(entry: Entry, variants: Mapping[str, int]) -> Exported:
     shapes = _Shapes({key: it for key, it in entry.items() if key != "extents"})
     dims = _dims(shapes.names, entry.get("extents", {}))
     ranges = {
-        name: (it.min, max(it.min, min(_EXAMPLE_EXTENT, math.inf if it.max is None else it.max)))
+        name: (it.min, max(it.min, min(_EXAMPLE_EXTENT, _EXAMPLE_EXTENT if it.max is None else it.max)))
         for name, it in dims.items()
     }
     example = typical_extents(ranges, lambda point: Case.from_entry(shapes.at(point)).first.size)

@@ -116,7 +116,7 @@ class _Maker:
         else:
             self.obstacle = "on the made-up data a result is not finite, or hangs on roundings"
         if is_telling or not it.fits <= self.fitted:
-            self.made.append((StoredCase(it.point, inputs, it.reference.outputs, (), is_telling), ranges))
+            self.made.append((StoredCase(dict(it.point), inputs, it.reference.outputs, (), is_telling), ranges))
 
     def cases(self) -> Iterator[StoredCase]:
         share = _ALL_SAMPLES // max(1, sum(len(ranges) for _, ranges in self.made))

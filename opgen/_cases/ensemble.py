@@ -43,8 +43,14 @@ _SUM_NOISE = 4
 # A step function sees the noise so many times larger, in both directions, so that every near tie shows.
 _TIE_MARGIN = 8
 _STEPS = ("floor", "ceil", "trunc", "rint", "sign", "remainder", "fmod", "floor_divide", "heaviside", "copysign")
-_COMBINED = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
-_COMBINED["logsumexp"] = np.logaddexp
+_COMBINED: dict[str, Any] = {
+    "sum": np.add,
+    "mean": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "logsumexp": np.logaddexp,
+}
 
 
 def _work(it: Node) -> int:

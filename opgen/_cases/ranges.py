@@ -49,7 +49,7 @@ def _ranges(where: tuple, dtype: np.dtype, positions: np.ndarray, expected: Expe
         finite = is_sure & np.isfinite(value)
         typical = (abs(value[finite]).mean() if finite.any() else 0) or 1
         is_telling = finite & (error <= _TELLING_WIDTH * np.maximum(abs(value), typical))
-    samples = Samples(*where, positions[is_sure].astype(POSITION), low[is_sure], high[is_sure])
+    samples = Samples(where[0], where[1], positions[is_sure].astype(POSITION), low[is_sure], high[is_sure])
     return Ranges(samples, float(is_telling.mean()), is_estimated)
 
 

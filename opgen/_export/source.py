@@ -43,7 +43,7 @@ def traced(function: Fused, arguments: tuple, keywords: dict[str, Any], given: S
     """`given` are the arrays among the arguments that stand for the program's inputs."""
     graph, arrays = function._traced(*split_arguments(arguments, keywords))
     numbers = {id(it): number for number, it in enumerate(given)}
-    return Trace(graph, [numbers.get(id(it), it) for it in arrays])  # type: ignore[misc]
+    return Trace(graph, [numbers.get(id(it), it) for it in arrays])  # type: ignore[arg-type]
 
 
 def _points(regions: Regions) -> tuple[list[Point], list[Point]]:
@@ -154,8 +154,9 @@ class Source:
             if 0 <= (start := data.ctypes.data - address) <= nbytes - data.nbytes:
                 return strided_array(view._replace(offset=view.offset + start), memory.view(np.uint8))
         self._cost += array.nbytes >> 10
-        data, view = host_bytes(array := without_gaps(array)), view_of(array)
+        array = without_gaps(array)
+        data, view = host_bytes(array), view_of(array)
         alike = (it for it in self._memories if it.size == data.size and np.array_equal(it[:64], data[:64]))
-        if (memory := next((it for it in alike if np.array_equal(it, data)), None)) is None:
-            self._memories.append(memory := data.copy())
-        return strided_array(view, memory)
+        if (same := next((it for it in alike if np.array_equal(it, data)), None)) is None:
+            self._memories.append(same := data.copy())
+        return strided_array(view, same)

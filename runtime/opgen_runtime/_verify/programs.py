@@ -89,7 +89,7 @@ def _judged(output: np.ndarray, samples: Samples) -> Verdict:
         errors = np.where(wrong, errors, np.minimum(errors, limits))
         at = np.argmax(np.minimum(np.nan_to_num(errors / limits), 1e30) + wrong)
     values = f"got {got[at]}, expected {low[at]}" + f" to {high[at]}" * bool(low[at] < high[at])
-    count = np.count_nonzero(wrong)
+    count = int(wrong.sum())
     place = tuple(it[at] for it in index)[: output.ndim]
     return Verdict(count * (count > samples.misses), float(errors[at]), float(limits[at]), place, values)
 
@@ -111,8 +111,8 @@ def _play(stored: StoredProgram, program: Program, case: StoredCase, device: Dev
     outcome, digests = Outcome("passed"), dict[int, list]()
     for filler in (FILLER, 0):
         outputs = [_filled(it, filler, device) for it in results]
-        tensors = ([it.tensor for it in each] for each in (inputs, outputs))
-        _Altered(stored, program, filler).call(None, (False,) * len(outputs), *tensors, device.name)
+        given, outs = ([it.tensor for it in each] for each in (inputs, outputs))
+        _Altered(stored, program, filler).call(None, (False,) * len(outputs), given, outs, device.name)
         for number, output in enumerate(outputs):
             values, fault = output.read_output()
             verdicts = (_judged(values, it) for it in case.samples if it.output == number and it.positions.size)

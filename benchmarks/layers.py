@@ -35,21 +35,30 @@ def _build(path: Path, target: str) -> None:
     opgen.build(path.with_suffix(".toml"), path)
 
 
-def _calls(layer: Layer, arguments: tuple, device: str, peers: bool, bundle: Any = None) -> dict[str, Any]:
+def _exported(layer: Layer) -> Any:
+    """From an example of three rows, with any count of rows left open."""
+    example, rows = layer.arguments(torch.randn, 3), opgen.Dim("rows", min=1)
+    return opgen.export(layer.ours, example, dynamic_shapes=[{0: rows} if len(it) == 3 else None for it in example])
+
+
+def _calls(layer: Layer, arguments: tuple, options: argparse.Namespace, bundle: Any = None) -> dict[str, Any]:
+    device = options.device
     ours = [opgen.asarray(it, device) for it in arguments] if device == "vulkan" else arguments
     calls = {"opgen": functools.partial(layer.ours, *ours)}
     if bundle:
         calls["bundle"] = functools.partial(bundle.fuse(layer.ours), *ours)
-    if peers:
+    if options.programs:
+        calls["program"] = functools.partial(_exported(layer), *ours)
+    if options.peers:
         torch._dynamo.reset()
         calls["eager"] = functools.partial(layer.theirs, *arguments)
         calls["compiled"] = functools.partial(torch.compile(layer.theirs, dynamic=False), *arguments)
     return calls
 
 
-def _fill_caches(number: int, device: str, peers: bool) -> None:
+def _fill_caches(number: int, options: argparse.Namespace) -> None:
     layer = LAYERS[number - 1]
-    for name, call in _calls(layer, _arguments(layer, device), device, peers).items():
+    for name, call in _calls(layer, _arguments(layer, options.device), options).items():
         if name != "eager":
             call()
 
@@ -75,6 +84,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "vulkan"])
     parser.add_argument("--peers", action="store_true", help="time eager PyTorch and torch.compile too")
     parser.add_argument("--bundle", type=Path, help="time a dynamic bundle too; it is built if it does not exist")
+    parser.add_argument("--programs", action="store_true", help="time each as a program with open rows too")
     parser.add_argument("--jobs", type=int, default=1, help="compile in so many processes first")
     parser.add_argument("numbers", nargs="*", type=int, default=range(1, len(LAYERS) + 1))
     options = parser.parse_args()
@@ -84,11 +94,16 @@ def main() -> None:
     bundle = options.bundle and opgen_runtime.load(options.bundle, device)
     if options.jobs > 1:
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(functools.partial(_fill_caches, device=device, peers=options.peers), options.numbers))
+            list(pool.map(functools.partial(_fill_caches, options=options), options.numbers))
     source = torch.randn(2**24 if device == "cpu" else 2**27, device="cpu" if device == "cpu" else "cuda")
     copy = functools.partial(torch.empty_like(source).copy_, source)
     rate = 2 * source.nbytes / _seconds({"copy": copy}, "cpu" if device == "cpu" else "cuda")["copy"]
-    names = ["opgen", *["bundle"] * bool(bundle), *["eager", "compiled"] * options.peers]
+    names = [
+        "opgen",
+        *["program"] * options.programs,
+        *["bundle"] * bool(bundle),
+        *["eager", "compiled"] * options.peers,
+    ]
     print(f"PyTorch {torch.__version__}; a copy moves {rate / 1e9:,.0f} GB/s. Times are in microseconds.\n")
     print(f"| | layer | first input | kernels | {' | '.join(names)} | share of copy speed |")
     print("|--:|---|---|" + "--:|" * (len(names) + 2))
@@ -96,11 +111,11 @@ def main() -> None:
     for number in options.numbers:
         layer = LAYERS[number - 1]
         arguments = _arguments(layer, device)
-        calls, plan = _calls(layer, arguments, device, options.peers, bundle), layer.ours.explain(*arguments)
+        calls, plan = _calls(layer, arguments, options, bundle), layer.ours.explain(*arguments)
         # On the CPU, PyTorch sums a 16-bit gradient in 16 bits.
         wide = (it.float() if device == "cpu" and it.is_floating_point() else it for it in arguments)
         wanted = layer.theirs(*wide)
-        for name in calls.keys() & {"opgen", "bundle"}:
+        for name in calls.keys() & {"opgen", "program", "bundle"}:
             _check(calls[name](), wanted)
         times = _seconds(calls, device)
         for name in names:

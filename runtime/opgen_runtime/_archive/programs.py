@@ -43,8 +43,8 @@ class StoredProgram(Runnable):
         return self.program_on(usable_targets(self.file, device.targets)[0])
 
     def ready(self, planned: Commands, device: Device, launcher: Launcher) -> Run:
-        """A GPU's driver takes long over a kernel, so all are loaded at the first call, and no later extent stalls."""
-        if device.is_gpu and launcher not in self._is_loaded:
+        """The first call loads all kernels, so that no later extent stalls."""
+        if launcher not in self._is_loaded:
             steps = (step for it in self.program_for(device).variants if isinstance(it, Variant) for step in it.steps)
             alternatives = (it for step in steps if isinstance(step, Step) for it in step.alternatives)
             usable = (it for it in alternatives if isinstance(it, Alternative) and it.runs_on(device.targets[0]))

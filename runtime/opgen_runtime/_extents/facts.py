@@ -1,7 +1,6 @@
 """What is known of the extents: conditions that hold, and the ranges that follow from them."""
 
 import math
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from .expressions import OPERATIONS, Expression
@@ -155,6 +154,8 @@ class Facts:
         plain = self._term_by_term(number, self.range)
         if min(number.terms.values()) > 0 or not all(map(math.isfinite, plain)):
             return plain
+        from fractions import Fraction  # Only an export needs it, so it does not slow the start.
+
         spans: dict[Atom, Range] = {}
 
         def restated(polynomial: Polynomial) -> Polynomial:

@@ -1,7 +1,6 @@
 """A program at given extents, as plain numbers, and the function that has a launcher play them."""
 
 import functools
-import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._arrays import DTYPES, View, frozen
-from .._devices import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run
+from .._devices import Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run
 from .._errors import BundleError, InvalidArgument, Unimplemented
 from .._extents import Number, evaluator, round_up
 from .record import STATUS, Alternative, Refusal, ScalarOperand, Step, Transfer, Variant
@@ -26,6 +25,8 @@ _ALIGNMENT = 256
 # Vulkan binds less than 4 GiB at once, so a call that needs more gets several arenas.
 _ARENA_BYTES = 2**31
 _TABLES = "tables"
+
+_dispatch = functools.partial(tuple.__new__, Dispatch)  # A third of the constructor's time.
 
 
 def is_worth_the_pool(elements: int, is_light: bool, threads: int) -> bool:
@@ -66,21 +67,14 @@ def chosen_among(choices: Sequence[Guarded | Refusal], value: Evaluate, extents:
     return best
 
 
-class Launch(NamedTuple):
-    """A dispatch whose module is not loaded yet. `late` has its scalars, if only the call can tell one of them."""
+class _Kernel(NamedTuple):
+    """All of a dispatch but its bindings. `late` has its scalars, if only the call can tell one of them."""
 
     wanted: Wanted
-    bindings: tuple[Place, ...]
     counts: tuple[int, ...]
     words: tuple[int, ...]
     uses_table: bool
     late: tuple[ScalarOperand, ...]
-
-    def words_for(self, scalars: Sequence[Any]) -> tuple[int, ...]:
-        if not self.late:
-            return self.words
-        values = [it.value if it.argument is None else scalars[it.argument] for it in self.late]
-        return self.words + scalar_encoder(tuple([it.dtype for it in self.late]))(values)
 
 
 class Commands:
@@ -91,7 +85,9 @@ class Commands:
 
     def __init__(self, inputs: int, outputs: Sequence[View], device: Device) -> None:
         self.inputs, self.outputs, self._device = inputs, tuple(outputs), device
-        self.items: list[Launch | Copy] = []
+        self._kernels: list[_Kernel] = []
+        # A dispatch is the place of its kernel among those, and its bindings.
+        self._items: list[tuple[int, tuple[Place, ...]] | Copy] = []
         self.arenas: list[int] = []
         self._others: dict[Hashable, int] = {}
 
@@ -115,26 +111,28 @@ class Commands:
     def add_steps(
         self, steps: Sequence[Step | Transfer], value: Evaluate, extents: Mapping[str, int], places: list[Place]
     ) -> None:
-        """A model repeats its layers. Steps that share their alternatives or their scalars share the work on them."""
-        launches = [it for it in steps if isinstance(it, Step)]
-        if any(STATUS in it.bindings for it in launches):
-            places = [*places, (self._memory(STATUS), 0)]
-        choices = {id(it.alternatives): it.alternatives for it in launches}
+        """A model repeats its layers, so steps that differ only in their bindings share the work on them."""
+        alike = {(id(it.alternatives), id(it.scalars), it.elements): it for it in steps if type(it) is Step}
+        choices = {id(it.alternatives): it.alternatives for it in alike.values()}
         chosen = {key: self._choose(it, value, extents) for key, it in choices.items()}
-        scalars = {key: _encoded(it, value) for key, it in {id(it.scalars): it.scalars for it in launches}.items()}
         sizes = [value(it.workspace_bytes) for it, _, _ in chosen.values() if it.workspace_bytes is not None]
-        workspace, threads = [self.temporary(max(sizes))] if sizes else [], self._device.threads
+        workspace, threads = (self.temporary(max(sizes)),) if sizes else (), self._device.threads
+        kernels = {}
+        for key, it in alike.items():
+            (alternative, counts, words), (more, late) = chosen[key[0]], _encoded(it.scalars, value)
+            wanted = alternative.module, threads > 1 and is_worth_the_pool(value(it.elements), it.is_light, threads)
+            kernels[key] = len(self._kernels), workspace * (alternative.workspace_bytes is not None)
+            self._kernels.append(_Kernel(wanted, counts, words + more, alternative.uses_table, late))
+        if any(STATUS in it.bindings for it in alike.values()):
+            places = [*places, (self._memory(STATUS), 0)]
+        place_of, add = places.__getitem__, self._items.append
         for step in steps:
-            if isinstance(step, Transfer):
+            if isinstance(step, Step):
+                kernel, last = kernels[id(step.alternatives), id(step.scalars), step.elements]
+                add((kernel, (*map(place_of, step.bindings), *last)))
+            else:
                 (source, start), (target, at) = places[step.source], places[step.target]
-                self.items.append(
-                    Copy((source, start + value(step.start)), (target, at + value(step.at)), value(step.nbytes))
-                )
-                continue
-            (alternative, counts, words), (more, late) = chosen[id(step.alternatives)], scalars[id(step.scalars)]
-            bindings = [places[it] for it in step.bindings] + workspace * (alternative.workspace_bytes is not None)
-            wanted = alternative.module, threads > 1 and is_worth_the_pool(value(step.elements), step.is_light, threads)
-            self.items.append(Launch(wanted, tuple(bindings), counts, words + more, alternative.uses_table, late))
+                add(Copy((source, start + value(step.start)), (target, at + value(step.at)), value(step.nbytes)))
 
     def _choose(
         self, alternatives: Sequence[Alternative | Refusal], value: Evaluate, extents: Mapping[str, int]
@@ -148,15 +146,14 @@ class Commands:
 
     @property
     def wanted(self) -> set[Wanted]:
-        return {it.wanted for it in self.items if isinstance(it, Launch)}
+        return {it.wanted for it in self._kernels}
 
     def on(self, launcher: Launcher, modules: Mapping[Wanted, Any], weight: Callable[[str], Memory]) -> Run:
         """The function that plays them on the inputs' and the outputs' memories, with the call's scalars."""
-        launches = [it for it in self.items if isinstance(it, Launch)]
-        if any(it.uses_table for it in launches):
+        if any(it.uses_table for it in self._kernels):
             self._memory(_TABLES)
         sequence = functools.partial(self._sequence, launcher, modules)
-        if any(it.late for it in launches):
+        if any(it.late for it in self._kernels):
             current = _for_latest_scalars(sequence)
         elif self._others:
             current = functools.partial(lambda made, scalars: made, sequence(()))
@@ -183,19 +180,25 @@ class Commands:
         return launcher.watching(run, self.inputs, len(self.outputs), status_at is not None)
 
     def _sequence(self, launcher: Launcher, modules: Mapping[Wanted, Any], scalars: Sequence[Any]) -> tuple[Play, Any]:
-        commands: list[Command] = []
-        tables: dict[tuple[int, ...], int] = {}
-        for it in self.items:
-            if isinstance(it, Copy):
-                commands.append(it)
-            elif it.uses_table:
-                words = it.words_for(scalars)
-                words += (0,) * (-len(words) % (_ALIGNMENT // 4))
-                start = tables[words] if words in tables else tables.setdefault(words, 4 * sum(map(len, tables)))
-                commands.append(Dispatch(modules[it.wanted], (*it.bindings, (self._others[_TABLES], start)), it.counts))
+        tables: list[int] = []
+        made = []
+        for wanted, counts, words, uses_table, late in self._kernels:
+            if late:
+                values = [it.value if it.argument is None else scalars[it.argument] for it in late]
+                words += scalar_encoder(tuple([it.dtype for it in late]))(values)
+            if uses_table:
+                made.append((modules[wanted], ((self._others[_TABLES], 4 * len(tables)),), counts))
+                tables += words + (0,) * (-len(words) % (_ALIGNMENT // 4))
             else:
-                commands.append(Dispatch(modules[it.wanted], it.bindings, it.counts + it.words_for(scalars)))
-        packed = frozen(np.array([*itertools.chain(*tables)], np.int32).view(np.uint8)) if tables else None
+                made.append((modules[wanted], (), counts + words))  # type: ignore[arg-type]
+        commands: list[Any] = []
+        for it in self._items:
+            if type(it) is Copy:
+                commands.append(it)
+            else:
+                module, table, numbers = made[it[0]]  # type: ignore[index]
+                commands.append(_dispatch((module, it[1] + table, numbers)))
+        packed = frozen(np.array(tables, np.int32).view(np.uint8)) if tables else None
         return launcher.sequence(commands), packed
 
 

@@ -1,5 +1,7 @@
 """No GPU kernel touches a byte outside its arrays, and no two threads race for workgroup memory."""
 
+from typing import get_args
+
 import pytest
 from simulator import Finding, dispatches_of, simulate
 from trials import trials_by_kernel
@@ -7,6 +9,7 @@ from trials import trials_by_kernel
 from opgen._codegen.staged_nest import StagedNest
 from opgen._codegen.statements import Builder
 from opgen_runtime._devices import parse_target
+from opgen_runtime._schedule import Mode, Schedule
 
 
 def findings(name, suits):
@@ -30,6 +33,12 @@ def is_staged(kernel):
 
 def is_staged_softmax(kernel):
     return is_staged(kernel) and kernel.formula.op == "softmax"
+
+
+def test_the_trials_have_every_mode_and_use_every_field_of_a_schedule():
+    schedules = [it.schedule for it in trials_by_kernel(parse_target("cuda:sm_90"))]
+    assert {it.mode for it in schedules} == set(get_args(Mode))
+    assert [name for name, values in zip(Schedule._fields, zip(*schedules)) if len(set(values)) == 1] == []
 
 
 def test_staged_kernels_and_the_exchanges_of_a_team():

@@ -27,6 +27,10 @@ def gathered(table, places):
     return table[places].sum(-1), table[places] * 2
 
 
+def extreme(x):
+    return x.max(2), x.argmax(2)
+
+
 def _each(shapes, *entries, **options):
     return [entry | options | {"shape": shape} for entry, shape in itertools.product(entries, shapes)]
 
@@ -41,6 +45,7 @@ ENTRIES = [
     *_each(ROWS, *_ops("rms_norm", "f64"), *_ops("max", "s8"), *_ops("cross_entropy_backward")),
     *_each(ROWS, {"op": "softmax", "dtype": "f16", "out_dtype": "f32"}, {"op": "log_softmax", "offset": 1}),
     *_each(COLUMNS, *_ops("softmax", "f16"), *_ops("softmax_backward argmin cumsum"), axis=1),
+    *_each(["3x40x2x11", "2x36x2x19"], {"op": "fuse", "function": f"{__name__}:extreme", "layout": "nhwc"}),
     *_each(["5x3x7x7", "9x67x7x9", "3x16x8x8"], *_ops("prelu prelu_backward", "bf16")),
     *_each(["9x3x11x13", "9x67x7x9"], *_ops("prelu prelu_backward"), layout="nhwc"),
     *_each(["1", "35", "4096", "70001"], *_ops("soft_margin_loss"), {"op": "transform", "function": "x0 + 5"}),

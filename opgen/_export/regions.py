@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opgen_runtime._errors import InvalidArgument, OpgenError, Unimplemented
 from opgen_runtime._extents import (
@@ -11,16 +11,13 @@ from opgen_runtime._extents import (
     Guard,
     Number,
     Point,
-    Polynomial,
-    Restart,
     Trial,
     Undecided,
     at_least_zero,
-    atom,
     evaluator,
-    folded,
     holds_at,
     is_symbolic,
+    on_open_extents,
     settled,
     uncovered,
     whole_operation,
@@ -117,25 +114,18 @@ class Regions:
             f"the function {reason}; narrow the ranges of its extents, or leave some fixed{self.found[-1].place}"
         )
 
-    def _run(self, trial: Trial) -> Planned:
-        while True:
-            try:
-                own = {name: Polynomial.of(atom("extent", name)) for name in self.ranges}
-                extents = {name: folded(trial.restated.get(name, it)) for name, it in own.items()}
-                for declared in self._inputs:
-                    for axis in declared.shape:
-                        if not isinstance(axis, int):
-                            settled(axis.factor * extents[axis.extent] + axis.offset)
-                return self._subject.planned([input_view(it, extents) for it in self._inputs])
-            except Restart:
-                trial.preferences.clear()
+    def _planned(self, extents: dict[str, Any]) -> Planned:
+        for declared in self._inputs:
+            for axis in declared.shape:
+                if not isinstance(axis, int):
+                    settled(axis.factor * extents[axis.extent] + axis.offset)
+        return self._subject.planned([input_view(it, extents) for it in self._inputs])
 
     def _plan_at(self, point: Point, is_example: bool = False) -> Region:
         trial = Trial(self.premises, point, is_generic=True)
         outcome: Planned | OpgenError
         try:
-            with trial.running():
-                outcome = self._run(trial)
+            outcome = on_open_extents(trial, self._planned)
         except Exception as error:
             if is_example:
                 raise

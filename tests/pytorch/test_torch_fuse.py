@@ -10,6 +10,7 @@ import pytest
 import opgen
 
 torch = pytest.importorskip("torch")
+testing = pytest.importorskip("torch._dynamo.testing")
 ours = pytest.importorskip("opgen.torch")
 compile_graph = pytest.importorskip("opgen_runtime.torch._backend").compile_graph
 F = torch.nn.functional
@@ -103,12 +104,22 @@ def test_one_compiled_graph_serves_other_extents(place, backend):
             assert_alike(compiled, lambda x, w: theirs(x, w, 0.1) + theirs(x, w), arguments(place, rows))
 
 
-def test_an_extent_that_the_results_do_not_simply_follow_is_compiled_anew(place):
-    function = ours.fuse(lambda x: (x[:5] * 2, x[::2] * 2))
-    compiled = torch.compile(lambda x: function(x), fullgraph=True, dynamic=True, backend="aot_eager")
-    for length in (10, 3):
-        x = torch.randn(length, device=place)
-        torch.testing.assert_close(compiled(x), (x[:5] * 2, x[::2] * 2))
+@pytest.mark.parametrize(
+    ("source", "graphs"),
+    [
+        (lambda x, y: (x[::2] * 2, x[1:, None] * y), 1),
+        (lambda x, y: (x[:5] * 2,), 1),
+        (lambda x, y: (x[:3] * 2 if len(x) > 8 else x * 3,), 2),
+        (lambda x, y: (sum(x[n] for n in range(len(x))) * y,), 4),
+    ],
+)
+def test_a_result_follows_the_extents_and_only_a_branch_compiles_anew(place, source, graphs):
+    function, counter = ours.fuse(source), testing.CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda x, y: function(x, y), fullgraph=True, dynamic=True, backend=counter)
+    for lengths in ((10, 4), (13, 6), (7, 7), (6, 9)):
+        x, y = (torch.randn(it, device=place) for it in lengths)
+        torch.testing.assert_close(compiled(x, y), source(x, y))
+    assert counter.frame_count == graphs
 
 
 class Model(torch.nn.Module):

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -63,9 +63,8 @@ def tag_of(view: View) -> str | None:
 
 def whole_numbers(what: str, numbers: Any) -> Shape:
     try:
-        return tuple(
-            it if type(it) is Extent else operator.index(it) for it in (numbers if np.iterable(numbers) else [numbers])
-        )
+        listed = numbers if np.iterable(numbers) else [numbers]
+        return tuple(cast(int, it) if type(it) is Extent else operator.index(it) for it in listed)
     except TypeError:
         raise InvalidArgument(f"{what} must be whole numbers, not {numbers!r}") from None
 

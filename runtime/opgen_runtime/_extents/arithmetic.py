@@ -7,8 +7,8 @@ from typing import Any
 
 from .expressions import Number
 from .numbers import Extent, Symbolic, is_real, is_zero, real_operation, running_trial, whole, whole_operation
-from .polynomials import Polynomial
-from .trials import Restart, current
+from .polynomials import Polynomial, atom
+from .trials import Restart, Trial, current
 
 
 def is_symbolic(number: Any) -> bool:
@@ -115,6 +115,17 @@ def folded(polynomial: Polynomial) -> Any:
         for monomial, coefficient in polynomial.terms.items()
     )
     return sum(terms, whole(Polynomial()))
+
+
+def on_open_extents(trial: Trial, function: Callable[[dict[str, Any]], Any]) -> Any:
+    """Call a function with the extents of the trial's point, by name, and again whenever the trial restates one."""
+    own = {name: Polynomial.of(atom("extent", name)) for name in trial.point or ()}
+    with trial.running():
+        while True:
+            try:
+                return function({name: folded(trial.restated.get(name, it)) for name, it in own.items()})
+            except Restart:
+                trial.preferences.clear()
 
 
 def with_numbers(record: Any, replace: Callable[[Any], Any]) -> Any:

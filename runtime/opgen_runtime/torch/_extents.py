@@ -1,57 +1,35 @@
 """The shapes of a traced function's results, for tensors whose extents `torch.compile` keeps symbolic."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._graph import Graph
+from .._extents import Facts, Trial, evaluator, on_open_extents, settled, stored
+from .._graph import MAX_COUNT, Graph
+
+# It takes a (shape, dtype) for each tensor.
+Tracing = Callable[..., Graph]
 
 
-def _hint(extent: Any) -> int:
-    return extent.node.hint if isinstance(extent, torch.SymInt) else extent
+def _with_open_extents(trace: Tracing, tensors: Sequence[torch.Tensor], symbols: dict[str, Any]) -> tuple[Graph, list]:
+    def traced(extents: dict[str, Any]) -> Graph:
+        return trace(*((tuple(settled(extents.get(str(n), n)) for n in it.shape), it.dtype) for it in tensors))
+
+    facts = Facts.of_extents(dict.fromkeys(symbols, (0, MAX_COUNT)))
+    trial = Trial(facts, {name: it.node.hint for name, it in symbols.items()}, is_generic=True)
+    graph = on_open_extents(trial, traced)
+    in_torch = evaluator(symbols)
+    for guard in trial.guards:
+        bool(in_torch(guard.condition.flag.expression))  # torch now checks the same at every call.
+    return graph, [[in_torch(stored(extent)) for extent in it.shape] for it in graph.results]
 
 
-def result_extents(trace: Callable[..., Graph], tensors: Sequence[torch.Tensor]) -> tuple[Graph, list[list[Any]]]:
-    """`trace` takes a (shape, dtype) for each tensor. Gives the graph for the present extents, and its results' shapes.
-
-    A trace knows only numbers, so it is repeated with other values for each symbolic extent. That stays symbolic if
-    every extent of the results either follows it or ignores it; else torch is made to compile anew when it changes.
-    The guess decides only what is allocated. Each call traces for its own shapes, and checks its outputs.
-    """
-
-    def traced(changed: int | None = None, value: int = 0) -> Graph:
-        def extent(it: Any) -> int:
-            return value if isinstance(it, torch.SymInt) and _hint(it) == changed else _hint(it)
-
-        return trace(*((tuple(map(extent, it.shape)), it.dtype) for it in tensors))
-
-    def outline(graph: Graph) -> tuple[tuple, list[int]]:
-        kinds = graph.returned, [(it.dtype, len(it.shape)) for it in graph.results]
-        return kinds, [extent for it in graph.results for extent in it.shape]
-
-    symbols: dict[int, list[torch.SymInt]] = {}
-    for extent in (extent for it in tensors for extent in it.shape if isinstance(extent, torch.SymInt)):
-        symbols.setdefault(_hint(extent), []).append(extent)
-    kinds, present = outline(graph := traced())
-    extents: list[Any] = list(present)
-    for hint, alike in symbols.items():
-        probes = {}
-        for value in (3 * hint, 2):
-            try:
-                probes[value] = outline(traced(hint, value))
-            except Exception:  # The function's own code may refuse an extent in any way.
-                break
-        places = [n for n, it in enumerate(probes.get(3 * hint, (0, []))[1][: len(present)]) if it != present[n]]
-        follows = all(present[n] == hint for n in places) and all(
-            probe == (kinds, [value if n in places else it for n, it in enumerate(present)])
-            for value, probe in probes.items()
-        )
-        # Comparing symbols, or reading one as a number, makes torch check that again at every call. Equal extents
-        # were changed together, so nothing is known of a call in which they differ.
-        if probes and follows and all(it == alike[0] for it in alike):
-            extents = [alike[0] if n in places else it for n, it in enumerate(extents)]
-        else:
-            list(map(int, alike))
-    remaining = iter(extents)
-    return graph, [[next(remaining) for _ in it.shape] for it in graph.results]
+def result_extents(trace: Tracing, tensors: Sequence[torch.Tensor]) -> tuple[Graph, list[list[Any]]]:
+    """The graph, and its results' shapes in torch's symbols. Each call still traces for its own shapes."""
+    if symbols := {str(extent): extent for it in tensors for extent in it.shape if isinstance(extent, torch.SymInt)}:
+        with contextlib.suppress(Exception):  # The function may need plain numbers. A real error comes again below.
+            return _with_open_extents(trace, tensors, symbols)
+    graph = trace(*((tuple(map(int, it.shape)), it.dtype) for it in tensors))
+    return graph, [list(it.shape) for it in graph.results]

@@ -239,7 +239,10 @@ class FusedFunction(UserFunction):
             leaves.append(plain_number(value))
         if is_compiled and needs_dispatcher(tensors):
             tracing = functools.partial(_traced, self._fused, structure, leaves)
-            graph, shapes = result_extents(lambda *pairs: tracing([_stand_in(*it) for it in pairs]), tensors)
+            apart = Fused(operators_of(self._source), self._fused)  # It keeps traces whose extents are open.
+            graph, shapes = result_extents(
+                lambda *pairs: _traced(apart, structure, leaves, [_stand_in.__wrapped__(*it) for it in pairs]), tensors
+            )
             return graph.nest(_dispatched(self._source, name_for_graph(tracing), graph, tensors, shapes))
         graph = _traced(self._fused, structure, leaves, _stand_ins(tensors))
         return graph.nest(applied(_Call(self._source, graph), tensors))

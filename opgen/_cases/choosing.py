@@ -12,7 +12,7 @@ from opgen_runtime._errors import CompileError, InvalidArgument, Unimplemented
 from opgen_runtime._extents import Number, Point, evaluator
 from opgen_runtime._program import Alternative, Program, Step, Variant, best_among
 
-from .._export import Source, point_text
+from .._export import Snapshot, point_text
 from .data import KINDS, fillings
 from .ranges import MOST_SAMPLES, Ranges
 from .references import Reference, reference_at
@@ -79,7 +79,7 @@ def _share(ranges: Sequence[Ranges]) -> float:
 
 
 class _Maker:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Snapshot) -> None:
         self._source, self.obstacle, self.cost, self.failures = source, source.obstacle, 0, 0
         self.made: list[tuple[StoredCase, list[Ranges]]] = []
         self.fitted: set[Hashable] = set()
@@ -131,7 +131,7 @@ class _Maker:
             yield case._replace(samples=tuple(samples))
 
 
-def cases_for(source: Source, programs: Sequence[Program]) -> StoredCases:
+def cases_for(source: Snapshot, programs: Sequence[Program]) -> StoredCases:
     """`programs` are those of all the targets. Raises an error if one gives other shapes or types than the source."""
     waiting = [_candidate(it, reference_at(source, place), programs) for place, it in enumerate(source.points)]
     least = min((it.reference.cost for it in waiting), default=0)

@@ -29,7 +29,7 @@ from opgen_runtime._ops import (
 from opgen_runtime._problems import Plan
 from opgen_runtime._verify import reshaped
 
-from .._export import Source, Trace, traced
+from .._export import Snapshot, SnapshotGraph, traced
 from .._jit import operators
 from .data import matrix_scales
 from .ensemble import Ensemble, work_of
@@ -63,7 +63,7 @@ def _unrounded(it: Node) -> Node:
 
 
 class _GraphReference(Reference):
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: SnapshotGraph) -> None:
         self._graph, self._sources = trace
         self.outputs = tuple((it.shape, it.dtype) for it in self._graph.results)
         self._parts = [it.args if it.op == "record" else (it,) for it in self._graph.results]
@@ -133,7 +133,7 @@ def _independent_rows(plan: Plan, inputs: Sequence[Any]) -> tuple[int, np.ndarra
 
 
 class _OperatorReference(Reference):
-    def __init__(self, source: Source, point: Point) -> None:
+    def __init__(self, source: Snapshot, point: Point) -> None:
         self._source, self._definition = source, source.function.definition
         given = [*map(stand_in, source.views(point))]
         self._plan, bound = self._bound(given)
@@ -186,7 +186,7 @@ class _OperatorReference(Reference):
         yield found
 
 
-def reference_at(source: Source, place: int) -> Reference:
+def reference_at(source: Snapshot, place: int) -> Reference:
     """At one of the source's points. An operator whose reference costs too much is traced as a fused function."""
     if source.traces:
         return _GraphReference(source.traces[place])

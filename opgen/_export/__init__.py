@@ -3,6 +3,6 @@
 from .dims import Dim
 from .exported import Exported, export
 from .regions import point_text
-from .source import Source, Trace, traced
+from .snapshot import Snapshot, SnapshotGraph, traced
 
-__all__ = ["Dim", "Exported", "Source", "Trace", "export", "point_text", "traced"]
+__all__ = ["Dim", "Exported", "Snapshot", "SnapshotGraph", "export", "point_text", "traced"]

@@ -21,8 +21,8 @@ from .alternatives import DEFAULT_KERNELS, Alternatives, OpenStep, fixed_alterna
 from .dims import Declarations, specs_by_input
 from .regions import Region, Regions, point_text
 from .relayouts import relayouts_for
-from .source import Source
-from .subject import Planned, Subject
+from .snapshot import Snapshot
+from .subject import PlannedCall, Subject
 
 
 def _renumbered(plan: Plan, inputs: Sequence[int], count: int) -> Plan:
@@ -52,7 +52,7 @@ class Exported(Runnable):
         inputs = tuple(declarations.input(name, view_of_array(it), specs.get(n)) for n, (name, it) in examples)
         self.subject, self._kernels = subject, kernels
         self.regions = Regions(subject, inputs, declarations.limits, declarations.example)
-        self.plans = [(it, it.outcome) for it in self.regions.found if isinstance(it.outcome, Planned)]
+        self.plans = [(it, it.outcome) for it in self.regions.found if isinstance(it.outcome, PlannedCall)]
         self._check_alike()
         self.captured: dict[str, np.ndarray] = {}
         known: dict[tuple, str] = {}
@@ -60,14 +60,14 @@ class Exported(Runnable):
             id(it): [self._keep(array, known) for array in it.sources if not isinstance(array, int)]
             for _, it in self.plans
         }
-        self.source = Source(subject, inputs, self.regions, {place: self.captured[it] for place, it in known.items()})
+        self.source = Snapshot(subject, inputs, self.regions, {place: self.captured[it] for place, it in known.items()})
         apart = tuple(sorted({pair for _, it in self.plans for pair in it.apart}))
         signature = Signature(declarations.limits, inputs, subject.parameters, self.plans[0][1].results, apart)
         super().__init__(subject.name, signature, Weights(lambda name: self.captured[name].view(np.uint8)), "cpu")
         self._programs: dict[Target, Program] = {}
 
     def _check_alike(self) -> None:
-        def outline(it: Planned) -> tuple:
+        def outline(it: PlannedCall) -> tuple:
             return it.results, [(view.dtype, len(view.shape)) for view in it.plan.outputs]
 
         (first, model), *others = self.plans

@@ -27,7 +27,7 @@ from opgen_runtime._program import Input, input_shape, input_view
 
 from .dims import Limits
 from .samples import sample_points
-from .subject import Planned, Subject
+from .subject import PlannedCall, Subject
 
 MAX_REGIONS = 96
 # Beyond so many, a plan that is merely quicker is not added.
@@ -44,7 +44,7 @@ class Region(NamedTuple):
     guards: list[Guard]
     preferences: list[Number]
     point: Point
-    outcome: Planned | OpgenError
+    outcome: PlannedCall | OpgenError
     place: str  # The end of a message, with the user's line that made the last guard.
 
     def is_preferred_at(self, point: Point) -> bool:
@@ -114,7 +114,7 @@ class Regions:
             f"the function {reason}; narrow the ranges of its extents, or leave some fixed{self.found[-1].place}"
         )
 
-    def _planned(self, extents: dict[str, Any]) -> Planned:
+    def _planned(self, extents: dict[str, Any]) -> PlannedCall:
         for declared in self._inputs:
             for axis in declared.shape:
                 if not isinstance(axis, int):
@@ -123,7 +123,7 @@ class Regions:
 
     def _plan_at(self, point: Point, is_example: bool = False) -> Region:
         trial = Trial(self.premises, point, is_generic=True)
-        outcome: Planned | OpgenError
+        outcome: PlannedCall | OpgenError
         try:
             outcome = on_open_extents(trial, self._planned)
         except Exception as error:

@@ -18,7 +18,7 @@ from opgen_runtime._tensors import Array, Tensor, as_array, library_of, view_of_
 from .._jit import operators
 
 
-class Planned(NamedTuple):
+class PlannedCall(NamedTuple):
     """`sources` has, for each input of the plan, the number of the program's input or else a captured array.
 
     `apart` has the pairs of inputs that must not share memory.
@@ -99,7 +99,7 @@ class Subject:
         remaining = iter(arrays)
         return _replaced((self._arguments, self._keywords), lambda _: next(remaining))
 
-    def planned(self, views: Sequence[View]) -> Planned:
+    def planned(self, views: Sequence[View]) -> PlannedCall:
         """For inputs with these views, whose extents may be open."""
         given = [Tensor(it, types.SimpleNamespace(address=None), "nowhere") for it in views]
         arguments, keywords = self.with_arrays(given)
@@ -117,7 +117,7 @@ class Subject:
         sources = [numbers.get(id(it), it) for it in planner.arrays]
         pairs = ((sources[a], sources[b]) for a, b in apart)
         both_inputs = tuple((a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int))
-        return Planned(
+        return PlannedCall(
             planner.plan, planner.scalars, sources, nesting_of(returned, _result_leaf, "the result"), both_inputs
         )
 

@@ -88,7 +88,7 @@ def test_a_call_on_the_same_memories_records_nothing(monkeypatch, name):
 
 def test_kept_commands_do_not_hold_on_to_idle_memory(gpu):
     def recordings():
-        return sum(type(it) is hal.Recording and it._queue is device.queue for it in gc.get_objects())
+        return sum(type(it) is hal.CommandBuffer and it._queue is device.queue for it in gc.get_objects())
 
     with through_iree(gpu) as device:
         check_chain(device, starts=[0])

@@ -1,6 +1,6 @@
 """Element types, and where an array's elements lie in memory."""
 
-from .dlpack import VERSION, BareCapsules, Region, can_share, device_code, is_array_type, make_capsule, read_capsule
+from .dlpack import VERSION, BareCapsules, Borrowed, can_share, device_code, is_array_type, make_capsule, read_capsule
 from .dtypes import (
     DTYPES,
     FLOAT8S,
@@ -39,8 +39,8 @@ __all__ = [
     "LETTERS",
     "VERSION",
     "BareCapsules",
+    "Borrowed",
     "Descriptor",
-    "Region",
     "Shape",
     "View",
     "bits_dtype",

@@ -28,7 +28,7 @@ def is_array_type(kind: type) -> bool:
     return hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
 
 
-class Region(NamedTuple):
+class Borrowed(NamedTuple):
     """Another library's array. `address` is that of its first element, and `owner` keeps it alive."""
 
     device: str
@@ -103,7 +103,7 @@ def device_code(device: str) -> tuple[int, int]:
     return _DEVICE_CODES[kind], int(number or 0)
 
 
-def read_capsule(capsule: Any) -> Region:
+def read_capsule(capsule: Any) -> Borrowed:
     """The capsule is left unconsumed, so it frees the array when it is dropped."""
     managed = _contents(capsule)
     tensor = managed.tensor
@@ -115,7 +115,7 @@ def read_capsule(capsule: Any) -> Region:
     steps = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense(shape, DTYPES["u8"]).strides
     writable = not getattr(managed, "flags", 0) & (_READ_ONLY | _COPIED)
     device = kind if kind == "cpu" else f"{kind}:{tensor.device_id}"
-    return Region(device, tensor.data + tensor.byte_offset, shape, dtype, steps, writable, capsule)
+    return Borrowed(device, tensor.data + tensor.byte_offset, shape, dtype, steps, writable, capsule)
 
 
 def make_capsule(

@@ -42,7 +42,7 @@ def tail(memory: Memory, offset: int) -> int:
     return offset + (memory if isinstance(memory, int) else _address(memory))
 
 
-def _record(queue: hal.Queue, script: Script, addresses: tuple[int, ...]) -> hal.Recording:
+def _record(queue: hal.Queue, script: Script, addresses: tuple[int, ...]) -> hal.CommandBuffer:
     return script.record(queue, [*map(queue.host_buffer, addresses)])
 
 

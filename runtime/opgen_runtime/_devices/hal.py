@@ -160,7 +160,7 @@ class Function:
             raise _failure("a kernel failed", error) from None
 
 
-class Recording:
+class CommandBuffer:
     """A command buffer, which holds its buffers and its kernels but not its device."""
 
     def __init__(self, queue: "Queue", commands: Any) -> None:
@@ -223,7 +223,7 @@ class Queue:
         with _reporting("a binding lies outside its memory"):
             return self._result("buffer.subspan", buffer, offset, buffer.byte_length() - offset).deref(iree.HalBuffer)
 
-    def record(self, steps: Iterable[Recorder | Copy], table: bytes, buffers: Sequence[Buffer]) -> "Recording":
+    def record(self, steps: Iterable[Recorder | Copy], table: bytes, buffers: Sequence[Buffer]) -> "CommandBuffer":
         """A command buffer that can be run any number of times. The recorders read the table one after another."""
         with _reporting("cannot record the call's commands"):
             made = self._result("command_buffer.create", self._device_ref, _REUSABLE, _CATEGORIES, _ANY_QUEUE, 0)
@@ -238,9 +238,9 @@ class Queue:
                 else:
                     step(arguments, _NO_RESULTS)
             commands.end()
-            return Recording(self, commands)
+            return CommandBuffer(self, commands)
 
-    def execute(self, recording: "Recording", fences: Sequence[Fence]) -> Submission:
+    def execute(self, recording: "CommandBuffer", fences: Sequence[Fence]) -> Submission:
         return self._call("device.queue.execute", self._device_ref, _ANY_QUEUE, *fences, recording.commands, 0)
 
     def finish(self, prepare: Callable[[Sequence[Fence]], Submission]) -> None:

@@ -41,7 +41,7 @@ class Script:
             entries += numbers
         self._table = array.array("q", entries).tobytes()
 
-    def record(self, queue: hal.Queue, buffers: Sequence[hal.Buffer]) -> hal.Recording:
+    def record(self, queue: hal.Queue, buffers: Sequence[hal.Buffer]) -> hal.CommandBuffer:
         return queue.record(self._steps, self._table, buffers)
 
 

@@ -120,7 +120,7 @@ def _is_python(kind: type) -> bool:
     return is_heap_type(kind) and kind not in owners and not is_own_allocator
 
 
-class Guard:
+class TraceGuard:
     """Made before a function is traced. It does not keep the function itself alive."""
 
     def __init__(self, function: Callable, arguments: Iterable[Any]) -> None:

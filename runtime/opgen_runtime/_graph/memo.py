@@ -10,7 +10,7 @@ import numpy as np
 
 from .._extents import current
 from .._revisions import current_revision
-from .guards import Guard, Unguardable, parts_of
+from .guards import TraceGuard, Unguardable, parts_of
 from .purity import is_constant
 
 Kept = TypeVar("Kept")
@@ -18,7 +18,7 @@ Kept = TypeVar("Kept")
 _MAX_TRACES = 512
 
 # No guard means that the function is traced at every call, and is not worth examining again.
-_traces: dict[tuple, tuple[Guard | None, Any]] = {}
+_traces: dict[tuple, tuple[TraceGuard | None, Any]] = {}
 
 
 def number_key(value: Any) -> Any:
@@ -28,7 +28,7 @@ def number_key(value: Any) -> Any:
     return (value.dtype, value.tobytes()) if isinstance(value, np.generic) else (type(value), value)
 
 
-def _keep(key: tuple, guard: Guard | None, trace: Any) -> None:
+def _keep(key: tuple, guard: TraceGuard | None, trace: Any) -> None:
     with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # Another thread is making room.
         while len(_traces) >= _MAX_TRACES:
             del _traces[next(iter(_traces))]
@@ -49,7 +49,7 @@ def remembered(function: Callable, signature: tuple, reached: Iterable[Any], tra
     if kept and kept[0].holds(function):  # type: ignore[union-attr]
         return kept[1]
     try:
-        guard = Guard(function, reached)
+        guard = TraceGuard(function, reached)
     except Unguardable:
         guard = None
     result = trace(guard is not None)

@@ -144,7 +144,7 @@ def input_name(position: int, field: int | None) -> str:
     return f"x{position}" if field is None else f"x{position}_{field}"
 
 
-class Expression(NamedTuple):
+class ElementSteps(NamedTuple):
     """Each step is (operation, type, *arguments), where an argument is the number of an earlier step.
 
     The argument of an `input` is its operand's name, of a `scalar` its own name, and of a `constant` its
@@ -156,7 +156,7 @@ class Expression(NamedTuple):
     leaves: dict[str, Node]
 
 
-def flatten(results: Sequence[Node]) -> Expression:
+def flatten(results: Sequence[Node]) -> ElementSteps:
     """For a function of single elements. Equal graphs give equal steps, whatever order they were built in."""
     numbers: dict[Node, int] = {}
     steps: list[tuple] = []
@@ -171,4 +171,4 @@ def flatten(results: Sequence[Node]) -> Expression:
         steps.append((it.op, dtype_name(it.dtype), *args))
     if sum(bool(it.args) for it in numbers) > MAX_OPERATIONS:
         raise too_long()
-    return Expression(tuple(steps), tuple(numbers[result] for result in results), leaves)
+    return ElementSteps(tuple(steps), tuple(numbers[result] for result in results), leaves)

@@ -56,7 +56,7 @@ class StandIn:
         self.node, self.trace = node, trace
 
 
-class Real(np.ndarray):
+class Substitute(np.ndarray):
     """What a function gets in place of a real array. `Table` adds the behaviour."""
 
     plain: np.ndarray
@@ -65,7 +65,9 @@ class Real(np.ndarray):
 @functools.lru_cache(maxsize=2**6)
 def _computes_otherwise(kind: type) -> bool:
     own = (vars(it) for it in kind.__mro__ if it not in (np.ndarray, np.memmap, np.recarray, object))
-    return not issubclass(kind, Real) and any(names.keys() & (vars(np.ndarray).keys() - _HARMLESS) for names in own)
+    return not issubclass(kind, Substitute) and any(
+        names.keys() & (vars(np.ndarray).keys() - _HARMLESS) for names in own
+    )
 
 
 def check_plain(what: str, value: Any) -> None:
@@ -115,7 +117,7 @@ class Trace:
             raise InvalidArgument("the function captures an array; pass it to transform as one more input")
         if isinstance(value, list | tuple) and any(isinstance(it, StandIn) for it in value):
             raise InvalidArgument("a list of traced values is not an array; join them with np.stack")
-        if isinstance(value, Real) and in_force("a traced function runs once"):
+        if isinstance(value, Substitute) and in_force("a traced function runs once"):
             value = value.plain
         array, place = as_array("a captured array", value), self._places.get(id(value))
         if isinstance(array, np.ndarray):

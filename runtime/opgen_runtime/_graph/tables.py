@@ -11,7 +11,7 @@ import numpy as np
 
 from .._extents import current
 from .open_numbers import has_open_end
-from .recorder import NoValue, Real, StandIn, Trace
+from .recorder import NoValue, StandIn, Substitute, Trace
 from .shapes import broadcast
 from .trees import flattened, leaves_of, nested
 
@@ -133,7 +133,7 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-class Table(Real):
+class Table(Substitute):
     """It shows the memory of `plain`, on which NumPy does all that involves no traced value.
 
     If the function made that memory, `_sharers` lists all its tables, and `_retrace` gives a stand-in for this one.
@@ -195,7 +195,7 @@ def _undispatched(function: Any, /, *arguments: Any, **options: Any) -> Any:
     return (getattr(function, "_implementation", function) if is_real else function)(*arguments, **options)
 
 
-class _Written(Real):
+class _Written(Substitute):
     """A table into which a traced value was written. It passes everything on to its stand-in."""
 
     def __getattribute__(self, name: str) -> Any:

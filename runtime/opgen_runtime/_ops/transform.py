@@ -13,7 +13,7 @@ from .._graph import (
     MAX_INPUTS,
     REDUCTIONS,
     Counting,
-    Expression,
+    ElementSteps,
     Node,
     Results,
     check_apart,
@@ -107,7 +107,7 @@ def _field_views(view: View) -> list[View]:
     return [view._replace(dtype=dtype, offset=view.offset + offset) for dtype, offset in fields(view.dtype)]
 
 
-def _leaves(expression: Expression, sources: Sources, inputs: tuple[View, ...]) -> tuple[list[Operand], list[Scalar]]:
+def _leaves(expression: ElementSteps, sources: Sources, inputs: tuple[View, ...]) -> tuple[list[Operand], list[Scalar]]:
     """What the expression reads. Inputs and fields that it does not use cost nothing."""
     operands, scalars = [], []
     for name, leaf in expression.leaves.items():
@@ -123,7 +123,7 @@ def _leaves(expression: Expression, sources: Sources, inputs: tuple[View, ...]) 
     return operands, scalars
 
 
-def _is_light(expression: Expression) -> bool:
+def _is_light(expression: ElementSteps) -> bool:
     operations = [step[0] for step in expression.steps]
     return len(operations) <= _LIGHT_STEPS and not set(operations) & set(APPROXIMATE)
 

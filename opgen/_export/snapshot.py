@@ -18,7 +18,7 @@ from opgen_runtime._tensors import Array
 
 from .alternatives import at_point
 from .regions import Regions
-from .subject import Planned, Subject, without_gaps
+from .subject import PlannedCall, Subject, without_gaps
 
 _ODD = (3, 17, 61, 127, 251, 509, 1027, 2047, 4099, 16381, 65521, 2**18 + 5)
 _ALIGNED = tuple(2**power for power in range(3, 19))
@@ -28,7 +28,7 @@ _SMALL_ELEMENTS, _LARGE_ELEMENTS = 2**19, 2**24
 _TRACED_NODES = 4000
 
 
-class Trace(NamedTuple):
+class SnapshotGraph(NamedTuple):
     """`sources` has, for each input of the graph, the number of the program's input or else a captured array."""
 
     graph: Graph
@@ -39,11 +39,11 @@ class _Slot(int):
     """The number of an input."""
 
 
-def traced(function: Fused, arguments: tuple, keywords: dict[str, Any], given: Sequence[Array]) -> Trace:
+def traced(function: Fused, arguments: tuple, keywords: dict[str, Any], given: Sequence[Array]) -> SnapshotGraph:
     """`given` are the arrays among the arguments that stand for the program's inputs."""
     graph, arrays = function._traced(*split_arguments(arguments, keywords))
     numbers = {id(it): number for number, it in enumerate(given)}
-    return Trace(graph, [numbers.get(id(it), it) for it in arrays])  # type: ignore[arg-type]
+    return SnapshotGraph(graph, [numbers.get(id(it), it) for it in arrays])  # type: ignore[arg-type]
 
 
 def _points(regions: Regions) -> tuple[list[Point], list[Point]]:
@@ -73,7 +73,7 @@ def _points(regions: Regions) -> tuple[list[Point], list[Point]]:
     return [*usual, regions.points[0]], within + others
 
 
-class Source:
+class Snapshot:
     """`points` are those at which it can be evaluated, and `usual` the odd, aligned, least, greatest and example ones.
 
     A fused function has a trace for each of the points. An operator needs none.
@@ -87,7 +87,7 @@ class Source:
         self._memories = [it.view(np.uint8) for it in kept.values()]
         self._cost = 0
         self.points: list[Point] = []
-        self.traces: list[Trace] = []
+        self.traces: list[SnapshotGraph] = []
         self.obstacle = ""
         if not isinstance(self.function, Fused):
             self._freeze(subject)
@@ -120,7 +120,7 @@ class Source:
 
     def _elements(self, point: Point) -> float:
         """Of the largest step or input."""
-        if not isinstance(planned := self._regions.at(point).outcome, Planned):
+        if not isinstance(planned := self._regions.at(point).outcome, PlannedCall):
             return math.inf
         shapes = at_point(tuple(it.shape for it in planned.plan.problems), point)
         return max([self._regions.size(point), *map(math.prod, shapes)])
@@ -137,12 +137,14 @@ class Source:
                 seen.add(key)
                 yield point
 
-    def _trace(self, subject: Subject, point: Point) -> Trace:
+    def _trace(self, subject: Subject, point: Point) -> SnapshotGraph:
         given = [*map(stand_in, self.views(point))]
         with warnings.catch_warnings(action="ignore"):  # About extents that the user never gave.
             graph, sources = traced(self.function, *subject.with_arrays(given), given)
         self._cost += sum(1 for _ in postorder(graph.results))
-        return Trace(graph._replace(captured=()), [it if isinstance(it, int) else self._copy(it) for it in sources])
+        return SnapshotGraph(
+            graph._replace(captured=()), [it if isinstance(it, int) else self._copy(it) for it in sources]
+        )
 
     def _copy(self, captured: Any) -> np.ndarray:
         """Its values as they are now. Traces share them with each other, and with the program's weights."""

@@ -39,6 +39,7 @@ NOISY_RUNS = 4
 MOST_WORK = 2**33
 _PIECE, _KEPT, _KEPT_SUMS = 2**17, 2**20, 2**24
 _SAMPLED_BOXES, _SAMPLED_ELEMENTS = 8, 2**14
+_FEW_SUMS, _FEW_ROWS = 6, 32
 _SUM_NOISE = 4
 # A step function sees the noise so many times larger, in both directions, so that every near tie shows.
 _TIE_MARGIN = 8
@@ -116,6 +117,13 @@ def _log_sum_exp(x: np.ndarray, axes: Shape, wide: np.dtype) -> np.ndarray:
     return top + np.log(np.exp(x - top).sum(axes, wide, keepdims=True))
 
 
+def _are_of_the_same_rows(sums: Sequence[Node]) -> bool:
+    """As in a norm. Then only the sampled rows need them."""
+    if len(sums) > _FEW_SUMS or len({(it.args[0].shape, it.shape) for it in sums}) != 1:
+        return False
+    return sums[0].shape[-1:] == (1,) and sums[0].shape[0] > _FEW_ROWS
+
+
 class Ensemble:
     """Raises `Unimplemented` if the inputs fail one of the graph's checks, or if it is too much work."""
 
@@ -126,7 +134,8 @@ class Ensemble:
         self._memo: dict[tuple[Node, Box], Runs] = {}
         order = [*postorder(results)]
         checks = [it for it in order if it.op in FAULTS and it.size]
-        shared = [it for it in order if it.op in _COMBINED and it.size <= _KEPT]
+        sums = [it for it in order if it.op in _COMBINED]
+        shared = [] if _are_of_the_same_rows(sums) else [it for it in sums if it.size <= _KEPT]
         if work_of(shared + checks) > MOST_WORK:
             raise Unimplemented(f"NumPy would need more than {MOST_WORK:,} operations for it")
         kept = {

@@ -170,6 +170,13 @@ def test_inputs_go_by_position_or_name_and_results_are_named(command, bundle, pr
         assert_array_equal(results["parts.0"], X + np.arange(40, dtype=np.float32))
 
 
+@pytest.mark.parametrize("saved", [np.asfortranarray(X), X.astype(">f4")], ids=["fortran", "big-endian"])
+def test_how_an_input_was_saved_makes_no_difference(command, bundle, saved):
+    np.save("a=b.npy", saved)
+    assert command(f"run softmax a=b.npy --bundle {bundle} -o y.npy")[0] == 0
+    assert_array_equal(np.load("y.npy"), opgen_runtime.load(bundle).programs["softmax"](X))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -190,6 +190,7 @@ FUNCTIONS = {
     "views": lambda x, at: (x.T[::-2, 1:].reshape(-1, 3, 11) * 2).sum(1)[:, None].T + 1,
     "regrouped": lambda x, at: np.exp(x).reshape(60, 34).max(0) + np.concatenate([x * 3, x + 1], 1).reshape(-1, 34),
     "columns": lambda x, at: (x - x.mean(0)) / x.std(0, ddof=1),
+    "norm": lambda x, at: opgen.layer_norm(np.exp(x)) + x.max(1)[::-1, None],
     "total": lambda x, at: np.logaddexp.reduce(x / 3, None) + (x * x).sum() * x[:2, :3].prod(),
     "indices": lambda x, at: np.take_along_axis(np.tanh(x), at, 1) + x[at[:, 0] % 34, :5],
     "rows": lambda x, at: np.cumsum(x * 0.3, 1) + np.argmax(x, 0) + opgen.top_k(x, 60)[0],

@@ -195,7 +195,8 @@ def _lines(it: Mapping[str, Any]) -> Iterator[str]:
         if "bytes" in each:
             yield f"  {number:<4} copy of {size_text(each['bytes'])}"
             continue
-        work = f"{each['elements']:,} elements in {' and '.join(map('{:,}'.format, each['workgroups']))} workgroups"
+        work = f"{each['elements']:,} elements in {' and '.join(map('{:,}'.format, each['workgroups']))} workgroup"
+        work += "s" * (each["workgroups"] != [1])
         others = f" of {len(each['alternatives'])} alternatives" * (len(each["alternatives"]) > 1)
         yield f"  {number:<4} {each['name']}({', '.join(each['arrays'])}): {work}, by kernel{each['kernel']}{others}"
     yield "memory: " + ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in it["memory"].items())

@@ -39,7 +39,7 @@ def as_numbers(x):
         x / np.float32(n) + x.astype(np.float32) * float(m) + int(n * 0.7),
         x / len(x) / x.size + n % 3 + math.ceil(n / 4) + min(n, 5),
         x / np.prod(x.shape),
-        (x > 0) * n,
+        (x > 0) * n + round(n / 2) + round(m * -0.3),
     )
 
 
@@ -49,6 +49,7 @@ def as_shapes(x):
         x * np.arange(n) + np.arange(1, 2 * m, 2, dtype=np.float32)[:, None],
         x + TABLE[:n] + np.linspace(0, 1, n, dtype=np.float32),
         np.where(np.tri(m, n, dtype=bool), x, np.full((m, n), n, np.float32)) + np.eye(m, n, 1, np.float32),
+        x + np.indices(x.shape).sum(0) + np.subtract(*np.meshgrid(TABLE[:n], np.arange(m))),
         x[np.arange(m), np.zeros(m, int)] + np.tile(TABLE[:2], (m, 1))[:, 1],
     )
 

@@ -297,7 +297,11 @@ class Real(Symbolic):
         return self.__floor__() if is_at_least_zero(self) else self.__ceil__()
 
     def __round__(self, digits: Any = None) -> Any:
-        return round(pinned(self), digits)
+        if digits is not None:
+            return round(pinned(self), digits)
+        low = whole_operation("floor", self)  # A half goes to the even side.
+        is_up, is_down = whole_operation("less_equal", low + 0.5, self), whole_operation("less_equal", self, low + 0.5)
+        return low + is_up - is_up * is_down * (1 - low % 2)
 
 
 for _name, (_operation, _ufunc) in (_ARITHMETIC | _COMPARISONS).items():

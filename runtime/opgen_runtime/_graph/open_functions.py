@@ -80,6 +80,7 @@ class OpenFunctions:
             **_OF_PYTHON,
             np.arange: self._arange,
             np.linspace: self._linspace,
+            np.indices: self._indices,
             np.full: self._full,
             np.zeros: lambda shape, dtype=float: self._full(shape, 0, dtype or float),
             np.empty: lambda shape, dtype=float: self._full(shape, 0, dtype or float),
@@ -137,6 +138,11 @@ class OpenFunctions:
         if dtype is None:
             return values
         return (values if is_float(kind := numpy_dtype("dtype", dtype)) else np.floor(values)).astype(kind)
+
+    def _indices(self, dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+        lines = (self._counting(it).astype(dtype) for it in shape_of(dimensions))
+        grids = np.meshgrid(*lines, indexing="ij", sparse=sparse)
+        return grids if sparse else np.stack(grids)
 
     def _full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
         value = self._trace.node(fill_value, None if dtype is None else numpy_dtype("dtype", dtype))

@@ -98,6 +98,14 @@ def _broadcast_arrays(trace: Trace, *args: Any, subok: bool = False) -> Any:
     )
 
 
+def _meshgrid(trace: Trace, *xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple:
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgument(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    lines = [_expand_dims(trace, np.ravel(_own(trace, it)), sorted({*axes} - {axis})) for it, axis in zip(xi, axes)]
+    return tuple(it.copy() for it in (lines if sparse else _broadcast_arrays(trace, *lines)))
+
+
 def _along(x: Any, axis: int, part: Any) -> Any:
     return x[(slice(None),) * axis + (part, ...)]
 
@@ -264,6 +272,7 @@ REARRANGEMENTS: dict[Callable, Callable[..., Any]] = {
     np.atleast_2d: lambda trace, a: _at_least(trace, a, 2),
     np.broadcast_to: _broadcast_to,
     np.broadcast_arrays: _broadcast_arrays,
+    np.meshgrid: _meshgrid,
     np.flip: _flip,
     np.flipud: lambda trace, m: _flip(trace, m, 0),
     np.fliplr: lambda trace, m: _flip(trace, m, 1),

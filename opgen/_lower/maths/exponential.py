@@ -230,4 +230,6 @@ def logaddexp(target: Target | None, a: Value, b: Value) -> Value:
         top, gap = call("greatest", a, b), minimum(-abs(a - b), 0)
     else:
         top, gap = select(a > b, a, b), select(a.eq(b), 0, -abs(a - b))
-    return top + call("log1p_near_zero", call("exp_nonpositive", gap))
+    # The sum may cancel, so a CPU spends a few more instructions on the exponential's last bit.
+    share = call("exp_nonpositive", gap) if target and target.is_gpu else _exp_from_parts(gap)
+    return top + call("log1p_near_zero", share)

@@ -34,6 +34,11 @@ class Bundle:
 
         return BundledOperators(Archive(self._file), self._device)
 
+    @property
+    def _revision(self) -> int:
+        """The verifier asks any caller for it."""
+        return self._operators._revision
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"'Bundle' object has no attribute {name!r}")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -89,7 +90,9 @@ def test_repacking_alone_does_no_harm(bundle):
     assert opgen_runtime.load(bundle).softmax(X).tobytes() == opgen.softmax(X).tobytes()
 
 
-@pytest.mark.parametrize("change", [lambda data: data.replace(b"0", b"1", 1) + b" ", None], ids=["altered", "removed"])
+@pytest.mark.parametrize(
+    "change", [lambda data: re.sub(b"[4-8]", b"9", data, count=1), None], ids=["altered", "removed"]
+)
 def test_any_changed_member_is_refused_before_code_is_loaded(bundle, monkeypatch, change):
     monkeypatch.delattr(Queue, "load")
     for name, data in (contents := members(bundle)).items():

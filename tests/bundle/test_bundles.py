@@ -43,9 +43,9 @@ def built(recipe, device="cpu"):
     return opgen_runtime.load(opgen.build(recipe, "ops.opgen", [device]), device)
 
 
-def chosen(ops, **entry):
+def chosen(operators, **entry):
     problem = Case.from_entry(entry).planned()[0].problems[0]
-    return Scheduled(problem, ops._operators._source, get_device("cpu").targets).choice.kernel
+    return Scheduled(problem, operators._source, get_device("cpu").targets).choice.kernel
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_run_time_extents_serve_any_shape(device, entry):
 
 
 def test_the_most_specific_kernel_is_chosen():
-    ops = built(OPEN)
+    ops = built(OPEN)._operators
     assert chosen(ops, op="softmax", shape="4x8") == chosen(opgen._operators, op="softmax", shape="4x8")
     assert chosen(ops, op="softmax", shape="500x999").accesses[0].lanes == "vector"
     assert chosen(ops, op="softmax", shape="500x999", strides=[2000, 2]).accesses[0].lanes == "strided"
@@ -178,7 +178,8 @@ def test_verify_runs_every_kernel_and_names_the_device(device, command, tmp_path
     kernels = Archive(built(OPEN, device)._operators._archive.path).kernels(get_device(device).targets[0])
     assert command(f"verify ops.opgen --device {device} --json r.json --junit r.xml")[0] == 0
     report = json.loads((tmp_path / "r.json").read_text())
-    assert report["counts"]["passed"] == len(report["results"]) == len(kernels)
+    assert report["counts"]["passed"] == len(report["results"])
+    assert sum("look-up" not in it["name"] for it in report["results"]) == len(kernels)
     assert report["driver"] == get_device(device).driver
     assert ElementTree.parse("r.xml").find("*/property[@name='model']").get("value") == get_device(device).model
     assert max(len(it.witnesses) for it in kernels) >= 3
@@ -264,7 +265,7 @@ def test_the_runtimes_command_line_imports_no_compiler():
     opgen.build(FIXED, "ops.opgen")
     command = [sys.executable, "-X", "importtime", "-m", "opgen_runtime", "verify", "ops.opgen"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "1 passed" in done.stdout
+    assert "2 passed, 0 failed" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
     assert not imported & {"opgen", "jinja2", "iree.compiler", "typer", "torch"}

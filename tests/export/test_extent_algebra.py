@@ -18,6 +18,7 @@ from opgen_runtime._extents import (
     is_symbolic,
     isqrt,
     largest,
+    on_open_extents,
     part_of,
     power_of_two,
     smallest,
@@ -79,8 +80,8 @@ def test_regions_cover_the_ranges_and_each_is_right_wherever_its_guards_hold(tre
 
     regions = []
     while (point := uncovered([guards for guards, _ in regions], RANGES)) is not None:
-        with Trial(Facts.of_extents(RANGES), point).running() as trial:
-            regions.append((trial.guards, run(open_extents())))
+        trial = Trial(Facts.of_extents(RANGES), point)
+        regions.append((trial.guards, on_open_extents(trial, run)))
     for point in POINTS:
         found = [[evaluator(point)(stored(it)) for it in own] for guards, own in regions if holds_at(guards, point)]
         assert found and all(it == [*run(point)] for it in found)

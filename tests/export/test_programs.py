@@ -113,7 +113,7 @@ def test_torchs_tensors_go_in_and_come_out(ops):
         "ids": torch.tensor(batch["ids"], device=home),
         "extra": [torch.tensor(batch["extra"][0].T, device=home).T],
     }
-    found = ops.programs["embed"](tensors)["y"]
+    found = ops.programs["embed"](tensors, device=ops.device)["y"]
     assert found.device.type == home
     close(found.cpu(), embed(batch, 3.0)["y"])
 

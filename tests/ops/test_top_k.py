@@ -110,7 +110,7 @@ def test_the_default_fits_and_needs_under_a_tenth_more_memory(target):
             (problem,) = case.planned()[0].problems
             step = Scheduled(problem, opgen._operators._source, [target])
             assert why_invalid(step.choice.kernel, geometry_of(problem), target) is None, case.flags()
-            assert step.workspace_bytes < case.first.nbytes / 10, case.flags()
+            assert step.launch.workspace_bytes < case.first.nbytes / 10, case.flags()
 
 
 @pytest.mark.slow_cases(but="linalg")

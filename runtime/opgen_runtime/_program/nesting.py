@@ -64,7 +64,10 @@ def gather(nesting: Nesting, value: Any, path: str, arrays: list) -> None:
         if not isinstance(value, tuple | list) or len(value) != len(members):
             raise InvalidArgument(f"{path} must be a tuple or a list of {len(members)} entries")
         for place, (it, own) in enumerate(zip(members, value)):
-            gather(it, own, f"{path}[{place}]", arrays)
+            if it[0] == "array":  # A model's weights are many, and need no path.
+                arrays[it[1]] = own
+            else:
+                gather(it, own, f"{path}[{place}]", arrays)
     elif kind == "fixed" and detail is None:
         raise InvalidArgument(f"{path} became part of the program at export; leave it out")
     elif fixed_text(value) != (detail or "None"):

@@ -15,7 +15,7 @@ def _is_masked(value: object) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """What a user may pass for an array: a tensor, another library's array, or what NumPy makes numbers of."""
-    if type(value) is np.ndarray and value.dtype.isnative:
+    if (type(value) is np.ndarray and value.dtype.isnative) or type(value) is Tensor:
         return value
     if library := library_of(type(value)):  # type: ignore[arg-type]
         return Foreign(name, value, library)

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from opgen_runtime._errors import InvalidArgument, OpgenError, Unimplemented
@@ -64,6 +64,17 @@ def _message(error: Exception) -> str:
     ]
     where = "".join(f"{LOCATION}{frame.f_code.co_filename}, line {line}" for frame, line in frames[-1:])
     return f"{type(error).__name__}: {error}{where}"
+
+
+def _tightest(guards: Sequence[Guard]) -> list[Guard]:
+    """Without the bounds that others imply. A loop that counts an extent down makes one at each turn."""
+    kept: dict[Hashable, Guard] = {}
+    for guard in guards:
+        subject, is_equality, value = guard.condition
+        side = subject.expression, guard.outcome, value if is_equality else None
+        if side not in kept or (value > kept[side].condition.value) == guard.outcome:
+            kept[side] = guard
+    return [*kept.values()]
 
 
 class Regions:
@@ -135,7 +146,8 @@ class Regions:
                     f"the function fails at {point_text(point)}, which dynamic_shapes allows. Narrow the ranges with "
                     f"min and max, give equal axes one Dim, or declare a multiple as in 2 * Dim(...). {outcome}"
                 ) from error
-        return Region(trial.guards, trial.preferences, point, outcome, f"{LOCATION}{trial.line}" if trial.line else "")
+        place = f"{LOCATION}{trial.line}" if trial.line else ""
+        return Region(_tightest(trial.guards), trial.preferences, point, outcome, place)
 
     def _may_refuse(self, point: Point) -> bool:
         """Only at the ends that were left unsaid: an empty array, or a huge one."""

@@ -28,6 +28,7 @@ from opgen_runtime._graph import (
     node,
     numpy_function,
     postorder,
+    shapes,
 )
 from opgen_runtime._verify import boxes
 
@@ -235,6 +236,11 @@ class Ensemble:
             picks = [whole[cut.start : cut.stop] for whole, cut in zip(it.detail, box)]
             cover = tuple(range(min(each[0], each[-1]), max(each[0], each[-1]) + 1) for each in picks)
             return [run[tuple(slice(None, None, each.step) for each in picks)] for run in self._at(x, cover)]
+        if it.op == "window":
+            starts, places = box[it.detail], box[-1]
+            covered = range(starts.start + places.start, starts.stop + places.stop - 1)
+            runs = self._at(x, shapes.replaced(box[:-1], it.detail, covered))
+            return [np.lib.stride_tricks.sliding_window_view(run, len(places), it.detail) for run in runs]
         old, new = _reshaped_boxes(box, it.shape, x.shape)
         inside = _slices(tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(box, new)))
         return [run.reshape(_shape(new))[inside] for run in self._at(x, old)]

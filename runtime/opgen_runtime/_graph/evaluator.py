@@ -27,6 +27,8 @@ def _moved(it: Node, part: np.ndarray) -> np.ndarray:
         return part[as_slices(it.detail)]
     if it.op == "transpose":
         return part.transpose(it.detail)
+    if it.op == "window":
+        return np.lib.stride_tricks.sliding_window_view(part, it.shape[-1], it.detail)
     return part.reshape(it.shape) if it.op == "reshape" else np.broadcast_to(part, it.shape)
 
 

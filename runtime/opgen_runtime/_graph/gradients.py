@@ -128,6 +128,13 @@ class _Rules:
         hits = np.expand_dims(at, axis + 1) == np.expand_dims(wrap(shapes.positions(shape, axis)), axis)
         return np.where(hits, np.expand_dims(wrap(g), axis + 1), 0).sum(axis).node
 
+    def _overlap_added(self, g: Node, x: Node, axis: int) -> Node:
+        """Element i is at place j of window i - j."""
+        shape, wrap = (*x.shape, g.shape[-1]), self._trace.wrap
+        at = wrap(shapes.positions(shape, axis)) - wrap(shapes.positions(shape, len(x.shape)))
+        is_inside = (at >= 0) & (at < self._trace.run_time_number(g.shape[axis], shapes.INDEX))
+        return np.where(is_inside, wrap(shapes.gather(g, at.node, axis)), 0).sum(-1).node
+
     def cotangents(self, it: Node, g: Node, wanted: Sequence[bool]) -> list[Node | None]:
         x = it.args[0]
         if it.op in ("astype", "variable", "guarded", *FAULTS):
@@ -138,6 +145,8 @@ class _Rules:
             return [g if it.op == "broadcast" else shapes.reshape(g, x.shape)]
         if it.op == "transpose":
             return [shapes.transpose(g, shapes.inverse(it.detail))]
+        if it.op == "window":
+            return [self._overlap_added(g, x, it.detail)]
         if it.op == "concatenate":
             return [shapes.along(g, it.detail, own) for own in shapes.piece_ranges(it.args, it.detail)]
         if it.op == "cumsum":

@@ -17,7 +17,7 @@ MAX_OPERATIONS = 1000
 MAX_FUSED_OPERATIONS = 20_000
 
 LEAVES = ("input", "scalar", "constant", "iota")
-VIEWS = ("broadcast", "reshape", "transpose", "slice")
+VIEWS = ("broadcast", "reshape", "transpose", "slice", "window")
 # Each keeps its axes, with extent 1.
 REDUCERS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "logsumexp")
 

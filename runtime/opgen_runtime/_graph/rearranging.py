@@ -83,7 +83,7 @@ def _expand_dims(trace: Trace, a: Any, axis: Any) -> Any:
 
 
 def _read_only(old: Node, new: Node) -> NoReturn:
-    raise InvalidArgument("a broadcast array is read-only; take a .copy() before writing into it")
+    raise InvalidArgument("a broadcast array or a window is read-only; take a .copy() before writing into it")
 
 
 def _broadcast_to(trace: Trace, array: Any, shape: Any, subok: bool = False) -> Any:
@@ -104,6 +104,26 @@ def _meshgrid(trace: Trace, *xi: Any, indexing: str = "xy", sparse: bool = False
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [_expand_dims(trace, np.ravel(_own(trace, it)), sorted({*axes} - {axis})) for it, axis in zip(xi, axes)]
     return tuple(it.copy() for it in (lines if sparse else _broadcast_arrays(trace, *lines)))
+
+
+def _sliding_window_view(
+    trace: Trace, x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Any:
+    lengths = shape_of(window_shape)
+    axes = range(x.ndim) if axis is None else [axis_of(it, x.ndim) for it in integers("axis", axis)]
+    if len(lengths) != len(axes):
+        raise InvalidArgument(f"the window {shape_text(lengths)} needs one extent for each of {len(axes)} axes")
+    if writeable:
+        raise unsupported("a writeable window")
+
+    def windows(it: Node) -> Node:
+        for along, length in zip(axes, lengths):
+            if length > it.shape[along]:
+                raise InvalidArgument(f"the window {shape_text(lengths)} does not fit the shape {shape_text(x.shape)}")
+            it = shapes.window(it, along, length)
+        return it
+
+    return x.as_array().aliased(windows, _read_only)
 
 
 def _along(x: Any, axis: int, part: Any) -> Any:
@@ -273,6 +293,7 @@ REARRANGEMENTS: dict[Callable, Callable[..., Any]] = {
     np.broadcast_to: _broadcast_to,
     np.broadcast_arrays: _broadcast_arrays,
     np.meshgrid: _meshgrid,
+    np.lib.stride_tricks.sliding_window_view: _sliding_window_view,
     np.flip: _flip,
     np.flipud: lambda trace, m: _flip(trace, m, 0),
     np.fliplr: lambda trace, m: _flip(trace, m, 1),

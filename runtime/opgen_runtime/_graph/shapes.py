@@ -7,7 +7,7 @@ from typing import Any
 
 from .._arrays import DTYPES, Shape
 from .._extents import Indices, count_of, is_plural, pinned, span
-from .nodes import VIEWS, Node, common_shape, node
+from .nodes import VIEWS, Node, common_shape, constant, node
 
 INDEX = DTYPES["s64"]
 Ranges = tuple[Indices, ...]
@@ -98,6 +98,15 @@ def along(x: Node, axis: int, indices: Indices) -> Node:
 
 def flipped(x: Node, axis: int) -> Node:
     return along(x, axis, span(x.shape[axis])[::-1])
+
+
+@_fieldwise
+def window(x: Node, axis: int, length: int) -> Node:
+    """Each run of `length` neighbours along the axis, as a new last axis."""
+    shape = (*replaced(x.shape, axis, x.shape[axis] - length + 1), length)
+    if not is_plural(length):
+        return reshape(x, shape) if length else broadcast(constant(0, x.dtype), shape)
+    return node("window", x.dtype, x, detail=axis, shape=shape)
 
 
 def concatenate(parts: Sequence[Node], axis: int) -> Node:

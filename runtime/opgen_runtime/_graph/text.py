@@ -152,6 +152,10 @@ def _members(arguments: list) -> list:
     return [member for it in arguments if isinstance(it, tuple | list) for member in it]
 
 
+def _is_module(tree: ast.Attribute) -> bool:
+    return tree.attr in ("linalg", "stride_tricks") and ast.unparse(tree) in ("np.linalg", "np.lib.stride_tricks")
+
+
 def _is_assignment(step: ast.stmt) -> bool:
     return isinstance(step, ast.Assign) and len(step.targets) == 1 and isinstance(step.targets[0], ast.Name)
 
@@ -222,7 +226,7 @@ class _Scope:
                 return self._symbol(symbol, left, right)
             case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("np"), name), arguments, keywords):
                 return self._call(name, arguments, keywords)
-            case ast.Call(ast.Attribute(ast.Attribute(ast.Name("np"), "linalg"), name), arguments, keywords):
+            case ast.Call(ast.Attribute(ast.Attribute() as it, name), arguments, keywords) if _is_module(it):
                 return self._call(name, arguments, keywords)
             case ast.Call(ast.Attribute(owner, name), arguments, keywords):
                 return self._call(name, [owner, *arguments], keywords, is_method=True)

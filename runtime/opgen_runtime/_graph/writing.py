@@ -47,6 +47,8 @@ def _call(it: Node, operands: Sequence[str]) -> str:
             return f"transpose({x}, {it.detail})"
         case "slice":
             return f"{x}[{', '.join(map(_slice_text, as_slices(it.detail), it.args[0].shape))}]"
+        case "window":
+            return f"sliding_window_view({x}, {it.shape[-1]}, {it.detail})"
         case "concatenate":
             return f"concatenate([{', '.join(operands)}], {it.detail})"
         case "gather":

@@ -31,6 +31,8 @@ def _needed(it: Node, skipped: Skipped) -> Iterator[tuple[Node, Iterable[int]]]:
         yield x, skipped | {axis for axis, kept in enumerate(it.detail) if count_of(kept) != x.shape[axis]}
     elif it.op == "transpose":
         yield x, (it.detail[axis] for axis in skipped)
+    elif it.op == "window":
+        yield x, (it.detail if axis == len(x.shape) else axis for axis in skipped)
     elif it.op == "reshape":
         yield x, _through_reshape(skipped, it.shape, x.shape)
     elif it.op == "gather":

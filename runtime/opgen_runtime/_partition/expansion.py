@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arrays import DTYPES, is_float
 from .._extents import common_factor, count_of, largest
-from .._graph import APPROXIMATE, REDUCERS, Node, common_shape, constant, held_as, node, rebuilt, shapes
+from .._graph import APPROXIMATE, REDUCERS, Node, common_shape, constant, held_as, node, postorder, rebuilt, shapes
 from .._revisions import in_force
 
 BOOL, INDEX, UNSIGNED = DTYPES["bool"], shapes.INDEX, DTYPES["u64"]
@@ -70,10 +70,13 @@ def _gather(it: Node) -> Node:
     return _where(inside, _pick(x, at, it.detail), missing)
 
 
-def _selection(it: Node) -> Node:
-    """A concatenation as a choice among its parts, by blocks as long as their extents allow, so vectors stay whole."""
+def _selection(it: Node, is_windowed: bool) -> Node:
+    """A concatenation as a choice among its parts, by blocks as long as their extents allow, so vectors stay whole.
+
+    A window slides from block to block, which strides cannot follow.
+    """
     axis, ranges = it.detail, shapes.piece_ranges(it.args, it.detail)
-    block = common_factor(map(count_of, ranges))
+    block = 1 if is_windowed else common_factor(map(count_of, ranges))
     at = shapes.positions(shapes.replaced(it.shape, axis, it.shape[axis] // block, block), axis)
     chosen = None
     for part, own in zip(reversed(it.args), reversed(ranges)):
@@ -139,7 +142,13 @@ def _with_its_own_maximum(difference: Node) -> Node:
 
 def selected(values: Sequence[Node]) -> list[Node]:
     """With choices in place of the concatenations of a few parts."""
-    return rebuilt(values, lambda it: _selection(it) if it.op == "concatenate" and len(it.args) <= MAX_SELECTED else it)
+    order, new = list(postorder(values)), dict[Node, Node]()
+    windows = [it for it in order if it.op == "window"]
+    windowed = set(postorder(windows, lambda it: () if it.op in REDUCERS else it.args))
+    for old in order:
+        it = old.with_args(new[arg] for arg in old.args)
+        new[old] = _selection(it, old in windowed) if it.op == "concatenate" and len(it.args) <= MAX_SELECTED else it
+    return [new[it] for it in values]
 
 
 def expanded(results: Sequence[Node]) -> list[Node]:

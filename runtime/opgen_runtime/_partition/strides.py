@@ -108,6 +108,12 @@ def moved(walk: Walk, move: Move) -> Walk:
     elif move.op == "slice":
         parts = [_sliced(digits, kept) for digits, kept in zip(axes, move.detail)]
         axes, offset = [digits for digits, _ in parts], offset + sum(shift for _, shift in parts)
+    elif move.op == "window":
+        if len(own := axes[move.detail]) > 1:
+            raise NoStrides
+        stride = own[0][1] if own else 0
+        axes[move.detail] = [(move.shape[move.detail], stride)]
+        axes.append([(move.shape[-1], stride)])
     else:
         if move.op == "pick":
             axis, index = move.detail

@@ -34,6 +34,8 @@ _VULKAN_CHIPS = {
 }
 # The scheduled form starts where IREE's tensor passes end; skipping them saves two thirds of the time.
 SCHEDULED_FLAGS = ("--compile-from=stream",)
+# IREE's workers have a stack of 128 KiB, of which its compiler lets a kernel take only 32 by default.
+LARGE_STACK_FLAGS = (f"--iree-llvmcpu-stack-allocation-limit={128 << 10}",)
 
 _running: dict[subprocess.Popen, threading.Thread] = {}
 _stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()

@@ -19,6 +19,7 @@ from opgen_runtime._faults import FAULTS
 from opgen_runtime._graph import (
     LEAVES,
     OPERATIONS,
+    PRODUCTS,
     VIEWS,
     Node,
     Precision,
@@ -29,6 +30,7 @@ from opgen_runtime._graph import (
     numpy_function,
     postorder,
     shapes,
+    summed_products,
 )
 from opgen_runtime._verify import boxes
 
@@ -42,6 +44,8 @@ _PIECE, _KEPT, _KEPT_SUMS = 2**17, 2**20, 2**24
 _SAMPLED_BOXES, _SAMPLED_ELEMENTS = 8, 2**14
 _FEW_SUMS, _FEW_ROWS = 6, 32
 _SUM_NOISE = 4
+# NumPy multiplies matrices so much faster than it maps.
+_TERMS_TO_AN_ELEMENT = 64
 # A step function sees the noise so many times larger, in both directions, so that every near tie shows.
 _TIE_MARGIN = 8
 _STEPS = ("floor", "ceil", "trunc", "rint", "sign", "remainder", "fmod", "floor_divide", "heaviside", "copysign")
@@ -56,6 +60,9 @@ _COMBINED: dict[str, Any] = {
 
 
 def _work(it: Node) -> int:
+    if it.op in PRODUCTS:
+        terms = it.size * math.prod(it.args[0].shape[axis] for axis in it.detail[0])
+        return max(it.size, terms // _TERMS_TO_AN_ELEMENT, *(arg.size for arg in it.args))
     return 0 if it.op in (*LEAVES, *VIEWS) else max(it.size, it.args[0].size * (it.op != "gather"))
 
 
@@ -135,14 +142,14 @@ class Ensemble:
         self._memo: dict[tuple[Node, Box], Runs] = {}
         order = [*postorder(results)]
         checks = [it for it in order if it.op in FAULTS and it.size]
-        sums = [it for it in order if it.op in _COMBINED]
+        sums = [it for it in order if it.op in (*_COMBINED, *PRODUCTS)]
         shared = [] if _are_of_the_same_rows(sums) else [it for it in sums if it.size <= _KEPT]
         if work_of(shared + checks) > MOST_WORK:
             raise Unimplemented(f"NumPy would need more than {MOST_WORK:,} operations for it")
         kept = {
             it
             for it in postorder(shared)
-            if it.op not in (*LEAVES, *VIEWS) and it.size <= (_KEPT_SUMS if it.op in _COMBINED else _KEPT)
+            if it.op not in (*LEAVES, *VIEWS) and it.size <= (_KEPT_SUMS if it.op in (*_COMBINED, *PRODUCTS) else _KEPT)
         }
         # The place in the order after which nothing reads a node.
         last_use = dict.fromkeys(results, len(order))
@@ -220,6 +227,8 @@ class Ensemble:
             tables = self._at(x, _along(_within(box, x.shape), [it.detail], x.shape))
             pairs = _together([tables, self._at(at, _within(box, at.shape))])
             return [np.take_along_axis(a, b.astype(np.int64) % x.shape[it.detail], it.detail) for a, b in pairs]
+        if it.op in PRODUCTS:
+            return self._multiplied(it, box)
         if it.op in _COMBINED and it.args[0].size:
             return self._reduced(it, box)
         if it.op in (*_COMBINED, "argmax", "argmin", "cumsum", "top_k", "top_k_indices"):
@@ -311,6 +320,14 @@ class Ensemble:
             sizes = {"prod": abs(runs[0]) * length, "logsumexp": abs(runs[0]) + 1}.get(it.op, sizes)
             runs = self._noisy(runs, _SUM_NOISE * np.finfo(dtype).eps * sizes)
         return [np.asarray(run / max(length - correction, 0) if it.op == "mean" else run, dtype) for run in runs]
+
+    def _multiplied(self, it: Node, box: Box) -> Runs:
+        axes, dtype = it.detail[0], held_as(it.dtype)
+        factors = [[*map(_held, self._at(x, _along(_within(box, x.shape), axes, x.shape)))] for x in it.args]
+        pairs, scaled = [*_together(factors)], it.op == "scaled_dot"
+        runs = [summed_products(a.astype("f8"), b.astype("f8"), axes, scaled).astype(dtype) for a, b in pairs]
+        sizes = summed_products(abs(pairs[0][0]), abs(pairs[0][1]), axes, scaled)
+        return self._noisy(runs, _SUM_NOISE * np.finfo(dtype).eps * sizes)
 
     def _of_rows(self, it: Node, box: Box) -> Runs:
         (x,), first = it.args, it.detail if it.op == "cumsum" else it.detail[0]

@@ -15,35 +15,19 @@ from .._lower import (
     State,
     Value,
     after,
-    bits_type,
     broadcast,
     combine,
-    constant,
     leaves,
     maximum,
     minimum,
-    narrow,
-    select,
 )
-from .listing import mlir_type
+from .cpu_memory import as_index, lane_mask, lane_numbers, lane_of, memref, read_memory, record_fault, write_memory
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
 from .statements import Values
 
 PREFETCH_BYTES = 256
 # The coordinates of a position in the row.
 At = Callable[[Value], Mapping[int, Value]]
-
-
-def _memref(place: Place) -> Value:
-    return Value("binding", (), f"memref<?x{mlir_type(bits_type(place.dtype))}>", place.buffer)
-
-
-def as_index(address: Value) -> Value:
-    return Value("index", (address,), "index")
-
-
-def _lane_numbers(width: int) -> Value:
-    return Value("lane_numbers", (), "s32", width, width)
 
 
 class CpuNest(Nest):
@@ -91,19 +75,16 @@ class CpuNest(Nest):
 
         self.builder.loop(first // per_line, (end + per_line - 1) // per_line, 1, one_line)
 
-    def _mask(self, width: int, active: Value) -> Value:
-        return _lane_numbers(width) < minimum(active, width).to("s32")
-
     def _line_item(self, at: Mapping[int, Value], active: Value | None = None) -> Item:
         width = self.schedule.width
-        return Item(at, width, None if active is None else self._mask(width, active), active)
+        return Item(at, width, None if active is None else lane_mask(width, active), active)
 
     def resident_items(self) -> list[Item]:
         """Masked stores are slow, so vectors past the end move back onto it, and count only their new lanes."""
         width, length, items = self.schedule.width, self.parameter("slots"), []
         for wanted in range(0, self.schedule.unroll * width, width):
             start = minimum(maximum(length - width, 0), wanted)
-            valid = self._mask(width, length) & ~self._mask(width, wanted - start)
+            valid = lane_mask(width, length) & ~lane_mask(width, wanted - start)
             items.append(Item({**self.row_item.at, -1: start}, width, valid, length))
         return items
 
@@ -160,39 +141,16 @@ class CpuNest(Nest):
         return lambda turn, carried: self._run(self.index(0), splits, lambda it: {SPLIT: it}, turn, carried)
 
     def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
-        return value(0 if width == 1 else _lane_numbers(width).to(self.index_type))
+        return value(0 if width == 1 else lane_numbers(width).to(self.index_type))
 
     def lane_of(self, vector: Value, lane: Operand) -> Value:
-        if not isinstance(lane, Value):
-            return Value("slice", (vector,), vector.type, (lane, 1))
-        if lane.lanes > 1:
-            return vector
-        chosen = self.lane_of(vector, 0)
-        for number in range(1, vector.lanes):
-            chosen = select(lane.eq(number), self.lane_of(vector, number), chosen)
-        return chosen
-
-    def _vector_access(self, place: Place, item: Item) -> tuple[str, tuple[Value, ...]]:
-        """The kind of access and its operands."""
-        active = self.index(item.width) if item.active is None else item.active
-        mask = self._mask(item.width, active)
-        start = (_memref(place), as_index(place.address(0)))
-        return ("whole", start) if item.active is None else ("partial", (*start, mask, active >= item.width))
-
-    def _lane_addresses(self, place: Place, item: Item) -> list[Value] | None:
-        """A gather would branch on each lane, even with AVX-512. Here idle lanes repeat the last active one."""
-        if place.lanes == "vector":
-            return None
-        lanes = [
-            lane if item.active is None or not lane else minimum(item.active - 1, lane) for lane in range(item.width)
-        ]
-        return [as_index(place.address(lane)) for lane in lanes]
+        return lane_of(vector, lane)
 
     def prefetch(self, place: Place, item: Item, distance: Operand, purpose: str) -> None:
         size = DTYPES[place.dtype].itemsize
         for byte in range(0, item.width * size, CACHE_LINE) if place.lanes == "vector" else ():
             ahead = place.address(0) + distance + byte // size
-            self.builder.effect("prefetch", _memref(place), as_index(ahead), attr=purpose)
+            self.builder.effect("prefetch", memref(place), as_index(ahead), attr=purpose)
 
     def _look_ahead(self, place: Place, item: Item, purpose: str) -> None:
         """Across columns each row is a stream of its own: more than the hardware follows."""
@@ -202,39 +160,20 @@ class CpuNest(Nest):
             self.prefetch(place, item, self.extent(-1), purpose)
 
     def read(self, place: Place, item: Item) -> Value:
-        type = bits_type(place.dtype)
-        if place.lanes == "same":
-            return Value("load", (_memref(place), as_index(place.address(0))), type)
-        if addresses := self._lane_addresses(place, item):
-            loads = tuple(Value("load", (_memref(place), address), type) for address in addresses)
-            return Value("vector", loads, type, lanes=item.width)
         self._look_ahead(place, item, "read")
-        kind, args = self._vector_access(place, item)
-        return Value(f"load_{kind}", args, type, lanes=item.width)
+        return read_memory(place, item.width, item.active)
 
     def write(self, place: Place, item: Item, value: Value) -> None:
-        bits = broadcast(narrow(value, place.dtype, self.target), item.width)
-        if item.width == 1:
-            self.builder.effect("store", bits, _memref(place), as_index(place.address(0)))
-        elif addresses := self._lane_addresses(place, item):
-            for lane, address in reversed(list(enumerate(addresses))):  # The last active lane overwrites idle ones.
-                self.builder.effect("store", Value("slice", (bits,), bits.type, (lane, 1)), _memref(place), address)
-        else:
+        if item.width > 1:
             self._look_ahead(place, item, "write")
-            kind, args = self._vector_access(place, item)
-            self.builder.effect(f"store_{kind}", bits, *args)
+        write_memory(self.builder, place, item.width, item.active, value, self.target)
 
     def record_fault(self, fault: int, failures: Sequence[tuple[Value, Item]]) -> None:
         masked = (
-            it if item.active is None or it.lanes == 1 else it & self._mask(item.width, item.active)
+            it if item.active is None or it.lanes == 1 else it & lane_mask(item.width, item.active)
             for it, item in failures
         )
-        found = functools.reduce(operator.or_, masked)
-        word = Place(self.status, "u32", "same", lambda lane: self.index(fault))
-        self.builder.when(
-            found if found.lanes == 1 else Value("any", (found,), "bool"),
-            lambda: self.write(word, Item({}, 1), constant(1, "u32")),
-        )
+        record_fault(self.builder, self.status, fault, functools.reduce(operator.or_, masked))
 
     def running(self, value: Value) -> Value:
         return broadcast(value, self.schedule.width)

@@ -50,11 +50,11 @@ def _global(buffer: Buffer, type: str, lanes: int = 1) -> Value:
     return Value("binding", (), f"memref<?x{mlir_type(type, lanes)}, #hal.descriptor_type<storage_buffer>>", buffer)
 
 
-def _load(memory: Value, address: Value, type: str, lanes: int = 1, after: tuple[Value, ...] = ()) -> Value:
+def load_at(memory: Value, address: Value, type: str, lanes: int = 1, after: tuple[Value, ...] = ()) -> Value:
     return Value("load", (memory, _index(address), *after), type, _alignment(type, lanes), lanes)
 
 
-def _store(builder: Builder, value: Value, memory: Value, address: Value) -> None:
+def store_at(builder: Builder, value: Value, memory: Value, address: Value) -> None:
     builder.effect("store", value, memory, _index(address), attr=_alignment(value.type, value.lanes))
 
 
@@ -62,17 +62,17 @@ def _alignment(type: str, lanes: int) -> int | None:
     return 8 if DTYPES[type].itemsize == 8 and lanes == 1 else None
 
 
-def _byte_address(place: Place) -> Value:
+def byte_address(place: Place) -> Value:
     start = Value("pointer", (_global(place.buffer, "u32", 4),), "u64")
     return start + place.address(0).to("u64") * DTYPES[place.dtype].itemsize
 
 
 def _read_words(place: Place, width: int, cut: _Cut, hint: str) -> list[Value]:
     if hint and cut.is_hintable:
-        loaded = Value("hinted_load", (_byte_address(place),), "!llvm.struct<(i32, i32, i32, i32)>", hint)
+        loaded = Value("hinted_load", (byte_address(place),), "!llvm.struct<(i32, i32, i32, i32)>", hint)
         return [Value("field", (loaded,), "u32", number) for number in range(4)]
     memory, first = _global(place.buffer, cut.word_type, cut.words), place.address(0) // (width // cut.pieces)
-    pieces = [_load(memory, first + piece, cut.word_type, cut.words) for piece in range(cut.pieces)]
+    pieces = [load_at(memory, first + piece, cut.word_type, cut.words) for piece in range(cut.pieces)]
     if cut.words == 1:
         return pieces
     return [Value("slice", (it,), cut.word_type, (number, 1)) for it in pieces for number in range(cut.words)]
@@ -83,7 +83,7 @@ def read_global(place: Place, width: int, hint: str = "") -> Value:
     type = bits_type(place.dtype)
     if place.lanes != "vector":
         lanes = range(1 if place.lanes == "same" else width)
-        return pack([_load(_global(place.buffer, type), place.address(lane), type) for lane in lanes])
+        return pack([load_at(_global(place.buffer, type), place.address(lane), type) for lane in lanes])
     cut = _Cut.of(place.dtype, width)
     words, shifts = _read_words(place, width, cut, hint), [part * bit_width(type) for part in range(cut.per_word)]
     return pack([(word >> shift if shift else word).to(type) for word in words for shift in shifts])
@@ -91,7 +91,7 @@ def read_global(place: Place, width: int, hint: str = "") -> Value:
 
 def prefetch_global(builder: Builder, place: Place) -> None:
     """Into the L2 cache, on CUDA."""
-    builder.effect("prefetch", _byte_address(place))
+    builder.effect("prefetch", byte_address(place))
 
 
 def write_global(builder: Builder, place: Place, width: int, value: Value, target: Target, hint: str = "") -> None:
@@ -99,29 +99,29 @@ def write_global(builder: Builder, place: Place, width: int, value: Value, targe
     if place.lanes != "vector":
         memory = _global(place.buffer, bits_type(place.dtype))
         for lane, element in enumerate(values):
-            _store(builder, narrow(element, place.dtype, target), memory, place.address(lane))
+            store_at(builder, narrow(element, place.dtype, target), memory, place.address(lane))
         return
     cut = _Cut.of(place.dtype, width)
     groups = [values[start : start + cut.per_word] for start in range(0, width, cut.per_word)]
     words = [narrow_word(group, place.dtype, target) for group in groups]
     if hint and cut.is_hintable:
-        builder.effect("hinted_store", _byte_address(place), *words, attr=hint)
+        builder.effect("hinted_store", byte_address(place), *words, attr=hint)
         return
     memory, first = _global(place.buffer, cut.word_type, cut.words), place.address(0) // (width // cut.pieces)
     for piece in range(cut.pieces):
         part = tuple(words[piece * cut.words : (piece + 1) * cut.words])
         stored = part[0] if cut.words == 1 else Value("vector", part, cut.word_type, lanes=cut.words)
-        _store(builder, stored, memory, first + piece)
+        store_at(builder, stored, memory, first + piece)
 
 
 def record_fault(builder: Builder, status: Buffer, fault: int, target: Target) -> None:
     """As `opgen_runtime._faults` describes. The status may lie on the host, so nothing of it is read earlier."""
     memory = _global(status, "u32")
     if target.kind != "vulkan":
-        requests = _load(memory, constant(TRAP_WORD, "u32"), "u32", after=(builder.mark(),))
+        requests = load_at(memory, constant(TRAP_WORD, "u32"), "u32", after=(builder.mark(),))
         message = Value("pointer", (memory,), "u64") + fault * MESSAGE_BYTES
         builder.when((requests & 1 << fault).ne(0), lambda: builder.effect(f"{target.kind}_assertion", message))
-    _store(builder, constant(1, "u32"), memory, constant(fault, "u32"))
+    store_at(builder, constant(1, "u32"), memory, constant(fault, "u32"))
 
 
 class Shared:
@@ -132,7 +132,7 @@ class Shared:
         self._memory = Value("shared", (), f"memref<{length}x{mlir_type(type)}, #gpu.address_space<workgroup>>", name)
 
     def read(self, addresses: Sequence[Value], after: Value) -> Value:
-        return pack([_load(self._memory, address, self.type, after=(after,)) for address in addresses])
+        return pack([load_at(self._memory, address, self.type, after=(after,)) for address in addresses])
 
     def byte_address(self, address: Value) -> Value:
         return Value("pointer", (self._memory,), "u64").to("u32") + address * DTYPES[self.type].itemsize
@@ -148,4 +148,4 @@ class Shared:
 
     def write(self, addresses: Sequence[Value], value: Value) -> None:
         for address, element in zip(addresses, unpack(value), strict=True):
-            _store(self._builder, element, self._memory, address)
+            store_at(self._builder, element, self._memory, address)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from opgen_runtime._schedule import PERIODIC_SPAN
 
 from .._lower import Value, bits_type, maximum, minimum, widen
-from .cpu_nest import CpuNest, as_index
+from .cpu_memory import as_index
+from .cpu_nest import CpuNest
 from .listing import mlir_type
 from .nest import Item, Sweep, Turn
 from .statements import Values

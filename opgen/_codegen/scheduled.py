@@ -19,6 +19,7 @@ from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
 from .occupancy import groups_per_multiprocessor
 from .periodic_nest import PeriodicNest
+from .products import CpuProduct, GpuProduct
 from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
@@ -73,7 +74,9 @@ class _Parameters:
         return widen(bits | high[0] << 32 if high else bits, type).to(leaf.type)
 
 
-def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest:
+def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest | CpuProduct | GpuProduct:
+    if kernel.tiling:
+        return (GpuProduct if target.is_gpu else CpuProduct)(kernel, target, arithmetic, stage)
     if own := _OWN_NESTS.get((traits_of(kernel.formula).kind, target.is_gpu)):
         return own(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:

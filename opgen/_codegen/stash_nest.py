@@ -9,7 +9,8 @@ from opgen_runtime._extents import round_up
 from opgen_runtime._schedule import Kernel
 
 from .._lower import Arithmetic, Pass, State, Value, after, broadcast, expand, leaves, minimum, postorder
-from .cpu_nest import CpuNest, as_index
+from .cpu_memory import as_index
+from .cpu_nest import CpuNest
 from .listing import mlir_type
 from .nest import Item, Stage, Sweep, Turn
 from .statements import Values

@@ -126,7 +126,7 @@ def checked_choice(
     formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target
 ) -> Choice | None:
     """None unless it is right for the problem. It need not be among the candidates, which follow the rules."""
-    if traits_of(formula).kind != "nest" or formula.tallies:
+    if traits_of(formula).kind != "nest" or formula.tallies or formula.multiplies:
         picked = (it for it in candidates(formula, geometry, target) if it.kernel.schedule == schedule)
         return next((it for it in picked if it.spread == spread), None)
     if not _is_well_formed(formula, geometry, schedule, target):
@@ -138,7 +138,7 @@ def checked_choice(
 
 def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Choice]:
     """The default comes first."""
-    if traits_of(formula).kind == "top_k":
+    if traits_of(formula).kind == "top_k" or formula.multiplies:
         kernel = default_kernel(formula, geometry, target)
         return [Choice(kernel, default_spread(kernel, geometry, target), target)]
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)

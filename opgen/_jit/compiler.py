@@ -15,7 +15,7 @@ from opgen_runtime._resources import host_memory, usable_cores
 from opgen_runtime._schedule import Geometry, Kernel, default_kernel, default_spread
 
 from .._codegen import scheduled_form
-from ..compile import SCHEDULED_FLAGS, Source, stop_compilers, target_flags
+from ..compile import LARGE_STACK_FLAGS, SCHEDULED_FLAGS, Source, stop_compilers, target_flags
 from .cache import cached_module
 from .tuning_file import keyed_anew, read_entries, tuned_choice
 
@@ -41,8 +41,9 @@ def resolve_target(name: str) -> Target:
 
 
 def kernel_source(kernel: Kernel, target: Target) -> Source:
+    flags = SCHEDULED_FLAGS + LARGE_STACK_FLAGS * (kernel.tiling is not None and not target.is_gpu)
     with no_fork:  # Formulas, and parts of Jinja, are imported on first use.
-        return Source(scheduled_form(kernel, target), target_flags(target) + SCHEDULED_FLAGS)
+        return Source(scheduled_form(kernel, target), target_flags(target) + flags)
 
 
 class Compiler(KernelSource):

@@ -1,6 +1,6 @@
 """From a formula to its arithmetic for one element."""
 
-from .arithmetic import Arithmetic, Assertion, Pass, leaves
+from .arithmetic import Arithmetic, Assertion, Factor, Pass, leaves
 from .elements import bits_type, converted_without_f16c, float8_chip, narrow, narrow_word, value_type, widen
 from .maths import expand
 from .maths.basics import obeys_no_contraction
@@ -28,6 +28,7 @@ from .values import (
 __all__ = [
     "Arithmetic",
     "Assertion",
+    "Factor",
     "Kind",
     "Masks",
     "Operand",

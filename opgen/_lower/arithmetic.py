@@ -28,6 +28,13 @@ class Pass(NamedTuple):
     checks: Sequence[Assertion] = ()
 
 
+class Factor(NamedTuple):
+    """One side of a matrix product, with the checks that are made on the way to it."""
+
+    value: Value
+    checks: Sequence[Assertion]
+
+
 class Arithmetic:
     """A function of `opgen._lower.formulas` fills this in: it loads, reduces the row in some passes, and stores.
 
@@ -40,6 +47,7 @@ class Arithmetic:
         self.formula, self.index_type, self.target, self.online = formula, index_type, target, online
         self.options = formula.options
         self.passes: list[Pass] = []
+        self.factors: list[Factor] = []
         self.state: list[Value] = []
         self.last_pass_start = 0
         self.stores: dict[int, Value] = {}

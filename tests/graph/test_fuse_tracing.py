@@ -194,7 +194,7 @@ def test_reductions_have_numpys_types(dtype):
         (mutated(lambda y: np.broadcast_to(y, y.shape).fill(0)), opgen.InvalidArgument, "read-only"),
         (lambda x: x.reshape(-1).fill(0) or x + 1, opgen.Unimplemented, "share memory"),
         (lambda x: x[x > 0], opgen.InvalidArgument, "np.where"),
-        (lambda x: x @ x.mT, opgen.InvalidArgument, "matrix product"),
+        (lambda x: x @ x[..., :1, :], opgen.InvalidArgument, "the summed axes"),
         (lambda x: f"{x.sum():.2f}", opgen.InvalidArgument, "traced once"),
         (np.sort, opgen.Unimplemented, "np.sort"),
         (lambda x: opgen.softmax(x, dropout=0.5), opgen.InvalidArgument, "dropout"),
@@ -208,9 +208,9 @@ def test_what_cannot_be_traced_is_named(function, error, cause):
 
 def test_a_refusal_quotes_the_line_of_a_helper():
     def helper(x):
-        return x @ x.mT
+        return x @ x[..., :1, :]
 
-    with pytest.raises(opgen.InvalidArgument, match=r"line \d+: return x @ x.mT$"):
+    with pytest.raises(opgen.InvalidArgument, match=r"line \d+: return x @ x\[..., :1, :\]$"):
         opgen.fuse(lambda x: opgen.fuse(helper)(x) + 1)(X)
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._faults import FAULTS
 
-from ..arithmetic import Arithmetic, Assertion, leaves
+from ..arithmetic import Arithmetic, Assertion, Factor, leaves
 from ..maths.extremes import has_nan_extremes
 from ..maths.strict import after
 from ..reducers import ExpSum, Extreme, LocatedExtreme, Moments, Plain, Reducer, State, Together
-from ..values import Value, constant, select
+from ..values import Value, call, constant, select
 from . import steps as lowered
 
 
@@ -117,6 +117,15 @@ def _reduce(arithmetic: Arithmetic, steps: _Steps, parts: Sequence[_Part]) -> No
         steps.values |= part.values(state[fields])
 
 
+def _product(arithmetic: Arithmetic, steps: _Steps, number: int) -> None:
+    """A tile loop takes the factors, and other loops the sum of their products."""
+    op, _, *args = arithmetic.options.steps[number]
+    arithmetic.factors = [Factor(steps[it], steps.new_checks()) for it in args]
+    (a, checks), (b, more) = arithmetic.factors
+    term = call("scale", a, b, 1) if op == "scaled_dot" else a * b
+    (steps.values[number],) = arithmetic.reduce(Plain(), term, checks=[*checks, *more])
+
+
 def _run_pass(arithmetic: Arithmetic, steps: _Steps, numbers: Sequence[int]) -> None:
     followers = {it: (kind, leader) for it, kind, leader in arithmetic.options.followers if it in numbers}
     leaders = {leader for _, leader in followers.values()}
@@ -154,7 +163,10 @@ def run(arithmetic: Arithmetic) -> None:
     results, passes = arithmetic.options.results, arithmetic.options.passes
     steps = _Steps(arithmetic)
     for numbers in passes:
-        _run_pass(arithmetic, steps, numbers)
+        if arithmetic.formula.multiplies:
+            _product(arithmetic, steps, *numbers)
+        else:
+            _run_pass(arithmetic, steps, numbers)
     stores, checks = {}, {}
     for place, number in enumerate(results):
         stores[f"y{place}"] = lowered.stored(arithmetic, place, number, steps)  # type: ignore[arg-type]

@@ -49,6 +49,10 @@ def formula_text(formula: Formula) -> str:
 
 def schedule_text(kernel: Kernel) -> str:
     schedule = kernel.schedule
+    if tiling := kernel.tiling:
+        tile, widths = "x".join(map(str, tiling.tile[:3])), "/".join(str(it.width) for it in tiling.vectors)
+        notes = ["split"] * kernel.chunked + ["64-bit"] * kernel.wide
+        return ", ".join([f"tiles of {tile} by {tiling.fragment}", f"vectors of {widths}", *notes])
     traits = {
         "columns": schedule.column,
         "ragged": schedule.ragged,

@@ -1,14 +1,14 @@
 """Which of a bundle's kernels can stand in for the one that the compiler would make, and how well."""
 
 from .._devices import Target
-from .._schedule import MAX_TURNS, Geometry, Kernel, default_spread, row_slots, why_invalid
+from .._schedule import MAX_TURNS, Geometry, Kernel, Tiling, default_spread, row_slots, why_invalid
 
 
 def why_unusable(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     """As `why_invalid`, for a kernel that the rules did not pick and whose loops may therefore be too long."""
     if reason := why_invalid(kernel, geometry, target):
         return reason
-    if target.is_gpu and not kernel.chunked:
+    if target.is_gpu and not kernel.chunked and not kernel.tiling:
         turn = default_spread(kernel, geometry, target).team * kernel.schedule.unroll
         if row_slots(geometry, kernel.schedule) > MAX_TURNS * turn:
             return "the rows are too long for one workgroup"
@@ -19,11 +19,23 @@ def _ratio(a: int, b: int) -> float:
     return min(a, b) / max(a, b)
 
 
+def _tiles_likeness(have: Tiling, want: Tiling) -> float:
+    score = _ratio(have.tile.rows, want.tile.rows) ** 0.5 * 0.95 ** max(0, sum(have.ranks) - sum(want.ranks))
+    for ours, theirs in zip(have.vectors, want.vectors):
+        score *= _ratio(ours.width, theirs.width) ** 0.2 * 0.8 ** max(0, len(theirs.adjacent) - len(ours.adjacent))
+    return score * (1 if have.swapped == want.swapped else 0.8)
+
+
 def likeness(kernel: Kernel, wanted: Kernel) -> float:
     """A rough share of the wanted kernel's speed. Whatever a kernel leaves general costs some."""
     if kernel._replace(inverts=wanted.inverts) == wanted:
         return 1.0
     have, want = kernel.schedule, wanted.schedule
+    if kernel.tiling and wanted.tiling:
+        splitting = 1 if have.mode == want.mode else 0.3 if want.mode == "split" else 0.7
+        return 0.9 * _tiles_likeness(kernel.tiling, wanted.tiling) * splitting * 0.9 ** (kernel.wide > wanted.wide)
+    if kernel.tiling or wanted.tiling:
+        return 0.03
     gathers = sum(a.lanes == "strided" != b.lanes for a, b in zip(kernel.accesses, wanted.accesses))
     rereads = sum(b.uniform > a.uniform for a, b in zip(kernel.accesses, wanted.accesses))
     loops = max(0, kernel.kept_rank - wanted.kept_rank) + max(0, kernel.swept_rank - wanted.swept_rank)

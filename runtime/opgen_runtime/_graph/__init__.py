@@ -10,6 +10,7 @@ from .intervals import Bounded, convert, exactly, numpy_function, span
 from .memo import number_key, remembered
 from .nodes import (
     LEAVES,
+    PRODUCTS,
     REDUCERS,
     VIEWS,
     ElementSteps,
@@ -27,6 +28,7 @@ from .nodes import (
     rebuilt,
 )
 from .operations import APPROXIMATE, OPERATIONS
+from .product_bounds import summed_products
 from .purity import is_constant, is_pure_package
 from .recorder import Trace, check_plain, input_node, unrounded
 from .results import REDUCTIONS, grouped, reduced_type, stored_nodes
@@ -63,6 +65,7 @@ __all__ = [
     "MAX_COUNT",
     "MAX_INPUTS",
     "OPERATIONS",
+    "PRODUCTS",
     "REDUCERS",
     "REDUCTIONS",
     "VIEWS",
@@ -124,6 +127,7 @@ __all__ = [
     "shapes",
     "span",
     "stored_nodes",
+    "summed_products",
     "trace",
     "trace_arrays",
     "types_in",

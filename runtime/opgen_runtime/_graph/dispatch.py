@@ -9,6 +9,7 @@ import numpy as np
 
 from .composites import COMPOSITE_UFUNCS, COMPOSITES
 from .indexing import GATHERS
+from .products import MATRIX_PRODUCTS, matmul
 from .promotion import name_of, not_elementwise, numpy_dtype, unsupported
 from .rearranging import REARRANGEMENTS
 from .recorder import Trace
@@ -16,7 +17,7 @@ from .reductions import REDUCTIONS, accumulate, reduce
 from .shorthands import SHORTHANDS, outer, vecdot
 from .tables import writable
 
-ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS | SHORTHANDS
+ON_ARRAYS = REDUCTIONS | REARRANGEMENTS | GATHERS | SHORTHANDS | MATRIX_PRODUCTS
 FUNCTIONS = COMPOSITES | ON_ARRAYS
 
 # Python's operators, by the names of their special methods.
@@ -54,7 +55,7 @@ def _spread(function: Callable) -> Callable:
     return lambda x, *parts, **options: function(x, *([parts] if len(parts) > 1 else parts), **options)
 
 
-_ALIKE = "all any argmax argmin cumsum max mean min prod ravel repeat round squeeze std sum swapaxes take var"
+_ALIKE = "all any argmax argmin cumsum dot max mean min prod ravel repeat round squeeze std sum swapaxes take var"
 METHODS: dict[str, Callable] = {
     **{name: getattr(np, name) for name in _ALIKE.split()},
     "reshape": _spread(np.reshape),
@@ -93,6 +94,11 @@ def call_function(trace: Trace, function: Callable, arguments: tuple, options: d
 def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, operands: tuple, options: dict) -> Any:
     if ufunc is np.vecdot and not trace.is_elementwise:
         return _invoke("np.vecdot", vecdot, trace, operands, options)
+    if ufunc is np.matmul and method == "__call__":
+        if trace.is_elementwise:
+            raise not_elementwise("the matrix product")
+        (out,) = options.pop("out", [None])
+        return _into(out, _invoke("np.matmul", matmul, trace, operands, options))
     if method == "__call__" and not options and ufunc not in COMPOSITE_UFUNCS:
         return trace.apply(ufunc, *operands)
     name, (out, *more) = name_of(ufunc), options.pop("out", [None])

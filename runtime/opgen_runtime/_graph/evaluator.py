@@ -11,7 +11,8 @@ from .._arrays import Shape, is_float
 from .._faults import FAULTS, Fault
 from .bounds import Precision
 from .intervals import Bounded, exactly, scalar_operation, span
-from .nodes import REDUCERS, VIEWS, Node, constant_value, held_as, postorder
+from .nodes import PRODUCTS, REDUCERS, VIEWS, Node, constant_value, held_as, postorder
+from .product_bounds import bounded_product
 from .shapes import as_slices
 
 # A sum's error, in epsilons of the sum of its terms' magnitudes.
@@ -166,6 +167,8 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
     if it.op == "cumsum":
         unsure = np.logical_or.accumulate(args[0].unsure, it.detail)
         return _summed(args[0], functools.partial(np.cumsum, axis=it.detail), unsure)
+    if it.op in PRODUCTS:
+        return bounded_product(args[0], args[1], it.detail[0], it.op == "scaled_dot")
     if it.op in REDUCERS:
         axes, correction = it.detail
         rows = _reduced(it.op, Bounded(*(_rows(part, axes) for part in args[0])), correction)

@@ -12,7 +12,7 @@ from .._errors import Unimplemented
 from .._faults import FAULTS
 from . import shapes
 from .invariance import cancels
-from .nodes import REDUCERS, Node, constant, held_as, node, postorder
+from .nodes import PRODUCTS, REDUCERS, Node, constant, held_as, node, postorder
 from .operations import OPERATIONS
 from .promotion import promoted
 from .recorder import Trace
@@ -44,6 +44,11 @@ def _times(g: Any, slope: Any) -> Any:
     if type(slope) in (int, float):
         return g if slope == 1 else -g if slope == -1 else g * slope
     return g.trace.apply(np.multiply, g, slope, op="scale")
+
+
+def _through_product(g: Node, factor: Node, other: Node) -> Node:
+    spread = tuple(axis for axis, extent in enumerate(g.shape) if factor.shape[axis] == 1 != extent)
+    return shapes.dot(g, promoted(other, g.dtype), spread, scaled=True)
 
 
 def _is_norm(it: Node) -> bool:
@@ -156,6 +161,11 @@ class _Rules:
         if it.op == "top_k":
             axis = it.detail[0]
             return [self._scatter(g, shapes.top_k(x, it.shape[axis], *it.detail)[1], x, axis)]
+        if it.op in PRODUCTS:
+            return [
+                _through_product(g, *pair) if is_wanted else None
+                for pair, is_wanted in zip((it.args, it.args[::-1]), wanted)
+            ]
         if it.op in REDUCERS:
             return [shapes.broadcast(self._reduction(it, self._trace.wrap(g)).node, x.shape)]
         return [None if value is None else value.node for value in self._scalar(it, self._trace.wrap(g), wanted)]

@@ -18,8 +18,10 @@ MAX_FUSED_OPERATIONS = 20_000
 
 LEAVES = ("input", "scalar", "constant", "iota")
 VIEWS = ("broadcast", "reshape", "transpose", "slice", "window")
+# Sums of the products of two arguments that broadcast. The second relates to the first as `scale` does to `multiply`.
+PRODUCTS = ("dot", "scaled_dot")
 # Each keeps its axes, with extent 1.
-REDUCERS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "logsumexp")
+REDUCERS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "logsumexp", *PRODUCTS)
 
 Item = TypeVar("Item")
 

@@ -161,6 +161,18 @@ def reduced(op: str, x: Node, axes: Shape, correction: float = 0) -> Node:
     return node(op, INDEX if op.startswith("arg") else x.dtype, x, detail=(axes, correction), shape=shape)
 
 
+def dot(a: Node, b: Node, axes: Shape, scaled: bool = False) -> Node:
+    """The sum of `a * b` over the axes, which are kept. Both are floats of one type and one rank."""
+    shape = common_shape([a.shape, b.shape])
+    kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
+    if 0 in shape:
+        return broadcast(constant(0, a.dtype), kept)
+    if not any(is_plural(shape[axis]) for axis in axes):
+        return node("scale" if scaled else "multiply", a.dtype, a, b)
+    a, b = (broadcast(it, tuple((shape if n in axes else it.shape)[n] for n in range(len(shape)))) for it in (a, b))
+    return node("scaled_dot" if scaled else "dot", a.dtype, a, b, detail=(axes, 0), shape=kept)
+
+
 def top_k(x: Node, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
     """The values and their indices."""
     options: dict[str, Any] = {"detail": (axis, largest), "shape": replaced(x.shape, axis, k)}

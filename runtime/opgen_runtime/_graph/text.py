@@ -25,6 +25,7 @@ from .composites import COMPOSITE_UFUNCS
 from .dispatch import FUNCTIONS, METHODS, ON_ARRAYS
 from .nodes import constant
 from .operations import OPERATIONS, SYNONYMS
+from .products import sum_of_products
 from .promotion import number_as
 from .recorder import unrounded
 from .tracer import TracedArray
@@ -36,6 +37,7 @@ _SYMBOLS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    ast.MatMult: operator.matmul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
@@ -90,6 +92,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),
     "unrounded": unrounded,
     "top_k": _top_k,
+    "matmul": np.matmul,
+    "sum_of_products": sum_of_products,
     **{name: functools.partial(_checked, name) for name in FAULTS},
     "is_index": lambda x, extent: is_index(x, integer("an extent", extent)),
     "guarded": _guarded,

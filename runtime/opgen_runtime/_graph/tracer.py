@@ -191,11 +191,14 @@ class TracedArray(StandIn):
             "np.where for a table; fuse can also index a table that is one of its arguments"
         )
 
-    def _no_product(self, *arguments: Any) -> NoReturn:
-        raise Untraceable(
-            "the matrix product @ cannot be fused. Multiply outside the function and pass the product in; for a "
-            "vector v, write (x * v).sum(-1)"
-        )
+    def __matmul__(self, other: Any) -> Any:
+        return call_ufunc(self.trace, np.matmul, "__call__", (self, other), {})
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return call_ufunc(self.trace, np.matmul, "__call__", (other, self), {})
+
+    def __imatmul__(self, other: Any) -> Any:
+        return call_ufunc(self.trace, np.matmul, "__call__", (self, other), {"out": (self,)})
 
     @classmethod
     def __torch_function__(cls, function: Any, *others: Any, **options: Any) -> Any:
@@ -207,7 +210,6 @@ class TracedArray(StandIn):
         )
 
     __float__ = __int__ = __index__ = __complex__ = __trunc__ = __round__ = __array__ = __contains__ = _no_number
-    __matmul__ = __rmatmul__ = _no_product
     __hash__ = None  # type: ignore[assignment]
 
     def __format__(self, specification: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._arrays import dtype_name, is_float
-from .nodes import REDUCERS, Node, constant_value, postorder
+from .nodes import PRODUCTS, REDUCERS, Node, constant_value, postorder
 from .operations import COMMUTATIVE
 from .promotion import is_fixed
 from .shapes import as_slices
@@ -27,6 +27,8 @@ def _slice_text(part: slice, extent: int) -> str:
 
 def _call(it: Node, operands: Sequence[str]) -> str:
     x, kind = operands[0], dtype_name(it.dtype)
+    if it.op in PRODUCTS:
+        return f"sum_of_products({x}, {operands[1]}, {it.detail[0]}{', scaled=True' * (it.op == 'scaled_dot')})"
     if it.op in REDUCERS:
         axes, correction = it.detail
         axis = axes[0] if len(axes) == 1 else None if it.op.startswith("arg") else axes

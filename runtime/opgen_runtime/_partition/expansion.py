@@ -13,7 +13,19 @@ import numpy as np
 
 from .._arrays import DTYPES, is_float
 from .._extents import common_factor, count_of, largest
-from .._graph import APPROXIMATE, REDUCERS, Node, common_shape, constant, held_as, node, postorder, rebuilt, shapes
+from .._graph import (
+    APPROXIMATE,
+    PRODUCTS,
+    REDUCERS,
+    Node,
+    common_shape,
+    constant,
+    held_as,
+    node,
+    postorder,
+    rebuilt,
+    shapes,
+)
 from .._revisions import in_force
 
 BOOL, INDEX, UNSIGNED = DTYPES["bool"], shapes.INDEX, DTYPES["u64"]
@@ -158,7 +170,7 @@ def expanded(results: Sequence[Node]) -> list[Node]:
 
     def replace(it: Node) -> Node:
         new = it
-        if it.op in REDUCERS:
+        if it.op in REDUCERS and it.op not in PRODUCTS:
             new = _reduction(it)
         elif it.op == "gather":
             new = _gather(it)
@@ -175,7 +187,8 @@ def expanded(results: Sequence[Node]) -> list[Node]:
             if by_shared and _has_an_inverse(it.args[1]):
                 inverse = node("quick_divide", it.dtype, constant(1, it.dtype), it.args[1])
                 new = node("multiply", it.dtype, it.args[0], inverse)
-        if it.op in (*REDUCERS, "scalar", "constant") or (it.args and shared.issuperset(it.args)):
+        is_total = it.op in REDUCERS and it.op not in PRODUCTS
+        if is_total or it.op in ("scalar", "constant") or (it.args and shared.issuperset(it.args)):
             shared.add(new)
         is_approximate = it.op in (*APPROXIMATE, "sqrt", "logsumexp") and it.args[-1].op != "constant"
         if is_float(it.dtype) and (is_approximate or (it.op != "astype" and not inexact.isdisjoint(it.args))):

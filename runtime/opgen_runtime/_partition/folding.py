@@ -33,7 +33,7 @@ def breaks_vectors(extents: Sequence[int]) -> bool:
 
 def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool) -> Iterator[Fold]:
     """Those that may save one of these kernels. Most suit only some extents, so other strategies go without."""
-    sweep = next((it for it in problems if it.formula.passes), None)
+    sweep = next((it for it in problems if it.formula.passes and not it.formula.multiplies), None)
     if sweep is None:
         return
     rows = math.prod(extent for axis, extent in enumerate(sweep.shape) if axis not in sweep.reduced)

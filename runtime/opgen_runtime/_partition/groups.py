@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from .._extents import example, is_plural, magnitude, preferably
 from .._faults import FAULTS
-from .._graph import Node, postorder, rebuilt
+from .._graph import PRODUCTS, Node, postorder, rebuilt
 from .._problems import MAX_BINDINGS
 from .strides import Move, NoStrides, Walk, common_axes, transposition
 from .tasks import MAX_COST, MAX_LOADS, Destination, Task, cost_of, loads_of, reframed
@@ -63,6 +63,8 @@ class Group(Unit):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.rows, self.length, self.reduces = task.rows, task.length, task.reduces
+        # A matrix product shares its kernel only with maps of its sums.
+        self.multiplies = task.value.op in PRODUCTS
         self.frames: list[Move] = []
         self.stores: list[tuple[Node, Destination, bool]] = []  # The flag says that there is one value for each row.
         self.members: dict[Node, tuple[Node, Walk]] = {}
@@ -128,13 +130,14 @@ class Group(Unit):
         """The ways to run a task over this group's elements, each with whether it has one value for each row."""
         size = task.rows * task.length
         if task.reduces:
-            if self.reduces and (task.rows, task.length) == (self.rows, self.length):
+            is_shared = self.reduces and not self.multiplies and task.value.op not in PRODUCTS
+            if is_shared and (task.rows, task.length) == (self.rows, self.length):
                 yield task, True
             return
         members = [it for it in loads if it.detail[0] in self.members]
         # In rows of one element, what reads the rows' own inputs is taken for a map, as it is at any other length.
         is_map = is_plural(self.length) or not members or not self.nodes.keys().isdisjoint(loads)
-        if size == self.rows * self.length and is_map:
+        if not self.multiplies and size == self.rows * self.length and is_map:
             per_row, moves = False, [it for it in self.frames if it.source == task.frame.source]
         elif size == self.rows and members:
             per_row, moves = True, []

@@ -66,7 +66,8 @@ def _tally(group: Group, task: Task) -> Task | None:
 def tallied(group: Group, task: Task, loads: Sequence[Node], strategy: Strategy) -> Task | None:
     """If the group takes on the task's sum, the task of adding up its bands."""
     keeps_last_axis = task.frame.detail[-1:] != (len(task.frame.source) - 1,)
-    is_across = group.reduces and keeps_last_axis and (task.rows, task.length) == (group.length, group.rows)
+    sweeps_rows = group.reduces and not group.multiplies
+    is_across = sweeps_rows and keeps_last_axis and (task.rows, task.length) == (group.length, group.rows)
     is_wide_sum = task.reduces and task.value.op == "sum" and held_as(task.value.dtype).itemsize >= 4
     if is_across and is_wide_sum and _suits(group, strategy) and not group.stores_any(loads):
         with contextlib.suppress(NoStrides):

@@ -14,9 +14,10 @@ import numpy as np
 
 from .._arrays import Shape, View
 from .._extents import example
-from .._graph import APPROXIMATE, OPERATIONS, REDUCERS, VIEWS, Node, node, postorder, rebuilt, shapes
+from .._graph import APPROXIMATE, OPERATIONS, REDUCERS, VIEWS, Node, common_shape, node, postorder, rebuilt, shapes
 from .._revisions import in_force
 from .expansion import INDEX, number
+from .factors import stored_factors
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
 from .vectors import multiplied_vectors
 
@@ -132,6 +133,7 @@ class Tasks:
         """What is reduced and also used again would be computed in each sweep, so a long chain is stored."""
         if in_force("a vector that a matrix multiplies is stored"):
             self._cuts |= multiplied_vectors(values, lambda it: self._is_loaded(it, None))
+        self._cuts |= stored_factors(values, lambda it: self._is_loaded(it, None))
         order = list(postorder(values))
         users = collections.Counter(arg for it in order for arg in set(it.args))
         reduced = {it.args[0] for it in order if it.op in REDUCERS}
@@ -243,7 +245,8 @@ class Tasks:
     def make(self, value: Node, target: Destination, is_own: bool) -> Task:
         """`is_own` says that `value` is the stored node that `target` belongs to, and is not to be loaded."""
         root, reduces = (value if is_own else None), is_own and value.op in REDUCERS
-        shape, axes = (value.args[0].shape, value.detail[0]) if reduces else (value.shape, range(len(value.shape)))
+        shape = common_shape([it.shape for it in value.args]) if reduces else value.shape
+        axes = value.detail[0] if reduces else range(len(shape))
         frame = transposition(shape, [*(axis for axis in range(len(shape)) if axis not in axes), *axes])
         length = math.prod(shape[axis] for axis in axes)
         rows = math.prod(shape) // length

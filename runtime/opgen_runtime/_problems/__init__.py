@@ -1,5 +1,6 @@
 """What operators and the partitioner ask for: formulas over index spaces. Nothing here touches data."""
 
+from .factors import factors_of
 from .options import (
     ExtremeOptions,
     FormulaStep,
@@ -61,6 +62,7 @@ __all__ = [
     "TransformReduceOptions",
     "check_k",
     "cumsum_problems",
+    "factors_of",
     "fill",
     "options_record",
     "position",

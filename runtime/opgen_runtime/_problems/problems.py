@@ -9,7 +9,7 @@ from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name
 from .._errors import Unimplemented
 from .._extents import largest, round_up, smallest
 from .._faults import FAULTS
-from .._graph import Node
+from .._graph import PRODUCTS, Node
 from .._program import STATUS
 from .options import FusedOptions
 
@@ -70,6 +70,11 @@ class Formula(NamedTuple):
     def chains(self) -> bool:
         """Whether one reduction needs another."""
         return len(self.passes) > 1
+
+    @property
+    def multiplies(self) -> bool:
+        """Whether it is a matrix product, which is then its only reduction."""
+        return any(self.options.steps[number][0] in PRODUCTS for numbers in self.passes for number in numbers)
 
     @property
     def tallies(self) -> bool:

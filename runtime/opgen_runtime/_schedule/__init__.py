@@ -1,6 +1,7 @@
 """From a Problem to a launch on one target: geometry, kernel, spread and parameters."""
 
 from .bands import balanced_band
+from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragment_for
 from .geometry import Geometry, geometry_of
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
 from .kernel import (
@@ -29,7 +30,10 @@ from .parameters import (
     uses_table,
     word_count,
 )
+from .product_parameters import FINISHED_ON_A_CPU
+from .product_rules import vector_width
 from .rules import check_reach, default_kernel, default_schedule, default_spread, general_kernel, why_invalid
+from .tiling import LEFT, RIGHT, SUMS, Axis, Tiling, Vectors
 from .top_k_rules import BLOCK_LOADS
 from .traffic import Spread
 
@@ -38,23 +42,35 @@ __all__ = [
     "BLOCK_LOADS",
     "CLUSTERS",
     "FIELD_BYTES",
+    "FINISHED_ON_A_CPU",
+    "FRAGMENTS",
     "INTERLEAVING",
+    "LEFT",
     "MAX_TURNS",
     "NARROW_REACH",
     "PERIODIC_SPAN",
+    "RIGHT",
     "STAGED_UNROLLS",
+    "SUMS",
+    "UNIT_BYTES",
     "Access",
+    "Axis",
+    "Fragment",
     "Geometry",
     "Kernel",
     "Launch",
     "Mode",
     "Schedule",
     "Spread",
+    "Tile",
+    "Tiling",
+    "Vectors",
     "balanced_band",
     "check_reach",
     "default_kernel",
     "default_schedule",
     "default_spread",
+    "fragment_for",
     "general_kernel",
     "geometry_of",
     "inverted_loops",
@@ -67,6 +83,7 @@ __all__ = [
     "row_slots",
     "strided_loops",
     "uses_table",
+    "vector_width",
     "why_invalid",
     "widest_element",
     "word_count",

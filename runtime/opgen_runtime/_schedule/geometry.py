@@ -106,6 +106,14 @@ def _is_bytewise(view: View) -> bool:
     return any(step % view.dtype.itemsize for step in (view.offset, *steps))
 
 
+def _counts(problem: Problem) -> list[int]:
+    """What a kernel counts up to. A product has far more terms than any array, and nothing numbers them all."""
+    if not problem.formula.multiplies:
+        return [math.prod(problem.shape)]
+    extents = [*enumerate(problem.shape)]
+    return [math.prod(it for axis, it in extents if (axis in problem.reduced) == swept) for swept in (False, True)]
+
+
 def geometry_of(problem: Problem) -> Geometry:
     slots, views = problem.formula.slots, problem.views
     bytewise = tuple(map(_is_bytewise, views))
@@ -132,7 +140,7 @@ def geometry_of(problem: Problem) -> Geometry:
         column=bool(by_memory) and not by_memory[-1][0] and not problem.formula.tallies,
         offsets=tuple(view.offset // unit for view, unit in zip(views, units)),
         bytewise=bytewise,
-        reach=largest(math.prod(problem.shape), *(end // unit for end, unit in zip(ends, units))),
+        reach=largest(*_counts(problem), *(end // unit for end, unit in zip(ends, units))),
         lookups=tuple((slot, stride // units[slot]) for slot, _, stride in problem.lookups),
         band=problem.band,
     )

@@ -8,6 +8,7 @@ from .._devices import Target
 from .._extents import branchless, ceil_div, largest, smallest
 from .._problems import Formula, traits_of
 from .geometry import Geometry, Loop
+from .tiling import Tiling
 
 # Leaves room for a 32-bit index to overshoot by a workgroup's stride.
 NARROW_REACH = 2**31 - 2**20
@@ -79,6 +80,7 @@ class Kernel(NamedTuple):
     """One module. Extents, strides and offsets stay run-time values; `wide` gives them 64 bits.
 
     One that `inverts` divides by extents with a multiplication and a shift, for which it takes more parameters.
+    One with a `tiling` is a matrix product with a tile loop, and takes only the mode and the threads from its schedule.
     """
 
     formula: Formula
@@ -88,6 +90,7 @@ class Kernel(NamedTuple):
     accesses: tuple[Access, ...]
     wide: bool
     inverts: bool = False
+    tiling: Tiling | None = None
 
     @property
     def chunked(self) -> bool:

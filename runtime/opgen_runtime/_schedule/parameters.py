@@ -9,6 +9,7 @@ from .._program import scalar_words
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
 from .kernel import Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
+from .product_parameters import tiled_launch, tiled_parameter_names
 from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
 
@@ -32,6 +33,8 @@ class Launch(NamedTuple):
 
 def parameter_names(kernel: Kernel) -> list[str]:
     """The index parameters in order. The formula's scalars follow them."""
+    if kernel.tiling:
+        return tiled_parameter_names(kernel, kernel.tiling)
     names = ["zero", "team", "rows", "slots"]
     if kernel.chunked:
         names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
@@ -118,7 +121,16 @@ def _rows_in_tile(geometry: Geometry, schedule: Schedule, team: int) -> int:
     return smallest(wanted, largest(1, room // (batch * geometry.length)) * batch)
 
 
+def _words(kernel: Kernel, values: dict[str, int]) -> tuple[int, ...]:
+    indices = [values[name] for name in parameter_names(kernel)]
+    return tuple([word for it in indices for word in (it, it >> 32)] if kernel.wide else indices)
+
+
 def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spread, target: Target) -> Launch:
+    limit = 65535 if target.kind == "vulkan" else 2**22
+    if kernel.tiling:
+        values, counts, workspace_bytes = tiled_launch(kernel, kernel.tiling, geometry, spread, target)
+        return Launch((*counts, limit), _words(kernel, values), workspace_bytes)
     schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
     tile_rows = _rows_in_tile(geometry, schedule, spread.team) if target.is_gpu else spread.team
     tiles = ceil_div(rows, tile_rows)
@@ -151,10 +163,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "band": geometry.band,
         "all_rows": geometry.rows,
     }
-    indices = [values[name] for name in parameter_names(kernel)]
-    words = tuple([word for it in indices for word in (it, it >> 32)] if kernel.wide else indices)
-
-    limit = 65535 if target.kind == "vulkan" else 2**22
+    words = _words(kernel, values)
     if problem.size_limit is not None:
         asked = problem.size_limit * groups // (geometry.rows * geometry.length)
         limit = smallest(limit, round_up(largest(asked, ceil_div(groups, MAX_LAUNCHES)), schedule.cluster))

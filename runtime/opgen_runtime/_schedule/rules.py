@@ -12,6 +12,7 @@ from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for, strided_kernel, why_loops_invalid
+from .product_rules import general_tiled_kernel, is_worth_tiles, tiled_kernel, tiled_spread, why_tiles_invalid
 from .scan_rules import scan_schedule, scan_spread
 from .traffic import Spread
 
@@ -69,6 +70,8 @@ def check_reach(formula: Formula, geometry: Geometry, target: Target) -> None:
 
 def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     """Why the kernel would be wrong for this geometry, or None if it is right."""
+    if kernel.tiling:
+        return why_tiles_invalid(kernel, kernel.tiling, geometry, target)
     return why_loops_invalid(kernel, geometry, target) or _rules(kernel.formula).why_invalid(kernel, geometry, target)
 
 
@@ -77,14 +80,19 @@ def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sc
 
 
 def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+    if is_worth_tiles(formula, geometry, target):
+        return tiled_kernel(formula, geometry, target)
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     return _rules(formula).adapted(kernel, geometry)
 
 
 def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
     """A kernel for any extents, strides and offsets of up to `rank` axes, with the geometry's blocks."""
-    return _rules(formula).generalised(strided_kernel(formula, geometry, target, rank))
+    tiled = general_tiled_kernel(formula, geometry, target, rank)
+    return tiled or _rules(formula).generalised(strided_kernel(formula, geometry, target, rank))
 
 
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
+    if kernel.tiling:
+        return tiled_spread(kernel, kernel.tiling, geometry, target)
     return _rules(kernel.formula).spread(kernel, geometry, target)

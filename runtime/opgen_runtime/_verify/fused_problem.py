@@ -10,7 +10,7 @@ from .._devices import get_device
 from .._errors import Unimplemented
 from .._extents import ceil_div, round_up
 from .._faults import FAULTS, STATUS_BYTES
-from .._graph import REDUCERS, Bounded, Expected, Node, evaluate, held_as, input_node, node, shapes
+from .._graph import PRODUCTS, REDUCERS, Bounded, Expected, Node, evaluate, held_as, input_node, node, shapes
 from .._ops import Operators, expected_values, moderate_values
 from .._partition import graph_operation
 from .._problems import Binding, Lookup, Plan, Problem, Scalar
@@ -141,6 +141,13 @@ class _Trial:
             leaf = node("add", dtype, leaf, *args) if args else leaf
         elif op in ("input", "lookup"):
             leaf = self._looked_up(self._slots[given[0]], *args) if args else self._element(self._slots[given[0]])
+        elif op in PRODUCTS:
+            shape = self._problem.shape
+            a, b = (shapes.reshape(it, it.shape or (1,) * len(shape)) for it in args)
+            summed = tuple(
+                extent if axis in self._problem.reduced else a.shape[axis] for axis, extent in enumerate(shape)
+            )
+            return shapes.dot(shapes.broadcast(a, summed), b, self._problem.reduced, op == "scaled_dot")
         else:
             return self._reduction(op, *args) if op in REDUCERS else node(graph_operation(op), dtype, *args)
         # A narrow intermediate is stored in f32.

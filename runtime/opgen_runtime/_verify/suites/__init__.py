@@ -20,6 +20,7 @@ SUITES = (
     "cumsum",
     "layer-norm",
     "cross-entropy",
+    "products",
 )
 
 

@@ -1,0 +1,83 @@
+"""A CPU's accesses: whole vectors, masked ones, and vectors whose lanes lie anywhere."""
+
+from opgen_runtime._devices import Target
+
+from .._lower import Operand, Value, bits_type, broadcast, constant, minimum, narrow, select
+from .listing import mlir_type
+from .nest import Buffer, Place
+from .statements import Builder
+
+
+def memref(place: Place) -> Value:
+    return Value("binding", (), f"memref<?x{mlir_type(bits_type(place.dtype))}>", place.buffer)
+
+
+def as_index(address: Value) -> Value:
+    return Value("index", (address,), "index")
+
+
+def lane_numbers(width: int) -> Value:
+    return Value("lane_numbers", (), "s32", width, width)
+
+
+def lane_mask(width: int, active: Value) -> Value:
+    return lane_numbers(width) < minimum(active, width).to("s32")
+
+
+def lane_of(vector: Value, lane: Operand) -> Value:
+    if not isinstance(lane, Value):
+        return Value("slice", (vector,), vector.type, (lane, 1))
+    if lane.lanes > 1:
+        return vector
+    chosen = lane_of(vector, 0)
+    for number in range(1, vector.lanes):
+        chosen = select(lane.eq(number), lane_of(vector, number), chosen)
+    return chosen
+
+
+def _vector_access(place: Place, width: int, active: Value | None) -> tuple[str, tuple[Value, ...]]:
+    """The kind of access and its operands."""
+    start = (memref(place), as_index(place.address(0)))
+    return ("whole", start) if active is None else ("partial", (*start, lane_mask(width, active), active >= width))
+
+
+def _lane_addresses(place: Place, width: int, active: Value | None) -> list[Value]:
+    """A gather would branch on each lane, even with AVX-512. Here idle lanes repeat the last active one."""
+    lanes = [lane if active is None or not lane else minimum(active - 1, lane) for lane in range(width)]
+    return [as_index(place.address(lane)) for lane in lanes]
+
+
+def read_memory(place: Place, width: int, active: Value | None) -> Value:
+    """The bits. Only the first `active` lanes touch memory."""
+    type = bits_type(place.dtype)
+    if place.lanes == "same":
+        return Value("load", (memref(place), as_index(place.address(0))), type)
+    if place.lanes != "vector":
+        loads = tuple(Value("load", (memref(place), it), type) for it in _lane_addresses(place, width, active))
+        return Value("vector", loads, type, lanes=width)
+    kind, args = _vector_access(place, width, active)
+    return Value(f"load_{kind}", args, type, lanes=width)
+
+
+def write_memory(
+    builder: Builder, place: Place, width: int, active: Value | None, value: Value, target: Target | None
+) -> None:
+    bits = broadcast(narrow(value, place.dtype, target), width)
+    if width == 1:
+        builder.effect("store", bits, memref(place), as_index(place.address(0)))
+    elif place.lanes != "vector":
+        # The last active lane overwrites idle ones.
+        for lane, address in reversed(list(enumerate(_lane_addresses(place, width, active)))):
+            builder.effect("store", lane_of(bits, lane), memref(place), address)
+    else:
+        kind, args = _vector_access(place, width, active)
+        builder.effect(f"store_{kind}", bits, *args)
+
+
+def record_fault(builder: Builder, status: Buffer, fault: int, found: Value) -> None:
+    """If any lane of `found` is true."""
+    word = Place(status, "u32", "same", lambda lane: constant(fault, "s64"))
+    builder.when(
+        found if found.lanes == 1 else Value("any", (found,), "bool"),
+        lambda: write_memory(builder, word, 1, None, constant(1, "u32"), None),
+    )

@@ -1,0 +1,201 @@
+"""What the products of CPUs and GPUs share: tiles, addresses, the factors' expressions and the maps of the sums."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from opgen_runtime._devices import Target
+from opgen_runtime._problems import WRITTEN, factors_of
+from opgen_runtime._schedule import FRAGMENTS, Axis, Kernel, Vectors
+
+from ..._lower import (
+    Arithmetic,
+    Assertion,
+    Operand,
+    Value,
+    call,
+    constant,
+    minimum,
+    parameter,
+    select,
+    substitute,
+    widen,
+)
+from ..nest import Buffer, Place, Stage
+from ..statements import Builder
+
+# So many tiles down a column follow each other, so that both factors' tiles are found in the cache.
+_BAND = 8
+# The axis that each factor has beside the depth.
+OWN_AXES: tuple[Axis, ...] = ("rows", "columns")
+
+
+class Strip(NamedTuple):
+    """`width` neighbours along the axis of `vectors`, from the place `at`, which is always within the product.
+
+    On a CPU only the first `active` of them exist, and a coordinate may be a vector, with a number for each lane.
+    """
+
+    at: Mapping[Axis, Value]
+    vectors: Vectors
+    width: int = 1
+    active: Value | None = None
+
+
+class Product(abc.ABC):
+    """Builds one dispatch. In the stage `partial` it writes a chunk's sums to the workspace, which `finish` adds up."""
+
+    def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
+        assert kernel.tiling is not None
+        self.kernel, self.tiling, self.target, self.arithmetic, self.stage = (
+            kernel,
+            kernel.tiling,
+            target,
+            arithmetic,
+            stage,
+        )
+        self.tile, self.fragment = kernel.tiling.tile, FRAGMENTS[kernel.tiling.fragment]
+        self.factors = arithmetic.factors[:: -1 if self.tiling.swapped else 1]
+        self.sum_type, self.builder = factors_of(kernel.formula).sum_type, Builder()
+        self.index_type = arithmetic.index_type if target.is_gpu else "s64"
+        self._slots = kernel.formula.slots
+        self.status = Buffer(1 + max(slot.binding or 0 for slot in self._slots), True)
+        self._workspace = Buffer(self.status.binding + kernel.formula.checks, True)
+        self.group = Value("group", (), "u32").to(self.index_type) + self.parameter("first_group")
+        self.results = self.parameter("batch") * self.parameter("rows") * self.parameter("columns")
+        self._find_tile()
+
+    @abc.abstractmethod
+    def multiply(self) -> None:
+        """Work out the tile's sums from `begin` to `end`, and hand them to `store`."""
+
+    @abc.abstractmethod
+    def each_result(self, body: Callable[[Value], None]) -> None:
+        """Run the body for the number of each sum that this workgroup finishes."""
+
+    @abc.abstractmethod
+    def read(self, place: Place, strip: Strip) -> Value:
+        """The bits."""
+
+    @abc.abstractmethod
+    def write(self, place: Place, strip: Strip, value: Value) -> None:
+        """Round and store."""
+
+    @abc.abstractmethod
+    def each_lane(self, width: int, value: Callable[[Operand], Value]) -> Value:
+        """A vector from a function of the lane number."""
+
+    @abc.abstractmethod
+    def lane_of(self, vector: Value, lane: Operand) -> Value: ...
+
+    @abc.abstractmethod
+    def record_fault(self, fault: int, fails: Value, strip: Strip) -> None: ...
+
+    def parameter(self, name: str) -> Value:
+        return parameter(name, self.index_type)
+
+    def _find_tile(self) -> None:
+        down, across = self.parameter("row_tiles"), self.parameter("column_tiles")
+        matrix, within = self.group // (down * across), self.group % (down * across)
+        top, place = within // (across * _BAND) * _BAND, within % (across * _BAND)
+        height = minimum(down - top, _BAND)
+        self.corner = (top + place % height) * self.parameter("tile_rows"), place // height * self.tile.columns
+        self.batch, self.begin, self.end = matrix, constant(0, self.index_type), self.parameter("depth")
+        if self.stage == "partial":
+            self.batch, self._split = matrix % self.parameter("batch"), matrix // self.parameter("batch")
+            self.begin = self._split * self.parameter("chunk")
+            self.end = minimum(self.begin + self.parameter("chunk"), self.end)
+
+    def build(self) -> None:
+        if self.stage == "finish":
+            self.each_result(self._finish)
+        else:
+            self.multiply()
+
+    def _finish(self, number: Value) -> None:
+        line, rows, columns = number // self.parameter("columns"), self.parameter("rows"), self.parameter("columns")
+        strip = Strip({"batch": line // rows, "rows": line % rows, "columns": number % columns}, Vectors("columns"))
+
+        def add(split: Value, carried: Sequence[Value]) -> list[Value]:
+            return [carried[0] + self.read(self._partial(split, strip), strip).reinterpret(self.sum_type)]
+
+        (total,) = self.builder.loop(0, self.parameter("splits"), 1, add, [constant(0, self.sum_type)])
+        self.store(strip, total)
+
+    def _partial(self, split: Value, strip: Strip) -> Place:
+        line = strip.at["batch"] * self.parameter("rows") + strip.at["rows"]
+        column = strip.at["columns"]
+        first = split * self.results + line * self.parameter("columns")
+        first += column if column.lanes == 1 else self.lane_of(column, 0)
+        lanes = "same" if strip.width == 1 else "strided" if self.target.is_gpu else "vector"
+        return Place(self._workspace, self.sum_type, lanes, lambda lane: first + lane)
+
+    def _coordinates(self, axis: Axis, number: Value) -> list[Value]:
+        """Of each of the axis's loops, the fastest first."""
+        found = []
+        for loop in range(self.tiling.rank(axis) - 1):
+            extent = self.parameter(f"extent_{axis}{loop}")
+            found.append(number - (number := number // extent) * extent)
+        return [*found, number]
+
+    def _stride(self, operand: int, axis: Axis, loop: int, vectors: Vectors) -> Value:
+        is_known = (axis, loop) == (vectors.axis, 0) and operand in vectors.adjacent + vectors.same
+        name = f"stride_{operand}_{axis}{loop}"
+        return constant(operand in vectors.adjacent, self.index_type) if is_known else self.parameter(name)
+
+    def place(self, operand: int, strip: Strip) -> Place:
+        """The axes are added in the strip's order, so that the part of the first is computed outside the loops."""
+        slot, vectors, start = self._slots[operand], strip.vectors, self.parameter(f"offset_{operand}")
+        for axis, number in strip.at.items():
+            for loop, coordinate in enumerate(self._coordinates(axis, number)):
+                start += coordinate * self._stride(operand, axis, loop, vectors)
+        is_written = any(it.binding == slot.binding and it.role in WRITTEN for it in self._slots)
+        buffer, step = Buffer(slot.binding or 0, is_written), self._stride(operand, vectors.axis, 0, vectors)
+        if start.lanes > 1:
+            return Place(buffer, slot.dtype, "strided", lambda lane: self.lane_of(start, lane))
+        is_one = strip.width == 1 or operand in vectors.same
+        lanes = "same" if is_one else "vector" if operand in vectors.adjacent else "strided"
+        return Place(buffer, slot.dtype, lanes, lambda lane: start + step * lane if lane != 0 else start)
+
+    def _load(self, operand: int, strip: Strip, distance: Value | None = None) -> Value:
+        place = moved = self.place(operand, strip)
+        if self._slots[operand].role == "position":
+            width = 1 if place.lanes == "same" else strip.width
+            return self.each_lane(width, place.address).to(self.arithmetic.index_type)
+        if distance is not None and distance.lanes == 1:
+            moved = place._replace(address=lambda lane: place.address(lane) + distance)
+        elif distance is not None:
+            moved = place._replace(lanes="strided", address=lambda n: place.address(n) + self.lane_of(distance, n))
+        return widen(self.read(moved, strip), place.dtype)
+
+    def _evaluate(
+        self, values: Sequence[Value], checks: Sequence[Assertion], strip: Strip, *sums: Value
+    ) -> list[Value]:
+        def replace(leaf: Value) -> Value:
+            if leaf.op in ("element", "lookup"):
+                return self._load(leaf.attr, strip, *(it.to(self.index_type) for it in leaf.args))
+            return sums[0] if leaf.op == "reduced" else leaf
+
+        found = substitute([*values, *(it.fails for it in checks)], replace)
+        for check, fails in zip(checks, found[len(values) :]):
+            self.record_fault(check.fault, fails, strip)
+        return found[: len(values)]
+
+    def factor(self, side: int, strip: Strip) -> Value:
+        value, checks = self.factors[side]
+        return self._evaluate([value], checks, strip)[0]
+
+    def multiplied_into(self, total: Value, left: Value, right: Value) -> Value:
+        added = call("fma", left, right, total)
+        if not factors_of(self.kernel.formula).is_scaled:
+            return added
+        return select((right if self.tiling.swapped else left).eq(0), total, added)
+
+    def store(self, strip: Strip, sums: Value) -> None:
+        if self.stage == "partial":
+            self.write(self._partial(self._split, strip), strip, sums)
+            return
+        results = self.arithmetic.results
+        checks = [it for operand in results for it in self.arithmetic.store_checks[operand]]
+        for operand, value in zip(results, self._evaluate([*results.values()], checks, strip, sums)):
+            self.write(self.place(operand, strip), strip, value)

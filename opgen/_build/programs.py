@@ -61,6 +61,7 @@ class _Writer:
             "workspace": it.workspace_bytes is not None,
             "table": it.uses_table,
             "clusters": it.uses_clusters,
+            "matrices": it.uses_matrices,
         }
         return {
             "guard": self.number(it.guard),

@@ -287,8 +287,8 @@ class Selection:
             check_reach(call.problem.formula, call.geometry, target)
             kernel, spread, _ = self._source.choose(call.problem, call.geometry, [target])
             self._wanted_for(target, kernel, smaller).pins[problem_key(call.problem)] = spread
-            if kernel.schedule.cluster > 1:
-                plain = self._source.choose(call.problem, call.geometry, [target._replace(clusters_fit=False)])
+            if not kernel.runs_on(target.plainest()):
+                plain = self._source.choose(call.problem, call.geometry, [target.plainest()])
                 self._wanted_for(target, plain.kernel, smaller)
 
     def _wanted_for(self, target: Target, kernel: Kernel, calls: Sequence[Call]) -> Wanted:

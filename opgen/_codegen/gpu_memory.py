@@ -39,9 +39,9 @@ def further(address: Value, distance: int) -> Value:
     return Value("add", (address, constant(distance, address.type)), address.type, "further")
 
 
-def _index(address: Value) -> Value:
+def as_index(address: Value) -> Value:
     if (address.op, address.attr) == ("add", "further"):
-        return Value("index_further", (_index(address.args[0]),), "index", address.args[1].attr)
+        return Value("index_further", (as_index(address.args[0]),), "index", address.args[1].attr)
     return Value("index", (address,), "index")
 
 
@@ -51,11 +51,11 @@ def _global(buffer: Buffer, type: str, lanes: int = 1) -> Value:
 
 
 def load_at(memory: Value, address: Value, type: str, lanes: int = 1, after: tuple[Value, ...] = ()) -> Value:
-    return Value("load", (memory, _index(address), *after), type, _alignment(type, lanes), lanes)
+    return Value("load", (memory, as_index(address), *after), type, _alignment(type, lanes), lanes)
 
 
 def store_at(builder: Builder, value: Value, memory: Value, address: Value) -> None:
-    builder.effect("store", value, memory, _index(address), attr=_alignment(value.type, value.lanes))
+    builder.effect("store", value, memory, as_index(address), attr=_alignment(value.type, value.lanes))
 
 
 def _alignment(type: str, lanes: int) -> int | None:

@@ -29,6 +29,7 @@ from .top_k_nest import CpuTopK, GpuTopK
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 _CLUSTER_CHIP = ("sm_90", "ptx81")
+_WGMMA_CHIP = ("sm_90a", "ptx81")
 # By the kind of kernel, and whether it is for a GPU.
 _OWN_NESTS: dict[tuple[KernelKind, bool], Callable[[Kernel, Target, Arithmetic, Stage], Nest]] = {
     ("scan", False): CpuScan,
@@ -100,6 +101,8 @@ def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
         return (target.arch,)
     if kernel.schedule.cluster > 1:
         return _CLUSTER_CHIP
+    if kernel.tiling and kernel.tiling.fragment == "wgmma":
+        return _WGMMA_CHIP
     stores_float8 = any(it.dtype in FLOAT8S and it.role in WRITTEN for it in kernel.formula.slots)
     return float8_chip(target) if stores_float8 else None
 

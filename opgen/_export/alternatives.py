@@ -97,10 +97,10 @@ def _described(alternative: Alternative) -> Alternative:
 
 
 def fixed_alternatives(problem: Problem, target: Target) -> Alternatives:
-    """The compiler's own choice, which may be a tuned one; and one more for a device that has no room for a cluster."""
+    """The compiler's own choice, which may be a tuned one; and one more for a device that cannot run it."""
     found = [Scheduled(problem, operators._source, [target]).alternative()]
-    if found[0].uses_clusters:
-        other = Scheduled(problem, operators._source, [target._replace(clusters_fit=False)])
+    if not found[0].runs_on(target.plainest()):
+        other = Scheduled(problem, operators._source, [target.plainest()])
         found.append(alternative_of(1, other.choice.kernel, target, other.launch))
     return tuple(map(_described, found))
 
@@ -154,11 +154,11 @@ class OpenStep:
         general = general_kernel(self._problem.formula, self._geometry, self._target, 1)
         usual = [it.wanted for it in sorted(samples, key=lambda it: -it.size)]
         for narrow in dict.fromkeys([*guards, *usual[:1], general._replace(wide=False)]):
-            if narrow.schedule.cluster == 1 and (guards.get(narrow) or self._fits(narrow)) == 1:
+            if narrow.runs_on(self._target.plainest()) and (guards.get(narrow) or self._fits(narrow)) == 1:
                 return narrow
         for kernel in dict.fromkeys([*usual[:1], general]):
             wide = kernel._replace(wide=True, inverts=False)
-            if wide.schedule.cluster == 1 and self._fits(wide) == 1:
+            if wide.runs_on(self._target.plainest()) and self._fits(wide) == 1:
                 return wide
         if self._fits(general) == 1:
             return general

@@ -145,7 +145,7 @@ class Exported(Runnable):
         return self._programs[target]
 
     def program_for(self, device: Device) -> Program:
-        return self.program_on(device.targets[0]._replace(clusters_fit=True))
+        return self.program_on(device.targets[0].as_built())
 
     def _modules(self, keys: Collection[Any]) -> dict[Hashable, bytes]:
         return operators._modules(keys)

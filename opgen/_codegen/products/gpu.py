@@ -12,9 +12,22 @@ from ..._lower import Arithmetic, Operand, Value, constant, minimum, narrow_word
 from ..gpu_memory import byte_address, read_global, record_fault, write_global
 from ..nest import Place, Stage, both
 from ..statements import Values
-from .multipliers import MULTIPLIERS, Run
+from .matrices import AmdMatrix, Cooperative
+from .multipliers import Fma, Multiplier, Run
+from .nvidia import MmaSync, Wgmma
 from .product import OWN_AXES, Product, Strip
 from .staging import Layout, Staged, Units
+
+MULTIPLIERS: dict[str, type[Multiplier]] = {
+    "fma": Fma,
+    "mma.sync": MmaSync,
+    "wgmma": Wgmma,
+    "cooperative": Cooperative,
+    "mfma": AmdMatrix,
+    "wmma": AmdMatrix,
+}
+# A swizzle repeats after so many, and follows the address.
+_SWIZZLE_UNITS = 64
 
 
 class _Move(NamedTuple):
@@ -39,11 +52,14 @@ class GpuProduct(Product):
         tile, dtype, self._threads = self.tile, self.tiling.dtype, kernel.schedule.threads
         self._thread = Value("thread", (), "u32", self._threads)
         sides = zip((tile.rows, tile.columns), self.tiling.vectors)
-        self._layouts = [Layout(dtype, own, tile.depth, vectors.axis == "depth") for own, vectors in sides]
-        self._stage_units = sum(it.units for it in self._layouts)
-        self._memory = Units(dtype, tile.stages * self._stage_units)
         kind = MULTIPLIERS[self.fragment.instruction]
-        self._multiplier = kind(self.fragment, tile, self._layouts, self._thread, self.multiplied_into)
+        self._layouts = [Layout(dtype, own, tile.depth, it.axis == "depth", kind.swizzles) for own, it in sides]
+        self._stage_units = sum(it.units for it in self._layouts)
+        self._memory = Units(dtype, tile.stages * self._stage_units + _SWIZZLE_UNITS * kind.swizzles)
+        self._first = self._memory.first_aligned(_SWIZZLE_UNITS) if kind.swizzles else constant(0, "u32")
+        self._multiplier = kind(self, self._layouts, self._memory, self._thread)
+        self._ahead = tile.stages - 1 - self._multiplier.unfinished
+        self._exists: Value | None = None
         self._copies = [self._is_copied(side) for side in (LEFT, RIGHT)]
 
     def _stored_as_it_is(self, side: int) -> int | None:
@@ -56,7 +72,7 @@ class GpuProduct(Product):
         """Whether its units go straight from memory to the tile, past the registers."""
         vectors = self.tiling.vectors[side]
         is_whole = vectors.width == self._layouts[side].unit and self._stored_as_it_is(side) in vectors.adjacent
-        return is_whole and self.fragment.instruction == "mma.sync"
+        return is_whole and self.target.kind == "cuda"
 
     def _strip(self, part: int, width: int, **at: Value) -> Strip:
         """What lies beyond the product is moved back into it, so that no load needs a branch."""
@@ -67,7 +83,7 @@ class GpuProduct(Product):
         return Strip(inside, vectors, width)
 
     def _start_of(self, side: int, turn: Value) -> Value:
-        return turn.to("u32") % self.tile.stages * self._stage_units + side * self._layouts[LEFT].units
+        return self._first + turn.to("u32") % self.tile.stages * self._stage_units + side * self._layouts[LEFT].units
 
     def _moves(self, side: int, turn: Value) -> Iterator[_Move]:
         layout, width = self._layouts[side], self.tiling.vectors[side].width
@@ -123,11 +139,12 @@ class GpuProduct(Product):
             self.builder.effect("instructions", attr=f"cp.async.wait_group {pending};")
 
     def _turn(self, turn: Value, sums: Values) -> Values:
-        """After the barrier this turn's tiles are whole, and nobody reads those of the last turn any more."""
-        self._await_copies(self.tile.stages - 2)
-        ready = self.builder.barrier()
-        store = self._fetch(turn + (self.tile.stages - 1))
+        """After the barrier this turn's tiles are whole, and nobody reads the stage that is filled next any more."""
+        self._await_copies(self._ahead - 1)
+        ready = self._multiplier.barrier()
         left, right = (Staged(it, self._memory, self._start_of(n, turn), ready) for n, it in enumerate(self._layouts))
+        sums = self._multiplier.start(left, right, sums)
+        store = self._fetch(turn + self._ahead)
         sums = self._multiplier.step(left, right, sums)
         self.builder.compute(sums)
         store()
@@ -142,8 +159,7 @@ class GpuProduct(Product):
             self.store(self._strip(SUMS, width, rows=row, columns=column), pack(run.sums[start : start + width]))
 
     def multiply(self) -> None:
-        self._exists: Value | None = None
-        for turn in range(self.tile.stages - 1):
+        for turn in range(self._ahead):
             self._fetch(constant(turn, self.index_type))()
         turns = (self.end - self.begin + (self.tile.depth - 1)) // self.tile.depth
         sums = self.builder.loop(0, turns, 1, self._turn, self._multiplier.zeros())

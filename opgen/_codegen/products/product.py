@@ -16,9 +16,11 @@ from ..._lower import (
     call,
     constant,
     minimum,
+    pack,
     parameter,
     select,
     substitute,
+    unpack,
     widen,
 )
 from ..nest import Buffer, Place, Stage
@@ -130,38 +132,59 @@ class Product(abc.ABC):
         lanes = "same" if strip.width == 1 else "strided" if self.target.is_gpu else "vector"
         return Place(self._workspace, self.sum_type, lanes, lambda lane: first + lane)
 
-    def _coordinates(self, axis: Axis, number: Value) -> list[Value]:
-        """Of each of the axis's loops, the fastest first."""
-        found = []
-        for loop in range(self.tiling.rank(axis) - 1):
+    def _coordinates(self, axis: Axis, number: Value, first: int) -> dict[int, Value]:
+        """Of the axis's loops from the `first` on. They are numbered from the fastest."""
+        found, last = {}, self.tiling.rank(axis) - 1
+        for loop in range(first, last):
             extent = self.parameter(f"extent_{axis}{loop}")
-            found.append(number - (number := number // extent) * extent)
-        return [*found, number]
+            found[loop], number = number % extent, number // extent
+        return found | {last: number}
 
     def _stride(self, operand: int, axis: Axis, loop: int, vectors: Vectors) -> Value:
-        is_known = (axis, loop) == (vectors.axis, 0) and operand in vectors.adjacent + vectors.same
-        name = f"stride_{operand}_{axis}{loop}"
-        return constant(operand in vectors.adjacent, self.index_type) if is_known else self.parameter(name)
+        known = dict.fromkeys(vectors.same, 0) | dict.fromkeys(vectors.packed, 1)
+        known |= dict.fromkeys(vectors.adjacent, vectors.inner)
+        if operand in vectors.periodic and (axis, loop) != (vectors.axis, 0):
+            return constant(0, self.index_type)
+        if operand in known and (axis, loop) == (vectors.axis, vectors.inner > 1):
+            return constant(known[operand], self.index_type)
+        return self.parameter(f"stride_{operand}_{axis}{loop}")
+
+    def _start(self, operand: int, strip: Strip) -> Value:
+        """The axes are added in the strip's order, so that the part of the first is computed outside the loops."""
+        start, vectors = self.parameter(f"offset_{operand}"), strip.vectors
+        for axis, number in () if operand in vectors.periodic else strip.at.items():
+            spans = axis == vectors.axis and vectors.inner > 1
+            for loop, at in self._coordinates(axis, number // vectors.inner if spans else number, int(spans)).items():
+                start += at * self._stride(operand, axis, loop, vectors)
+        return start
 
     def place(self, operand: int, strip: Strip) -> Place:
-        """The axes are added in the strip's order, so that the part of the first is computed outside the loops."""
-        slot, vectors, start = self._slots[operand], strip.vectors, self.parameter(f"offset_{operand}")
-        for axis, number in strip.at.items():
-            for loop, coordinate in enumerate(self._coordinates(axis, number)):
-                start += coordinate * self._stride(operand, axis, loop, vectors)
+        slot, vectors, start = self._slots[operand], strip.vectors, self._start(operand, strip)
         is_written = any(it.binding == slot.binding and it.role in WRITTEN for it in self._slots)
-        buffer, step = Buffer(slot.binding or 0, is_written), self._stride(operand, vectors.axis, 0, vectors)
-        if start.lanes > 1:
-            return Place(buffer, slot.dtype, "strided", lambda lane: self.lane_of(start, lane))
-        is_one = strip.width == 1 or operand in vectors.same
-        lanes = "same" if is_one else "vector" if operand in vectors.adjacent else "strided"
-        return Place(buffer, slot.dtype, lanes, lambda lane: start + step * lane if lane != 0 else start)
+        buffer = Buffer(slot.binding or 0, is_written)
+
+        def address(lane: Operand) -> Value:
+            if start.lanes > 1:
+                return self.lane_of(start, lane)
+            steps = [lane] if vectors.inner == 1 else [lane % vectors.inner, lane // vectors.inner]
+            moved = (
+                self._stride(operand, vectors.axis, loop, vectors) * it for loop, it in enumerate(steps) if it != 0
+            )
+            return sum(moved, start)
+
+        if strip.width == 1 or operand in vectors.same:
+            return Place(buffer, slot.dtype, "same", address)
+        return Place(buffer, slot.dtype, "vector" if operand in vectors.adjacent else "strided", address)
 
     def _load(self, operand: int, strip: Strip, distance: Value | None = None) -> Value:
-        place = moved = self.place(operand, strip)
+        place, inner = self.place(operand, strip), strip.vectors.inner
         if self._slots[operand].role == "position":
             width = 1 if place.lanes == "same" else strip.width
             return self.each_lane(width, place.address).to(self.arithmetic.index_type)
+        if distance is None and operand in strip.vectors.packed:
+            bits = self.read(place._replace(lanes="vector"), strip._replace(width=strip.width // inner))
+            return widen(pack([it for it in unpack(bits) for _ in range(inner)]), place.dtype)
+        moved = place
         if distance is not None and distance.lanes == 1:
             moved = place._replace(address=lambda lane: place.address(lane) + distance)
         elif distance is not None:

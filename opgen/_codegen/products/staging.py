@@ -6,19 +6,23 @@ from typing import NamedTuple
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._schedule import UNIT_BYTES
 
-from ..._lower import Operand, Value
+from ..._lower import Operand, Value, constant
 from ..gpu_memory import further, load_at, store_at
 from ..listing import mlir_type
 from ..statements import Builder
 
 
 class Layout(NamedTuple):
-    """A tile of `own` rows or columns, and `depth` terms. Its lines run `along_depth`, or else across it."""
+    """A tile of `own` rows or columns, and `depth` terms. Its lines run `along_depth`, or else across it.
+
+    A `swizzled` one is cut into panels with lines of eight units, which each line holds in another order.
+    """
 
     dtype: str
     own: int
     depth: int
     along_depth: bool
+    swizzled: bool = False
 
     @property
     def unit(self) -> int:
@@ -35,15 +39,17 @@ class Layout(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """It is odd, so that neighbouring lines start in different banks."""
-        return self.line_units + 1
+        """Without a swizzle it is odd, so that neighbouring lines start in different banks."""
+        return 8 if self.swizzled else self.line_units + 1
 
     @property
     def units(self) -> int:
-        return self.lines * self.pitch
+        return self.lines * max(self.pitch, self.line_units)
 
     def unit_at(self, line: Value, place: Operand) -> Value:
-        return line * self.pitch + place
+        if not self.swizzled:
+            return line * self.pitch + place
+        return (place // 8 * self.lines + line) * 8 + (line % 8 ^ place % 8)
 
 
 class Units:
@@ -53,17 +59,21 @@ class Units:
         self.word = "u64" if dtype == "f64" else "u32"
         self._words = UNIT_BYTES // DTYPES[self.word].itemsize
         type = f"memref<{count}x{mlir_type(self.word, self._words)}, #gpu.address_space<workgroup>>"
-        self._memory = Value("shared", (), type, "tiles")
+        self.memref = Value("shared", (), type, "tiles")
 
     def read(self, unit: Value, after: Value) -> list[Value]:
-        words = load_at(self._memory, unit, self.word, self._words, (after,))
+        words = load_at(self.memref, unit, self.word, self._words, (after,))
         return [Value("slice", (words,), self.word, (number, 1)) for number in range(self._words)]
 
     def write(self, builder: Builder, unit: Value, words: Sequence[Value]) -> None:
-        store_at(builder, Value("vector", tuple(words), self.word, lanes=self._words), self._memory, unit)
+        store_at(builder, Value("vector", tuple(words), self.word, lanes=self._words), self.memref, unit)
+
+    def first_aligned(self, units: int) -> Value:
+        """The first unit whose address is a multiple of so many."""
+        return -(self.byte_address(constant(0, "u32")) // UNIT_BYTES) % units
 
     def byte_address(self, unit: Value) -> Value:
-        return Value("pointer", (self._memory,), "u64").to("u32") + unit * UNIT_BYTES
+        return Value("pointer", (self.memref,), "u64").to("u32") + unit * UNIT_BYTES
 
 
 class Staged(NamedTuple):

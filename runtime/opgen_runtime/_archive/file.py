@@ -215,7 +215,7 @@ class BundleFile:
 
 def usable_targets(file: BundleFile, targets: Sequence[Target]) -> list[Target]:
     """Those of a device's targets that the bundle has, best first."""
-    if usable := [target for target in targets if target._replace(clusters_fit=True) in file.targets]:
+    if usable := [target for target in targets if target.as_built() in file.targets]:
         return usable
     lacks = "".join(
         f"; {target} needs {', '.join(missing_cpu_features(target))}, which this processor lacks"

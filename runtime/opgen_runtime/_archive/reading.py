@@ -138,6 +138,7 @@ class _Reader:
             bool(module["clusters"]),
             self.number(record["preferred"]),
             str(module["description"]),
+            bool(module["matrices"]),
         )
         return alternative, (module["bindings"], module["words"] - len(alternative.words))
 

@@ -16,16 +16,25 @@ KINDS = ("cpu", "cuda", "rocm", "vulkan")
 class Target(NamedTuple):
     """Chips that run the same modules. `lanes` is a GPU's subgroup size, or a CPU's f32 vector length.
 
-    Only a device's own targets can lack `clusters_fit`. That limits the choice of kernels, and changes no module.
+    Only a device's own targets can lack `clusters_fit`, or `matrices_fit`: the matrix instructions that not all of
+    the target's devices have. That limits the choice of kernels, and changes no module.
     """
 
     kind: str
     arch: str
     lanes: int
     clusters_fit: bool = True
+    matrices_fit: bool = True
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.arch}"
+
+    def as_built(self) -> "Target":
+        return Target(self.kind, self.arch, self.lanes)
+
+    def plainest(self) -> "Target":
+        """As a device has it that runs only the kernels that all do."""
+        return self._replace(clusters_fit=False, matrices_fit=False)
 
     @property
     def is_gpu(self) -> bool:
@@ -74,6 +83,7 @@ _CPU_LEVELS = {
 }
 _CUDA_CHIPS = {"a100": 80, "a10": 86, "l4": 89, "l40": 89, "h100": 90, "h200": 90, "b200": 100}
 _OLDEST_CUDA = 80
+_HOPPER = 90  # No later chip runs its `wgmma`.
 _ROCM_CHIPS = {"mi210": "gfx90a", "mi250": "gfx90a", "mi300x": "gfx942", "mi325x": "gfx942", "mi355x": "gfx950"}
 # IREE has no names for these, so their modules spell the target out.
 UNNAMED_ROCM_CHIPS = ("gfx1030", "gfx1102", "gfx1152")
@@ -109,7 +119,10 @@ def host_targets() -> tuple[Target, ...]:
 
 def cuda_targets(capability: int) -> tuple[Target, ...]:
     """The targets that a GPU of this compute capability runs, best first: its driver translates older PTX."""
-    return tuple(Target("cuda", f"sm_{older}", 32) for older in range(capability, _OLDEST_CUDA - 1, -1))
+    return tuple(
+        Target("cuda", f"sm_{older}", 32, matrices_fit=older != _HOPPER or capability == _HOPPER)
+        for older in range(capability, _OLDEST_CUDA - 1, -1)
+    )
 
 
 def for_cuda_driver(targets: tuple[Target, ...], version: str | None) -> tuple[Target, ...]:

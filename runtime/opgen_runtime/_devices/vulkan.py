@@ -48,7 +48,8 @@ def vulkan_targets(facts: dict[str, str], limits: Limits) -> tuple[Target, ...]:
             f"no target fits its subgroups of {smallest} to {largest} threads "
             f"and workgroups of up to {limits.workgroup_threads}"
         )
-    return tuple(fitting)
+    lacks_matrices = "cooperativeMatrix" not in features
+    return tuple(it._replace(matrices_fit=not (it.is_nvidia and lacks_matrices)) for it in fitting)
 
 
 class VulkanGpu(QueueGpu):

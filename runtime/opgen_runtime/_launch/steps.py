@@ -80,4 +80,5 @@ def alternative_of(guard: Number, kernel: Kernel, target: Target, launch: Launch
         stored(launch.workspace_bytes) if kernel.schedule.mode == "split" else None,
         uses_table(kernel, target),
         kernel.schedule.cluster > 1,
+        uses_matrices=kernel.uses_matrices,
     )

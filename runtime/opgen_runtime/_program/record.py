@@ -45,9 +45,10 @@ class Alternative(NamedTuple):
     uses_clusters: bool = False
     preferred: Number = 1
     description: str = ""
+    uses_matrices: bool = False
 
     def runs_on(self, target: Target) -> bool:
-        return target.has_clusters or not self.uses_clusters
+        return (target.has_clusters or not self.uses_clusters) and (target.matrices_fit or not self.uses_matrices)
 
 
 class ScalarOperand(NamedTuple):

@@ -1,7 +1,7 @@
 """From a Problem to a launch on one target: geometry, kernel, spread and parameters."""
 
 from .bands import balanced_band
-from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragment_for
+from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry, geometry_of
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
 from .kernel import (
@@ -31,7 +31,7 @@ from .parameters import (
     word_count,
 )
 from .product_parameters import FINISHED_ON_A_CPU
-from .product_rules import vector_width
+from .product_vectors import vector_width
 from .rules import check_reach, default_kernel, default_schedule, default_spread, general_kernel, why_invalid
 from .tiling import LEFT, RIGHT, SUMS, Axis, Tiling, Vectors
 from .top_k_rules import BLOCK_LOADS
@@ -70,7 +70,7 @@ __all__ = [
     "default_kernel",
     "default_schedule",
     "default_spread",
-    "fragment_for",
+    "fragments_for",
     "general_kernel",
     "geometry_of",
     "inverted_loops",

@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-from .._arrays import DTYPES
 from .._devices import Target
 
 # A GPU moves its tiles in pieces of this size.
@@ -28,9 +27,10 @@ class Fragment(NamedTuple):
 
     `turns` says that a factor may lie in workgroup memory either way round. On AMD's chips, sum `n` of the lanes of
     group `g`, which has 16, is in the row `g * places[0] + n * places[1]`; and `repeats` groups hold the same terms.
+    Tensor cores take the `dtypes`, and some devices of a target lack one that `is_optional`.
     """
 
-    instruction: Literal["registers", "fma", "mma.sync", "mfma", "wmma"]
+    instruction: Literal["registers", "fma", "mma.sync", "wgmma", "cooperative", "mfma", "wmma"]
     rows: int
     columns: int
     depth: int
@@ -39,6 +39,8 @@ class Fragment(NamedTuple):
     turns: bool = True
     places: tuple[int, int] = (0, 0)
     repeats: int = 1
+    dtypes: tuple[str, ...] = ("f16", "bf16")
+    is_optional: bool = False
 
 
 def _registers(rows: int, columns: int, blocks: int) -> Fragment:
@@ -48,8 +50,10 @@ def _registers(rows: int, columns: int, blocks: int) -> Fragment:
 
 # Within the 99 KB of workgroup memory that every chip from sm_80 on has.
 _NVIDIA_TILES = (Tile(128, 128, 32, 2, 2, 4), Tile(64, 64, 64, 2, 2, 3), Tile(16, 64, 128, 1, 4, 3))
-_AMD_TILES = (Tile(128, 128, 32, 2, 2, 2), Tile(64, 64, 32, 2, 2, 2), Tile(16, 64, 64, 1, 4, 2))
-_WMMA_TILES = (Tile(128, 128, 32, 2, 4, 2), *_AMD_TILES[1:])
+_HOPPER_TILES = (Tile(128, 256, 64, 2, 1, 4), Tile(128, 128, 64, 2, 1, 3), Tile(64, 128, 64, 1, 1, 3))
+# Within 48 KB.
+_SMALL_TILES = (Tile(128, 128, 32, 2, 2, 2), Tile(64, 64, 32, 2, 2, 2), Tile(16, 64, 64, 1, 4, 2))
+_WMMA_TILES = (Tile(128, 128, 32, 2, 4, 2), *_SMALL_TILES[1:])
 
 FRAGMENTS = {
     "avx512 f32": _registers(8, 32, 2),
@@ -66,24 +70,30 @@ FRAGMENTS = {
     ),
     "fma f64": Fragment("fma", 1, 1, 1, 1, (Tile(64, 64, 8, 16, 16, 2), Tile(16, 32, 8, 4, 16, 2))),
     "mma.sync": Fragment("mma.sync", 16, 8, 16, 32, _NVIDIA_TILES),
-    "mfma": Fragment("mfma", 16, 16, 16, 64, _AMD_TILES, turns=False, places=(4, 1)),
+    "wgmma": Fragment("wgmma", 64, 8, 16, 128, _HOPPER_TILES, is_optional=True),
+    "cooperative": Fragment("cooperative", 16, 16, 16, 32, _SMALL_TILES, dtypes=("f16",), is_optional=True),
+    "mfma": Fragment("mfma", 16, 16, 16, 64, _SMALL_TILES, turns=False, places=(4, 1)),
     "wmma rdna3": Fragment("wmma", 16, 16, 16, 32, _WMMA_TILES, turns=False, places=(1, 2), repeats=2),
     "wmma rdna4": Fragment("wmma", 16, 16, 16, 32, _WMMA_TILES, turns=False, places=(8, 1)),
 }
 
 _CPU_FAMILIES = {"x86-64-v4": "avx512", "x86-64-v3": "avx2", "x86-64-v2": "sse", "aarch64": "neon"}
-# For f16 and bf16, by a target's chip or its kind. Those of gfx90a flush subnormals, and gfx908 lacks one for bf16.
+# By a target's chip and by its kind, best first. Those of gfx90a flush subnormals, and gfx908 lacks one for bf16.
 TENSOR_CORES = {
+    "sm_90": "wgmma",
     "cuda": "mma.sync",
+    "nvidia": "cooperative",
     **dict.fromkeys(("gfx942", "gfx950"), "mfma"),
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1103", "gfx1150", "gfx1151"), "wmma rdna3"),
     **dict.fromkeys(("gfx1200", "gfx1201"), "wmma rdna4"),
 }
 
 
-def fragment_for(target: Target, dtype: str) -> tuple[str, str]:
-    """The name of the fragment for factors of this type, and the type in which it takes them."""
-    if DTYPES[dtype].itemsize == 2 and (name := TENSOR_CORES.get(target.arch) or TENSOR_CORES.get(target.kind)):
-        return name, dtype
+def fragments_for(target: Target, dtype: str) -> list[tuple[str, str]]:
+    """The names of the fragments for factors of this type, best first, each with the type in which it takes them."""
+    names = (TENSOR_CORES[it] for it in (target.arch, target.kind) if it in TENSOR_CORES)
+    usable = (
+        it for it in names if dtype in FRAGMENTS[it].dtypes and (target.matrices_fit or not FRAGMENTS[it].is_optional)
+    )
     wide = "f64" if dtype == "f64" else "f32"
-    return f"{'fma' if target.is_gpu else _CPU_FAMILIES[target.arch]} {wide}", wide
+    return [*((it, dtype) for it in usable), (f"{'fma' if target.is_gpu else _CPU_FAMILIES[target.arch]} {wide}", wide)]

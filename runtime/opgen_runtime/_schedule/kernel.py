@@ -7,6 +7,7 @@ from .._arrays import DTYPES
 from .._devices import Target
 from .._extents import branchless, ceil_div, largest, smallest
 from .._problems import Formula, traits_of
+from .fragments import FRAGMENTS
 from .geometry import Geometry, Loop
 from .tiling import Tiling
 
@@ -96,6 +97,14 @@ class Kernel(NamedTuple):
     def chunked(self) -> bool:
         """Whether several workgroups may share a row."""
         return self.schedule.mode == "split" or not self.formula.reduces
+
+    @property
+    def uses_matrices(self) -> bool:
+        """Whether it needs matrix instructions that some of its target's devices lack."""
+        return self.tiling is not None and FRAGMENTS[self.tiling.fragment].is_optional
+
+    def runs_on(self, target: Target) -> bool:
+        return (target.has_clusters or self.schedule.cluster == 1) and (target.matrices_fit or not self.uses_matrices)
 
     def loop_numbers(self) -> list[int]:
         """The kept loops, then the swept ones, each from the slowest to the fastest."""

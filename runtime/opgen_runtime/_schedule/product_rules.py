@@ -1,14 +1,14 @@
 """Which products get a tile loop, with what tiles and vectors, and for which geometries such a kernel is right."""
 
-from .._arrays import DTYPES
 from .._devices import Target
 from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import Formula, factors_of
-from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragment_for
+from .fragments import FRAGMENTS, Fragment, Tile, fragments_for
 from .geometry import Geometry
 from .gpu_spread import MAX_TURNS
-from .kernel import NARROW_REACH, Access, Kernel, Schedule, itemsize, operand_blocks
-from .tiling import AXES, LEFT, PART_AXES, RIGHT, SUMS, Axis, Matrices, Tiling, Vectors
+from .kernel import NARROW_REACH, Access, Kernel, Schedule, operand_blocks
+from .product_vectors import best_vectors, factor_vectors, unpacks, vector_width, why_no_vectors
+from .tiling import AXES, LEFT, RIGHT, SUMS, Matrices, Tiling, Vectors
 from .traffic import Spread
 
 # Smaller matrices would leave most of a tile empty.
@@ -18,8 +18,7 @@ _FEW_ROWS_ON_A_CPU = 3
 # How many workgroups fill a CPU and a GPU, and the least that one of them sums after a split.
 _ENOUGH_GROUPS, _SHORTEST_CHUNK = (4, 256), (4096, 256)
 _MOST_SPLITS = 256
-# The sums that a thread of a GPU has side by side.
-_MOST_ADJACENT_SUMS = 4
+_FEWEST_LARGE_TILES = 96
 
 
 def _is_plain(formula: Formula, geometry: Geometry) -> bool:
@@ -32,60 +31,13 @@ def is_worth_tiles(formula: Formula, geometry: Geometry, target: Target) -> bool
         return False
     matrices, inner = Matrices(formula, geometry, False), geometry.inner(geometry.column)
     rows, columns = matrices.extent("rows"), matrices.extent("columns")
+    if target.is_gpu and unpacks(matrices) and largest(rows, columns) >= _FEWEST_SUMS:
+        return True
     if rows * columns < _FEWEST_SUMS or not (matrices.loops["rows"] and matrices.loops["columns"]):
         return False
     if smallest(rows, columns) > (1 if target.is_gpu else _FEW_ROWS_ON_A_CPU):
         return True
-    return any(inner.strides[n] > 1 for n in _stored(matrices, LEFT) + _stored(matrices, RIGHT))
-
-
-def _stored(matrices: Matrices, part: int) -> list[int]:
-    return [n for n in matrices.slots[part] if matrices.formula.slots[n].role != "position"]
-
-
-def _is_aligned(matrices: Matrices, part: int, vectors: Vectors, operand: int) -> bool:
-    geometry, loops = matrices.geometry, matrices.other_loops(part, vectors.axis)
-    lookups = (stride for slot, stride in geometry.lookups if slot == operand)
-    steps = (geometry.offsets[operand], *(loop.strides[operand] for loop in loops), *lookups)
-    return not any(step % vectors.width for step in steps)
-
-
-def _stays_in_line(matrices: Matrices, axis: Axis, rank: int, width: int, target: Target) -> bool:
-    """A CPU masks the end of a single line."""
-    return (rank == 1 and not target.is_gpu) or matrices.loop(axis).extent % width == 0
-
-
-def _vectors(matrices: Matrices, part: int, axis: Axis, widest: int, target: Target) -> Vectors:
-    """A GPU takes the widest that keep a contiguous operand aligned. A CPU's have one width, or none."""
-    strides, rank = matrices.loop(axis).strides, max(1, len(matrices.loops[axis]))
-    contiguous = [n for n in _stored(matrices, part) if strides[n] == 1]
-    for width in (it for it in (16, 8, 4, 2) if it == widest or (it < widest and target.is_gpu)):
-        if _stays_in_line(matrices, axis, rank, width, target):
-            bare = Vectors(axis, width)
-            adjacent = tuple(n for n in contiguous if not target.is_gpu or _is_aligned(matrices, part, bare, n))
-            if adjacent or not contiguous:
-                return bare._replace(adjacent=adjacent, same=tuple(n for n in matrices.slots[part] if not strides[n]))
-    return Vectors(axis)
-
-
-def vector_width(fragment: Fragment, dtype: str, part: int, axis: Axis, target: Target) -> int:
-    """The most elements that a part's vectors have along the axis."""
-    if target.is_gpu:
-        return _MOST_ADJACENT_SUMS if part == SUMS else UNIT_BYTES // DTYPES[dtype].itemsize
-    return fragment.rows if axis == "rows" else target.lanes * 4 // DTYPES[dtype].itemsize
-
-
-def _factor_vectors(matrices: Matrices, part: int, fragment: Fragment, dtype: str, target: Target) -> Vectors:
-    """Along the axis in which the factor's widest array is contiguous."""
-
-    def worth(vectors: Vectors) -> tuple[int, bool, int]:
-        strides = matrices.loop(vectors.axis).strides
-        sizes = {n: itemsize(matrices.formula, n) for n in _stored(matrices, part) if strides[n] == 1}
-        return sum(sizes[n] for n in vectors.adjacent), bool(sizes) and target.is_gpu, vectors.width > 1
-
-    axes = PART_AXES[part][1 if fragment.turns else 2 :]
-    choices = (_vectors(matrices, part, it, vector_width(fragment, dtype, part, it, target), target) for it in axes)
-    return max(choices, key=worth)
+    return any(inner.strides[n] > 1 for n in matrices.stored(LEFT) + matrices.stored(RIGHT))
 
 
 def _oriented(formula: Formula, geometry: Geometry) -> Matrices:
@@ -116,10 +68,18 @@ def _tile(matrices: Matrices, fragment: Fragment, target: Target) -> Tile:
     """The largest that the rows fill, and of which there are enough for the device."""
     *larger, least = _tiles(fragment, target)
     for tile, smaller in zip(larger, [*larger[1:], least]):
-        is_filled = matrices.extent("rows") > smaller.rows
-        if is_filled and (smaller is least or 2 * tile_count(matrices, tile.rows, tile.columns) >= _ENOUGH_GROUPS[1]):
+        is_filled = matrices.extent("rows") > min(smaller.rows, tile.rows // 2)
+        is_filled = is_filled and (tile.columns == smaller.columns or matrices.extent("columns") > smaller.columns)
+        is_for_few_rows = 2 * smaller.rows < tile.rows
+        if is_filled and (is_for_few_rows or tile_count(matrices, tile.rows, tile.columns) >= _FEWEST_LARGE_TILES):
             return tile
     return least
+
+
+def _fragment(matrices: Matrices, target: Target) -> tuple[str, str]:
+    """The best of which the rows fill more than a quarter, or else the last that takes the factors as they are."""
+    *better, last = (found := fragments_for(target, factors_of(matrices.formula).dtype))[:-1] or found
+    return next((it for it in better if 4 * matrices.extent("rows") > FRAGMENTS[it[0]].rows), last)
 
 
 def _limits_loops(target: Target) -> bool:
@@ -145,11 +105,12 @@ def _ranks(matrices: Matrices, least: int) -> tuple[int, ...]:
 
 
 def tiled_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
-    matrices, (name, dtype) = _oriented(formula, geometry), fragment_for(target, factors_of(formula).dtype)
+    matrices = _oriented(formula, geometry)
+    name, dtype = _fragment(matrices, target)
     fragment = FRAGMENTS[name]
     tile, width = _tile(matrices, fragment, target), vector_width(fragment, dtype, SUMS, "columns", target)
-    factors = (_factor_vectors(matrices, part, fragment, dtype, target) for part in (LEFT, RIGHT))
-    vectors = (*factors, _vectors(matrices, SUMS, "columns", width, target))
+    factors = (factor_vectors(matrices, part, fragment, dtype, target) for part in (LEFT, RIGHT))
+    vectors = (*factors, best_vectors(matrices, SUMS, "columns", width, target))
     tiling = Tiling(name, dtype, tile, matrices.swapped, _ranks(matrices, 1), vectors)
     return _kernel(matrices, tiling, _splits(matrices, tile, target) > 1, geometry.reach > NARROW_REACH)
 
@@ -158,7 +119,10 @@ def general_tiled_kernel(formula: Formula, geometry: Geometry, target: Target, r
     """One that assumes nothing of extents, strides and offsets, if the formula has rows and columns."""
     if not formula.multiplies or not _is_plain(formula, geometry):
         return None
-    matrices, (name, dtype) = Matrices(formula, geometry, False), fragment_for(target, factors_of(formula).dtype)
+    matrices, (name, dtype) = (
+        Matrices(formula, geometry, False),
+        fragments_for(target.plainest(), factors_of(formula).dtype)[0],
+    )
     if not (matrices.loops["rows"] and matrices.loops["columns"]):
         return None
     factors = (Vectors("depth" if target.is_gpu else axis) for axis in AXES[1:3])
@@ -167,18 +131,9 @@ def general_tiled_kernel(formula: Formula, geometry: Geometry, target: Target, r
     return _kernel(matrices, tiling, _limits_loops(target), target.kind != "vulkan")
 
 
-def _why_no_vectors(matrices: Matrices, tiling: Tiling, part: int, target: Target) -> str | None:
-    vectors = tiling.vectors[part]
-    strides, slots = matrices.loop(vectors.axis).strides, matrices.formula.slots
-    if not _stays_in_line(matrices, vectors.axis, tiling.rank(vectors.axis), vectors.width, target):
-        return f"the {vectors.axis} are no multiple of {vectors.width}"
-    for n in vectors.adjacent:
-        if strides[n] != 1 or (target.is_gpu and not _is_aligned(matrices, part, vectors, n)):
-            return f"{slots[n].name} is not contiguous and aligned along the {vectors.axis}"
-    return next((f"{slots[n].name} changes along the {vectors.axis}" for n in vectors.same if strides[n]), None)
-
-
 def why_tiles_invalid(kernel: Kernel, tiling: Tiling, geometry: Geometry, target: Target) -> str | None:
+    if not kernel.runs_on(target):
+        return "the device lacks its matrix instructions"
     if not _is_plain(kernel.formula, geometry):
         return "an operand has blocks, or strides that are no multiple of its element size"
     matrices = Matrices(kernel.formula, geometry, tiling.swapped)
@@ -188,7 +143,7 @@ def why_tiles_invalid(kernel: Kernel, tiling: Tiling, geometry: Geometry, target
         return "the call needs 64-bit indices"
     if _limits_loops(target) and not kernel.chunked and geometry.length > MAX_TURNS * tiling.tile.depth:
         return "the sums are too long for one workgroup"
-    return next(filter(None, (_why_no_vectors(matrices, tiling, part, target) for part in (LEFT, RIGHT, SUMS))), None)
+    return next(filter(None, (why_no_vectors(matrices, tiling, part, target) for part in (LEFT, RIGHT, SUMS))), None)
 
 
 def tiled_spread(kernel: Kernel, tiling: Tiling, geometry: Geometry, target: Target) -> Spread:

@@ -55,8 +55,9 @@ def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check
     cases = tuple(it for it in witnesses if isinstance(it, Case))
 
     def run(_: Operators, device: str, seed: int) -> Outcome:
-        if stored.kernel.schedule.cluster > 1 and not target.has_clusters:
-            return Outcome("unsupported", message="the device has no room for a cluster, and never gets this kernel")
+        if not stored.kernel.runs_on(target):
+            lacks = "lacks its matrix instructions" if stored.kernel.uses_matrices else "has no room for a cluster"
+            return Outcome("unsupported", message=f"the device {lacks}, and never gets this kernel")
         source = Forced(archive, stored, target)
         operators = Operators(source, device)
 

@@ -6,7 +6,11 @@ from typing import Any
 from ..._ops import Case
 from ..runner import Check, case_check
 
-_UNPACKED = "(((x1[..., None] >> u8(4) * arange(2).astype(u8)) & 15).astype(x0.dtype) - 8).reshape(72, 4, 64)"
+# Weights of four bits, with their types and how many elements make a row.
+_UNPACKED = (
+    ("stack([x1 & 15, x1 >> 4], -1)", "u8", 128),
+    ("(x1[..., None] >> 4 * arange(8).astype(s32)) & 15", "s32", 32),
+)
 _WINDOWS = "stack([pad(x0, ((0, 0), (0, 0), (1, 1)))[..., 0:50], pad(x0, ((0, 0), (0, 0), (1, 1)))[..., 2:52]], -1)"
 
 
@@ -39,9 +43,9 @@ def _entries(dtype: str) -> Iterator[dict[str, Any]]:
     yield _entry("tanh(x0 @ x1).astype(x0.dtype) @ x2", dtype, "90x8", "8x130", "130x80")
     yield _entry("x1[x2] @ x0", dtype, "64x48", "20x64", {"shape": "70", "dtype": "s32"})
     yield _entry(f"einsum('nchw,ocw->noh', {_WINDOWS}, x1)", dtype, "2x12x50", "24x12x2")
-    for rows in (1, 40):
-        function = f"x0 @ ({_UNPACKED} * x2).astype(x0.dtype).reshape(72, 256).T"
-        yield _entry(function, dtype, f"{rows}x256", {"shape": "72x128", "dtype": "u8"}, "72x4x1")
+    for rows, (integers, kind, length) in zip((1, 40), _UNPACKED):
+        weights = f"((({integers}).astype(x0.dtype) - 8).reshape(136, 4, 64) * x2).astype(x0.dtype).reshape(136, 256)"
+        yield _entry(f"x0 @ {weights}.T", dtype, f"{rows}x256", {"shape": f"136x{length}", "dtype": kind}, "136x4x1")
     yield _entry("sum_of_products(x0[:, None], x1[None], 2, scaled=True)", dtype, "50x70", "60x70")
     for shapes in (("0x9", "9x4"), ("5x0", "0x4"), ("5x1", "1x4"), ("100x3x3", "100x3x3")):
         yield _entry("x0 @ x1", dtype, *shapes)

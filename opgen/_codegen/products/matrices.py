@@ -1,0 +1,96 @@
+"""Tensor cores that MLIR has operations for: AMD's, and Vulkan's cooperative matrices."""
+
+import itertools
+from collections.abc import Iterator
+
+from ..._lower import Value, broadcast, constant
+from ..gpu_memory import as_index
+from ..statements import Values
+from .multipliers import Multiplier, Run
+from .staging import Staged
+
+_SUMS = '!gpu.mma_matrix<16x16xf32, "COp">'
+
+
+class AmdMatrix(Multiplier):
+    """MFMA and WMMA. A lane holds terms of one row or column, and which ones is free as long as both factors agree.
+
+    The factors change places, so that a lane's sums are in one row.
+    """
+
+    def zeros(self) -> Values:
+        zero = broadcast(constant(0, "f32"), 16 * 16 // self.fragment.lanes)
+        return [zero] * (self.rows // 16 * self.columns // 16)
+
+    def _operands(self, staged: Staged, first: Value, own: int) -> list[Value]:
+        """One for each instruction of a turn."""
+        groups = self.fragment.lanes // 16 // self.fragment.repeats
+        share, count = staged.layout.line_units // groups, 8 // groups
+        line, place = first + self.lane % 16, self.lane // 16 % groups * share
+        words = [word for unit in range(share) for word in staged.words(line, place, own, unit)]
+        return [
+            Value("vector", tuple(words[at : at + count]), "u32", lanes=count) for at in range(0, len(words), count)
+        ]
+
+    def step(self, left: Staged, right: Staged, sums: Values) -> Values:
+        rows = [self._operands(left, self.top, it) for it in range(0, self.rows, 16)]
+        columns = [self._operands(right, self.left, it) for it in range(0, self.columns, 16)]
+        for turn in range(self.tile.depth // 16):
+            attr = self.fragment.instruction, f"vector<{2 * rows[0][turn].lanes}x{self.dtype}>"
+            pairs = zip(itertools.product(rows, columns), sums)
+            sums = [Value("amd_matrix", (b[turn], a[turn], it), "f32", attr, it.lanes) for (a, b), it in pairs]
+        return sums
+
+    def runs(self, sums: Values) -> Iterator[Run]:
+        by_group, by_sum = self.fragment.places
+        row, column = self.top + self.lane % 16, self.left + self.lane // 16 * by_group
+        for (down, across), vector in zip(itertools.product(range(0, self.rows, 16), range(0, self.columns, 16)), sums):
+            own = [Value("slice", (vector,), "f32", (number, 1)) for number in range(vector.lanes)]
+            length = len(own) if by_sum == 1 else 1
+            for start in range(0, len(own), length):
+                yield Run(row + down, column + (across + start * by_sum), own[start : start + length])
+
+
+class Cooperative(Multiplier):
+    """Vulkan does not say which lane holds which sum, so they pass through workgroup memory, 16 rows at a time."""
+
+    def zeros(self) -> Values:
+        return [Value("zero_matrix", (constant(0, "f32"),), _SUMS)] * (self.rows // 16 * self.columns // 16)
+
+    def _square(self, staged: Staged, first: Value, own: int, term: int, operand: str) -> Value:
+        layout, zero = staged.layout, constant(0, "u32")
+        unit = (
+            staged.unit(first, 0, own, term // 8)
+            if layout.along_depth
+            else staged.unit(zero, first // 8, term, own // 8)
+        )
+        type, attr = (
+            f'!gpu.mma_matrix<16x16xf16, "{operand}Op">',
+            (layout.pitch, layout.along_depth == (operand == "B")),
+        )
+        return Value("load_matrix", (self.memory.memref, as_index(unit), staged.ready), type, attr)
+
+    def step(self, left: Staged, right: Staged, sums: Values) -> Values:
+        for term in range(0, self.tile.depth, 16):
+            rows = [self._square(left, self.top, it, term, "A") for it in range(0, self.rows, 16)]
+            columns = [self._square(right, self.left, it, term, "B") for it in range(0, self.columns, 16)]
+            pairs = zip(itertools.product(rows, columns), sums)
+            sums = [Value("multiply_matrices", (a, b, it), _SUMS) for (a, b), it in pairs]
+        return sums
+
+    def runs(self, sums: Values) -> Iterator[Run]:
+        units, squares = self.columns // 4, self.columns // 16
+        pitch, line, place = units + 1, self.lane // units, self.lane % units
+        start = (self.down * self.tile.across + self.across) * (16 * pitch)
+        for band in range(self.rows // 16):
+            self.builder.barrier()
+            for number, square in enumerate(sums[band * squares :][:squares]):
+                self.builder.effect(
+                    "store_matrix", square, self.memory.memref, as_index(start + 4 * number), attr=pitch
+                )
+            ready = self.builder.barrier()
+            for more in range(0, 16, self.fragment.lanes // units):
+                words = self.memory.read(start + (line + more) * pitch + place, ready)
+                yield Run(
+                    self.top + line + (16 * band + more), self.left + place * 4, [it.reinterpret("f32") for it in words]
+                )

@@ -14,7 +14,7 @@ from opgen._codegen import scheduled
 NOBODY, SEVERAL = -1, -2
 # A pointer has the number of its binding above this bit.
 BINDING_BIT = 40
-WITHOUT_ACCESS = ("prefetch", "exit_unless_zero", "cuda_assertion", "rocm_assertion")
+WITHOUT_ACCESS = ("prefetch", "exit_unless_zero", "cuda_assertion", "rocm_assertion", "instructions")
 RELATIONS = {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
 ARITHMETIC = {
     "add": np.add,
@@ -208,11 +208,15 @@ class Workgroups:
         return values
 
     def load(self, op, active, memory, index, *after):
-        return self._read(active, *self._placed(memory, op.result.type, index, active, False))
+        value = self._read(active, *self._placed(memory, op.result.type, index, active, False))
+        return np.stack([value] * 4) if "vector" in op.result.type and value.ndim == 1 else value
 
     def store(self, op, active, value, memory, index):
         array, at = self._placed(memory, op.args[0].type, index, active, True)
-        array[at] = value[..., active]
+        # Of a vector in workgroup memory, which no address hangs on, one lane is kept.
+        array[at] = (
+            value[active] if value.ndim == 1 else value[:, active] if isinstance(memory, int) else value[0, active]
+        )
 
     def _pointed(self, address, active):
         return self._in_buffer(
@@ -225,6 +229,22 @@ class Workgroups:
     def hinted_store(self, op, active, address, *words):
         array, at = self._pointed(address, active)
         array[at] = np.stack(words)[:, active]
+
+    def copy_async(self, op, active, target, source, count):
+        """It counts as written at once, which misses only a wait that is too short."""
+        self._pointed(source, active)
+        self._in_workgroup(*self._arrays, target // np.uint64(16), active, True)
+
+    def warp_assembly(self, op, active, *args):
+        if op.attr[0].startswith("ldmatrix"):
+            self._in_workgroup(*self._arrays, args[0] // np.uint64(16), active, False)
+        return [self.uniform(0)] * 128
+
+    def broadcast(self, op, active, value):
+        return np.stack([value] * int(re.search(r"\d+", op.result.type)[0]))
+
+    def amd_matrix(self, op, active, a, b, sums):
+        return sums
 
     def atomic_add(self, op, active, memory, value, after):
         counts, totals = np.cumsum(active.reshape(self.groups, -1), 1, np.uint64), self._arrays[memory][0]

@@ -22,6 +22,13 @@ ROWS = ["300x197", "2049x33", "2x3", "67x256", "5x1031", "3x4096", "2x9001"]
 LONG_ROWS = ["2x40003", "2x40000"]
 COLUMNS = ["45x9x14", "1x2x3", "3x7x64", "3x70x161", "2x700x12", "2x150x256", "1x2001x33"]
 
+PRODUCTS = [
+    ("x0 @ x1.T", "72x200", "136x200"),
+    ("x0.T @ x1", "200x8", "200x136"),
+    ("x0 @ x1", "2x37x53", "2x53x71"),
+    ("x0 @ x1.T", "17x600", "20x600"),
+]
+
 
 def gathered(table, places):
     return table[places].sum(-1), table[places] * 2
@@ -56,6 +63,11 @@ ENTRIES = [
         ["50x33", "50x256"],
         {"op": "fuse", "function": f"{__name__}:gathered", "inputs": [{}, {"shape": "301", "dtype": "s32"}]},
     ),
+    *(
+        {"op": "fuse", "function": function, "dtype": dtype, "shape": first, "inputs": [{}, second]}
+        for function, first, second in PRODUCTS
+        for dtype in ("f32", "bf16")
+    ),
 ]
 
 
@@ -84,7 +96,7 @@ def _kind(kernel):
     formula, it = kernel.formula, kernel.schedule
     sizes = {"threads": 0, "width": 0, "unroll": 0, "cluster": it.cluster > 1, "loads": 0}
     is_subtle = it.mode == "staged" or formula.tallies or formula.family == "top_k"  # Each formula uses memory its way.
-    return formula if is_subtle else (formula.family, formula.revisits), it._replace(**sizes)
+    return formula if is_subtle else (formula.family, formula.revisits), it._replace(**sizes), kernel.tiling
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays import is_float, shape_text
 from .._errors import InvalidArgument
-from .._extents import is_equal, is_plural
+from .._extents import is_equal, is_plural, pinned, span
 from . import shapes
 from .arguments import axes_of, integer
 from .nodes import Node, check_element_type, common_shape, constant, node
@@ -162,15 +162,17 @@ def _subscripts(text: str, arrays: Sequence[Node]) -> tuple[list[_Labelled], lis
 
 def _diagonal(operand: _Labelled) -> _Labelled:
     """With one axis for each label."""
-    x, labels = operand.value, list(operand.labels)
-    for axis in reversed(range(len(labels))):
-        if (first := labels.index(labels[axis])) < axis:
-            if not is_equal(x.shape[first], x.shape[axis]):
-                raise InvalidArgument(f"the axes named {labels[axis]} of one operand differ in length")
-            picked = shapes.gather(x, shapes.positions(x.shape, first), axis)
-            x = shapes.reshape(picked, shapes.replaced(x.shape, axis))
-            del labels[axis]
-    return _Labelled(x, labels)
+    x, labels = operand
+    if not (pairs := [(a, b) for b, it in enumerate(labels) for a in range(b) if labels[a] == it]):
+        return operand
+    (first, second), *_ = pairs
+    if not is_equal(extent := x.shape[first], x.shape[second]):
+        raise InvalidArgument(f"the axes named {labels[first]} of one operand differ in length")
+    others = [axis for axis in range(len(labels)) if axis not in (first, second)]
+    squares = shapes.transpose(x, (*others, first, second))
+    lines = shapes.reshape(squares, (*squares.shape[:-2], extent * extent))
+    diagonals = shapes.along(lines, len(others), span(0, extent * extent, pinned(extent) + 1))
+    return _diagonal(_Labelled(diagonals, [labels[axis] for axis in (*others, first)]))
 
 
 def _in_turn(operands: Sequence[_Labelled], kept: Labels) -> Node:

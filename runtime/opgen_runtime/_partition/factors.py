@@ -4,28 +4,44 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from .._arrays import is_float
 from .._extents import example, preferably
-from .._graph import PRODUCTS, Node, common_shape, held_as, postorder, shapes
+from .._graph import OPERATIONS, PRODUCTS, Node, common_shape, held_as, postorder, shapes
 
 _MANY_USES = 64
 
 
+def _is_rounded(it: Node) -> bool:
+    return it.op in ("input", "astype", "view") or held_as(it.dtype) == it.dtype
+
+
 def _bytes(it: Node) -> int:
-    is_rounded = it.op in ("input", "astype", "view")
-    return 0 if it.op == "iota" else example(it.size) * (it.dtype if is_rounded else held_as(it.dtype)).itemsize
+    return 0 if it.op == "iota" else example(it.size) * (it.dtype if _is_rounded(it) else held_as(it.dtype)).itemsize
+
+
+def _before_widening(it: Node) -> Node:
+    while (it := shapes.viewed(it)).op == "astype" and it.args[0].dtype.itemsize < it.dtype.itemsize:
+        it = it.args[0]
+    return it
 
 
 def stored_factors(values: Sequence[Node], is_loaded: Callable[[Node], bool]) -> set[Node]:
-    """Those that are no larger than the arrays that they are made of. Unpacked weights and windows are larger."""
+    """Those that are no larger than the arrays that they are made of. Unpacked weights and windows are larger.
+
+    Narrow elements that are only chosen or moved are not stored either, since they would be stored in f32.
+    """
     stored: set[Node] = set()
+
+    def is_array(it: Node) -> bool:
+        return it in stored or is_loaded(it)
+
     for product in (it for it in postorder(values) if it.op in PRODUCTS):
         terms = math.prod(common_shape([it.shape for it in product.args]))
-        for factor in map(shapes.viewed, product.args):
-            if not factor.args or is_loaded(factor):
-                continue
-            below = postorder([factor], lambda it: () if it in stored or is_loaded(it) else it.args)
-            arrays = [it for it in below if it in stored or is_loaded(it)]
-            is_small = _bytes(factor) <= sum(map(_bytes, arrays))
-            if is_small and preferably(operator.ge, terms, _MANY_USES * factor.size):
+        for factor in (it for it in map(_before_widening, product.args) if it.args and not is_array(it)):
+            below = [*postorder([factor], lambda it: () if is_array(it) else it.args)]
+            computes = any(it.op in OPERATIONS and is_float(it.dtype) and not is_array(it) for it in below)
+            is_small = _bytes(factor) <= sum(_bytes(it) for it in below if is_array(it))
+            is_worth_it = is_small and (computes or _is_rounded(factor))
+            if is_worth_it and preferably(operator.ge, terms, _MANY_USES * factor.size):
                 stored.add(factor)
     return stored

@@ -44,6 +44,8 @@ def _halves_that_hold(formula: Formula) -> list[frozenset[str]]:
     for op, dtype, *args in formula.options.steps:
         if op in ("input", "lookup"):
             found.append(holding(stored[args[0]]))
+        elif op == "scalar":
+            found.append(holding(dtype))
         elif op == "constant":
             found.append(_HALVES if str(abs(float(args[0]))) in ("0.0", "1.0", "inf", "nan") else frozenset())
         elif op in ("astype", "view"):

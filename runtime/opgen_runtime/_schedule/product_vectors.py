@@ -66,10 +66,11 @@ class _Lanes:
 
 
 def best_vectors(matrices: Matrices, part: int, axis: Axis, widest: int, target: Target) -> Vectors:
-    """A GPU takes the widest that keep a contiguous operand aligned. A CPU's have one width, or none."""
+    """For a GPU's factors, the widest that keep a contiguous operand aligned. Others have one width, or none."""
     rank, stored, fastest = max(1, len(matrices.loops[axis])), matrices.stored(part), matrices.loop(axis)
     spans = target.is_gpu and axis == "depth" and unpacks(matrices) and fastest.extent <= widest
-    shapes = [Vectors(axis, it) for it in (16, 8, 4, 2) if it == widest or (it < widest and target.is_gpu)]
+    narrower = [it for it in (4, 2) if it < widest and target.is_gpu and part != SUMS]
+    shapes = [Vectors(axis, it) for it in (widest, *narrower)]
     for shape in [Vectors(axis, widest, inner=fastest.extent)] * spans + shapes:
         if not (lanes := _Lanes(matrices, part, shape, target)).stay_in_line(rank):
             continue
@@ -83,11 +84,14 @@ def best_vectors(matrices: Matrices, part: int, axis: Axis, widest: int, target:
 
 
 def factor_vectors(matrices: Matrices, part: int, fragment: Fragment, dtype: str, target: Target) -> Vectors:
-    """Along the axis in which the factor's widest array is contiguous."""
+    """Along the axis in which the factor's matrices are contiguous, whatever its vectors are."""
+    own = PART_AXES[part][1:]
+    full = [n for n in matrices.stored(part) if all(any(it.strides[n] for it in matrices.loops[axis]) for axis in own)]
+    full = full or matrices.stored(part)
 
     def worth(vectors: Vectors) -> tuple[bool, int, bool, bool]:
-        strides, adjacent = matrices.loop(vectors.axis).strides, vectors.adjacent
-        is_in_order = target.is_gpu and any(strides[n] == 1 for n in matrices.stored(part))
+        strides, adjacent = matrices.loop(vectors.axis).strides, [n for n in vectors.adjacent if n in full]
+        is_in_order = target.is_gpu and any(strides[n] == 1 for n in full)
         return (
             bool(vectors.packed),
             sum(itemsize(matrices.formula, n) for n in adjacent),
@@ -95,7 +99,7 @@ def factor_vectors(matrices: Matrices, part: int, fragment: Fragment, dtype: str
             vectors.width > 1,
         )
 
-    axes = PART_AXES[part][1 if fragment.turns else 2 :]
+    axes = own if fragment.turns else own[1:]
     choices = (best_vectors(matrices, part, it, vector_width(fragment, dtype, part, it, target), target) for it in axes)
     return max(choices, key=worth)
 

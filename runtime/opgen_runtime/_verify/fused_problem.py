@@ -134,7 +134,9 @@ class _Trial:
         if op == "constant":
             return node(op, dtype, detail=given[0])
         if op == "scalar":
-            self.scalars[given[0]] = value = held_as(dtype).type(self._scalar(number, dtype))
+            # A call's numbers are rounded to their own type, on which tensor cores rely.
+            own = dtype if self._problem.formula.multiplies else held_as(dtype)
+            self.scalars[given[0]] = value = held_as(dtype).type(own.type(self._scalar(number, dtype)))
             leaf = self._input(np.asarray(value))
         elif op == "position":
             leaf = self._input(_addresses(self.views[self._slots[given[0]]]))

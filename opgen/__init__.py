@@ -47,6 +47,8 @@ argmin = _operators.argmin
 argmax = _operators.argmax
 top_k = _operators.top_k
 cumsum = _operators.cumsum
+attention = _operators.attention
+conv = _operators.conv
 transform = _operators.transform
 transform_reduce = _operators.transform_reduce
 fuse = _operators.fuse
@@ -70,7 +72,9 @@ __all__ = [
     "argmax",
     "argmin",
     "asarray",
+    "attention",
     "build",
+    "conv",
     "counting",
     "cross_entropy",
     "cross_entropy_backward",

@@ -28,7 +28,9 @@ def python_blocks(page):
     return ["\n" * text.count("\n", 0, it.start(1)) + textwrap.dedent(it[1]) for it in PYTHON_BLOCK.finditer(text)]
 
 
-@pytest.mark.slow_cases("/(transform|verifying|torch-compile|pytorch|gradients|top-k|layer-norm|min-max).md")
+@pytest.mark.slow_cases(
+    "/(transform|verifying|torch-compile|pytorch|gradients|top-k|attention|convolution|layer-norm|min-max).md"
+)
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=page_name)
 def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(catalogue, "OPERATORS", dict(catalogue.OPERATORS))  # One page adds an operator.

@@ -16,6 +16,10 @@ from . import ladder, patterns
 _PLACEMENT = ("strides", "byte_strides", "offset")
 # Extents to trace a fused function with. They divide well, and are unlike each other and what is usually fixed.
 _TRIED = ((120, 168, 264, 312, 408), (168, 264, 312, 408, 120), (384,), (768,), (6,), (10,))
+NEEDS_A_PROGRAM = (
+    "attention, convolution and windows serve other extents only as a program; give the entry a name, and write its "
+    "open extents as in 1x12x?nx64"
+)
 
 
 def _formulas(entry: Entry) -> list:
@@ -63,7 +67,9 @@ def opened(entry: Entry) -> Entry:
 
 def is_fused(entry: Entry) -> bool:
     """Whether its plan is a Graph's, as those of some built-in operators are too."""
-    if find_operator(entry["op"]).__name__ == "fuse":
+    if (op := find_operator(entry["op"]).__name__) in ("attention", "conv"):
+        raise Unimplemented(NEEDS_A_PROGRAM)
+    if op == "fuse":
         if str(entry.get("shape")).strip() == patterns.ANY:
             raise InvalidArgument("a fused function has fixed ranks, so write ? for each extent, as in ?x?")
         return True

@@ -217,6 +217,8 @@ class Selection:
         """A fused call at every extent; or, with `other`, at every extent along the axes where that one differs."""
         plans = [*case.plans()]
         nodes = [*postorder(plans[0].results)]
+        if any(it.op in ("attention", "window") for it in nodes):
+            raise Unimplemented(dynamic.NEEDS_A_PROGRAM)
         rank = max(ladder.ANY_RANK * (request.entry["shape"] == patterns.ANY), *(len(it.shape) for it in nodes))
         twins = {it.formula: it.shape for plan in (other.plans() if other else ()) for it in plan.problems}
         if request.entry["shape"] == patterns.ANY:

@@ -23,13 +23,14 @@ from opgen_runtime._graph import (
     VIEWS,
     Node,
     Precision,
+    as_bias,
+    attended,
     evaluate,
     held_as,
     input_node,
     node,
     numpy_function,
     postorder,
-    shapes,
     summed_products,
 )
 from opgen_runtime._verify import boxes
@@ -43,9 +44,10 @@ MOST_WORK = 2**33
 _PIECE, _KEPT, _KEPT_SUMS = 2**17, 2**20, 2**24
 _SAMPLED_BOXES, _SAMPLED_ELEMENTS = 8, 2**14
 _FEW_SUMS, _FEW_ROWS = 6, 32
-_SUM_NOISE = 4
+_SUM_NOISE = _ATTENTION_SLACK = 4
 # NumPy multiplies matrices so much faster than it maps.
 _TERMS_TO_AN_ELEMENT = 64
+_SCORE_WORK = 4
 # A step function sees the noise so many times larger, in both directions, so that every near tie shows.
 _TIE_MARGIN = 8
 _STEPS = ("floor", "ceil", "trunc", "rint", "sign", "remainder", "fmod", "floor_divide", "heaviside", "copysign")
@@ -60,6 +62,8 @@ _COMBINED: dict[str, Any] = {
 
 
 def _work(it: Node) -> int:
+    if it.op == "attention":
+        return max(it.size, it.size // (it.shape[-1] or 1) * it.args[1].shape[-2] * _SCORE_WORK)
     if it.op in PRODUCTS:
         terms = it.size * math.prod(it.args[0].shape[axis] for axis in it.detail[0])
         return max(it.size, terms // _TERMS_TO_AN_ELEMENT, *(arg.size for arg in it.args))
@@ -142,14 +146,15 @@ class Ensemble:
         self._memo: dict[tuple[Node, Box], Runs] = {}
         order = [*postorder(results)]
         checks = [it for it in order if it.op in FAULTS and it.size]
-        sums = [it for it in order if it.op in (*_COMBINED, *PRODUCTS)]
+        sums = [it for it in order if it.op in (*_COMBINED, *PRODUCTS, "attention")]
         shared = [] if _are_of_the_same_rows(sums) else [it for it in sums if it.size <= _KEPT]
         if work_of(shared + checks) > MOST_WORK:
             raise Unimplemented(f"NumPy would need more than {MOST_WORK:,} operations for it")
         kept = {
             it
             for it in postorder(shared)
-            if it.op not in (*LEAVES, *VIEWS) and it.size <= (_KEPT_SUMS if it.op in (*_COMBINED, *PRODUCTS) else _KEPT)
+            if it.op not in (*LEAVES, *VIEWS)
+            and it.size <= (_KEPT_SUMS if it.op in (*_COMBINED, *PRODUCTS, "attention") else _KEPT)
         }
         # The place in the order after which nothing reads a node.
         last_use = dict.fromkeys(results, len(order))
@@ -227,6 +232,8 @@ class Ensemble:
             tables = self._at(x, _along(_within(box, x.shape), [it.detail], x.shape))
             pairs = _together([tables, self._at(at, _within(box, at.shape))])
             return [np.take_along_axis(a, b.astype(np.int64) % x.shape[it.detail], it.detail) for a, b in pairs]
+        if it.op == "attention":
+            return self._attended(it, box)
         if it.op in PRODUCTS:
             return self._multiplied(it, box)
         if it.op in _COMBINED and it.args[0].size:
@@ -248,7 +255,7 @@ class Ensemble:
         if it.op == "window":
             starts, places = box[it.detail], box[-1]
             covered = range(starts.start + places.start, starts.stop + places.stop - 1)
-            runs = self._at(x, shapes.replaced(box[:-1], it.detail, covered))
+            runs = self._at(x, (*box[: it.detail], covered, *box[it.detail + 1 : -1]))
             return [np.lib.stride_tricks.sliding_window_view(run, len(places), it.detail) for run in runs]
         old, new = _reshaped_boxes(box, it.shape, x.shape)
         inside = _slices(tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(box, new)))
@@ -328,6 +335,23 @@ class Ensemble:
         runs = [summed_products(a.astype("f8"), b.astype("f8"), axes, scaled).astype(dtype) for a, b in pairs]
         sizes = summed_products(abs(pairs[0][0]), abs(pairs[0][1]), axes, scaled)
         return self._noisy(runs, _SUM_NOISE * np.finfo(dtype).eps * sizes)
+
+    def _attended(self, it: Node, box: Box) -> Runs:
+        """The noise is a share of the bound, which takes every rounding at its worst."""
+        (q, k, v, scale, *masks), rows, dtype = it.args, box[-2], held_as(it.dtype)
+        shared = [self._at(x, _along(_within(box, x.shape), range(len(x.shape))[-3:], x.shape)) for x in (k, v)]
+        if len(box) > 2:
+            heads = np.array(box[-3]) // (it.shape[-3] // k.shape[-3])
+            shared = [[run[..., heads, :, :] for run in runs] for runs in shared]
+        own = [self._at(x, _along(_within(box, x.shape), [len(x.shape) - 1], x.shape)) for x in (q, *masks)]
+        results = []
+        for keys, values, queries, *mask in _together([*shared, *own]):
+            bias = as_bias(mask[0] if mask else None, it.detail, rows, k.shape[-2])
+            arrays = queries, keys, values[..., box[-1].start : box[-1].stop]
+            results.append(attended(arrays, bias, float(self._at(scale, ())[0]), it.dtype))
+        runs = [np.broadcast_to(np.asarray(each.value, dtype), _shape(box)) for each in results]
+        rounding = float(ml_dtypes.finfo(it.dtype).eps) / 2 * abs(runs[0])
+        return self._noisy(runs, (np.asarray(results[0].error) / _ATTENTION_SLACK + rounding).astype(dtype))
 
     def _of_rows(self, it: Node, box: Box) -> Runs:
         (x,), first = it.args, it.detail if it.op == "cumsum" else it.detail[0]

@@ -1,5 +1,7 @@
 """A CPU's accesses: whole vectors, masked ones, and vectors whose lanes lie anywhere."""
 
+from collections.abc import Sequence
+
 from opgen_runtime._devices import Target
 
 from .._lower import Operand, Value, bits_type, broadcast, constant, minimum, narrow, select
@@ -81,3 +83,28 @@ def record_fault(builder: Builder, status: Buffer, fault: int, found: Value) -> 
         found if found.lanes == 1 else Value("any", (found,), "bool"),
         lambda: write_memory(builder, word, 1, None, constant(1, "u32"), None),
     )
+
+
+class Stack:
+    """An array on the stack. A read names a mark that it must follow."""
+
+    def __init__(self, builder: Builder, name: str, type: str, length: int) -> None:
+        self._builder, self._type = builder, type
+        self._memory = Value("shared", (), f"memref<{length}x{type}>", name)
+
+    def read(self, address: Value, width: int, after: Value) -> Value:
+        macro = "load_whole" if width > 1 else "load"
+        return Value(macro, (self._memory, as_index(address), after), self._type, lanes=width)
+
+    def write(self, address: Value, vector: Value) -> None:
+        self._builder.effect("store_whole", vector, self._memory, as_index(address))
+
+
+def transposed(lines: Sequence[Value]) -> Sequence[Value]:
+    """Of a square. Each round interleaves the first half of the lines with the second."""
+    count, half = len(lines), len(lines) // 2
+    orders = [tuple(start + lane // 2 + lane % 2 * count for lane in range(count)) for start in (0, half)]
+    for _ in range(half.bit_length()):
+        pairs = zip(lines[:half], lines[half:])
+        lines = [Value("mixed", pair, pair[0].type, order, count) for pair in pairs for order in orders]
+    return lines

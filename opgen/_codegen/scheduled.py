@@ -1,5 +1,6 @@
 """The scheduled form: a module with the kernel's dispatches and a `main` that launches them."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from opgen_runtime._program import scalar_words
 from opgen_runtime._schedule import Kernel, parameter_names, uses_table, word_count
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
+from .attention import Attention, attention_dispatch
 from .cpu_nest import CpuNest
 from .crosswise_nest import CrosswiseNest
 from .flat_nest import FlatNest
@@ -95,6 +97,17 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
     return (GpuNest if target.is_gpu else CpuNest)(kernel, target, arithmetic, stage)
 
 
+def _builders(kernel: Kernel, target: Target) -> Callable[[Stage], Nest | CpuProduct | GpuProduct | Attention]:
+    """What builds the dispatch of each stage."""
+    if kernel.head_size:
+        return functools.partial(attention_dispatch, kernel, target)
+    # Another pass is cheap while the row is in registers, or in a CPU's cache.
+    schedule = kernel.schedule
+    online = schedule.mode == "split" or (schedule.mode == "stream" and (target.is_gpu or schedule.column))
+    arithmetic = Arithmetic.of(kernel.formula, "u64" if kernel.wide else "u32", target, online)
+    return functools.partial(_nest, kernel, target, arithmetic)
+
+
 def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
     """The chip, and for CUDA the version of PTX, if the module must spell out its target."""
     if target.arch in UNNAMED_ROCM_CHIPS:
@@ -109,9 +122,7 @@ def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
 
 def scheduled_form(kernel: Kernel, target: Target) -> str:
     formula, schedule = kernel.formula, kernel.schedule
-    # Another pass is cheap while the row is in registers, or in a CPU's cache.
-    online = schedule.mode == "split" or (schedule.mode == "stream" and (target.is_gpu or schedule.column))
-    arithmetic = Arithmetic.of(formula, "u64" if kernel.wide else "u32", target, online)
+    builder_of = _builders(kernel, target)
     writable = {slot.binding: False for slot in formula.slots if slot.binding is not None}
     writable |= {slot.binding: True for slot in formula.slots if slot.role in WRITTEN and slot.binding is not None}
     bindings = [writable[number] for number in range(len(writable))] + [True] * formula.checks
@@ -123,7 +134,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
     stages: list[Stage] = ["partial", "finish"] if schedule.mode == "split" else ["whole"]
     dispatches = []
     for stage in stages:
-        nest = _nest(kernel, target, arithmetic, stage)
+        nest = builder_of(stage)
         nest.build()
         listing = Listing(target, parameters.resolve)
         listing.add(nest.builder.statements)

@@ -138,7 +138,7 @@ def checked_choice(
 
 def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Choice]:
     """The default comes first."""
-    if traits_of(formula).kind == "top_k" or formula.multiplies:
+    if traits_of(formula).kind in ("top_k", "attention") or formula.multiplies:
         kernel = default_kernel(formula, geometry, target)
         return [Choice(kernel, default_spread(kernel, geometry, target), target)]
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)

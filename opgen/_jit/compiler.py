@@ -41,7 +41,7 @@ def resolve_target(name: str) -> Target:
 
 
 def kernel_source(kernel: Kernel, target: Target) -> Source:
-    flags = SCHEDULED_FLAGS + LARGE_STACK_FLAGS * (kernel.tiling is not None and not target.is_gpu)
+    flags = SCHEDULED_FLAGS + LARGE_STACK_FLAGS * (bool(kernel.tiling or kernel.head_size) and not target.is_gpu)
     with no_fork:  # Formulas, and parts of Jinja, are imported on first use.
         return Source(scheduled_form(kernel, target), target_flags(target) + flags)
 

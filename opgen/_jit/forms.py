@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Device, Launcher, Run, Target
 from opgen_runtime._errors import Unimplemented, check_choice
-from opgen_runtime._launch import Scheduled
+from opgen_runtime._graph import rebuilt, spelt_out
+from opgen_runtime._launch import Scheduled, make_plan
 from opgen_runtime._ops import Case, Operators
 from opgen_runtime._problems import K, Plan, Problem, traits_of
 from opgen_runtime._schedule import MAX_TURNS, check_reach, geometry_of
@@ -60,8 +62,17 @@ class _WithoutTallies(Compiler):
         return not any(it.formula.tallies for it in problems)
 
 
+def _without_attention(plan: Plan) -> Plan:
+    """Its online softmax is a matter of scheduling too."""
+    if not any(traits_of(it.formula).kind == "attention" for it in plan.problems):
+        return plan
+    assert plan.fallback is not None
+    request = plan.fallback.options._replace(results=tuple(rebuilt(plan.results, spelt_out)), strategy="unchained")
+    return make_plan(plan.fallback.rule, request, plan.inputs, plan.outputs)
+
+
 def _plain_plan(case: Case) -> Plan:
-    return next(plan for plan in case.plans() if _WithoutTallies().serves(plan.problems))
+    return _without_attention(next(plan for plan in case.plans() if _WithoutTallies().serves(plan.problems)))
 
 
 class _PlainOperators(Operators):
@@ -70,6 +81,9 @@ class _PlainOperators(Operators):
     def __init__(self, form: str) -> None:
         super().__init__(_WithoutTallies())
         self._form = form
+
+    def plan_for(self, *call: Any) -> Plan:
+        return _without_attention(super().plan_for(*call))
 
     def ready(self, planned: Plan, device: Device, launcher: Launcher) -> Run:
         steps = [

@@ -42,6 +42,7 @@ def twice(x):
 FUNCTIONS = [max_pool, blur, stencil, moving_variance, twice]
 
 
+@pytest.mark.slow_cases(but="cpu-(max_pool|twice)")
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_a_function_of_windows_is_one_kernel(function, device):
     plan = partition(Request(graph_of(function, [X]).results), (view_of(X),), (None,))
@@ -56,6 +57,7 @@ def test_windows_are_traced_as_numpy_and_written_as_text(function):
     assert graph_of(Written(write(graph.results[0], graph.scalars, [X])), [X]).results == graph.results
 
 
+@pytest.mark.slow
 def test_a_window_over_merged_axes_copies_first():
     def function(x):
         return windows(x.transpose(0, 1, 3, 2).reshape(6, -1), 5, 1).sum(-1)
@@ -63,6 +65,7 @@ def test_a_window_over_merged_axes_copies_first():
     check(function, [X], opgen.fuse(function)(X))
 
 
+@pytest.mark.slow
 def test_a_stencil_in_place_reads_the_old_values():
     x = X.copy()
     check(stencil, [X], opgen.fuse(stencil)(x, out=x))

@@ -129,7 +129,7 @@ class Workgroups:
     def select(self, op, active, condition, if_true, if_false):
         return np.where(condition != 0, if_true, if_false)
 
-    def cast(self, op, active, value):
+    def cast(self, op, active, value, *after):
         return signed(value, op.args[0].type) if op.attr == "arith.extsi" else value
 
     def index(self, op, active, value):
@@ -238,7 +238,7 @@ class Workgroups:
     def warp_assembly(self, op, active, *args):
         if op.attr[0].startswith("ldmatrix"):
             self._in_workgroup(*self._arrays, args[0] // np.uint64(16), active, False)
-        return [self.uniform(0)] * 128
+        return self.uniform(1) if "vote" in op.attr[0] else [self.uniform(0)] * 128
 
     def broadcast(self, op, active, value):
         return np.stack([value] * int(re.search(r"\d+", op.result.type)[0]))

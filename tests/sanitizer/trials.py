@@ -68,6 +68,13 @@ ENTRIES = [
         for function, first, second in PRODUCTS
         for dtype in ("f32", "bf16")
     ),
+    *_each(
+        ["1x4x37x40", "2x4x1x40"],
+        {"op": "attention", "k": "1x2x70x40", "is_causal": True},
+        {"op": "attention", "k": "1x1x700x40", "mask": "1x700"},
+        {"op": "attention", "k": {"shape": "1x2x70x40", "offset": 1}},
+        dtype="bf16",
+    ),
 ]
 
 
@@ -95,8 +102,10 @@ def _kind(kernel):
     """Kernels that differ only in the other numbers of their schedules have the same loops and barriers."""
     formula, it = kernel.formula, kernel.schedule
     sizes = {"threads": 0, "width": 0, "unroll": 0, "cluster": it.cluster > 1, "loads": 0}
-    is_subtle = it.mode == "staged" or formula.tallies or formula.family == "top_k"  # Each formula uses memory its way.
-    return formula if is_subtle else (formula.family, formula.revisits), it._replace(**sizes), kernel.tiling
+    # Each of these formulas uses memory its own way.
+    is_subtle = it.mode == "staged" or formula.tallies or formula.family in ("top_k", "attention")
+    kind = formula if is_subtle else (formula.family, formula.revisits)
+    return kind, it._replace(**sizes), kernel.tiling, kernel.fragment
 
 
 @functools.cache

@@ -1,47 +1,31 @@
 """A CPU packs both factors on its stack, a stretch of the depth at a time, and keeps a block of sums in registers."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from opgen_runtime._devices import Target
 from opgen_runtime._schedule import FINISHED_ON_A_CPU, LEFT, RIGHT, SUMS, Axis, Kernel, vector_width
 
 from ..._lower import Arithmetic, Operand, Value, broadcast, constant, minimum, select
-from ..cpu_memory import as_index, lane_mask, lane_numbers, lane_of, read_memory, record_fault, write_memory
+from ..cpu_memory import (
+    Stack,
+    lane_mask,
+    lane_numbers,
+    lane_of,
+    read_memory,
+    record_fault,
+    transposed,
+    write_memory,
+)
 from ..nest import Place, Stage
-from ..statements import Builder, Values
+from ..statements import Values
 from .product import Product, Strip
-
-
-class _Stack:
-    """An array on the stack. A read names a mark that it must follow."""
-
-    def __init__(self, builder: Builder, name: str, type: str, length: int) -> None:
-        self._builder, self._type = builder, type
-        self._memory = Value("shared", (), f"memref<{length}x{type}>", name)
-
-    def read(self, address: Value, width: int, after: Value) -> Value:
-        macro = "load_whole" if width > 1 else "load"
-        return Value(macro, (self._memory, as_index(address), after), self._type, lanes=width)
-
-    def write(self, address: Value, vector: Value) -> None:
-        self._builder.effect("store_whole", vector, self._memory, as_index(address))
-
-
-def _transposed(lines: Sequence[Value]) -> Sequence[Value]:
-    """Of a square. Each round interleaves the first half of the lines with the second."""
-    count, half = len(lines), len(lines) // 2
-    orders = [tuple(start + lane // 2 + lane % 2 * count for lane in range(count)) for start in (0, half)]
-    for _ in range(half.bit_length()):
-        pairs = zip(lines[:half], lines[half:])
-        lines = [Value("mixed", pair, pair[0].type, order, count) for pair in pairs for order in orders]
-    return lines
 
 
 class CpuProduct(Product):
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
         super().__init__(kernel, target, arithmetic, stage)
-        tile, stack = self.tile, functools.partial(_Stack, self.builder, type=self.sum_type)
+        tile, stack = self.tile, functools.partial(Stack, self.builder, type=self.sum_type)
         self._left = stack("left", length=self.fragment.rows * tile.depth)
         self._right = stack("right", length=tile.depth * tile.columns)
         self._sums = stack("sums", length=tile.rows * tile.columns)
@@ -77,7 +61,7 @@ class CpuProduct(Product):
 
         def square(column: Value, term: Value) -> None:
             lines = [self._packed(RIGHT, columns=first + column + n, depth=start + term) for n in range(width)]
-            for n, vector in enumerate(_transposed(lines)):
+            for n, vector in enumerate(transposed(lines)):
                 self._right.write((term + n) * pitch + column, vector)
 
         def whole_line(term: Value) -> None:

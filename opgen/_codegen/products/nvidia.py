@@ -17,6 +17,20 @@ def _assembly(text: str, constraints: str, args: Values, type: str, count: int, 
     return [Value("field", (whole,), type, number) for number in range(count)]
 
 
+def load_matrices(address: Value, turned: bool, after: Value) -> list[Value]:
+    """Four squares of 8 from workgroup memory. Each lane gives the address of one of their lines."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
+    return _assembly(text, "=r,=r,=r,=r,r,~{memory}", [address], "u32", 4, [after])
+
+
+def mma_sync(dtype: str, left: Values, right: Values, sums: Values) -> list[Value]:
+    text = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};"
+    )
+    return _assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3", [*left, *right, *sums], "f32", 4)
+
+
 def _runs(lane: Value, top: Value, left: Value, sums: Values) -> Iterator[Run]:
     """Of 16 rows, of which each lane has two columns in eight. Neighbours trade a pair, so that stores fill sectors."""
     row, is_odd = top + lane // 4, (lane % 2).ne(0)
@@ -37,21 +51,14 @@ class MmaSync(Multiplier):
             unit = staged.unit(first + own_half * 8 + line, depth_half, own, term // 8)
         else:
             unit = staged.unit(depth_half * 8 + line, first // 8 + own_half, term, own // 8)
-        turned = "" if staged.layout.along_depth else ".trans"
-        text = f"ldmatrix.sync.aligned.m8n8.x4{turned}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
-        return _assembly(text, "=r,=r,=r,=r,r,~{memory}", [staged.memory.byte_address(unit)], "u32", 4, [staged.ready])
+        return load_matrices(staged.memory.byte_address(unit), not staged.layout.along_depth, staged.ready)
 
     def step(self, left: Staged, right: Staged, sums: Values) -> Values:
-        text = (
-            f"mma.sync.aligned.m16n8k16.row.col.f32.{self.dtype}.{self.dtype}.f32 "
-            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};"
-        )
         for term in range(0, self.tile.depth, 16):
             rows = [self._square(left, self.top, it, term) for it in range(0, self.rows, 16)]
             squares = [self._square(right, self.left, it, term) for it in range(0, self.columns, 16)]
             pairs = itertools.product(rows, [it[half::2] for it in squares for half in (0, 1)])
-            operands = [[*a, *b, *sums[4 * place :][:4]] for place, (a, b) in enumerate(pairs)]
-            sums = [it for own in operands for it in _assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3", own, "f32", 4)]
+            sums = [it for n, (a, b) in enumerate(pairs) for it in mma_sync(self.dtype, a, b, sums[4 * n :][:4])]
         return sums
 
     def runs(self, sums: Values) -> Iterator[Run]:

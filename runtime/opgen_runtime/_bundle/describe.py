@@ -54,6 +54,8 @@ def schedule_text(kernel: Kernel) -> str:
         notes = ["split"] * kernel.chunked + ["64-bit"] * kernel.wide
         return ", ".join([f"tiles of {tile} by {tiling.fragment}", f"vectors of {widths}", *notes])
     traits = {
+        f"heads of {kernel.head_size}": kernel.head_size > 0,
+        kernel.fragment: bool(kernel.fragment),
         "columns": schedule.column,
         "ragged": schedule.ragged,
         "solo": schedule.solo,

@@ -8,7 +8,7 @@ def why_unusable(kernel: Kernel, geometry: Geometry, target: Target) -> str | No
     """As `why_invalid`, for a kernel that the rules did not pick and whose loops may therefore be too long."""
     if reason := why_invalid(kernel, geometry, target):
         return reason
-    if target.is_gpu and not kernel.chunked and not kernel.tiling:
+    if target.is_gpu and not kernel.chunked and not kernel.tiling and not kernel.head_size:
         turn = default_spread(kernel, geometry, target).team * kernel.schedule.unroll
         if row_slots(geometry, kernel.schedule) > MAX_TURNS * turn:
             return "the rows are too long for one workgroup"
@@ -44,6 +44,7 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
     score *= 0.9 ** ((have.ragged > want.ragged) + (have.flat != want.flat) + (kernel.wide > wanted.wide))
     score *= 0.7 ** (have.interleaved > want.interleaved) * 0.4 ** (have.crosswise != want.crosswise)
     score *= _ratio(have.cluster, want.cluster) ** (0.6 if have.cluster > want.cluster else 0.15)
+    score *= _ratio(kernel.head_size or 1, wanted.head_size or 1) * 0.2 ** (kernel.fragment != wanted.fragment)
     if have.solo != want.solo:
         score *= 0.2 if have.solo else 0.9
     if have.mode != want.mode:

@@ -18,7 +18,7 @@ def _input_names(op: str, parameters: Parameters, given: Mapping[str, Any], coun
     if any(it.kind is it.VAR_POSITIONAL for it in parameters.values()):
         return [None] * count
     names = [name for name, it in parameters.items() if it.default is it.empty and name not in given]
-    optional = [name for name in ("weights", "bias") if name in parameters and name not in (*names, *given)]
+    optional = [name for name in ("weights", "bias", "mask") if name in parameters and name not in (*names, *given)]
     names += optional[: max(count - len(names), 0)]
     if count != len(names):
         raise InvalidArgument(

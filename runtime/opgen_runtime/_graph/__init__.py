@@ -2,6 +2,8 @@
 
 from . import shapes
 from .arguments import axes_of
+from .attention import attention, spelt_out
+from .attention_bounds import as_bias, attended, for_query_heads
 from .bounds import Expected, Precision, keeping_subnormals
 from .checks import checked, guarded, is_index
 from .derivatives import Derivative, gradient_graph
@@ -22,6 +24,7 @@ from .nodes import (
     fields,
     flatten,
     held_as,
+    in_pairs,
     is_narrow_float,
     node,
     postorder,
@@ -81,6 +84,9 @@ __all__ = [
     "Trace",
     "Traced",
     "Written",
+    "as_bias",
+    "attended",
+    "attention",
     "axes_of",
     "check_apart",
     "check_element_type",
@@ -98,11 +104,13 @@ __all__ = [
     "first_fault",
     "flatten",
     "flattened",
+    "for_query_heads",
     "gradient_graph",
     "graph_of",
     "grouped",
     "guarded",
     "held_as",
+    "in_pairs",
     "inlined",
     "input_node",
     "is_constant",
@@ -126,6 +134,7 @@ __all__ = [
     "running",
     "shapes",
     "span",
+    "spelt_out",
     "stored_nodes",
     "summed_products",
     "trace",

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays import Shape, is_float
 from .._faults import FAULTS, Fault
+from .attention_bounds import attention_bounds
 from .bounds import Precision
 from .intervals import Bounded, exactly, scalar_operation, span
 from .nodes import PRODUCTS, REDUCERS, VIEWS, Node, constant_value, held_as, postorder
@@ -164,6 +165,8 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
         return args[0]
     if it.op in ("top_k", "top_k_indices"):
         return _best(it, args[0])
+    if it.op == "attention":
+        return attention_bounds(it, args)
     if it.op == "cumsum":
         unsure = np.logical_or.accumulate(args[0].unsure, it.detail)
         return _summed(args[0], functools.partial(np.cumsum, axis=it.detail), unsure)

@@ -154,6 +154,8 @@ class _Rules:
             return [self._overlap_added(g, x, it.detail)]
         if it.op == "concatenate":
             return [shapes.along(g, it.detail, own) for own in shapes.piece_ranges(it.args, it.detail)]
+        if it.op == "attention":
+            raise Unimplemented("attention has no gradient; write it as softmax(q @ k.mT * scale) @ v, which has one")
         if it.op == "cumsum":
             return [shapes.flipped(node("cumsum", g.dtype, shapes.flipped(g, it.detail), detail=it.detail), it.detail)]
         if it.op == "gather":

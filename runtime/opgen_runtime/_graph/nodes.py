@@ -108,6 +108,12 @@ def postorder(roots: Iterable[Item], children: Callable[[Item], Sequence[Item]] 
             stack += [(top, True), *((child, False) for child in reversed(children(top)))]
 
 
+def in_pairs(combine: Callable[[Item, Item], Item], terms: Sequence[Item]) -> Item:
+    """All the terms combined as a tree."""
+    half = len(terms) // 2
+    return combine(in_pairs(combine, terms[:half]), in_pairs(combine, terms[half:])) if half else terms[0]
+
+
 def rebuilt(roots: Sequence[Node], replace: Callable[[Node], Node]) -> list[Node]:
     """The graph with `replace(it)` for each node, whose arguments have been replaced already."""
     new: dict[Node, Node] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._arrays import DTYPES, Shape
 from .._extents import Indices, count_of, is_plural, pinned, span
-from .nodes import VIEWS, Node, common_shape, constant, node
+from .nodes import VIEWS, Node, common_shape, constant, is_narrow_float, node, postorder
 
 INDEX = DTYPES["s64"]
 Ranges = tuple[Indices, ...]
@@ -183,6 +183,18 @@ def is_below_its_maximum(x: Node, axes: Shape | None = None) -> bool:
     """Whether it is `y - y.max(axes, keepdims=True)`."""
     is_shifted = x.op == "subtract" and x.args[1].op == "max" and x.args[1].args == x.args[:1]
     return is_shifted and axes in (None, x.args[1].detail[0])
+
+
+def rounded(x: Node) -> Node:
+    """A narrow float, rounded to its type beneath its views, so that what several of them show is stored once."""
+    if not is_narrow_float(x.dtype) or x.op in ("input", "astype", "attention"):
+        return x
+    return x.with_args([rounded(x.args[0])]) if x.op in VIEWS else node("astype", x.dtype, x)
+
+
+def beneath_windows(values: Sequence[Node]) -> set[Node]:
+    """The arrays over which windows slide."""
+    return {viewed(it) for it in postorder(values) if it.op == "window"}
 
 
 def viewed(x: Node) -> Node:

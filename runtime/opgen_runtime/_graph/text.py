@@ -20,6 +20,7 @@ from .._faults import FAULTS
 from .._fork import no_fork
 from . import reductions, shapes
 from .arguments import axis_of, integer
+from .attention import attention
 from .checks import checked, is_index
 from .composites import COMPOSITE_UFUNCS
 from .dispatch import FUNCTIONS, METHODS, ON_ARRAYS
@@ -92,6 +93,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),
     "unrounded": unrounded,
     "top_k": _top_k,
+    "attention": attention,
     "matmul": np.matmul,
     "sum_of_products": sum_of_products,
     **{name: functools.partial(_checked, name) for name in FAULTS},

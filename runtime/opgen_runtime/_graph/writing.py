@@ -41,6 +41,9 @@ def _call(it: Node, operands: Sequence[str]) -> str:
             return f"unrounded({x}, {kind})"
         case "top_k" | "top_k_indices":
             return f"top_k({x}, {it.shape[it.detail[0]]}, {it.detail[0]}, {it.detail[1]})[{int(it.op != 'top_k')}]"
+        case "attention":
+            q, k, v, scale, mask, *_ = *operands, "None"
+            return f"attention({q}, {k}, {v}, {mask}, {it.detail}, {scale})"
         case "view":
             return f"view({x}, {kind})"
         case "broadcast" | "reshape":

@@ -1,9 +1,9 @@
 """What each operator means: its arguments and rules, its NumPy reference, and data that tests it hard."""
 
 from . import softmax_reference
-from .arguments import check_axis, real_number
+from .arguments import check_axis, parse_shape, real_number
 from .axes import LAST, Axis, check_axes, read_axis, without_synonyms
-from .cases import Case, Planner, map_leaves, parse_shape
+from .cases import Case, Planner, map_leaves
 from .catalogue import OPERATORS, find_operator
 from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS

@@ -3,11 +3,13 @@
 import functools
 import numbers
 import operator
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._arrays import Shape, View, dtype_name, is_float, make_view, parse_dtype, shape_text
+from .._arrays import Shape, View, dtype_name, is_float, make_view, parse_dtype, shape_text, whole_numbers
 from .._errors import InvalidArgument
 from .._extents import current
 from .._tensors import Array, Tensor, as_array, as_output
@@ -49,6 +51,23 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise InvalidArgument(f"{name} must be true or false, not {value!r}")
     return bool(value)
+
+
+def parse_shape(shape: Any) -> Shape:
+    """`64x1000`, `()` for a scalar, or a list of extents."""
+    if not isinstance(shape, str):
+        return whole_numbers("a shape", shape)
+    if shape.strip() in ("", "()"):
+        return ()
+    if not re.fullmatch(r"\s*-?[0-9]{1,19}(\s*[xX,]\s*-?[0-9]{1,19})*\s*", shape):
+        raise InvalidArgument(f"the shape {shape!r} must be whole numbers joined by x, as in 64x1000")
+    return tuple(map(int, re.split("[xX,]", shape)))
+
+
+def given_shape(argument: Any, default: Shape) -> Shape:
+    """That of an array argument as a case or its entry has it: a view, a table, a shape, or nothing."""
+    shape = argument.get("shape") if isinstance(argument, Mapping) else getattr(argument, "shape", argument)
+    return default if shape is None else shape if isinstance(argument, View) else parse_shape(shape)
 
 
 def optional_dtype(dtype: Any) -> np.dtype | None:

@@ -9,14 +9,13 @@ The keys of `transform` and `fuse` are described in docs/transform.md.
 import functools
 import inspect
 import json
-import re
 import shlex
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import Shape, View, dtype_name, make_view, parse_dtype, shape_text, tag_of, whole_numbers
+from .._arrays import View, dtype_name, make_view, parse_dtype, shape_text, tag_of, whole_numbers
 from .._errors import InvalidArgument, suggestion
 from .._graph import Counting, counting, discard, is_number
 from .._launch import Caller, Rule, make_plan
@@ -24,6 +23,7 @@ from .._problems import Plan
 from .._revisions import current_revision
 from .._tensors import Array, Tensor, as_array, library_of, view_of_array
 from . import function_entries as entries
+from .arguments import parse_shape
 from .axes import SYNONYMS, read_axis, without_synonyms, write_axis
 from .catalogue import find_operator
 from .definition import Definition
@@ -32,6 +32,7 @@ from .function_entries import SameAs, stand_in
 
 VIEW_KEYS = ("shape", "dtype", "layout", "strides", "byte_strides", "offset")
 _RENAMED = {"dtype": "out_dtype", "layout": "out_layout", "op": "reduction"}
+_FOR_EACH_AXIS = ("stride", "padding", "dilation")  # An entry writes 2x1, since a recipe's lists multiply.
 _OMISSIBLE = ("weights", "bias")  # An entry writes "none" for None.
 
 
@@ -39,17 +40,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to whatever in an argument is not a plain list or tuple."""
     kind = tuple if type(tree) is Extremes else type(tree)  # An earlier result may come back as `out`.
     return kind(map_leaves(function, it) for it in tree) if kind in (list, tuple) else function(tree)
-
-
-def parse_shape(shape: Any) -> Shape:
-    """`64x1000`, `()` for a scalar, or a list of extents."""
-    if not isinstance(shape, str):
-        return whole_numbers("a shape", shape)
-    if shape.strip() in ("", "()"):
-        return ()
-    if not re.fullmatch(r"\s*-?[0-9]{1,19}(\s*[xX,]\s*-?[0-9]{1,19})*\s*", shape):
-        raise InvalidArgument(f"the shape {shape!r} must be whole numbers joined by x, as in 64x1000")
-    return tuple(map(int, re.split("[xX,]", shape)))
 
 
 def parse_view(table: Mapping[str, Any], default: View | None = None) -> View:
@@ -216,6 +206,9 @@ class Case(NamedTuple):
         arguments = dict(entries.fused_as_text(self.arguments) if self.op == "fuse" else self.arguments)
         if "axis" in arguments:
             arguments["axis"], defaults["axis"] = write_axis(arguments["axis"]), write_axis(defaults["axis"])
+        for name in _FOR_EACH_AXIS:
+            if isinstance(arguments.get(name), tuple | list):
+                arguments[name] = shape_text(arguments[name])
         for name in _OMISSIBLE:
             if name in defaults and arguments.get(name) is None and name not in self.definition.optional:
                 arguments[name] = "none"

@@ -6,6 +6,8 @@ from typing import Any
 from .._errors import check_choice
 from .._graph import counting, discard
 from .._launch import Engine
+from . import attention as _attention
+from . import conv as _conv
 from . import cross_entropy as _cross_entropy
 from . import cumsum as _cumsum
 from . import extreme, fuse_operator, memory
@@ -48,6 +50,8 @@ class Catalogue(Engine):
     argmax = extreme.argmax
     top_k = _top_k.top_k
     cumsum = _cumsum.cumsum
+    attention = _attention.attention
+    conv = _conv.conv
     transform = _transform.transform
     transform_reduce = _transform.transform_reduce
     fuse = _fuse.fuse

@@ -11,7 +11,9 @@ from .._errors import InvalidArgument, Unimplemented, check_choice
 from .._graph import axes_of, inlined, is_traced, leaves_of, shapes
 from .._problems import check_k
 from .arguments import check_axis, whole_number
+from .attention import traced_attention
 from .axes import without_synonyms
+from .conv import traced_conv
 from .extreme import Extremes
 from .losses import cross_entropy, cross_entropy_backward
 from .norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
@@ -138,6 +140,8 @@ INLINED: dict[str, Callable] = {
     **{it.__name__: it for it in (rms_norm, rms_norm_backward, soft_margin_loss, soft_margin_loss_backward)},
     **{it.__name__: it for it in (layer_norm, layer_norm_backward, cross_entropy, cross_entropy_backward)},
     **{it.__name__: it for it in (cumsum, top_k, transform, transform_reduce)},
+    "attention": traced_attention,
+    "conv": traced_conv,
     "argmin": argmin,
     "argmax": argmax,
     "min": _choosing(np.min, argmin),

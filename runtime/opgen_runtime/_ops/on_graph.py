@@ -79,7 +79,7 @@ def typed(result: Any, like: Any, dtype: Any = None) -> Any:
     return unrounded(result, kind)
 
 
-def _results(function: Callable, settings: tuple, inputs: tuple[View, ...]) -> tuple[Node, ...]:
+def results_of(function: Callable, settings: tuple, inputs: tuple[View, ...]) -> tuple[Node, ...]:
     """The call brings the `Given` scalars. The others follow from the shapes, so the plan holds them."""
     graph = graph_of(lambda *arrays: function(*arrays, **dict(settings)), inputs)
 
@@ -97,7 +97,7 @@ def _results(function: Callable, settings: tuple, inputs: tuple[View, ...]) -> t
 
 def _plan(options: tuple, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     function, settings, aliases = options
-    return partition(Request(_results(function, settings, inputs), aliases), inputs, outs)
+    return partition(Request(results_of(function, settings, inputs), aliases), inputs, outs)
 
 
 def aliases_of(arrays: Sequence[Array], outs: Sequence[Array | None]) -> tuple[tuple[int, int], ...]:

@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DTYPES, is_float
-from .._extents import common_factor, count_of, largest
+from .._extents import common_factor, count_of, is_symbolic, largest
 from .._graph import (
     APPROXIMATE,
     PRODUCTS,
     REDUCERS,
+    VIEWS,
     Node,
     common_shape,
     constant,
     held_as,
+    in_pairs,
     node,
     postorder,
     rebuilt,
@@ -31,6 +33,8 @@ from .._revisions import in_force
 BOOL, INDEX, UNSIGNED = DTYPES["bool"], shapes.INDEX, DTYPES["u64"]
 # A concatenation of more parts is stored before it is used.
 MAX_SELECTED = 4
+PAIRWISE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_MAX_UNROLLED = 25
 
 
 def graph_operation(op: str) -> str:
@@ -89,11 +93,12 @@ def _selection(it: Node, is_windowed: bool) -> Node:
     """
     axis, ranges = it.detail, shapes.piece_ranges(it.args, it.detail)
     block = 1 if is_windowed else common_factor(map(count_of, ranges))
-    at = shapes.positions(shapes.replaced(it.shape, axis, it.shape[axis] // block, block), axis)
+    inner = () if is_windowed else (block,)
+    at = shapes.positions(shapes.replaced(it.shape, axis, it.shape[axis] // block, *inner), axis)
     chosen = None
     for part, own in zip(reversed(it.args), reversed(ranges)):
         start, count = own.start // block, count_of(own) // block
-        part = shapes.reshape(part, shapes.replaced(part.shape, axis, count, block))
+        part = shapes.reshape(part, shapes.replaced(part.shape, axis, count, *inner))
         if it.shape[axis] != block * len(ranges):
             within = node("maximum", INDEX, node("subtract", INDEX, at, number(start)), constant(0, INDEX))
             part = _pick(part, node("minimum", INDEX, within, number(count - 1)), axis)
@@ -114,17 +119,32 @@ def _log_sum_exp(x: Node, axes: tuple[int, ...]) -> Node:
     return excess if is_shifted else _where(node("isfinite", BOOL, top), node("add", kind, top, excess), top)
 
 
+def _total(op: str, x: Node, axes: tuple[int, ...]) -> Node:
+    """A small window of an array is a map of its shifted copies, which needs no loop and keeps vectors whole."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    views = [*postorder([x], lambda it: it.args if it.op in VIEWS else ())]
+    is_window = views[0].op in ("input", *REDUCERS) and any(it.op == "window" for it in views)
+    if not is_window or is_symbolic(count) or not 1 < count <= _MAX_UNROLLED:
+        return shapes.reduced(op, x, axes)
+    terms = [x]
+    for axis in axes:
+        terms = [shapes.along(it, axis, range(at, at + 1)) for it in terms for at in range(x.shape[axis])]
+    return in_pairs(lambda a, b: node(PAIRWISE[op], x.dtype, a, b), terms)
+
+
 def _reduction(it: Node) -> Node:
     (x,), (axes, correction) = it.args, it.detail
     count = math.prod(x.shape[axis] for axis in axes)
     if it.op == "mean":
-        total = shapes.reduced("sum", x, axes) if count else shapes.broadcast(constant(0, x.dtype), it.shape)
+        total = _total("sum", x, axes) if count else shapes.broadcast(constant(0, x.dtype), it.shape)
         return node(
             "divide_by",
             it.dtype,
             total,
             number(largest(count - correction, 0) if correction else count, held_as(it.dtype)),
         )
+    if it.op in PAIRWISE and is_float(it.dtype) and it.dtype == x.dtype:
+        return _total(it.op, x, axes)
     if it.op == "logsumexp":
         return _log_sum_exp(x, axes)
     if it.op in ("argmax", "argmin"):

@@ -12,7 +12,7 @@ _MANY_USES = 64
 
 
 def _is_rounded(it: Node) -> bool:
-    return it.op in ("input", "astype", "view") or held_as(it.dtype) == it.dtype
+    return it.op in ("input", "astype", "view", "attention") or held_as(it.dtype) == it.dtype
 
 
 def _bytes(it: Node) -> int:
@@ -26,11 +26,12 @@ def _before_widening(it: Node) -> Node:
 
 
 def stored_factors(values: Sequence[Node], is_loaded: Callable[[Node], bool]) -> set[Node]:
-    """Those that are no larger than the arrays that they are made of. Unpacked weights and windows are larger.
+    """Those that are no larger than the arrays that they are made of. Unpacked weights are larger.
 
+    So is a padded image, but hardly, and strides alone then reach its windows.
     Narrow elements that are only chosen or moved are not stored either, since they would be stored in f32.
     """
-    stored: set[Node] = set()
+    stored, windowed = set[Node](), shapes.beneath_windows(values)
 
     def is_array(it: Node) -> bool:
         return it in stored or is_loaded(it)
@@ -40,7 +41,7 @@ def stored_factors(values: Sequence[Node], is_loaded: Callable[[Node], bool]) ->
         for factor in (it for it in map(_before_widening, product.args) if it.args and not is_array(it)):
             below = [*postorder([factor], lambda it: () if is_array(it) else it.args)]
             computes = any(it.op in OPERATIONS and is_float(it.dtype) and not is_array(it) for it in below)
-            is_small = _bytes(factor) <= sum(_bytes(it) for it in below if is_array(it))
+            is_small = factor in windowed or _bytes(factor) <= sum(_bytes(it) for it in below if is_array(it))
             is_worth_it = is_small and (computes or _is_rounded(factor))
             if is_worth_it and preferably(operator.ge, terms, _MANY_USES * factor.size):
                 stored.add(factor)

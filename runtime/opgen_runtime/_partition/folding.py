@@ -11,12 +11,12 @@ from .._arrays import is_float
 from .._extents import Indices, ceil_div, common_factor, example, is_symbolic, span
 from .._graph import REDUCERS, VIEWS, Node, constant, node, postorder, rebuilt, shapes
 from .._problems import Problem
-from .tasks import ORDERED
+from .expansion import PAIRWISE
+from .tasks import STANDALONE
 
 _MAX_PARTS = 4
 _LONG_LINE = 1024
-_PAIRWISE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-_MOVES_ELEMENTS = (*VIEWS, *REDUCERS, *ORDERED, "pick", "concatenate")
+_MOVES_ELEMENTS = (*VIEWS, *REDUCERS, *STANDALONE, "pick", "concatenate")
 
 
 class Fold(NamedTuple):
@@ -98,7 +98,7 @@ def _identity(op: str, dtype: np.dtype) -> Node:
 def _folded(it: Node, length: int) -> Node:
     """A row's parts are first combined element by element. A short one is padded, but one element is added last."""
     (x,), axis = it.args, it.detail[0][-1]
-    extent, pairwise = x.shape[axis], functools.partial(node, _PAIRWISE[it.op], it.dtype)
+    extent, pairwise = x.shape[axis], functools.partial(node, PAIRWISE[it.op], it.dtype)
     others = x.size // (it.size * extent)
     if is_symbolic(extent * others):
         return it
@@ -122,7 +122,7 @@ def folded(values: Sequence[Node], fold: Fold) -> list[Node]:
     def replace(it: Node) -> Node:
         if it.op == "slice" and it.size and it.detail[:-1] == shapes.whole(it.args[0].shape[:-1]):
             return _part(it.args[0], len(it.shape) - 1, it.detail[-1]) if it.detail[-1].step == 1 else it
-        is_foldable = it.op in _PAIRWISE and it.size == fold.rows and it.args[0].size > it.size
+        is_foldable = it.op in PAIRWISE and it.size == fold.rows and it.args[0].size > it.size
         return _folded(it, fold.length) if is_foldable else it
 
     return rebuilt(values, replace)

@@ -10,15 +10,16 @@ import numpy as np
 from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
-from .._problems import POSITION, Fallback, Operand, Plan, Problem, cumsum_problems, problem, top_k_problems
+from .._problems import POSITION, Fallback, Operand, Plan, Problem, problem
 from .checks import with_checks_placed
 from .expansion import expanded, selected
 from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join
+from .standalone import Standalone, attention_unit, attention_view, has_whole_strides, made_with, standalone_problems
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
-from .tasks import ORDERED, Destination, Task, Tasks, Unaligned, loads_of
+from .tasks import ORDERED, STANDALONE, Destination, Task, Tasks, Unaligned, loads_of
 
 # A larger plan takes too long to make several times.
 _FEW_KERNELS = 8
@@ -31,14 +32,6 @@ class Request(NamedTuple):
     aliases: tuple[tuple[int, int], ...] = ()
     strategy: Strategy = "fitted"
     layouts: tuple[View | None, ...] = ()
-
-
-class _Ordered(Unit):
-    """A scan or a top-k, which has kernels of its own."""
-
-    def __init__(self, operation: Node, source: Node, walk: Walk) -> None:
-        super().__init__()
-        self.operation, self.source, self.walk = operation, source, walk
 
 
 def _copy(source: View, source_array: int, target: View, target_array: int) -> list[Problem]:
@@ -79,12 +72,7 @@ def _stored_type(it: Node) -> np.dtype:
     shown = shapes.viewed(it)
     while shown.op in ("max", "min", "top_k"):
         shown = shapes.viewed(shown.args[0])
-    return it.dtype if shown.op in ("input", "astype", "view") else held_as(it.dtype)
-
-
-def _made_with(it: Node) -> tuple[Node, ...]:
-    """A top-k gives its values and their indices together."""
-    return (it,) if it.op == "cumsum" else shapes.top_k(it.args[0], it.shape[it.detail[0]], *it.detail)
+    return it.dtype if shown.op in ("input", "astype", "view", "attention") else held_as(it.dtype)
 
 
 class _Partition:
@@ -110,6 +98,7 @@ class _Partition:
         self._stored: dict[Node, int] = {}
         self._read = {n: self._copy_in(n) if n in copied else n for n in range(len(inputs))}
         self._written = {n: self._copy_out(n) if self._arrays[n].blocks else n for n in self._output_numbers}
+        self._windowed: set[Node] = set()
         self._tasks = Tasks(self._view_of, request.strategy == "stepwise")
         self._units: list[Unit] = []
         self._makers: dict[Node, list[Unit]] = {}
@@ -144,6 +133,11 @@ class _Partition:
             return self._arrays[self._stored[it]]
         if it.op == "iota":
             return dense(it.shape, POSITION)
+        if it.op == "attention":
+            return attention_view(it)
+        if it in self._windowed:  # A padded image keeps the order of its axes.
+            images = (view.order() for view in self._inputs if len(view.shape) == len(it.shape))
+            return dense(it.shape, _stored_type(it), next(images, None))
         is_free = it.op not in (*REDUCERS, "reshape", "tally") and self._request.strategy != "stepwise"
         return dense(it.shape, _stored_type(it), memory_order(it.shape, self._inputs) if is_free else None)
 
@@ -177,13 +171,15 @@ class _Partition:
             targets.append(Destination(array, walk_of(view), view.dtype))
         values = folded(expanded(values), fold) if fold else expanded(values)
         pairs = list(zip(values if self._request.strategy == "stepwise" else selected(values), targets))
+        beneath = shapes.beneath_windows([value for value, _ in pairs])
+        self._windowed = {it for it in beneath if it.op not in REDUCERS and self._request.strategy != "stepwise"}
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
         in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
-        for value, target in list(pairs):  # A scan or a top-k writes straight into its output.
+        for value, target in list(pairs):  # A standalone kernel writes straight into its output.
             is_exact = _stored_type(value) == value.dtype or (value.op == "cumsum" and value not in used)
             is_whole = (view := self._array_of(target.owner)[1]).shape == value.shape and not view.dtype.names
             if (
-                value.op in ORDERED
+                (value.op in ORDERED or (value.op == "attention" and has_whole_strides(view)))
                 and is_exact
                 and is_whole
                 and value not in self._stored
@@ -200,32 +196,34 @@ class _Partition:
         parts = _parts(it, walk_of(view))
         return [self._tasks.make(part, Destination(it, walk, view.dtype), is_own=False) for part, walk in parts]
 
-    def _ordered(self, it: Node) -> _Ordered:
+    def _standalone(self, it: Node) -> Standalone:
         """Its input is read where it is, if strides reach it."""
+        if it.op == "attention":
+            return attention_unit(it, self._view_of)
         (x,) = it.args
         if it.op == "cumsum" and x.op == "astype" and x.dtype.itemsize == 8 and x.args[0].dtype.kind in "biu":
             x = x.args[0] if x.dtype.kind in "iu" else x
         shown = shapes.viewed(x)
-        if shown.op == "input" or shown.op in (*REDUCERS, *ORDERED):
+        if shown.op == "input" or shown.op in (*REDUCERS, *STANDALONE):
             load = self._tasks.make(x, Destination(x, walk_of(dense(x.shape, POSITION)), x.dtype), is_own=False).value
             with contextlib.suppress(NoStrides):
                 strides_over(load.detail[1], x.shape)
-                return _Ordered(it, *load.detail)
+                return Standalone(it, [load.detail])
         copy = node("positive", x.dtype, x) if x.op in ("iota", "scalar", "constant") else x
-        return _Ordered(it, copy, walk_of(self._view_of(copy)))
+        return Standalone(it, [(copy, walk_of(self._view_of(copy)))])
 
     def _make_tasks(
         self, results: Sequence[tuple[Node, Destination]]
-    ) -> tuple[dict[Node, list[Task] | _Ordered], list[Task]]:
+    ) -> tuple[dict[Node, list[Task] | Standalone], list[Task]]:
         self._tasks.store_costly_terms([value for value, _ in results])
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]
-        stored: dict[Node, list[Task] | _Ordered] = {}
+        stored: dict[Node, list[Task] | Standalone] = {}
 
         def sources(it: Node) -> list[Node]:
             if it.op in ("input", "iota"):
                 return []
-            work = stored[it] = self._ordered(it) if it.op in ORDERED else self._own_tasks(it)
-            return [work.source] if isinstance(work, _Ordered) else _sources(work)
+            work = stored[it] = self._standalone(it) if it.op in STANDALONE else self._own_tasks(it)
+            return work.sources if isinstance(work, Standalone) else _sources(work)
 
         order = [it for it in postorder([*self._stored, *_sources(last)], sources) if it in stored]
         # What needs nothing comes first, so that sweeps which can run side by side meet in one group.
@@ -233,7 +231,7 @@ class _Partition:
         inner: set[Node] = set()
         for it in order:
             work = stored[it]
-            needed = [work.source] if isinstance(work, _Ordered) else _sources(work)
+            needed = work.sources if isinstance(work, Standalone) else _sources(work)
             levels[it] = 1 + max((levels.get(source, 0) for source in needed), default=0)
             inner.update(needed)
         # A sum down the columns that only results need waits for the sweeps along the rows, which may tally it.
@@ -242,23 +240,23 @@ class _Partition:
                 levels[it] = len(order) + 1
         return {it: stored[it] for it in sorted(order, key=levels.__getitem__)}, last
 
-    def _group(self, stored: dict[Node, list[Task] | _Ordered], last: Sequence[Task]) -> None:
+    def _group(self, stored: dict[Node, list[Task] | Standalone], last: Sequence[Task]) -> None:
         strategy = self._request.strategy
         early = awaited([*(task for work in stored.values() if isinstance(work, list) for task in work), *last])
         for it, work in stored.items():
-            if not isinstance(work, _Ordered):
+            if not isinstance(work, Standalone):
                 self._makers[it] = [join(task, self._units, self._makers, early, strategy) for task in work]
             elif it not in self._makers:
-                for maker in self._makers.get(work.source, ()):
+                for maker in (maker for source in work.sources for maker in self._makers.get(source, ())):
                     work.needs |= {maker, *maker.needs}
                 self._units.append(work)
-                self._makers |= {each: [work] for each in _made_with(it)}
+                self._makers |= {each: [work] for each in made_with(it)}
         for task in last:
             join(task, self._units, self._makers, early, strategy)
         self._units.sort(key=lambda unit: len(unit.needs))
 
     def _reads(self, unit: Unit) -> list[tuple[Node, Walk]]:
-        return [it.detail for it in unit.loads] if isinstance(unit, Group) else [(unit.source, unit.walk)]  # type: ignore[attr-defined]
+        return [it.detail for it in unit.loads] if isinstance(unit, Group) else [*unit.reads]  # type: ignore[attr-defined]
 
     def _is_safe_in_place(self, output: int, array: int) -> bool:
         """Each element must be read for the last time by the thread that then overwrites it."""
@@ -272,15 +270,6 @@ class _Partition:
             is_written = is_written or bool(stores)
         return True
 
-    def _ordered_problems(self, unit: _Ordered) -> list[Problem]:
-        it, shape = unit.operation, unit.operation.args[0].shape
-        array, view = self._array_of(unit.source)
-        x = Operand("x", "input", View(shape, view.dtype, strides_over(unit.walk, shape), (), unit.walk.offset), array)
-        outputs = [Operand("y", "output", view, array) for array, view in map(self._array_of, _made_with(it))]
-        if it.op == "cumsum":
-            return cumsum_problems(x, outputs[0], it.detail)
-        return top_k_problems(x, outputs[0], outputs[1], *it.detail)
-
     def plan(self) -> Plan:
         for output, array in self._request.aliases:
             output += len(self._inputs)
@@ -293,8 +282,8 @@ class _Partition:
                             unit.stores[place] = value, target._replace(walk=walk), per_row  # type: ignore[attr-defined]
         problems, read = list(self._before), {source for unit in self._units for source, _ in self._reads(unit)}
         for unit in self._units:
-            if isinstance(unit, _Ordered):
-                problems += self._ordered_problems(unit)
+            if isinstance(unit, Standalone):
+                problems += standalone_problems(unit, self._array_of)
             elif isinstance(unit, Group):
                 stores = [it for it in unit.stores if isinstance(it[1].owner, int) or it[1].owner in read]
                 problems.append(problem_of(unit, stores, self._array_of, self._request.strategy == "stepwise"))

@@ -33,7 +33,9 @@ MAX_PICKS = 5
 
 NUMBERS = ("scalar", "number", "constant")
 ORDERED = ("cumsum", "top_k", "top_k_indices")
-_ALWAYS_STORED = (*REDUCERS, *ORDERED, "concatenate")
+# These have kernels of their own, which no other work joins.
+STANDALONE = (*ORDERED, "attention")
+_ALWAYS_STORED = (*REDUCERS, *STANDALONE, "concatenate")
 
 Path = tuple[Move, ...]
 Use = tuple[Node, Path]

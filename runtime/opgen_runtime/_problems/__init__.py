@@ -1,5 +1,6 @@
 """What operators and the partitioner ask for: formulas over index spaces. Nothing here touches data."""
 
+from .attention import ATTENDED, KEYS, MASK, MIXTURES, QUERIES, attention_problem
 from .factors import factors_of
 from .options import (
     ExtremeOptions,
@@ -34,11 +35,16 @@ from .traits import KernelKind, traits_of
 
 __all__ = [
     "ALIGNMENT",
+    "ATTENDED",
     "INDICES",
+    "KEYS",
     "LONGEST_RANKED",
+    "MASK",
     "MAX_BINDINGS",
     "MAX_K",
+    "MIXTURES",
     "POSITION",
+    "QUERIES",
     "ROW",
     "VALUES",
     "WRITTEN",
@@ -60,6 +66,7 @@ __all__ = [
     "SoftmaxOptions",
     "TransformOptions",
     "TransformReduceOptions",
+    "attention_problem",
     "check_k",
     "cumsum_problems",
     "factors_of",

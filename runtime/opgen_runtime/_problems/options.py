@@ -46,6 +46,10 @@ class TopKOptions(NamedTuple):
     dtype: str
 
 
+class AttentionOptions(NamedTuple):
+    is_causal: bool
+
+
 _RECORDS: dict[str, type] = {
     "fused.run": FusedOptions,
     "transform.each": TransformOptions,
@@ -54,6 +58,7 @@ _RECORDS: dict[str, type] = {
     "softmax.log_softmax": SoftmaxOptions,
     "extreme.extreme": ExtremeOptions,
     "top_k.top_k": TopKOptions,
+    "attention.run": AttentionOptions,
 }
 
 

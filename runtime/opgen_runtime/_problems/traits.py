@@ -12,7 +12,7 @@ from .options import FormulaStep, FusedOptions, SoftmaxOptions
 from .problems import Formula
 
 # nest: a row's elements may be reduced in any order. The others have loops and rules of their own.
-KernelKind = Literal["nest", "scan", "top_k"]
+KernelKind = Literal["nest", "scan", "top_k", "attention"]
 
 # Of one element, in the units of `Operation.cost`: an exponential and a few additions, or one comparison's operand.
 _LIGHT_COST, _LOCATING_COST = 16, 2
@@ -72,6 +72,7 @@ _STATED = {
     "rms_norm.backward": _Work((*_THREE_SUMS, *_SUM), cost=13),
     "scan.cumsum": _Work(_SUM, kind="scan"),
     "top_k.top_k": _Work((("max",),), kind="top_k"),
+    "attention.run": _Work((("max", "sum"),), 1, kind="attention"),
 }
 
 

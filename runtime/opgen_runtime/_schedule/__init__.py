@@ -1,5 +1,7 @@
 """From a Problem to a launch on one target: geometry, kernel, spread and parameters."""
 
+from .attention_parameters import MERGED_ELEMENTS, stride_name
+from .attention_rules import CPU_KEYS, FRAGMENT_ROWS, TEAM_KEYS, block_keys, team_size
 from .bands import balanced_band
 from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry, geometry_of
@@ -41,17 +43,21 @@ __all__ = [
     "ACCESS_BYTES",
     "BLOCK_LOADS",
     "CLUSTERS",
+    "CPU_KEYS",
     "FIELD_BYTES",
     "FINISHED_ON_A_CPU",
     "FRAGMENTS",
+    "FRAGMENT_ROWS",
     "INTERLEAVING",
     "LEFT",
     "MAX_TURNS",
+    "MERGED_ELEMENTS",
     "NARROW_REACH",
     "PERIODIC_SPAN",
     "RIGHT",
     "STAGED_UNROLLS",
     "SUMS",
+    "TEAM_KEYS",
     "UNIT_BYTES",
     "Access",
     "Axis",
@@ -66,6 +72,7 @@ __all__ = [
     "Tiling",
     "Vectors",
     "balanced_band",
+    "block_keys",
     "check_reach",
     "default_kernel",
     "default_schedule",
@@ -81,7 +88,9 @@ __all__ = [
     "min_row_threads",
     "parameter_names",
     "row_slots",
+    "stride_name",
     "strided_loops",
+    "team_size",
     "uses_table",
     "vector_width",
     "why_invalid",

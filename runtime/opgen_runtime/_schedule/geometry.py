@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._arrays import View
 from .._extents import example, is_plural, is_symbolic, largest, magnitude
-from .._problems import Problem
+from .._problems import ATTENDED, KEYS, MASK, MIXTURES, QUERIES, Problem, traits_of
 
 Jumps = tuple[tuple[int, int], ...]
 
@@ -114,7 +114,42 @@ def _counts(problem: Problem) -> list[int]:
     return [math.prod(it for axis, it in extents if (axis in problem.reduced) == swept) for swept in (False, True)]
 
 
+def _has_windows(loops: list[tuple[bool, Loop]], operands: list[int]) -> bool:
+    """Whether rows overlap: a step to the next row stays within one, and the other way round."""
+
+    def stays_within(step: Loop, loop: Loop, operand: int) -> bool:
+        distance, extent, stride = (
+            abs(example(it)) for it in (step.strides[operand], loop.extent, loop.strides[operand])
+        )
+        return 0 < distance <= (extent - 1) * stride
+
+    pairs = [(kept, swept) for (first, kept), (second, swept) in itertools.product(loops, loops) if second > first]
+    return any(stays_within(a, b, n) and stays_within(b, a, n) for a, b in pairs for n in operands)
+
+
+def _attention_geometry(problem: Problem) -> Geometry:
+    """Only the batch and the heads of the keys merge. q and k have a loop for their elements, and v and y another."""
+    views, none = problem.views, ((),) * len(problem.views)
+
+    def loop(axis: int, extent: int, operands: tuple[int, ...] = (QUERIES, KEYS, ATTENDED, MIXTURES, MASK)) -> Loop:
+        moves = [n in operands and is_plural(extent) for n in range(len(views))]
+        return Loop(extent, tuple(it.strides[axis] // it.dtype.itemsize * on for it, on in zip(views, moves)), none)
+
+    *outer, queries, heads, keys, _ = (loop(*it) for it in enumerate(problem.shape))
+    depths = (loop(-1, views[pair[0]].shape[-1], pair) for pair in ((QUERIES, KEYS), (ATTENDED, MIXTURES)))
+    return Geometry(
+        kept=(*_merge([it for it in outer if is_plural(it.extent)]), queries, heads),
+        swept=(keys, *depths),
+        column=False,
+        offsets=tuple(it.offset // it.dtype.itemsize for it in views),
+        bytewise=(False,) * len(views),
+        reach=largest(keys.extent, *(it.bounds()[1] // it.dtype.itemsize for it in views)),
+    )
+
+
 def geometry_of(problem: Problem) -> Geometry:
+    if traits_of(problem.formula).kind == "attention":
+        return _attention_geometry(problem)
     slots, views = problem.formula.slots, problem.views
     bytewise = tuple(map(_is_bytewise, views))
     units = [1 if packed else view.dtype.itemsize for view, packed in zip(views, bytewise)]
@@ -126,6 +161,9 @@ def geometry_of(problem: Problem) -> Geometry:
     ]
     # Scattered writes cost more than scattered reads, so an output decides the order.
     candidates = [n for role in ("output", "input", "position") for n, it in enumerate(slots) if it.role == role]
+    if _has_windows(loops, candidates) and not problem.formula.multiplies and slots[candidates[0]].role != "output":
+        # A window's lines are short, and its neighbours' elements lie side by side.
+        candidates = [n for n, it in enumerate(slots) if it.role == "result"] or candidates
     leader = max(candidates, key=lambda n: sum(loop.strides[n] != 0 for _, loop in loops))
     by_memory = sorted(loops, key=lambda it: -magnitude(it[1].strides[leader]) or -math.inf)
     # A reduction that reports a position must meet the positions in order.

@@ -82,6 +82,7 @@ class Kernel(NamedTuple):
 
     One that `inverts` divides by extents with a multiplication and a shift, for which it takes more parameters.
     One with a `tiling` is a matrix product with a tile loop, and takes only the mode and the threads from its schedule.
+    One with a `head_size` is attention for heads up to that size, on tensor cores if it names their `fragment`.
     """
 
     formula: Formula
@@ -92,6 +93,8 @@ class Kernel(NamedTuple):
     wide: bool
     inverts: bool = False
     tiling: Tiling | None = None
+    head_size: int = 0
+    fragment: str = ""
 
     @property
     def chunked(self) -> bool:

@@ -6,6 +6,7 @@ from .._devices import Target
 from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import Problem, traits_of
 from .._program import scalar_words
+from .attention_parameters import attention_launch, attention_parameters
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
 from .kernel import Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
@@ -35,6 +36,8 @@ def parameter_names(kernel: Kernel) -> list[str]:
     """The index parameters in order. The formula's scalars follow them."""
     if kernel.tiling:
         return tiled_parameter_names(kernel, kernel.tiling)
+    if kernel.head_size:
+        return attention_parameters(kernel)
     names = ["zero", "team", "rows", "slots"]
     if kernel.chunked:
         names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
@@ -130,6 +133,9 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     limit = 65535 if target.kind == "vulkan" else 2**22
     if kernel.tiling:
         values, counts, workspace_bytes = tiled_launch(kernel, kernel.tiling, geometry, spread, target)
+        return Launch((*counts, limit), _words(kernel, values), workspace_bytes)
+    if kernel.head_size:
+        values, counts, workspace_bytes = attention_launch(kernel, geometry, spread, target)
         return Launch((*counts, limit), _words(kernel, values), workspace_bytes)
     schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
     tile_rows = _rows_in_tile(geometry, schedule, spread.team) if target.is_gpu else spread.team

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._devices import Target
 from .._errors import Unimplemented
 from .._problems import Formula, KernelKind, traits_of
-from . import top_k_rules
+from . import attention_rules, top_k_rules
 from .cpu_rules import cpu_schedule, cpu_spread
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
@@ -50,6 +50,11 @@ _RULES: dict[KernelKind, _Rules] = {
         top_k_rules.why_unranked,
         top_k_rules.check_turns,
     ),
+    "attention": _Rules(
+        lambda *call: attention_rules.attention_kernel(*call).schedule,
+        attention_rules.attention_spread,
+        check_reach=attention_rules.check_keys,
+    ),
 }
 
 
@@ -72,6 +77,8 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     """Why the kernel would be wrong for this geometry, or None if it is right."""
     if kernel.tiling:
         return why_tiles_invalid(kernel, kernel.tiling, geometry, target)
+    if kernel.head_size:
+        return attention_rules.why_not_attended(kernel, geometry, target)
     return why_loops_invalid(kernel, geometry, target) or _rules(kernel.formula).why_invalid(kernel, geometry, target)
 
 
@@ -80,6 +87,8 @@ def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sc
 
 
 def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+    if traits_of(formula).kind == "attention":
+        return attention_rules.attention_kernel(formula, geometry, target)
     if is_worth_tiles(formula, geometry, target):
         return tiled_kernel(formula, geometry, target)
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
@@ -88,6 +97,8 @@ def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kern
 
 def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
     """A kernel for any extents, strides and offsets of up to `rank` axes, with the geometry's blocks."""
+    if traits_of(formula).kind == "attention":
+        return attention_rules.general_attention_kernel(formula, geometry, target)
     tiled = general_tiled_kernel(formula, geometry, target, rank)
     return tiled or _rules(formula).generalised(strided_kernel(formula, geometry, target, rank))
 

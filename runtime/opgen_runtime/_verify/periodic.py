@@ -120,7 +120,8 @@ def _prime(at_least: int, extents: Shape) -> int:
 
 def period_of(case: Case, plan: Plan, elements: int = PERIOD_ELEMENTS) -> Period | None:
     """None where the case is small, or its rows differ in more than their data."""
-    if case.op == "fuse":  # Its problems' axes are not its arrays', and its function may hold their shapes.
+    # Their problems' axes are not their arrays', and a function may hold their shapes.
+    if case.op in ("fuse", "attention", "conv"):
         return None
     if len(plan.problems) != 1 or not all(map(_is_plain, (*case.views, *plan.outputs))):
         return None

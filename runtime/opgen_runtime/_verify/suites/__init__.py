@@ -20,6 +20,8 @@ SUITES = (
     "cumsum",
     "layer-norm",
     "cross-entropy",
+    "attention",
+    "conv",
     "products",
 )
 

@@ -28,7 +28,7 @@ FRAGMENT_ROWS = 16
 TEAM_KEYS, CPU_KEYS = 4, 32
 # How many units keep a device busy.
 _CPU_UNITS, _SUBGROUPS, _WORKGROUPS = 16, 1024, 256
-_MANY_ROWS, _MOST_SPLIT_ROWS = 128 * _WORKGROUPS, 2**20
+_FEW_ROWS, _MANY_ROWS, _MOST_SPLIT_ROWS = 4, 128 * _WORKGROUPS, 2**20
 
 
 def sets_and_rows(geometry: Geometry) -> tuple[int, int]:
@@ -81,7 +81,7 @@ def _gpu_schedule(formula: Formula, geometry: Geometry, head_size: int, target: 
     if not all(_has_vectors(geometry, it, width) for it in range(MASK)):
         return _team_schedule(formula, rows, head_size, 1, target), ""
     offered = (name for name, _ in fragments_for(target, formula.slots[QUERIES].dtype))
-    if (fragment := next((it for it in offered if it in USED_FRAGMENTS), "")) and rows > 4:
+    if (fragment := next((it for it in offered if it in USED_FRAGMENTS), "")) and rows > _FEW_ROWS:
         # The values of a mask that differs from row to row take the registers of a second fragment.
         has_room = head_size <= 128 and (len(formula.slots) == MASK or _is_mask_uniform(geometry))
         unroll = 2 if has_room and rows > 64 and sets * rows >= _MANY_ROWS else 1

@@ -1,6 +1,7 @@
 """The kernels of one step for one target: which to store, where each is right, and where each is the best."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -149,6 +150,12 @@ class OpenStep:
                 worths[it.wanted] += math.inf if it is samples[0] else math.sqrt(min(1, it.size / _LARGE_ELEMENTS))
         return sorted(worths, key=worths.__getitem__, reverse=True)[:most]
 
+    def _twins(self, samples: Sequence[_Sample], kernels: Sequence[Kernel]) -> list[Kernel]:
+        """For a device that lacks the matrix instructions of the best kernel. It takes the first one that fits."""
+        wanting = (it for kernel in kernels if kernel.uses_matrices for it in samples if it.wanted == kernel)
+        plainest = self._target.plainest()
+        return [default_kernel(self._problem.formula, it.geometry, plainest) for it in itertools.islice(wanting, 1)]
+
     def _last_resort(self, samples: Sequence[_Sample], guards: dict[Kernel, Number]) -> Kernel:
         """One that is right for every extent, at best one that is stored anyway."""
         general = general_kernel(self._problem.formula, self._geometry, self._target, 1)
@@ -190,7 +197,8 @@ class OpenStep:
         refusals, samples = self._within_reach(points), self._samples(points)
         if not samples:
             return tuple(refusals)
-        guards = {it: self._fits(it) for it in self._worth_storing(samples, most)}
+        kernels = self._worth_storing(samples, most)
+        guards = {it: self._fits(it) for it in (*self._twins(samples, kernels), *kernels)}
         guards[self._last_resort(samples, guards)] = 1
         found = [self._alternative(*it) for it in guards.items()]
         if len(found) > 1:

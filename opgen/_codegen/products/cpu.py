@@ -46,7 +46,7 @@ class CpuProduct(Product):
         inside[axis] = start = minimum(at[axis], (extent - 1) // width * width)
         if vectors.width == 1:
             inside[axis] = minimum(start + lane_numbers(width).to(self.index_type), extent - 1)
-        return Strip(inside, vectors, width, extent - start)
+        return Strip(part, inside, vectors, width, extent - start)
 
     def _packed(self, side: int, **at: Value) -> Value:
         strip = self._strip(side, **at)

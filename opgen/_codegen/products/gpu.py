@@ -80,7 +80,7 @@ class GpuProduct(Product):
         inside: dict[Axis, Value] = {"batch": self.batch}
         for axis, number in at.items():
             inside[axis] = minimum(number, self.parameter(axis) - (width if axis == vectors.axis else 1))  # type: ignore[index]
-        return Strip(inside, vectors, width)
+        return Strip(part, inside, vectors, width)
 
     def _start_of(self, side: int, turn: Value) -> Value:
         return self._first + turn.to("u32") % self.tile.stages * self._stage_units + side * self._layouts[LEFT].units

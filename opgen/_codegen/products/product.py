@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opgen_runtime._devices import Target
 from opgen_runtime._problems import WRITTEN, factors_of
-from opgen_runtime._schedule import FRAGMENTS, Axis, Kernel, Vectors
+from opgen_runtime._schedule import FRAGMENTS, SUMS, Axis, Kernel, Vectors
 
 from ..._lower import (
     Arithmetic,
@@ -38,6 +38,7 @@ class Strip(NamedTuple):
     On a CPU only the first `active` of them exist, and a coordinate may be a vector, with a number for each lane.
     """
 
+    part: int
     at: Mapping[Axis, Value]
     vectors: Vectors
     width: int = 1
@@ -116,7 +117,9 @@ class Product(abc.ABC):
 
     def _finish(self, number: Value) -> None:
         line, rows, columns = number // self.parameter("columns"), self.parameter("rows"), self.parameter("columns")
-        strip = Strip({"batch": line // rows, "rows": line % rows, "columns": number % columns}, Vectors("columns"))
+        strip = Strip(
+            SUMS, {"batch": line // rows, "rows": line % rows, "columns": number % columns}, Vectors("columns")
+        )
 
         def add(split: Value, carried: Sequence[Value]) -> list[Value]:
             return [carried[0] + self.read(self._partial(split, strip), strip).reinterpret(self.sum_type)]
@@ -132,30 +135,33 @@ class Product(abc.ABC):
         lanes = "same" if strip.width == 1 else "strided" if self.target.is_gpu else "vector"
         return Place(self._workspace, self.sum_type, lanes, lambda lane: first + lane)
 
-    def _coordinates(self, axis: Axis, number: Value, first: int) -> dict[int, Value]:
+    def _coordinates(self, part: int, axis: Axis, number: Value, first: int) -> dict[int, Value]:
         """Of the axis's loops from the `first` on. They are numbered from the fastest."""
-        found, last = {}, self.tiling.rank(axis) - 1
+        found, last = {}, self.tiling.rank(part, axis) - 1
         for loop in range(first, last):
-            extent = self.parameter(f"extent_{axis}{loop}")
+            extent = self.parameter(f"extent_{part}_{axis}{loop}")
             found[loop], number = number % extent, number // extent
         return found | {last: number}
 
-    def _stride(self, operand: int, axis: Axis, loop: int, vectors: Vectors) -> Value:
+    def _stride(self, operand: int, axis: Axis, loop: int, strip: Strip) -> Value:
+        vectors = strip.vectors
         known = dict.fromkeys(vectors.same, 0) | dict.fromkeys(vectors.packed, 1)
         known |= dict.fromkeys(vectors.adjacent, vectors.inner)
         if operand in vectors.periodic and (axis, loop) != (vectors.axis, 0):
             return constant(0, self.index_type)
         if operand in known and (axis, loop) == (vectors.axis, vectors.inner > 1):
             return constant(known[operand], self.index_type)
-        return self.parameter(f"stride_{operand}_{axis}{loop}")
+        return self.parameter(f"stride_{strip.part}_{operand}_{axis}{loop}")
 
     def _start(self, operand: int, strip: Strip) -> Value:
         """The axes are added in the strip's order, so that the part of the first is computed outside the loops."""
         start, vectors = self.parameter(f"offset_{operand}"), strip.vectors
         for axis, number in () if operand in vectors.periodic else strip.at.items():
             spans = axis == vectors.axis and vectors.inner > 1
-            for loop, at in self._coordinates(axis, number // vectors.inner if spans else number, int(spans)).items():
-                start += at * self._stride(operand, axis, loop, vectors)
+            for loop, at in self._coordinates(
+                strip.part, axis, number // vectors.inner if spans else number, spans
+            ).items():
+                start += at * self._stride(operand, axis, loop, strip)
         return start
 
     def place(self, operand: int, strip: Strip) -> Place:
@@ -167,9 +173,7 @@ class Product(abc.ABC):
             if start.lanes > 1:
                 return self.lane_of(start, lane)
             steps = [lane] if vectors.inner == 1 else [lane % vectors.inner, lane // vectors.inner]
-            moved = (
-                self._stride(operand, vectors.axis, loop, vectors) * it for loop, it in enumerate(steps) if it != 0
-            )
+            moved = (self._stride(operand, vectors.axis, loop, strip) * it for loop, it in enumerate(steps) if it != 0)
             return sum(moved, start)
 
         if strip.width == 1 or operand in vectors.same:

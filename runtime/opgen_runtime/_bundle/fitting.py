@@ -20,7 +20,9 @@ def _ratio(a: int, b: int) -> float:
 
 
 def _tiles_likeness(have: Tiling, want: Tiling) -> float:
-    score = _ratio(have.tile.rows, want.tile.rows) ** 0.5 * 0.95 ** max(0, sum(have.ranks) - sum(want.ranks))
+    score = _ratio(have.tile.rows, want.tile.rows) ** 0.5 * 0.95 ** max(
+        0, sum(map(sum, have.ranks)) - sum(map(sum, want.ranks))
+    )
     for ours, theirs in zip(have.vectors, want.vectors):
         score *= _ratio(ours.width, theirs.width) ** 0.2 * 0.8 ** max(0, len(theirs.adjacent) - len(ours.adjacent))
     return score * (1 if have.swapped == want.swapped else 0.8) * (1 if have.fragment == want.fragment else 0.6)

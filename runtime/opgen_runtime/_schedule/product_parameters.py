@@ -6,22 +6,24 @@ from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import factors_of
 from .geometry import Geometry
 from .kernel import Kernel
-from .tiling import AXES, PART_AXES, Matrices, Tiling, part_slots
+from .tiling import AXES, PART_AXES, Axis, Matrices, Tiling, part_slots
 from .traffic import Spread
 
 # After a split, a workgroup of a CPU adds up the partial results of this many sums.
 FINISHED_ON_A_CPU = 1024
 
 
+def _loops(tiling: Tiling, part: int) -> list[tuple[Axis, int]]:
+    return [(axis, loop) for axis in PART_AXES[part] for loop in range(tiling.rank(part, axis))]
+
+
 def tiled_parameter_names(kernel: Kernel, tiling: Tiling) -> list[str]:
     names = ["zero", *AXES, "tile_rows", "turn", "row_tiles", "column_tiles"] + ["splits", "chunk"] * kernel.chunked
-    names += [f"extent_{axis}{loop}" for axis in AXES for loop in range(tiling.rank(axis) - 1)]
-    parts = [*zip(part_slots(kernel.formula, tiling.swapped), PART_AXES)]
-    for operand in range(len(kernel.formula.slots)):
-        axes = [axis for axis in AXES if any(operand in slots and axis in own for slots, own in parts)]
-        names.append(f"offset_{operand}")
-        names += [f"stride_{operand}_{axis}{loop}" for axis in axes for loop in range(tiling.rank(axis))]
-    return names
+    for part, slots in enumerate(part_slots(kernel.formula, tiling.swapped)):
+        loops = _loops(tiling, part)
+        names += [f"extent_{part}_{axis}{loop}" for axis, loop in loops if loop < tiling.rank(part, axis) - 1]
+        names += [f"stride_{part}_{operand}_{axis}{loop}" for operand in slots for axis, loop in loops]
+    return names + [f"offset_{operand}" for operand in range(len(kernel.formula.slots))]
 
 
 def _turn(depth: int, most: int) -> int:
@@ -45,11 +47,11 @@ def tiled_launch(
         "splits": ceil_div(depth, chunk),
         "chunk": chunk,
     }
-    for axis in AXES:
-        for number in range(tiling.rank(axis)):
-            loop = matrices.loop(axis, number)
-            values[f"extent_{axis}{number}"] = loop.extent
-            values |= {f"stride_{operand}_{axis}{number}": stride for operand, stride in enumerate(loop.strides)}
+    for place, part in enumerate(matrices.parts()):
+        for axis, number in _loops(tiling, place):
+            loop = part.loop(axis, number)
+            values[f"extent_{place}_{axis}{number}"] = loop.extent
+            values |= {f"stride_{place}_{operand}_{axis}{number}": loop.strides[operand] for operand in part.slots}
     values |= {f"offset_{operand}": offset for operand, offset in enumerate(geometry.offsets)}
     tiles = values["batch"] * values["row_tiles"] * values["column_tiles"]
     if not kernel.chunked:

@@ -8,7 +8,7 @@ from .geometry import Geometry
 from .gpu_spread import MAX_TURNS
 from .kernel import NARROW_REACH, Access, Kernel, Schedule, operand_blocks
 from .product_vectors import best_vectors, factor_vectors, unpacks, vector_width, why_no_vectors
-from .tiling import AXES, LEFT, RIGHT, SUMS, Matrices, Tiling, Vectors
+from .tiling import LEFT, PART_AXES, RIGHT, SUMS, Matrices, Tiling, Vectors
 from .traffic import Spread
 
 # Smaller matrices would leave most of a tile empty.
@@ -30,24 +30,24 @@ def is_worth_tiles(formula: Formula, geometry: Geometry, target: Target) -> bool
     if not formula.multiplies or not _is_plain(formula, geometry):
         return False
     matrices, inner = Matrices(formula, geometry, False), geometry.inner(geometry.column)
-    rows, columns = matrices.extent("rows"), matrices.extent("columns")
-    if target.is_gpu and unpacks(matrices) and largest(rows, columns) >= _FEWEST_SUMS:
+    rows, columns, factors = matrices.extent("rows"), matrices.extent("columns"), matrices.parts()[:SUMS]
+    if target.is_gpu and any(map(unpacks, factors)) and largest(rows, columns) >= _FEWEST_SUMS:
         return True
     if rows * columns < _FEWEST_SUMS or not (matrices.loops["rows"] and matrices.loops["columns"]):
         return False
     if smallest(rows, columns) > (1 if target.is_gpu else _FEW_ROWS_ON_A_CPU):
         return True
-    return any(inner.strides[n] > 1 for n in matrices.stored(LEFT) + matrices.stored(RIGHT))
+    return any(inner.strides[n] > 1 for it in factors for n in it.stored)
 
 
 def _oriented(formula: Formula, geometry: Geometry) -> Matrices:
     """The columns are what the result is contiguous in, unless they are much the fewer."""
     matrices = Matrices(formula, geometry, False)
-    rows, columns, result = matrices.extent("rows"), matrices.extent("columns"), matrices.slots[SUMS][-1]
+    rows, columns, sums = matrices.extent("rows"), matrices.extent("columns"), matrices.part(SUMS)
     if smallest(rows, columns) <= 16:
         swaps = largest(columns, 16) < rows
     else:
-        swaps = matrices.loop("rows").strides[result] == 1 and matrices.loop("columns").strides[result] != 1
+        swaps = sums.loop("rows").strides[sums.slots[-1]] == 1 != sums.loop("columns").strides[sums.slots[-1]]
     return Matrices(formula, geometry, True) if swaps else matrices
 
 
@@ -97,11 +97,7 @@ def _kernel(matrices: Matrices, tiling: Tiling, splits: bool, wide: bool) -> Ker
     formula, threads = matrices.formula, _threads(FRAGMENTS[tiling.fragment], tiling.tile)
     schedule = Schedule("split" if splits else "stream", False, threads, 1, 1)
     accesses = (Access("strided"),) * len(formula.slots)
-    return Kernel(formula, schedule, sum(tiling.ranks[:-1]), tiling.rank("depth"), accesses, wide, tiling=tiling)
-
-
-def _ranks(matrices: Matrices, least: int) -> tuple[int, ...]:
-    return tuple(max(least, len(matrices.loops[axis])) for axis in AXES)
+    return Kernel(formula, schedule, sum(tiling.ranks[SUMS]), tiling.rank(LEFT, "depth"), accesses, wide, tiling=tiling)
 
 
 def tiled_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
@@ -109,9 +105,10 @@ def tiled_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel
     name, dtype = _fragment(matrices, target)
     fragment = FRAGMENTS[name]
     tile, width = _tile(matrices, fragment, target), vector_width(fragment, dtype, SUMS, "columns", target)
-    factors = (factor_vectors(matrices, part, fragment, dtype, target) for part in (LEFT, RIGHT))
-    vectors = (*factors, best_vectors(matrices, SUMS, "columns", width, target))
-    tiling = Tiling(name, dtype, tile, matrices.swapped, _ranks(matrices, 1), vectors)
+    parts = matrices.parts()
+    factors = (factor_vectors(parts[side], side, fragment, dtype, target) for side in (LEFT, RIGHT))
+    vectors = (*factors, best_vectors(parts[SUMS], "columns", [width], target))
+    tiling = Tiling(name, dtype, tile, matrices.swapped, tuple(it.ranks() for it in parts), vectors)
     return _kernel(matrices, tiling, _splits(matrices, tile, target) > 1, geometry.reach > NARROW_REACH)
 
 
@@ -119,15 +116,14 @@ def general_tiled_kernel(formula: Formula, geometry: Geometry, target: Target, r
     """One that assumes nothing of extents, strides and offsets, if the formula has rows and columns."""
     if not formula.multiplies or not _is_plain(formula, geometry):
         return None
-    matrices, (name, dtype) = (
-        Matrices(formula, geometry, False),
-        fragments_for(target.plainest(), factors_of(formula).dtype)[0],
-    )
+    matrices = Matrices(formula, geometry, False)
     if not (matrices.loops["rows"] and matrices.loops["columns"]):
         return None
-    factors = (Vectors("depth" if target.is_gpu else axis) for axis in AXES[1:3])
+    name, dtype = fragments_for(target.plainest(), factors_of(formula).dtype)[0]
     tile = _tiles(FRAGMENTS[name], target)[-2:][0]
-    tiling = Tiling(name, dtype, tile, False, _ranks(matrices, rank), (*factors, Vectors("columns")))
+    ranks = tuple(tuple(max(rank, len(matrices.loops[axis])) for axis in axes) for axes in PART_AXES)
+    factors = (Vectors("depth" if target.is_gpu else axes[1]) for axes in PART_AXES[:SUMS])
+    tiling = Tiling(name, dtype, tile, False, ranks, (*factors, Vectors("columns")))
     return _kernel(matrices, tiling, _limits_loops(target), target.kind != "vulkan")
 
 
@@ -136,14 +132,17 @@ def why_tiles_invalid(kernel: Kernel, tiling: Tiling, geometry: Geometry, target
         return "the device lacks its matrix instructions"
     if not _is_plain(kernel.formula, geometry):
         return "an operand has blocks, or strides that are no multiple of its element size"
-    matrices = Matrices(kernel.formula, geometry, tiling.swapped)
-    if _ranks(matrices, 1) != tuple(map(min, _ranks(matrices, 1), tiling.ranks)):
+    parts = Matrices(kernel.formula, geometry, tiling.swapped).parts()
+    if any(needed > rank for part, ranks in zip(parts, tiling.ranks) for needed, rank in zip(part.ranks(), ranks)):
         return "the call has more axes that cannot be merged"
     if not kernel.wide and geometry.reach > NARROW_REACH:
         return "the call needs 64-bit indices"
     if _limits_loops(target) and not kernel.chunked and geometry.length > MAX_TURNS * tiling.tile.depth:
         return "the sums are too long for one workgroup"
-    return next(filter(None, (why_no_vectors(matrices, tiling, part, target) for part in (LEFT, RIGHT, SUMS))), None)
+    for number, (part, vectors) in enumerate(zip(parts, tiling.vectors)):
+        if reason := why_no_vectors(part, vectors, tiling.rank(number, vectors.axis), target):
+            return reason
+    return None
 
 
 def tiled_spread(kernel: Kernel, tiling: Tiling, geometry: Geometry, target: Target) -> Spread:

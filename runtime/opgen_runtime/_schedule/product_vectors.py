@@ -1,10 +1,12 @@
 """The vectors in which a product's kernel reads each factor, and reads and writes beside the sums."""
 
+from collections.abc import Sequence
+
 from .._arrays import DTYPES
 from .._devices import Target
 from .fragments import UNIT_BYTES, Fragment
 from .kernel import itemsize
-from .tiling import LEFT, PART_AXES, RIGHT, SUMS, Axis, Matrices, Tiling, Vectors, is_short
+from .tiling import PART_AXES, SUMS, Axis, Part, Vectors, is_short
 
 # The sums that a thread of a GPU has side by side.
 _MOST_ADJACENT_SUMS = 4
@@ -17,23 +19,21 @@ def vector_width(fragment: Fragment, dtype: str, part: int, axis: Axis, target: 
     return fragment.rows if axis == "rows" else target.lanes * 4 // DTYPES[dtype].itemsize
 
 
-def unpacks(matrices: Matrices) -> bool:
+def unpacks(factor: Part) -> bool:
     """Whether each element of an array of integers gives several neighbouring terms."""
-    inner, outer = matrices.loop("depth"), matrices.loop("depth", 1)
-    integers = (
-        n for side in (LEFT, RIGHT) for n in matrices.stored(side) if matrices.formula.slots[n].dtype[0] in "su"
-    )
+    inner, outer = factor.loop("depth"), factor.loop("depth", 1)
+    integers = (n for n in factor.stored if factor.formula.slots[n].dtype[0] in "su")
     return is_short(inner) and any((inner.strides[n], outer.strides[n]) == (0, 1) for n in integers)
 
 
 class _Lanes:
     """What holds for each operand in vectors of some shape."""
 
-    def __init__(self, matrices: Matrices, part: int, vectors: Vectors, target: Target) -> None:
-        self._matrices, self._vectors, self._target = matrices, vectors, target
+    def __init__(self, part: Part, vectors: Vectors, target: Target) -> None:
+        self._part, self._vectors, self._target = part, vectors, target
         spanned = 1 + (vectors.inner > 1)
-        self._inner, self._line = matrices.loop(vectors.axis), matrices.loop(vectors.axis, spanned - 1)
-        self._others = matrices.other_loops(part, vectors.axis, spanned)
+        self._inner, self._line = part.loop(vectors.axis), part.loop(vectors.axis, spanned - 1)
+        self._others = part.other_loops(vectors.axis, spanned)
 
     def stay_in_line(self, rank: int) -> bool:
         """A CPU masks the end of a single line."""
@@ -43,7 +43,7 @@ class _Lanes:
         return (rank == 1 and not self._target.is_gpu) or self._line.extent % (width // inner) == 0
 
     def _is_aligned(self, operand: int, width: int) -> bool:
-        geometry = self._matrices.geometry
+        geometry = self._part.geometry
         lookups = (stride for slot, stride in geometry.lookups if slot == operand)
         steps = (geometry.offsets[operand], *(loop.strides[operand] for loop in self._others), *lookups)
         return not self._target.is_gpu or not any(step % width for step in steps)
@@ -65,52 +65,47 @@ class _Lanes:
         return not any(loop.strides[operand] for loop in (self._line, *self._others))
 
 
-def best_vectors(matrices: Matrices, part: int, axis: Axis, widest: int, target: Target) -> Vectors:
-    """For a GPU's factors, the widest that keep a contiguous operand aligned. Others have one width, or none."""
-    rank, stored, fastest = max(1, len(matrices.loops[axis])), matrices.stored(part), matrices.loop(axis)
-    spans = target.is_gpu and axis == "depth" and unpacks(matrices) and fastest.extent <= widest
-    narrower = [it for it in (4, 2) if it < widest and target.is_gpu and part != SUMS]
-    shapes = [Vectors(axis, it) for it in (widest, *narrower)]
-    for shape in [Vectors(axis, widest, inner=fastest.extent)] * spans + shapes:
-        if not (lanes := _Lanes(matrices, part, shape, target)).stay_in_line(rank):
+def best_vectors(part: Part, axis: Axis, widths: Sequence[int], target: Target) -> Vectors:
+    """Of the first width that keeps a contiguous operand aligned."""
+    rank, stored, fastest = max(1, len(part.loops[axis])), part.stored, part.loop(axis)
+    spans = target.is_gpu and axis == "depth" and unpacks(part) and fastest.extent <= widths[0]
+    for shape in [Vectors(axis, widths[0], inner=fastest.extent)] * spans + [Vectors(axis, it) for it in widths]:
+        if not (lanes := _Lanes(part, shape, target)).stay_in_line(rank):
             continue
-        adjacent, same = tuple(filter(lanes.adjacent, stored)), tuple(filter(lanes.same, matrices.slots[part]))
+        adjacent, same = tuple(filter(lanes.adjacent, stored)), tuple(filter(lanes.same, part.slots))
         if shape.inner > 1:
-            periodic = (n for n in matrices.slots[part] if n not in same and lanes.periodic(n))
+            periodic = (n for n in part.slots if n not in same and lanes.periodic(n))
             shape = shape._replace(packed=tuple(filter(lanes.packed, stored)), periodic=tuple(periodic))
         if adjacent or not any(map(lanes.is_contiguous, stored)):
             return shape._replace(adjacent=adjacent, same=same)
     return Vectors(axis)
 
 
-def factor_vectors(matrices: Matrices, part: int, fragment: Fragment, dtype: str, target: Target) -> Vectors:
+def factor_vectors(part: Part, side: int, fragment: Fragment, dtype: str, target: Target) -> Vectors:
     """Along the axis in which the factor's matrices are contiguous, whatever its vectors are."""
-    own = PART_AXES[part][1:]
-    full = [n for n in matrices.stored(part) if all(any(it.strides[n] for it in matrices.loops[axis]) for axis in own)]
-    full = full or matrices.stored(part)
+    axes = PART_AXES[side][1:]
+    full = [
+        n for n in part.stored if all(any(it.strides[n] for it in part.loops[axis]) for axis in axes)
+    ] or part.stored
+
+    def along(axis: Axis) -> Vectors:
+        widest = vector_width(fragment, dtype, side, axis, target)
+        return best_vectors(part, axis, [widest, *(it for it in (4, 2) if it < widest and target.is_gpu)], target)
 
     def worth(vectors: Vectors) -> tuple[bool, int, bool, bool]:
-        strides, adjacent = matrices.loop(vectors.axis).strides, [n for n in vectors.adjacent if n in full]
-        is_in_order = target.is_gpu and any(strides[n] == 1 for n in full)
-        return (
-            bool(vectors.packed),
-            sum(itemsize(matrices.formula, n) for n in adjacent),
-            is_in_order,
-            vectors.width > 1,
-        )
+        size = sum(itemsize(part.formula, n) for n in vectors.adjacent if n in full)
+        is_in_order = target.is_gpu and any(part.loop(vectors.axis).strides[n] == 1 for n in full)
+        return bool(vectors.packed), size, is_in_order, vectors.width > 1
 
-    axes = own if fragment.turns else own[1:]
-    choices = (best_vectors(matrices, part, it, vector_width(fragment, dtype, part, it, target), target) for it in axes)
-    return max(choices, key=worth)
+    return max(map(along, axes if fragment.turns else axes[1:]), key=worth)
 
 
-def why_no_vectors(matrices: Matrices, tiling: Tiling, part: int, target: Target) -> str | None:
-    vectors = tiling.vectors[part]
-    lanes = _Lanes(matrices, part, vectors, target)
-    if not lanes.stay_in_line(tiling.rank(vectors.axis)):
+def why_no_vectors(part: Part, vectors: Vectors, rank: int, target: Target) -> str | None:
+    lanes = _Lanes(part, vectors, target)
+    if not lanes.stay_in_line(rank):
         return f"vectors of {vectors.width} do not divide the {vectors.axis}"
     for kind in ("adjacent", "same", "packed", "periodic"):
         for operand in getattr(vectors, kind):
             if not getattr(lanes, kind)(operand):
-                return f"{matrices.formula.slots[operand].name} has other strides or another alignment"
+                return f"{part.formula.slots[operand].name} has other strides or another alignment"
     return None

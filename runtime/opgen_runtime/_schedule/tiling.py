@@ -1,9 +1,10 @@
 """What is fixed when a product's kernel is compiled, and how a geometry's loops become rows, columns and batches."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from .._extents import is_symbolic
+from .._extents import is_symbolic, stored
 from .._problems import Formula, factors_of
 from .fragments import Tile
 from .geometry import Geometry, Loop
@@ -39,7 +40,7 @@ class Vectors(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """`fragment` names an entry of the table, which takes factors of `dtype`. `ranks` counts the loops of each axis.
+    """`fragment` names an entry of the table, which takes factors of `dtype`. `ranks` counts each part's loops.
 
     The formula's first factor is the left one, which has the rows, unless they are `swapped`.
     """
@@ -48,11 +49,11 @@ class Tiling(NamedTuple):
     dtype: str
     tile: Tile
     swapped: bool
-    ranks: tuple[int, ...]
+    ranks: tuple[tuple[int, ...], ...]
     vectors: tuple[Vectors, ...]
 
-    def rank(self, axis: Axis) -> int:
-        return self.ranks[AXES.index(axis)]
+    def rank(self, part: int, axis: Axis) -> int:
+        return self.ranks[part][PART_AXES[part].index(axis)]
 
     @classmethod
     def read(cls, fields: Any) -> "Tiling":
@@ -89,16 +90,49 @@ class Matrices:
     def extent(self, axis: Axis) -> int:
         return math.prod(loop.extent for loop in self.loops[axis])
 
+    def part(self, part: int) -> "Part":
+        own = {axis: _merged(self.loops[axis], self.slots[part]) for axis in PART_AXES[part]}
+        return Part(self.formula, self.geometry, self.slots[part], own)
+
+    def parts(self) -> list["Part"]:
+        return [self.part(it) for it in (LEFT, RIGHT, SUMS)]
+
+
+def _merged(loops: Sequence[Loop], operands: Sequence[int]) -> list[Loop]:
+    """Open extents merge only if they do so at every value, which takes no guard."""
+    found: list[Loop] = []
+    for loop in loops:
+        if found and all(stored(found[-1].strides[n]) == stored(loop.strides[n] * loop.extent) for n in operands):
+            found[-1] = loop._replace(extent=found[-1].extent * loop.extent)
+        else:
+            found.append(loop)
+    return found
+
+
+class Part(NamedTuple):
+    """The operands of a factor or of the sums, with as few loops as they alone need.
+
+    A convolution's windows have several for the depth, along which its weights are one line.
+    """
+
+    formula: Formula
+    geometry: Geometry
+    slots: tuple[int, ...]
+    loops: dict[Axis, list[Loop]]
+
+    @property
+    def stored(self) -> list[int]:
+        """The operands that have memory behind them."""
+        return [n for n in self.slots if self.formula.slots[n].role != "position"]
+
+    def ranks(self, least: int = 1) -> tuple[int, ...]:
+        return tuple(max(least, len(it)) for it in self.loops.values())
+
     def loop(self, axis: Axis, number: int = 0) -> Loop:
         """They are numbered from the fastest on."""
         loops = self.loops[axis]
         return loops[-1 - number] if number < len(loops) else self.geometry.unit_loop()
 
-    def other_loops(self, part: int, axis: Axis, fastest: int) -> list[Loop]:
-        """Those of a part but so many of the axis."""
-        own = (self.loops[it][:-fastest] if it == axis else self.loops[it] for it in PART_AXES[part])
-        return [loop for loops in own for loop in loops]
-
-    def stored(self, part: int) -> list[int]:
-        """The part's operands that have memory behind them."""
-        return [n for n in self.slots[part] if self.formula.slots[n].role != "position"]
+    def other_loops(self, axis: Axis, fastest: int) -> list[Loop]:
+        """All but so many of the axis."""
+        return [loop for it, loops in self.loops.items() for loop in (loops[:-fastest] if it == axis else loops)]

@@ -16,7 +16,7 @@ MAX_RANK = 12
 Pattern = tuple[int | None, ...]
 
 _SHAPE = re.compile(r"\s*(\?|[0-9]{1,19})(\s*[xX,]\s*(\?|[0-9]{1,19}))*\s*")
-_NO_SHAPES = ("strides", "byte_strides", "function", "axis")
+_NO_SHAPES = ("strides", "byte_strides", "function", "axis", "stride", "padding", "dilation")
 
 
 def parse_pattern(shape: Any) -> Pattern:

@@ -34,6 +34,7 @@ CALLS = {
     "log_softmax": ("x.npy --dtype f16", lambda: opgen.log_softmax(X, dtype="f16")),
     "softmax_backward": ("p.npy x.npy", lambda: opgen.softmax_backward(PROBS, X)),
     "log_softmax_backward": ("p.npy x.npy", lambda: opgen.log_softmax_backward(PROBS, X)),
+    "attention": ("x.npy p.npy x.npy --set is_causal=true", lambda: opgen.attention(X, PROBS, X, is_causal=True)),
     "prelu": ("x.npy 0.25", lambda: opgen.prelu(X, 0.25)),
     "prelu_backward": ("x.npy p.npy --set weights=-0.5", lambda: opgen.prelu_backward(X, -0.5, PROBS)),
     "soft_margin_loss": ("x.npy p.npy --reduction sum", lambda: opgen.soft_margin_loss(X, PROBS, "sum")),

@@ -5,11 +5,14 @@ import pytest
 
 import opgen
 from opgen._jit import operators_for, resolve_target
+from opgen._tune.tuner import Forcing
 from opgen_runtime._arrays import view_of
+from opgen_runtime._devices import get_device
 from opgen_runtime._graph import Written, graph_of, write
-from opgen_runtime._launch import Scheduled
-from opgen_runtime._ops import OPERATORS, Case
+from opgen_runtime._launch import Choice, Scheduled
+from opgen_runtime._ops import OPERATORS, Case, Operators
 from opgen_runtime._partition import Request, partition
+from opgen_runtime._schedule import default_kernel, default_spread, general_kernel, geometry_of
 from opgen_runtime._verify import check_case
 
 
@@ -49,7 +52,8 @@ def test_huge_scores_and_nan():
 
 
 @pytest.mark.parametrize("keywords", [{}, {"is_causal": True, "scale": 0.7}, {"mask": bool}, {"mask": float}])
-def test_the_reference_is_pytorchs(keywords):
+def test_the_reference_is_pytorchs(keywords, monkeypatch):
+    monkeypatch.setattr("opgen_runtime._ops.attention._MOST_SCORES", 200)
     torch = pytest.importorskip("torch")
     q, k, v, mask = normal((2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3), (2, 1, 5, 7), dtype=np.float64)
     arrays = [q, k, v, *{None: [], bool: [mask > 0.5], float: [mask]}[keywords.get("mask")]]
@@ -137,6 +141,57 @@ def test_any_operands_are_within_the_evaluators_bounds(text, dtype):
 def test_the_plain_forms(form):
     entry = {"op": "attention", "shape": "2x4x5x8", "k": "2x2x7x8", "mask": "2x1x5x7", "is_causal": True}
     assert (outcome := check_case(operators_for(form), Case.from_entry(entry), "cpu")).status == "passed", outcome
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["general", "wide", "cpu:x86-64-v3", "cpu:x86-64-v2"])
+def test_the_kernels_that_this_device_does_not_choose(target, device):
+    entry = {
+        "op": "attention",
+        "shape": "2x4x30x20",
+        "k": "2x2x70x20",
+        "mask": "30x70",
+        "dtype": "f16",
+        "is_causal": True,
+    }
+    case, targets = Case.from_entry(entry), get_device(device).targets
+    (problem,), chosen = case.planned()[0].problems, resolve_target(target) if ":" in target else targets[0]
+    if chosen not in targets or (target == "wide" and chosen.kind == "vulkan"):
+        pytest.skip(f"{device} does not run it")
+    call = problem.formula, (geometry := geometry_of(problem)), chosen
+    kernel = general_kernel(*call, 1) if target == "general" else default_kernel(*call)
+    kernel = kernel._replace(wide=kernel.wide or target == "wide")
+    choice = Choice(kernel, default_spread(kernel, geometry, chosen), chosen)
+    source = Forcing(opgen._operators._source, geometry, choice)
+    source.choose = lambda *_: choice
+    assert (outcome := check_case(Operators(source), case, device)).status == "passed", outcome
+
+
+def decoding_step(x, w, keys, values):
+    q, k, v = (it.reshape(len(x), -1, 2, 16).swapaxes(1, 2) for it in np.split(x @ w, 3, -1))
+    k, v = np.concatenate([keys, k], 2), np.concatenate([values, v], 2)
+    seen = np.arange(k.shape[2]) <= np.arange(q.shape[2])[:, None] + keys.shape[2]
+    return x + opgen.attention(q, k, v, seen).swapaxes(1, 2).reshape(x.shape) @ w[:, :32]
+
+
+@pytest.mark.slow
+def test_a_layer_with_a_cache_as_a_program(command, tmp_path):
+    def arguments(new, past):
+        return [it / 2 for it in normal((1, new, 32), (32, 96), *[(1, 2, past, 16)] * 2)]
+
+    new, past = (opgen.Dim(it, min=1, max=4096) for it in ("new", "past"))
+    program = opgen.export(decoding_step, arguments(3, 5), dynamic_shapes=({1: new}, None, {2: past}, {2: past}))
+    for each in arguments(1, 300), arguments(40, 1):
+        np.testing.assert_allclose(program(*each), decoding_step(*each), atol=1e-4)
+    status, out, _ = command(f"verify {opgen.save({'step': program}, tmp_path / 'ops.opgen', targets=['cpu'])}")
+    assert status == 0 and "0 failed, 0 unsupported" in out, out
+
+
+def test_every_extent_may_be_open():
+    heads, queries, keys, size = (opgen.Dim(it, min=1, max=256) for it in ("heads", "queries", "keys", "size"))
+    shapes = ((4 * heads, queries, size), *[(heads, keys, size)] * 2)
+    program = opgen.export(opgen.attention, normal((8, 3, 5), (2, 7, 5), (2, 7, 5)), dynamic_shapes=shapes)
+    assert len(program.program_on(resolve_target("cuda:sm_90")).variants) == 1
 
 
 def open_program():

@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from .arguments import flag, given_shape, real_array, real_number
 from .definition import Definition, operator
 from .on_graph import Given, call_on_graph, run_time
 from .samples import per_row, stored_as
+
+_MOST_SCORES = 2**23
 
 
 def traced_attention(q: Any, k: Any, v: Any, mask: Any = None, is_causal: bool = False, scale: Any = None) -> Any:
@@ -31,9 +34,23 @@ def _reference(
     scale: float | None = None,
     **others: Any,
 ) -> list[Expected]:
+    """Some queries at a time, since all their scores may not fit in memory."""
     k, v = (_graph.for_query_heads(it, (1, *q.shape)[-3]) for it in (k, v))
-    bias = _graph.as_bias(mask, is_causal, range(q.shape[-2]), k.shape[-2])
-    return [_graph.attended((q, k, v), bias, max(1, q.shape[-1]) ** -0.5 if scale is None else scale, q.dtype)]
+    (queries, size), keys = q.shape[-2:], k.shape[-2]
+    step = max(1, _MOST_SCORES // max(1, math.prod(q.shape[:-2]) * keys))
+
+    def part(first: int) -> Expected:
+        rows = (..., slice(first, first + step), slice(None))
+        own = mask if mask is None or mask.shape[-2:-1] != (queries,) else mask[rows]
+        bias = _graph.as_bias(own, is_causal, range(queries)[rows[1]], keys)
+        return _graph.attended((q[rows], k, v), bias, max(1, size) ** -0.5 if scale is None else scale, q.dtype)
+
+    values, errors = zip(*map(part, range(0, queries or 1, step)))
+    return [
+        Expected(
+            (np.ma if any(map(np.ma.is_masked, values)) else np).concatenate(values, -2), np.concatenate(errors, -2)
+        )
+    ]
 
 
 def _mask(view: View, random: "np.random.Generator") -> np.ndarray:

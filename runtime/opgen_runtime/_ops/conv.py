@@ -80,6 +80,8 @@ def _weighted(windows: Any, w: Any) -> Any:
     places, within, count = "hw"[: len(taps)], "ij"[: len(taps)], math.prod(taps)
     if channels != 1 or is_symbolic(count * results) or count > _MOST_SHIFTS or results > _FEW_RESULTS:
         return np.einsum(f"...gc{places}{within},goc{within}->...go{places}", windows, w)
+    # What is used at many places is stored, and this copy has neighbouring channels side by side.
+    w = np.moveaxis(np.positive(np.moveaxis(w, (0, 1), (-2, -1))), (-2, -1), (0, 1))
     w = w.reshape(*w.shape[:2], *[1] * len(taps), *taps)
     return in_pairs(np.add, [windows[(..., *it)] * w[(..., *it)] for it in itertools.product(*map(range, taps))])
 

@@ -15,8 +15,8 @@ from .traffic import Spread
 _FEWEST_SUMS = 128
 # Up to this many rows, a CPU reads the other factor once for each sooner than it packs it.
 _FEW_ROWS_ON_A_CPU = 3
-# How many workgroups fill a CPU and a GPU, and the least that one of them sums after a split.
-_ENOUGH_GROUPS, _SHORTEST_CHUNK = (4, 256), (4096, 256)
+# Tiles of up to this many rows are bound by memory.
+_FEW_ROWS = 16
 _MOST_SPLITS = 256
 _FEWEST_LARGE_TILES = 96
 
@@ -44,8 +44,8 @@ def _oriented(formula: Formula, geometry: Geometry) -> Matrices:
     """The columns are what the result is contiguous in, unless they are much the fewer."""
     matrices = Matrices(formula, geometry, False)
     rows, columns, sums = matrices.extent("rows"), matrices.extent("columns"), matrices.part(SUMS)
-    if smallest(rows, columns) <= 16:
-        swaps = largest(columns, 16) < rows
+    if smallest(rows, columns) <= _FEW_ROWS:
+        swaps = largest(columns, _FEW_ROWS) < rows
     else:
         swaps = sums.loop("rows").strides[sums.slots[-1]] == 1 != sums.loop("columns").strides[sums.slots[-1]]
     return Matrices(formula, geometry, True) if swaps else matrices
@@ -89,7 +89,11 @@ def _limits_loops(target: Target) -> bool:
 
 def _splits(matrices: Matrices, tile: Tile, target: Target) -> int:
     depth, tiles = matrices.extent("depth"), tile_count(matrices, tile.rows, tile.columns)
-    wanted = smallest(_ENOUGH_GROUPS[target.is_gpu] // tiles, depth // _SHORTEST_CHUNK[target.is_gpu], _MOST_SPLITS)
+    # The workgroups that fill the device, and the fewest terms that are worth a tile of partial sums.
+    enough, shortest = (
+        (4, 4096) if not target.is_gpu else (512, 256) if tile.rows <= _FEW_ROWS else (132, 8 * tile.rows)
+    )
+    wanted = smallest(enough // tiles, depth // shortest, _MOST_SPLITS)
     return largest(1, wanted, ceil_div(depth, MAX_TURNS * tile.depth) if _limits_loops(target) else 1)
 
 

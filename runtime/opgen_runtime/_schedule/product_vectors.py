@@ -84,9 +84,9 @@ def best_vectors(part: Part, axis: Axis, widths: Sequence[int], target: Target) 
 def factor_vectors(part: Part, side: int, fragment: Fragment, dtype: str, target: Target) -> Vectors:
     """Along the axis in which the factor's matrices are contiguous, whatever its vectors are."""
     axes = PART_AXES[side][1:]
-    full = [
-        n for n in part.stored if all(any(it.strides[n] for it in part.loops[axis]) for axis in axes)
-    ] or part.stored
+    tables = dict(part.geometry.lookups)
+    moving = [{n for loop in part.loops[axis] for n in part.stored if loop.strides[n] or n in tables} for axis in axes]
+    full = set.intersection(*moving) or set(part.stored)
 
     def along(axis: Axis) -> Vectors:
         widest = vector_width(fragment, dtype, side, axis, target)

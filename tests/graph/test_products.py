@@ -11,6 +11,7 @@ from opgen._jit import cached_module, kernel_source, operators_for
 from opgen_runtime._devices import parse_target, targets
 from opgen_runtime._graph import Written, graph_of, write
 from opgen_runtime._ops import Case
+from opgen_runtime._program.commands import is_worth_the_pool
 from opgen_runtime._schedule import default_kernel, general_kernel, geometry_of, why_invalid
 from opgen_runtime._verify.check import check_case
 
@@ -194,6 +195,12 @@ def test_the_shape_decides_the_loops(name):
     assert not kernel_of(name, lambda x, w: x @ w.T, like(1, 4096), like(4096, 4096)).tiling
     assert kernel_of(name, np.matmul, like(32, 100_000), like(100_000, 32)).schedule.mode == "split"
     assert not kernel_of(name, np.matmul, like(4096, 4096), like(4096, 4096)).wide
+
+
+@pytest.mark.no_compile
+def test_a_small_product_is_not_worth_waking_threads():
+    works = [problems_of(np.matmul, like(m, k), like(k, n))[0].work for m, n, k in ((96, 96, 96), (1, 1024, 1024))]
+    assert [is_worth_the_pool(it, True, 2) for it in works] == [False, True]
 
 
 @pytest.mark.slow_cases("vulkan")

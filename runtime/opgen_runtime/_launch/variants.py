@@ -1,6 +1,5 @@
 """A plan as a variant of a program, whether its extents are fixed or open."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -72,7 +71,7 @@ def variant_of(
             else ScalarOperand(it.dtype, stored(scalars[it.argument]))
             for it in problem.scalars
         )
-        name, elements = f"{problem.formula.family}.{problem.formula.op}", stored(math.prod(problem.shape))
+        name, elements = f"{problem.formula.family}.{problem.formula.op}", stored(problem.work)
         steps.append(Step(name, tuple(bindings), operands, alternatives(problem), elements, problem.light))
         buffers.release(spent)
     outputs = tuple(map(stored_view, plan.outputs))

@@ -1,5 +1,6 @@
 """What an operator asks for: a formula applied over an index space."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +23,7 @@ WRITTEN = ("output", "result", "tally")
 # CUDA and HIP bind 16 buffers; the workspace and the parameter table take one each.
 MAX_BINDINGS = 14
 ALIGNMENT = 16
+_TERMS_TO_AN_ELEMENT = 32
 POSITION = DTYPES["u8"]  # One byte a step, so that a position's strides count elements.
 
 
@@ -136,6 +138,14 @@ class Problem(NamedTuple):
     light: bool  # A few instructions an element.
     lookups: tuple[Lookup, ...] = ()
     band: int = 1  # How many rows go into each row of a tally.
+
+    @property
+    def work(self) -> int:
+        """In elements of a map. A product takes no longer over many terms, unless it reads an element for each."""
+        if not self.formula.multiplies:
+            return math.prod(self.shape)
+        sizes = (math.prod(extent for extent, stride in zip(it.shape, it.strides) if stride) for it in self.views)
+        return largest(math.prod(self.shape) // _TERMS_TO_AN_ELEMENT, *sizes)
 
 
 class Fallback(NamedTuple):

@@ -29,10 +29,14 @@ class Pass(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """One side of a matrix product, with the checks that are made on the way to it."""
+    """One side of a matrix product, with the checks that are made on the way to it.
+
+    If its last step rounds it, `unrounded` has what is rounded, under the name of the type.
+    """
 
     value: Value
     checks: Sequence[Assertion]
+    unrounded: dict[str, Value]
 
 
 class Arithmetic:

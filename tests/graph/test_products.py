@@ -181,6 +181,14 @@ def test_tensor_cores_take_only_factors_that_16_bits_hold(name, fragment):
 
 
 @pytest.mark.no_compile
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_plain_factors_pass_no_register_on_their_way_to_the_tiles(dtype):
+    kernel = kernel_of("cuda:sm_80", np.matmul, like(512, 512, dtype=dtype), like(512, 512, dtype=dtype))
+    text = kernel_source(kernel, parse_target("cuda:sm_80")).ir
+    assert "cp.async.cg" in text and "memref.load" not in text
+
+
+@pytest.mark.no_compile
 def test_a_later_chip_never_gets_hoppers_instructions():
     (problem,) = problems_of(np.matmul, like(512, 512), like(512, 512))
     hopper, on_blackwell = (next(it for it in targets.cuda_targets(own) if it.arch == "sm_90") for own in (90, 100))
@@ -230,6 +238,14 @@ def test_a_masked_row_leaks_nothing_into_the_gradient(device):
     x[0], dy[0] = np.nan, 0
     found = opgen.vjp(np.matmul, argnums=1, device=device)(dy, x, w)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_bytes_become_16_bit_factors_exactly(dtype, device):
+    fused, eye = opgen.fuse(lambda x, w: x.astype(w.dtype) @ w, device=device), np.eye(16, dtype=dtype)
+    for x in (np.arange(256).astype(it).reshape(16, 16) for it in (np.uint8, np.int8)):
+        assert np.array_equal(fused(x, eye), x)
 
 
 @pytest.mark.slow

@@ -46,6 +46,18 @@ def _loads_in(values: Sequence[Value]) -> list[Value]:
     return [it for it in seen if it.op == "load"]
 
 
+def _converting_words(values: Sequence[Value]) -> list[Value]:
+    """NVIDIA's chips turn a word into a float several times as fast as a byte, which LLVM would narrow it to."""
+    new: dict[Value, Value] = {}
+    for it in postorder(values, new.__contains__):
+        args = tuple(new[arg] for arg in it.args)
+        if (it.op, it.type) == ("convert", "f32") and args[0].type in ("u8", "s8"):
+            new[it] = Value("assembly", (args[0].to("s32"),), "f32", ("cvt.rn.f32.s32 $0, $1;", "=f,r"))
+        else:
+            new[it] = it if args == it.args else Value(it.op, args, it.type, it.attr, it.lanes)
+    return [new[it] for it in values]
+
+
 class GpuProduct(Product):
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
         super().__init__(kernel, target, arithmetic, stage)
@@ -64,7 +76,7 @@ class GpuProduct(Product):
 
     def _stored_as_it_is(self, side: int) -> int | None:
         """The operand whose bits are the factor's, if there is one."""
-        value, checks = self.factors[side]
+        value, checks, _ = self.factors[side]
         is_bare = value.op == "element" and not checks
         return value.attr if is_bare and self.kernel.formula.slots[value.attr].dtype == self.tiling.dtype else None
 
@@ -101,15 +113,26 @@ class GpuProduct(Product):
 
     def _words(self, move: _Move) -> list[Value]:
         """Terms beyond the end are zeros in both factors."""
-        dtype, operand, elements = self.tiling.dtype, self._stored_as_it_is(move.side), list[Value]()
+        dtype, operand = self.tiling.dtype, self._stored_as_it_is(move.side)
+        elements, exist = list[Value](), list[Value]()
         for strip, exists in move.strips:
             value = self.factor(move.side, strip) if operand is None else self.read(self.place(operand, strip), strip)
-            elements += unpack(select(exists, value, 0)) * (strip.width // value.lanes)
-        if elements[0].type == "u16":
-            return [low.to("u32") | high.to("u32") << 16 for low, high in zip(elements[::2], elements[1::2])]
+            elements += unpack(value) * (strip.width // value.lanes)
+            exist += [exists] * strip.width
         if dtype == self.sum_type:
-            return [it.reinterpret(self._memory.word) for it in elements]
-        return [narrow_word(pair, dtype, self.target) for pair in zip(elements[::2], elements[1::2])]
+            return [select(exists, it.reinterpret(self._memory.word), 0) for it, exists in zip(elements, exist)]
+        if self.target.kind == "cuda":
+            elements = _converting_words(elements)
+        if self.tiling.vectors[move.side].width == 1:
+            return self._pairs([select(exists, it, 0) for it, exists in zip(elements, exist)])
+        return [select(exists, it, 0) for it, exists in zip(self._pairs(elements), exist[::2])]
+
+    def _pairs(self, elements: Sequence[Value]) -> list[Value]:
+        """Of floats, or of their bits."""
+        pairs = zip(elements[::2], elements[1::2])
+        if elements[0].is_float:
+            return [narrow_word(pair, self.tiling.dtype, self.target) for pair in pairs]
+        return [low.to("u32") | high.to("u32") << 16 for low, high in pairs]
 
     def _copy(self, move: _Move) -> None:
         ((strip, exists),), operand = move.strips, self.factors[move.side].value.attr

@@ -209,8 +209,9 @@ class Product(abc.ABC):
         return found[: len(values)]
 
     def factor(self, side: int, strip: Strip) -> Value:
-        value, checks = self.factors[side]
-        return self._evaluate([value], checks, strip)[0]
+        """One that is staged in 16 bits is left for the staging to round."""
+        value, checks, unrounded = self.factors[side]
+        return self._evaluate([unrounded.get(self.tiling.dtype, value)], checks, strip)[0]
 
     def multiplied_into(self, total: Value, left: Value, right: Value) -> Value:
         added = call("fma", left, right, total)

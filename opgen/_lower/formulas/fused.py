@@ -117,13 +117,21 @@ def _reduce(arithmetic: Arithmetic, steps: _Steps, parts: Sequence[_Part]) -> No
         steps.values |= part.values(state[fields])
 
 
+def _factor(written: Sequence[tuple], steps: _Steps, number: int) -> Factor:
+    op, dtype, first, *_ = written[number]
+    if (op, dtype) == ("astype", "f32") and written[first][1] in ("f16", "bf16"):  # It is held in f32 already.
+        return _factor(written, steps, first)
+    rounds = op == "astype" and steps[first].type == "f32"
+    return Factor(steps[number], steps.new_checks(), {dtype: steps[first]} if rounds else {})
+
+
 def _product(arithmetic: Arithmetic, steps: _Steps, number: int) -> None:
     """A tile loop takes the factors, and other loops the sum of their products."""
     op, _, *args = arithmetic.options.steps[number]
-    arithmetic.factors = [Factor(steps[it], steps.new_checks()) for it in args]
-    (a, checks), (b, more) = arithmetic.factors
+    arithmetic.factors = [_factor(arithmetic.options.steps, steps, it) for it in args]
+    (a, b), checks = (steps[it] for it in args), [check for it in arithmetic.factors for check in it.checks]
     term = call("scale", a, b, 1) if op == "scaled_dot" else a * b
-    (steps.values[number],) = arithmetic.reduce(Plain(), term, checks=[*checks, *more])
+    (steps.values[number],) = arithmetic.reduce(Plain(), term, checks=checks)
 
 
 def _run_pass(arithmetic: Arithmetic, steps: _Steps, numbers: Sequence[int]) -> None:

@@ -40,9 +40,10 @@ def from_bits(bits: Value, dtype: str) -> Value:
 
 
 def astype(x: Value, dtype: str) -> Value:
-    if value_type(dtype) != dtype:
+    is_exact = x.bits <= 8 and dtype in ("f16", "bf16")
+    if value_type(dtype) != dtype and not is_exact:
         return from_bits(narrow(held(x, dtype), dtype, None), dtype)
-    return call("opaque", held(x, dtype)) if dtype[0] == "f" else held(x, dtype)
+    return call("opaque", held(x, dtype)) if dtype[0] == "f" or is_exact else held(x, dtype)
 
 
 def view(x: Value, source: str, dtype: str) -> Value:

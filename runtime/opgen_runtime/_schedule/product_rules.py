@@ -91,7 +91,7 @@ def _splits(matrices: Matrices, tile: Tile, target: Target) -> int:
     depth, tiles = matrices.extent("depth"), tile_count(matrices, tile.rows, tile.columns)
     # The workgroups that fill the device, and the fewest terms that are worth a tile of partial sums.
     enough, shortest = (
-        (4, 4096) if not target.is_gpu else (512, 256) if tile.rows <= _FEW_ROWS else (132, 8 * tile.rows)
+        (4, 4096) if not target.is_gpu else (1024, 256) if tile.rows <= _FEW_ROWS else (132, 8 * tile.rows)
     )
     wanted = smallest(enough // tiles, depth // shortest, _MOST_SPLITS)
     return largest(1, wanted, ceil_div(depth, MAX_TURNS * tile.depth) if _limits_loops(target) else 1)
@@ -112,6 +112,8 @@ def tiled_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel
     parts = matrices.parts()
     factors = (factor_vectors(parts[side], side, fragment, dtype, target) for side in (LEFT, RIGHT))
     vectors = (*factors, best_vectors(parts[SUMS], "columns", [width], target))
+    if any(it.packed for it in vectors) and tile.rows <= _FEW_ROWS:  # More workgroups hide the unpacking best.
+        tile = tile._replace(stages=2)
     tiling = Tiling(name, dtype, tile, matrices.swapped, tuple(it.ranks() for it in parts), vectors)
     return _kernel(matrices, tiling, _splits(matrices, tile, target) > 1, geometry.reach > NARROW_REACH)
 

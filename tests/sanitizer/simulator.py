@@ -1,6 +1,7 @@
 """Runs a GPU kernel's operations in NumPy, all threads in step, to find stray accesses and races without a GPU.
 
-Integers are exact. Floats are not computed, since no address or barrier hangs on their values.
+Integers are exact. Floats are not computed, since no address or barrier hangs on their values; but AMD's matrix
+instructions are, which no machine of ours has.
 """
 
 import functools
@@ -168,13 +169,14 @@ class Workgroups:
 
     def shared(self, op, active):
         shape = self.groups, int(re.search(r"\d+", op.result.type)[0])
-        self._arrays[op.result] = np.zeros(shape, np.uint64), np.full(shape, NOBODY), np.full(shape, NOBODY)
+        lanes = map(int, re.findall(r"vector<(\d+)", op.result.type))
+        self._arrays[op.result] = np.zeros((*lanes, *shape), np.uint64), np.full(shape, NOBODY), np.full(shape, NOBODY)
         return op.result
 
     def _in_workgroup(self, name, index, active, writes):
         """The array and the places of the active threads."""
         (contents, writers, readers), thread = self._arrays[name], self._thread[active]
-        if (index[active] >= contents.shape[1]).any():
+        if (index[active] >= contents.shape[-1]).any():
             raise Finding(f"an access leaves {name.type}")
         at, own = (self._group[active], index[active].astype(np.int64)), writers if writes else readers
         earlier = own[at]
@@ -183,7 +185,7 @@ class Workgroups:
         for others in (writers, readers) if writes else (writers,):
             if ((others[at] != NOBODY) & (others[at] != thread)).any():
                 raise Finding(f"threads race for {name.type}")
-        return contents, at
+        return contents, (..., *at)
 
     def _in_buffer(self, binding, start, active, bits, lanes):
         """The buffer as words, and the places of each lane of the active threads. `start` counts bytes."""
@@ -208,15 +210,11 @@ class Workgroups:
         return values
 
     def load(self, op, active, memory, index, *after):
-        value = self._read(active, *self._placed(memory, op.result.type, index, active, False))
-        return np.stack([value] * 4) if "vector" in op.result.type and value.ndim == 1 else value
+        return self._read(active, *self._placed(memory, op.result.type, index, active, False))
 
     def store(self, op, active, value, memory, index):
         array, at = self._placed(memory, op.args[0].type, index, active, True)
-        # Of a vector in workgroup memory, which no address hangs on, one lane is kept.
-        array[at] = (
-            value[active] if value.ndim == 1 else value[:, active] if isinstance(memory, int) else value[0, active]
-        )
+        array[at] = value[..., active]
 
     def _pointed(self, address, active):
         return self._in_buffer(
@@ -244,7 +242,16 @@ class Workgroups:
         return np.stack([value] * int(re.search(r"\d+", op.result.type)[0]))
 
     def amd_matrix(self, op, active, a, b, sums):
-        return sums
+        """In bf16, with the layouts of `getSingleSubgroupLayout` in IREE's IREEGPUAttrs.cpp."""
+        subgroup, held = 256 // len(sums), 2 * len(a)
+        wave, lane = np.divmod(np.arange(active.size), subgroup)
+        group, line, sum_number = lane // 16, lane % 16, np.arange(len(sums))[:, None]
+        factors = np.zeros((2, wave[-1] + 1, 16, 16), np.float32)
+        for factor, words in zip(factors, (a, b)):
+            halves = np.stack([words << np.uint64(16), words & np.uint64(0xFFFF0000)], 1).reshape(held, -1)
+            factor[wave, line, (group * held + np.arange(held)[:, None]) % 16] = halves.astype("u4").view("f4")
+        row = 2 * sum_number + group if held == 16 else group * len(sums) + sum_number
+        return (sums.astype("u4").view("f4") + (factors[0] @ factors[1].mT)[wave, row, line]).view("u4")
 
     def atomic_add(self, op, active, memory, value, after):
         counts, totals = np.cumsum(active.reshape(self.groups, -1), 1, np.uint64), self._arrays[memory][0]

@@ -49,6 +49,8 @@ def _entries(dtype: str) -> Iterator[dict[str, Any]]:
     yield _entry("sum_of_products(x0[:, None], x1[None], 2, scaled=True)", dtype, "50x70", "60x70")
     for shapes in (("0x9", "9x4"), ("5x0", "0x4"), ("5x1", "1x4"), ("100x3x3", "100x3x3")):
         yield _entry("x0 @ x1", dtype, *shapes)
+    if dtype == "f16":  # Enough of the widest tiles, with more turns than stages.
+        yield from _layouts(dtype, 1416, 2056, 392)
 
 
 def checks(kind: str) -> Iterator[Check]:

@@ -31,7 +31,8 @@ def is_worth_tiles(formula: Formula, geometry: Geometry, target: Target) -> bool
         return False
     matrices, inner = Matrices(formula, geometry, False), geometry.inner(geometry.column)
     rows, columns, factors = matrices.extent("rows"), matrices.extent("columns"), matrices.parts()[:SUMS]
-    if target.is_gpu and any(map(unpacks, factors)) and largest(rows, columns) >= _FEWEST_SUMS:
+    # Along packed terms they would have lines of a few elements.
+    if any(map(unpacks, factors)) and largest(rows, columns) >= _FEWEST_SUMS:
         return True
     if rows * columns < _FEWEST_SUMS or not (matrices.loops["rows"] and matrices.loops["columns"]):
         return False

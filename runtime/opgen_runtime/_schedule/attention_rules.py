@@ -19,8 +19,8 @@ from .gpu_spread import ACCESS_BYTES
 from .kernel import NARROW_REACH, Access, Kernel, Schedule, itemsize
 from .traffic import Spread
 
-# The tensor cores that are used. There is a kernel for "mma.sync".
-USED_FRAGMENTS: tuple[str, ...] = ()
+# The tensor cores for which there is a kernel.
+USED_FRAGMENTS = ("mma.sync",)
 
 HEAD_SIZES = (32, 64, 128, 256)
 FRAGMENT_ROWS = 16

@@ -8,7 +8,7 @@ import pytest
 
 from chains import chain, dispatcher, expected, through_iree
 from conftest import usable
-from opgen_runtime._devices import Copy, get_device, hal
+from opgen_runtime._devices import Copy, get_device, hal, queue_gpu
 from opgen_runtime._program.library_call import launcher_for
 from opgen_runtime._tensors import library_named
 
@@ -53,6 +53,16 @@ def test_irees_runtime_plays_them_too_in_one_submission(gpu, monkeypatch):
         submissions = counting(monkeypatch, "execute")
         check_chain(device, starts=range(3))
     assert len(submissions) == 3
+
+
+def test_a_vulkan_chip_starts_on_a_long_sequence_while_the_rest_is_submitted(monkeypatch):
+    device = get_device(usable("vulkan"))
+    monkeypatch.setattr(device, "_is_vulkan_chip", True)
+    monkeypatch.setattr(queue_gpu, "LONG_SEQUENCE", STEPS)
+    submissions = counting(monkeypatch, "execute")
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(check_chain(device, starts=()), range(20)))
+    assert len(submissions) == 40
 
 
 @pytest.mark.parametrize("parallel", [False, True])

@@ -6,7 +6,9 @@ import copy
 import ctypes
 import functools
 import operator
+import select
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -178,6 +180,13 @@ class Timeline:
 
     def fence(self, step: int) -> Fence:
         return iree.HalFence.create_at(self._semaphore, step)
+
+    def poll(self, step: int, seconds: float) -> None:
+        """Watch for a step for at most so long, without sleeping. IREE leaks a little at each wait that times out."""
+        end = time.monotonic() + seconds
+        with _reporting("the device failed"):
+            while self._semaphore.query() < step and time.monotonic() < end:
+                select.select((), (), (), 0)  # Lets Python's other threads run.
 
     def wait(self, step: int) -> None:
         # Short waits let Ctrl-C through.

@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from . import hal
-from .base import Command, Memory, Play, Runner
+from .base import Command, Memory, Play, Runner, in_turn
 from .gpu import WINDOW, Allocation, Gpu, buffer_of, is_shared
 from .recording import KEPT_RECORDINGS, Module, Script, is_for_recording, one_by_one
 from .streams import Streams
 from .targets import Target
 
 STAGING_BYTES = 16 << 20
+LONG_SEQUENCE = 64
+# A thread that sleeps in Vulkan's driver wakes about 0.2 ms late.
+POLL_SECONDS = 0.005
 
 
 class QueueGpu(Gpu):
@@ -33,6 +36,8 @@ class QueueGpu(Gpu):
         self._latest = collections.deque([(None, (0, hal.NO_FENCE, 0))], 1)
         self._unused_modules: list[hal.Function] = []
         self._staging_in_use = False
+        # A driver in software needs the cores that polling or a second submission would take.
+        self._is_vulkan_chip = self._kind == "vulkan" and targets[0].arch != "llvmpipe"
         self._recorded = functools.lru_cache(KEPT_RECORDINGS)(lambda script, buffers: script.record(queue, buffers))
         if self._kind == "rocm":  # IREE's HIP driver changes the thread's device in these too.
             self._submit, self._wait = self._on_device(self._submit), self._on_device(self._wait)  # type: ignore
@@ -76,6 +81,8 @@ class QueueGpu(Gpu):
                 self._wait(step - WINDOW)
 
     def _reach(self, step: int) -> int:
+        if self._is_vulkan_chip:
+            self._timeline.poll(step, POLL_SECONDS)
         self._timeline.wait(step)
         return step
 
@@ -110,6 +117,12 @@ class QueueGpu(Gpu):
     def sequence(self, commands: Sequence[Command]) -> Play:
         if not is_for_recording(commands):
             return one_by_one(self, commands, self._tail)
+        if not self._is_vulkan_chip or len(commands) < LONG_SEQUENCE:
+            return self._in_one_buffer(commands)
+        head = len(commands) // 6  # The device works on these while IREE hands the rest to the driver.
+        return in_turn([self._in_one_buffer(commands[:head]), self._in_one_buffer(commands[head:])])
+
+    def _in_one_buffer(self, commands: Sequence[Command]) -> Play:
         script = Script(commands)
 
         def play(memories: Sequence[Memory]) -> None:

@@ -6,6 +6,7 @@ import functools
 import importlib.metadata
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -37,7 +38,7 @@ SCHEDULED_FLAGS = ("--compile-from=stream",)
 # IREE's workers have a stack of 128 KiB, of which its compiler lets a kernel take only 32 by default.
 LARGE_STACK_FLAGS = (f"--iree-llvmcpu-stack-allocation-limit={128 << 10}",)
 
-_running: dict[subprocess.Popen, threading.Thread] = {}
+_running: dict[subprocess.Popen, tuple[threading.Thread, str]] = {}
 _stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
@@ -113,14 +114,25 @@ def _start(command: Sequence[str], ir: str) -> subprocess.Popen:
                 raise CancelledError
             text.write(ir.encode())
             text.seek(0)
+            folder = tempfile.mkdtemp(prefix="opgen-")  # IREE leaves its linker's files behind if it is killed.
             try:
-                process = subprocess.Popen(command, stdin=text, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+                pipe, environment = subprocess.PIPE, os.environ | {"TMPDIR": folder}
+                process = subprocess.Popen(command, stdin=text, stdout=pipe, stderr=pipe, env=environment)
             except OSError as error:
+                os.rmdir(folder)
                 raise CompileError(f"cannot start {command[0]}: {error.strerror}") from None
-            _running[process] = threading.current_thread()
+            _running[process] = threading.current_thread(), folder
     except OSError as error:
         raise CompileError(_no_temporary_file(error)) from None
     return process
+
+
+def _end(process: subprocess.Popen) -> None:
+    process.kill()
+    process.wait()
+    if entry := _running.get(process):
+        shutil.rmtree(entry[1], ignore_errors=True)
+        _running.pop(process, None)
 
 
 def compile_module(source: Source) -> bytes:
@@ -135,9 +147,7 @@ def compile_module(source: Source) -> bytes:
             reason = f"IREE did not finish in {seconds:g} s; OPGEN_COMPILE_SECONDS sets the limit."
             raise _failure(source, command, reason) from None
         finally:
-            process.kill()
-            process.wait()
-            _running.pop(process, None)
+            _end(process)
     if threading.current_thread() in _stopped:
         raise CancelledError
     if process.returncode == -signal.SIGINT:  # A terminal's Ctrl-C reaches the compiler too.
@@ -152,11 +162,9 @@ def stop_compilers(threads: Iterable[threading.Thread]) -> None:
     """End these threads' compilations, and let them start no more."""
     with no_fork:
         _stopped.update(threads)
-        processes = [process for process, thread in _running.copy().items() if thread in _stopped]
+        processes = [process for process, (thread, _) in _running.copy().items() if thread in _stopped]
     for process in processes:
-        process.kill()
-    for process in processes:
-        process.wait()
+        _end(process)
 
 
 @atexit.register

@@ -61,6 +61,7 @@ def test_any_view_is_an_input_and_stays_as_it_was(device, kind):
 @pytest.mark.parametrize(
     "kind", [it if it == "packed-field" else pytest.param(it, marks=pytest.mark.slow) for it in VIEWS]
 )
+@pytest.mark.slow_cases("vulkan")
 def test_the_other_families_take_any_view_too(device, kind):
     x, other, weights = VIEWS[kind](noise()), noise(seed=1), noise((6, 1), 2)
     plain = np.array(x, np.float32)
@@ -97,7 +98,7 @@ def test_gaps_in_a_tensor_are_not_written(device, dtype, window):
     assert_array_equal(whole.numpy(), expected)
 
 
-@pytest.mark.slow_cases("vulkan", but="shape1")
+@pytest.mark.slow_cases(but="cpu-shape[02]|vulkan-shape1")
 @pytest.mark.parametrize(("shape", "axis"), [((5, 3), 1), ((5, 1027), 1), ((2, 300_007), 1), ((1027, 9), 0)])
 def test_in_place_gives_the_same_bits_every_time(device, shape, axis):
     x, dy = noise(shape), noise(shape, 1)
@@ -150,6 +151,7 @@ def test_interleaved_arrays_do_not_overlap(device):
     assert_array_equal(both[:, 1::2], np.maximum(x, x / 2))
 
 
+@pytest.mark.slow_cases("vulkan")
 def test_rank_0(device):
     x = np.float32(-2)
     assert_same(opgen.prelu(x, 0.25, device=device), np.float32(-0.5))
@@ -173,7 +175,7 @@ def test_empty_arrays(device):
     assert [it.shape for it in opgen.max(x, 1, device=device)] == [(0,), (0,)]
 
 
-@pytest.mark.slow_cases("vulkan", but="-1$")
+@pytest.mark.slow_cases(but="cpu--3|cpu-[12]|vulkan--1")
 @pytest.mark.parametrize("axis", range(-3, 3))
 def test_every_axis_from_either_end(device, axis):
     x = noise((3, 5, 7))

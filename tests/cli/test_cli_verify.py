@@ -16,6 +16,7 @@ def report_of(command, line, path):
     return status, json.loads(path.read_text())
 
 
+@pytest.mark.slow  # .ci/newest runs this command too.
 def test_the_quick_suite_passes_every_operator(command, tmp_path):
     status, report = report_of(command, "", tmp_path / "quick.json")
     assert status == 0

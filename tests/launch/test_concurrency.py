@@ -39,6 +39,7 @@ def run(scenario, device="cpu", **environment):
         assert (output, it.returncode) == ("", 0), output
 
 
+@pytest.mark.slow_cases("vulkan")
 def test_eight_threads(device):
     run("threads", device)
 

@@ -34,7 +34,7 @@ _VULKAN_CHIPS = {
     "subgroup64": "cdna1",
 }
 # The scheduled form starts where IREE's tensor passes end; skipping them saves two thirds of the time.
-SCHEDULED_FLAGS = ("--compile-from=stream",)
+SCHEDULED_FLAGS = ("--compile-from=stream", "--iree-vm-bytecode-module-strip-source-map")
 # IREE's workers have a stack of 128 KiB, of which its compiler lets a kernel take only 32 by default.
 LARGE_STACK_FLAGS = (f"--iree-llvmcpu-stack-allocation-limit={128 << 10}",)
 

@@ -88,7 +88,7 @@ def zipped(members: Mapping[str, bytes], weights: Sequence[Any] = ()) -> list[An
         archive.comment = blank
         archive.filelist += [first] * bool(weights)
         for name, data in members.items():
-            archive.writestr(_info(name), data, zipfile.ZIP_DEFLATED)
+            archive.writestr(_info(name), data, zipfile.ZIP_DEFLATED, 9)
     body = buffer.getvalue().removesuffix(blank)
     if len(body) > MAX_BUNDLE_BYTES:
         raise InvalidArgument(f"the bundle would pass the limit of {MAX_BUNDLE_BYTES:,} bytes")

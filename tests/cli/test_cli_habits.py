@@ -152,3 +152,9 @@ def test_a_named_pipe_is_written_and_not_replaced(command):
 def test_a_report_without_a_folder_is_refused_before_the_work(either):
     status, output, message = either("bench ops.opgen --json nowhere/times.json")
     assert (status, output, "no such folder" in message) == (2, "", True)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (recipe := tmp_path / "named.toml").write_text('[[kernel]]\nname = "Zoë"\nop = "max"\nshape = "4"\n', "utf-8")
+    command = [sys.executable, "-m", "opgen", "build", recipe, "--dry-run"]
+    assert b"Zo\\xeb(" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

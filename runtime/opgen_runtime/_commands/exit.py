@@ -1,6 +1,7 @@
 """How both command lines end."""
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -34,6 +35,8 @@ def reporting_errors(command: Callable[[], int | None]) -> int:
 def run_and_exit(command: Callable[[], int | None], on_interrupt: Callable[[], None] = lambda: None) -> NoReturn:
     """After Ctrl-C, leave at once: Python's own exit would wait for every thread to finish its work."""
     status: str | int | None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a letter of a name.
     try:
         status = reporting_errors(command)
     except SystemExit as ended:

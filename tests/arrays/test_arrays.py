@@ -49,7 +49,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.slow_cases("vulkan", but="reversed|packed")
+@pytest.mark.slow_cases("vulkan|repeated-rows|read-only", but="reversed")
 @pytest.mark.parametrize("kind", VIEWS)
 def test_any_view_is_an_input_and_stays_as_it_was(device, kind):
     x = VIEWS[kind](noise())

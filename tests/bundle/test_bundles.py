@@ -48,6 +48,7 @@ def chosen(operators, **entry):
     return Scheduled(problem, operators._source, get_device("cpu").targets).choice.kernel
 
 
+@pytest.mark.slow_cases("vulkan", but="301x7")
 @pytest.mark.parametrize(
     "entry",
     [

@@ -72,6 +72,7 @@ def test_memory_is_flat(device):
     run("memory", device)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_with_changing_shapes():
     run("memory_with_changing_shapes")
 

@@ -64,7 +64,7 @@ def placed(random, values, device):
     return opgen.asarray(whole, device=device)[window]
 
 
-@pytest.mark.slow_cases("linalg")
+@pytest.mark.slow_cases("linalg|vulkan")
 @examples
 @given(generators)
 def test_softmax(backend, random):

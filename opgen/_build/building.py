@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,9 @@ def _on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[Job,
     try:
         for future in as_completed(futures):
             yield futures.pop(future), future.result()
+    except BrokenExecutor:
+        futures.clear()  # It is failing them all, and Python 3.11 would trip over a cancelled one.
+        raise
     finally:
         for future in futures:
             future.cancel()

@@ -6,9 +6,10 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import SpawnContext, SpawnProcess
+from typing import Any
 
 from opgen_runtime._errors import CompileError
 
@@ -32,6 +33,15 @@ class _Context(SpawnContext):
     Process = _DeafProcess  # type: ignore[assignment]
 
 
+class _Pool(ProcessPoolExecutor):
+    """Its jobs end with its workers, and cannot be cancelled: Python 3.11 trips over those when a pool breaks."""
+
+    def submit(self, /, *arguments: Any, **keywords: Any) -> Future:
+        future = super().submit(*arguments, **keywords)
+        future.cancel = lambda: False  # type: ignore[method-assign]
+        return future
+
+
 def _end_with(lifeline: Connection) -> None:
     # A pool that has lost one worker terminates the rest, which must still end their compilers.
     terminated, alive = multiprocessing.Pipe(duplex=False)
@@ -49,11 +59,12 @@ def _end_with(lifeline: Connection) -> None:
 def worker_processes(count: int) -> Iterator[Executor]:
     """The workers watch a pipe, which closes when the block fails or this process is killed."""
     theirs, ours = multiprocessing.Pipe(duplex=False)
-    with theirs, ours, ProcessPoolExecutor(count, _Context(), _end_with, (theirs,)) as pool:
+    with theirs, ours, _Pool(count, _Context(), _end_with, (theirs,)) as pool:
         try:
             yield pool
         except BaseException as error:
             ours.close()
-            if isinstance(error, BrokenExecutor):
+            # A worker that is ending may still report its stopped compiler.
+            if isinstance(error, BrokenExecutor | CancelledError):
                 raise CompileError("a worker process was killed; if memory ran out, lower --jobs") from None
             raise

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 import opgen
 from chains import through_iree
+from opgen._build import worker_processes
 from opgen_runtime._devices import hal
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and process groups")
@@ -200,3 +202,14 @@ def test_a_terminated_worker_leaves_no_compiler(tmp_path):
         assert not compilers_of(it)
         assert it.returncode == 1 and "worker process was killed" in output and "Traceback" not in output, output
     assert not bundle.exists()
+
+
+def report_a_stopped_compiler():
+    raise CancelledError
+
+
+def test_a_worker_that_reports_its_own_end_counts_as_killed():
+    with pytest.raises(opgen.CompileError, match="worker process was killed"), worker_processes(1) as pool:
+        first, *waiting = [pool.submit(report_a_stopped_compiler) for _ in range(8)]
+        assert not any(it.cancel() for it in waiting)
+        first.result()

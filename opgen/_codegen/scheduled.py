@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
-from opgen_runtime._problems import WRITTEN, KernelKind, traits_of
+from opgen_runtime._problems import WRITTEN, KernelKind, name_of, traits_of
 from opgen_runtime._program import scalar_words
 from opgen_runtime._schedule import Kernel, parameter_names, uses_table, word_count
 
@@ -120,6 +120,14 @@ def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
     return float8_chip(target) if stores_float8 else None
 
 
+def _dispatch_name(kernel: Kernel, stage: Stage) -> str:
+    """What the formula does, how the kernel walks it, and which half of a split one this is."""
+    schedule, words = kernel.schedule, [name_of(kernel.formula)]
+    if kernel.formula.reduces and not kernel.tiling and not kernel.head_size:
+        words.append("columns" if schedule.column or schedule.interleaved else "rows")
+    return "_".join(words if stage == "whole" else [*words, stage])
+
+
 def scheduled_form(kernel: Kernel, target: Target) -> str:
     formula, schedule = kernel.formula, kernel.schedule
     builder_of = _builders(kernel, target)
@@ -138,7 +146,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         nest.build()
         listing = Listing(target, parameters.resolve)
         listing.add(nest.builder.statements)
-        dispatches.append(Dispatch(f"{formula.family}_{formula.op}_{stage}", listing.operations))
+        dispatches.append(Dispatch(_dispatch_name(kernel, stage), listing.operations))
     return render(
         "module.mlir.j2",
         target=target,

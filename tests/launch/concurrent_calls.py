@@ -23,7 +23,7 @@ import psutil
 
 import opgen
 import opgen_runtime
-from opgen_runtime._devices import get_device, openmp_launcher
+from opgen_runtime._devices import Profiler, get_device, openmp_launcher
 from opgen_runtime._ops import Case
 from opgen_runtime._program import POOL_ELEMENTS
 from opgen_runtime._program.player import MAX_REMEMBERED_CALLS
@@ -185,7 +185,9 @@ def on_torchs_threads(device):
 def on_a_preloaded_runtime(linked):
     cpu, x = get_device("cpu"), np.zeros((ROWS[-1], COLUMNS), np.float32)
     run = opgen._operators.ready(
-        Case.from_call("softmax", (x,), {}).planned()[0], cpu, openmp_launcher(cpu, linked, lambda: 2)
+        Case.from_call("softmax", (x,), {}).planned()[0],
+        cpu,
+        openmp_launcher(cpu, linked, lambda: 2, Profiler(lambda: False, None)),
     )
     run([x.ctypes.data] * 2, ())
     assert np.allclose(x * COLUMNS, 1) and ctypes.c_int.in_dll(ctypes.CDLL(None), "regions").value == 1

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import InvalidArgument
-from .._partition import graph_operation
-from .._problems import Formula
+from .._problems import Formula, graph_operation
 from .._schedule import Kernel
 
 _OPTIONS_SHOWN = 60

@@ -3,7 +3,7 @@
 from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run, Runner
 from .cpu import Cpu, thread_count
 from .hal import runtime_version
-from .openmp import openmp_launcher
+from .openmp import Profiler, openmp_launcher
 from .registry import DEVICE_NAMES, canonical_name, get_device, list_devices, stream_launcher_for
 from .targets import KINDS, UNNAMED_ROCM_CHIPS, Target, excluded, missing_cpu_features, parse_target
 
@@ -20,6 +20,7 @@ __all__ = [
     "Memory",
     "Place",
     "Play",
+    "Profiler",
     "Run",
     "Runner",
     "Target",

@@ -62,6 +62,10 @@ class Launcher(abc.ABC):
     def sequence(self, commands: Sequence[Command]) -> Play:
         """A function that runs the commands in order, on the memories that it is given. Threads may share it."""
 
+    def named_sequence(self, commands: Sequence[Command], names: Sequence[str]) -> Play:
+        """`sequence`, with a name for each command. A GPU's profilers read the kernels' own names instead."""
+        return self.sequence(commands)
+
     def watching(self, run: Run, inputs: int, outputs: int, checks: bool) -> Run:
         """`run`, with the faults that kernels find turned into errors. Every call goes through this.
 

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+class Profiler(NamedTuple):
+    """The library's own: whether it is recording, and what marks a span of time with a name."""
+
+    is_recording: Callable[[], bool]
+    span: Callable[[str], AbstractContextManager]
+
+
 class _TeamModule(NamedTuple):
     run: Runner
     record: hal.Recorder | None
@@ -45,8 +53,8 @@ def _with_team(command: Command, team: int) -> Command:
 class OpenMpLauncher(Launcher):
     """`parallel` is the address of GOMP_parallel, and `team_size` tells how many threads that will start."""
 
-    def __init__(self, cpu: Cpu, parallel: int, team_size: Callable[[], int]) -> None:
-        self._cpu, self._team_size = cpu, team_size
+    def __init__(self, cpu: Cpu, parallel: int, team_size: Callable[[], int], profiler: Profiler) -> None:
+        self._cpu, self._team_size, self._profiler = cpu, team_size, profiler
         self._team = np.array([parallel, cpu.threads], np.uintp)
 
     def load(self, module: bytes, parallel: bool) -> _TeamModule:
@@ -82,6 +90,20 @@ class OpenMpLauncher(Launcher):
 
         return play
 
+    def named_sequence(self, commands: Sequence[Command], names: Sequence[str]) -> Play:
+        """While the profiler records, the commands run one by one, each within a span of its name."""
+        together, (is_recording, span) = self.sequence(commands), self._profiler
+
+        def play(memories: Sequence[Memory]) -> None:
+            if not is_recording():
+                return together(memories)
+            for command, name in zip(commands, names):
+                alone = one_by_one(self, [command], tail)
+                with span(name):
+                    alone(memories)
+
+        return play
+
     def allocate(self, nbytes: int) -> Memory:
         return self._cpu.allocate(nbytes)
 
@@ -92,11 +114,11 @@ class OpenMpLauncher(Launcher):
         self._cpu.copy(source, start, target, at, nbytes)
 
 
-def openmp_launcher(cpu: Cpu, user: str, team_size: Callable[[], int]) -> Launcher:
+def openmp_launcher(cpu: Cpu, user: str, team_size: Callable[[], int], profiler: Profiler) -> Launcher:
     """On the threads of the OpenMP runtime that the shared library `user` calls, if it links to one."""
     # GNU's interface, which Intel's and LLVM's runtimes have too.
     if (linked := getattr(ctypes.CDLL(user), "GOMP_parallel", None)) is None:
         return cpu
     # As for the loader, the process's global symbols come first, and a preloaded runtime is among those.
     parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", linked)
-    return OpenMpLauncher(cpu, ctypes.cast(parallel, ctypes.c_void_p).value or 0, team_size)
+    return OpenMpLauncher(cpu, ctypes.cast(parallel, ctypes.c_void_p).value or 0, team_size, profiler)

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._arrays import View
 from .._extents import Number, largest, magnitude, stored
-from .._problems import Plan, Problem
+from .._problems import Plan, Problem, name_of
 from .._program import Alternative, Refusal, ScalarOperand, Step, Transfer, Variant
 
 
@@ -71,7 +71,7 @@ def variant_of(
             else ScalarOperand(it.dtype, stored(scalars[it.argument]))
             for it in problem.scalars
         )
-        name, elements = f"{problem.formula.family}.{problem.formula.op}", stored(problem.work)
+        name, elements = name_of(problem.formula), stored(problem.work)
         steps.append(Step(name, tuple(bindings), operands, alternatives(problem), elements, problem.light))
         buffers.release(spent)
     outputs = tuple(map(stored_view, plan.outputs))

@@ -1,6 +1,5 @@
 """From a Graph to a Plan: which values are stored, and which share a kernel. It knows no chip."""
 
-from .expansion import graph_operation
 from .groups import STRATEGIES
 from .partition import Request, partition
 from .spares import spare_problems
@@ -10,7 +9,6 @@ __all__ = [
     "STRATEGIES",
     "Request",
     "band_for",
-    "graph_operation",
     "is_worth_a_tally",
     "partition",
     "spare_problems",

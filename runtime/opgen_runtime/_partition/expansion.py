@@ -37,11 +37,6 @@ PAIRWISE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"
 _MAX_UNROLLED = 25
 
 
-def graph_operation(op: str) -> str:
-    """The Graph's operation of which a kernel's is a quicker form."""
-    return op.removeprefix("quick_").removesuffix("_by").removesuffix("_nonpositive")
-
-
 def number(value: Any, dtype: np.dtype = INDEX) -> Node:
     return node("number", dtype, detail=value)
 

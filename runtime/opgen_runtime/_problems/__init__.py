@@ -2,6 +2,7 @@
 
 from .attention import ATTENDED, KEYS, MASK, MIXTURES, QUERIES, attention_problem
 from .factors import factors_of
+from .names import name_of
 from .options import (
     ExtremeOptions,
     FormulaStep,
@@ -9,6 +10,7 @@ from .options import (
     SoftmaxOptions,
     TransformOptions,
     TransformReduceOptions,
+    graph_operation,
     options_record,
 )
 from .ordered import INDICES, LONGEST_RANKED, MAX_K, ROW, VALUES, K, check_k, cumsum_problems, top_k_problems
@@ -71,6 +73,8 @@ __all__ = [
     "cumsum_problems",
     "factors_of",
     "fill",
+    "graph_operation",
+    "name_of",
     "options_record",
     "position",
     "problem",

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 FormulaStep = tuple[Any, ...]
 
 
+def graph_operation(op: str) -> str:
+    """The Graph's operation of which a kernel's is a quicker form."""
+    return op.removeprefix("quick_").removesuffix("_by").removesuffix("_nonpositive")
+
+
 class FusedOptions(NamedTuple):
     """`results` has the step of each output y0, y1, ..., and `passes` the reducing steps of each sweep of a row.
 

@@ -75,6 +75,7 @@ class _Kernel(NamedTuple):
     words: tuple[int, ...]
     uses_table: bool
     late: tuple[ScalarOperand, ...]
+    name: str
 
 
 class Commands:
@@ -122,7 +123,7 @@ class Commands:
             (alternative, counts, words), (more, late) = chosen[key[0]], _encoded(it.scalars, value)
             wanted = alternative.module, threads > 1 and is_worth_the_pool(value(it.elements), it.is_light, threads)
             kernels[key] = len(self._kernels), workspace * (alternative.workspace_bytes is not None)
-            self._kernels.append(_Kernel(wanted, counts, words + more, alternative.uses_table, late))
+            self._kernels.append(_Kernel(wanted, counts, words + more, alternative.uses_table, late, it.name))
         if any(STATUS in it.bindings for it in alike.values()):
             places = [*places, (self._memory(STATUS), 0)]
         place_of, add = places.__getitem__, self._items.append
@@ -182,7 +183,7 @@ class Commands:
     def _sequence(self, launcher: Launcher, modules: Mapping[Wanted, Any], scalars: Sequence[Any]) -> tuple[Play, Any]:
         tables: list[int] = []
         made = []
-        for wanted, counts, words, uses_table, late in self._kernels:
+        for wanted, counts, words, uses_table, late, _ in self._kernels:
             if late:
                 values = [it.value if it.argument is None else scalars[it.argument] for it in late]
                 words += scalar_encoder(tuple([it.dtype for it in late]))(values)
@@ -199,7 +200,8 @@ class Commands:
                 module, table, numbers = made[it[0]]  # type: ignore[index]
                 commands.append(_dispatch((module, it[1] + table, numbers)))
         packed = frozen(np.array(tables, np.int32).view(np.uint8)) if tables else None
-        return launcher.sequence(commands), packed
+        names = ["copy" if type(it) is Copy else self._kernels[it[0]].name for it in self._items]  # type: ignore[index]
+        return launcher.named_sequence(commands, names), packed
 
 
 def _encoded(scalars: tuple[ScalarOperand, ...], value: Evaluate) -> tuple[tuple[int, ...], tuple[ScalarOperand, ...]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._arrays import DTYPES, View, with_huge_pages
-from .._devices import Cpu, Launcher, openmp_launcher
+from .._devices import Cpu, Launcher, Profiler, openmp_launcher
 from .._errors import InvalidArgument, Unimplemented
 from .libraries import OpenLibrary, Placement, device_number
 
@@ -96,7 +96,10 @@ class Torch(OpenLibrary):
 
     def cpu_launcher(self, cpu: Cpu) -> Launcher:
         torch = self._torch
-        return openmp_launcher(cpu, torch._C.__file__, torch.get_num_threads) if sys.platform == "linux" else cpu
+        if sys.platform != "linux":
+            return cpu
+        profiler = Profiler(torch._C._autograd._profiler_enabled, torch._C._profiler._RecordFunctionFast)
+        return openmp_launcher(cpu, torch._C.__file__, torch.get_num_threads, profiler)
 
     def adopt(self, tensor: Any, like: Any) -> Any:
         return self._torch.from_dlpack(tensor)

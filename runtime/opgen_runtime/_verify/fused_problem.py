@@ -12,8 +12,7 @@ from .._extents import ceil_div, round_up
 from .._faults import FAULTS, STATUS_BYTES
 from .._graph import PRODUCTS, REDUCERS, Bounded, Expected, Node, evaluate, held_as, input_node, node, shapes
 from .._ops import Operators, expected_values, moderate_values
-from .._partition import graph_operation
-from .._problems import Binding, Lookup, Plan, Problem, Scalar
+from .._problems import Binding, Lookup, Plan, Problem, Scalar, graph_operation
 from .._program import STATUS
 from .._tensors import to_device
 from .check import Outcome, poison

@@ -31,6 +31,7 @@ from opgen_runtime._graph import (
     node,
     numpy_function,
     postorder,
+    scattered,
     summed_products,
 )
 from opgen_runtime._verify import boxes
@@ -232,6 +233,10 @@ class Ensemble:
             tables = self._at(x, _along(_within(box, x.shape), [it.detail], x.shape))
             pairs = _together([tables, self._at(at, _within(box, at.shape))])
             return [np.take_along_axis(a, b.astype(np.int64) % x.shape[it.detail], it.detail) for a, b in pairs]
+        if it.op == "scatter":
+            args = (self._at(arg, _along(_within(box, arg.shape), [it.detail], arg.shape)) for arg in it.args)
+            kept = (*[slice(None)] * it.detail, _slices(box)[it.detail])
+            return [scattered(*run, it.detail)[kept] for run in _together([*args])]
         if it.op == "attention":
             return self._attended(it, box)
         if it.op in PRODUCTS:

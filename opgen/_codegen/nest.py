@@ -1,6 +1,7 @@
 """The loop pattern that CPUs and GPUs share: reduce a row in some passes, sweep it again, store its results."""
 
 import abc
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -295,6 +296,20 @@ class Nest(abc.ABC):
         for byte, place in enumerate(self.places(operand, item)):
             self.write(place, item, bits >> 8 * byte)
 
+    def scatter(self, operand: int, item: Item, value: Value, distance: Value, inside: Value) -> None:
+        """Lanes that share their distance are still written as one vector."""
+        (place,), distance = self.places(operand, item), distance.to(self.index_type)
+        if distance.lanes == inside.lanes == 1 and (place.lanes != "same" or item.width == 1):
+            moved = place._replace(address=lambda lane: place.address(lane) + distance)
+            self.builder.when(inside, lambda: self.write(moved, item, value))
+            return
+        for lane in range(item.width):
+            own, step, is_inside = (it if it.lanes == 1 else self.lane_of(it, lane) for it in (value, distance, inside))
+            at = place.address(lane) + step
+            single = place._replace(lanes="same", address=lambda _, at=at: at)  # type: ignore[misc]
+            is_written = both(is_inside, None if item.active is None else item.active > lane)
+            self.builder.when(is_written, functools.partial(self.write, single, item._replace(width=1), own))
+
     def evaluate(self, values: Sequence[Value], item: Item, state: State = ()) -> list[Value]:
         def replace(leaf: Value) -> Value:
             if leaf.op == "element":
@@ -317,10 +332,20 @@ class Nest(abc.ABC):
         """All loads come before the first store, so that they are in flight together."""
         self.fetch(list(stores.values()), items)
         computed = [self.evaluate(list(stores.values()), item, state) for item in items]
-        self.builder.compute([value for values in computed for value in values])
+        # Unlike a subclass's, these values keep a single lane if all lanes share them.
+        placements = [
+            (operand, item, value, *Nest.evaluate(self, self.arithmetic.placements[operand], item))
+            for item, values in zip(items, computed)
+            for operand, value in zip(stores, values)
+            if operand in self.arithmetic.placements
+        ]
+        self.builder.compute([value for values in (*computed, *(it[3:] for it in placements)) for value in values])
         checks = (it for operand in stores for it in self.arithmetic.store_checks[operand])
         self._check([it for it in checks if it not in self._row_checks], items, state)
-        self.store_computed(list(stores), items, computed)
+        for placement in placements:
+            self.scatter(*placement)
+        if not placements:
+            self.store_computed(list(stores), items, computed)
 
     def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
         for place, (item, values) in enumerate(zip(items, computed)):

@@ -56,6 +56,7 @@ class Arithmetic:
         self.last_pass_start = 0
         self.stores: dict[int, Value] = {}
         self.store_checks: dict[int, Sequence[Assertion]] = {}
+        self.placements: dict[int, tuple[Value, Value]] = {}
         self._operands = {slot.name: number for number, slot in enumerate(formula.slots)}
 
     @classmethod
@@ -111,6 +112,11 @@ class Arithmetic:
         """Rounded to the operand's type as `elements.narrow` says."""
         self.stores[self._operands[name]] = value
         self.store_checks[self._operands[name]] = checks
+
+    def scatter(self, name: str, value: Value, distance: Value, inside: Value, checks: Sequence[Assertion]) -> None:
+        """As `store`, but so many elements further on, and only where `inside` is true."""
+        self.store(name, value, checks=checks)
+        self.placements[self._operands[name]] = distance, inside
 
     @property
     def checks(self) -> list[Assertion]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opgen_runtime._arrays import DTYPES, Shape, View, dense
+from opgen_runtime._errors import Unimplemented
 from opgen_runtime._extents import ceil_div
 from opgen_runtime._problems import Problem, traits_of
 
@@ -70,6 +71,8 @@ class Statement:
     """
 
     def __init__(self, problem: Problem, arrays: Sequence[View]) -> None:
+        if problem.formula.scatters:
+            raise Unimplemented("a write at indices has only the scheduled form")
         self._problem, self._ports = problem, ports_of(problem, arrays)
         self.name = f"{problem.formula.family}_{problem.formula.op}"
         self.ports, self.arrays = list(self._ports.values()), arrays

@@ -170,6 +170,12 @@ def _in_order(arithmetic: Arithmetic, name: str, value: Value, others: Sequence[
 def run(arithmetic: Arithmetic) -> None:
     results, passes = arithmetic.options.results, arithmetic.options.passes
     steps = _Steps(arithmetic)
+    if arithmetic.formula.scatters:
+        for place, number in enumerate(results):
+            _, _, value, distance, inside = arithmetic.options.steps[number]
+            stored = lowered.stored(arithmetic, place, value, steps)  # type: ignore[arg-type]
+            arithmetic.scatter(f"y{place}", stored, steps[distance], steps[inside], steps.new_checks())
+        return
     for numbers in passes:
         if arithmetic.formula.multiplies:
             _product(arithmetic, steps, *numbers)

@@ -7,13 +7,14 @@ from .attention_bounds import as_bias, attended, for_query_heads
 from .bounds import Expected, Precision, keeping_subnormals
 from .checks import checked, guarded, is_index
 from .derivatives import Derivative, gradient_graph
-from .evaluator import evaluate, first_fault
+from .evaluator import evaluate, first_fault, scattered
 from .intervals import Bounded, convert, exactly, numpy_function, span
 from .memo import number_key, remembered
 from .nodes import (
     LEAVES,
     PRODUCTS,
     REDUCERS,
+    SCATTERS,
     VIEWS,
     ElementSteps,
     Node,
@@ -71,6 +72,7 @@ __all__ = [
     "PRODUCTS",
     "REDUCERS",
     "REDUCTIONS",
+    "SCATTERS",
     "VIEWS",
     "Bounded",
     "Counting",
@@ -132,6 +134,7 @@ __all__ = [
     "remembered",
     "remembered_trace",
     "running",
+    "scattered",
     "shapes",
     "span",
     "spelt_out",

@@ -14,7 +14,7 @@ from .bounds import Precision
 from .intervals import Bounded, exactly, scalar_operation, span
 from .nodes import PRODUCTS, REDUCERS, VIEWS, Node, constant_value, held_as, postorder
 from .product_bounds import bounded_product
-from .shapes import as_slices
+from .shapes import as_slices, replaced
 
 # A sum's error, in epsilons of the sum of its terms' magnitudes.
 _SUM_ERROR = 10
@@ -48,6 +48,32 @@ def _gathered(it: Node, x: Bounded, indices: Bounded) -> Bounded:
         *(np.where(inside, np.take_along_axis(part, at, it.detail), other) for part, other in zip(x, missing))
     )
     return taken._replace(unsure=taken.unsure | indices.unsure)
+
+
+def scattered(
+    x: np.ndarray, indices: np.ndarray, values: np.ndarray, axis: int, combine: np.ufunc | None = None
+) -> np.ndarray:
+    """What `shapes.scatter` means. The values for one place are combined with what is there, or else the last wins."""
+    shape = np.broadcast_shapes(replaced(x.shape, axis, 1), indices.shape, values.shape)
+    at, result = np.broadcast_to(indices, shape), np.array(x, np.result_type(x, values))
+    inside = (at >= 0) & (at < x.shape[axis])
+    places, written = replaced(np.nonzero(inside), axis, at[inside]), np.broadcast_to(values, shape)[inside]
+    if combine:
+        combine.at(result, places, written)
+    else:
+        result[places] = written
+    return result
+
+
+def _scattered(it: Node, x: Bounded, indices: Bounded, values: Bounded) -> Bounded:
+    """A place is unsure if different values compete for it, or if any index along its axis is."""
+    at, axis = indices.value, it.detail
+    value, low, high, unsure = (scattered(old, at, new, axis) for old, new in zip(x, values))
+    winners = np.take_along_axis(value, np.clip(at, 0, it.shape[axis] - 1), axis)
+    loses = values.unsure | ((winners != values.value) & ((winners == winners) | (values.value == values.value)))
+    unsure = scattered(unsure, at, loses, axis, np.logical_or) | indices.unsure.any(axis, keepdims=True)
+    low, high = scattered(low, at, values.low, axis, np.minimum), scattered(high, at, values.high, axis, np.maximum)
+    return Bounded(value, low, high, unsure)
 
 
 def _rows(part: np.ndarray, axes: Shape) -> np.ndarray:
@@ -159,6 +185,8 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
         return Bounded(*(np.concatenate(parts, it.detail) for parts in zip(*args)))
     if it.op == "gather":
         return _gathered(it, *args)
+    if it.op == "scatter":
+        return _scattered(it, *args)
     if it.op == "is_index":
         return exactly(_is_index(args[0].value, it.detail))._replace(unsure=args[0].unsure)
     if it.op == "guarded" or it.op in FAULTS:

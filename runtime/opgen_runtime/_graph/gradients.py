@@ -12,7 +12,7 @@ from .._errors import Unimplemented
 from .._faults import FAULTS
 from . import shapes
 from .invariance import cancels
-from .nodes import PRODUCTS, REDUCERS, Node, constant, held_as, node, postorder
+from .nodes import PRODUCTS, REDUCERS, SCATTERS, Node, constant, held_as, node, postorder
 from .operations import OPERATIONS
 from .promotion import promoted
 from .recorder import Trace
@@ -156,6 +156,8 @@ class _Rules:
             return [shapes.along(g, it.detail, own) for own in shapes.piece_ranges(it.args, it.detail)]
         if it.op == "attention":
             raise Unimplemented("attention has no gradient; write it as softmax(q @ k.mT * scale) @ v, which has one")
+        if it.op in SCATTERS:
+            raise Unimplemented(f"{it.op} has no gradient")
         if it.op == "cumsum":
             return [shapes.flipped(node("cumsum", g.dtype, shapes.flipped(g, it.detail), detail=it.detail), it.detail)]
         if it.op == "gather":

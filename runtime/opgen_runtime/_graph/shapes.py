@@ -7,7 +7,7 @@ from typing import Any
 
 from .._arrays import DTYPES, Shape
 from .._extents import Indices, count_of, is_plural, pinned, span
-from .nodes import VIEWS, Node, common_shape, constant, is_narrow_float, node, postorder
+from .nodes import SCATTERS, VIEWS, Node, common_shape, constant, is_narrow_float, node, postorder
 
 INDEX = DTYPES["s64"]
 Ranges = tuple[Indices, ...]
@@ -155,6 +155,22 @@ def gather(x: Node, indices: Node, axis: int) -> Node:
     return node("gather", x.dtype, x, indices, detail=axis, shape=shape)
 
 
+def written_shape(x: Node, indices: Node, values: Node, axis: int) -> Shape:
+    """To which a scatter's indices and values broadcast."""
+    return common_shape([replaced(x.shape, axis, 1), indices.shape, values.shape])
+
+
+def scatter(x: Node, indices: Node, values: Node, axis: int) -> Node:
+    """`x` after `np.put_along_axis`. The indices are s64, and the values have the type of `x`; both have its rank.
+
+    An index out of range, as every negative one is, writes nothing. Of the values for one place, any may win.
+    Narrow floats are rounded, since they lie in an array of their own type.
+    """
+    if 0 in x.shape or 0 in written_shape(x, indices, values, axis):
+        return x
+    return node("scatter", x.dtype, rounded(x), indices, rounded(values), detail=axis, shape=x.shape)
+
+
 def reduced(op: str, x: Node, axes: Shape, correction: float = 0) -> Node:
     """A mean divides by the count less `correction`."""
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
@@ -187,7 +203,7 @@ def is_below_its_maximum(x: Node, axes: Shape | None = None) -> bool:
 
 def rounded(x: Node) -> Node:
     """A narrow float, rounded to its type beneath its views, so that what several of them show is stored once."""
-    if not is_narrow_float(x.dtype) or x.op in ("input", "astype", "attention"):
+    if not is_narrow_float(x.dtype) or x.op in ("input", "astype", "attention", *SCATTERS):
         return x
     return x.with_args([rounded(x.args[0])]) if x.op in VIEWS else node("astype", x.dtype, x)
 

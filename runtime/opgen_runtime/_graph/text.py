@@ -71,6 +71,17 @@ def _top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple:
     return tuple(map(x.trace.wrap, shapes.top_k(x.node, k, axis, bool(largest))))
 
 
+def _scatter(x: Any, indices: Any, values: Any, axis: int) -> Any:
+    trace = _trace_of(x, indices, values)
+    into, at, new = map(trace.node, (x, indices, values))
+    if at.dtype != shapes.INDEX or new.dtype != into.dtype or not len(at.shape) == len(new.shape) == len(into.shape):
+        raise ValueError("scatter takes indices of s64 and values of the array's type, both of its rank")
+    axis = axis_of(axis, len(into.shape))
+    if shapes.replaced(shapes.written_shape(into, at, new, axis), axis, into.shape[axis]) != into.shape:
+        raise ValueError("scatter's indices and values must broadcast to the array along its other axes")
+    return trace.wrap(shapes.scatter(into, at, new, axis))
+
+
 def _checked(op: str, value: Any, condition: Any) -> Any:
     trace = _trace_of(value, condition)
     return checked(op, trace.value(value), trace.value(condition, np.dtype(bool)))
@@ -93,6 +104,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),
     "unrounded": unrounded,
     "top_k": _top_k,
+    "scatter": _scatter,
     "attention": attention,
     "matmul": np.matmul,
     "sum_of_products": sum_of_products,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from .._arrays import Shape
 from .._extents import count_of, is_plural
 from .._faults import FAULTS
-from .._graph import Node, node, postorder
+from .._graph import SCATTERS, Node, node, postorder
 
 # The axes of a node along which kernels may skip some indices.
 Skipped = frozenset[int]
@@ -37,6 +37,8 @@ def _needed(it: Node, skipped: Skipped) -> Iterator[tuple[Node, Iterable[int]]]:
         yield x, _through_reshape(skipped, it.shape, x.shape)
     elif it.op == "gather":
         yield from [(x, skipped | {it.detail}), (it.args[1], skipped)] * bool(x.size)
+    elif it.op in SCATTERS:
+        yield from ((arg, ()) for arg in it.args)
     elif it.op == "guarded":
         yield x, skipped
     elif it.op != "concatenate" or it.detail not in skipped:

@@ -17,6 +17,7 @@ from .._graph import (
     APPROXIMATE,
     PRODUCTS,
     REDUCERS,
+    SCATTERS,
     VIEWS,
     Node,
     common_shape,
@@ -191,6 +192,8 @@ def expanded(results: Sequence[Node]) -> list[Node]:
             new = _gather(it)
         elif it.op == "is_index":
             new = _is_index(it.args[0], it.detail)
+        elif it.op == "astype" and it.dtype == it.args[0].dtype and shapes.viewed(it.args[0]).op in SCATTERS:
+            new = it.args[0]  # It is rounded already, and may be written in place.
         elif it.op == "subtract":
             new = _with_its_own_maximum(it)
         elif it.op == "exp" and shapes.is_below_its_maximum(it.args[0]):

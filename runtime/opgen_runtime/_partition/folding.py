@@ -9,14 +9,14 @@ import numpy as np
 
 from .._arrays import is_float
 from .._extents import Indices, ceil_div, common_factor, example, is_symbolic, span
-from .._graph import REDUCERS, VIEWS, Node, constant, node, postorder, rebuilt, shapes
+from .._graph import REDUCERS, SCATTERS, VIEWS, Node, constant, node, postorder, rebuilt, shapes
 from .._problems import Problem
 from .expansion import PAIRWISE
 from .tasks import STANDALONE
 
 _MAX_PARTS = 4
 _LONG_LINE = 1024
-_MOVES_ELEMENTS = (*VIEWS, *REDUCERS, *STANDALONE, "pick", "concatenate")
+_MOVES_ELEMENTS = (*VIEWS, *REDUCERS, *STANDALONE, *SCATTERS, "pick", "concatenate")
 
 
 class Fold(NamedTuple):
@@ -60,7 +60,7 @@ def in_parts(result: Node, fold: Fold) -> Node:
         rest
         or fold.length == 1
         or count not in range(2, _MAX_PARTS + 1)
-        or result.op == "record"
+        or shapes.viewed(result).op in ("record", *SCATTERS)
         or result.shape[-1] % count
     ):
         return result

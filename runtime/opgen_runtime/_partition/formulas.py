@@ -81,6 +81,7 @@ def problem_of(
     for place, (_, (owner, walk, dtype), per_row) in enumerate(stores):
         role: Role = "result" if per_row else "tally" if getattr(owner, "op", None) == "tally" else "output"
         operands.append(operand(f"y{place}", role, walk, dtype, array_of(owner)[0]))
+        lookups[f"y{place}"] = walk.lookups
 
     sweeps = sorted({sweep for it, sweep in group.passes.items() if it in statement.numbers})
     used = [it for it in statement.numbers if it in group.passes]

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from .._extents import example, is_plural, magnitude, preferably
 from .._faults import FAULTS
-from .._graph import PRODUCTS, Node, postorder, rebuilt
+from .._graph import PRODUCTS, SCATTERS, Node, postorder, rebuilt
 from .._problems import MAX_BINDINGS
 from .strides import Move, NoStrides, Walk, common_axes, transposition
 from .tasks import MAX_COST, MAX_LOADS, Destination, Task, cost_of, loads_of, reframed
@@ -65,6 +65,8 @@ class Group(Unit):
         self.rows, self.length, self.reduces = task.rows, task.length, task.reduces
         # A matrix product shares its kernel only with maps of its sums.
         self.multiplies = task.value.op in PRODUCTS
+        # Scatters share theirs only with each other.
+        self.scatters = task.value.op in SCATTERS
         self.frames: list[Move] = []
         self.stores: list[tuple[Node, Destination, bool]] = []  # The flag says that there is one value for each row.
         self.members: dict[Node, tuple[Node, Walk]] = {}
@@ -211,7 +213,7 @@ class Group(Unit):
 
     def joined(self, task: Task, loads: Sequence[Node], strategy: Strategy) -> bool:
         """Add the task if it fits and gains something here."""
-        if self.stores_any(loads):
+        if self.stores_any(loads) or self.scatters != (task.value.op in SCATTERS):
             return False
         needs_this = any(it.detail[0] in self.members for it in loads)
         is_alike = any(it == task.frame if task.reduces else it.source == task.frame.source for it in self.frames)

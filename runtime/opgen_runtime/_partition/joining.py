@@ -30,14 +30,22 @@ def awaited(tasks: Sequence[Task]) -> set[Node]:
     }
 
 
-def join(task: Task, units: list[Unit], makers: dict[Node, list[Unit]], early: set[Node], strategy: Strategy) -> Group:
+def join(
+    task: Task,
+    units: list[Unit],
+    makers: dict[Node, list[Unit]],
+    early: set[Node],
+    strategy: Strategy,
+    after: Sequence[Unit] = (),
+) -> Group:
     """Put a task into a group of `units`, or a new one. `makers` has the units that store each node.
 
-    A group that works out one of the `early` nodes is not made to wait for more than it does.
+    A group that works out one of the `early` nodes is not made to wait for more than it does. The task runs
+    later than the units that it comes `after`, though it reads nothing of theirs.
     """
     loads = loads_of([task.value])
     direct = {unit for it in loads for unit in makers.get(it.detail[0], ())}
-    indirect = set[Unit]().union(*(unit.needs for unit in direct))
+    indirect = set(after).union(*(unit.needs for unit in (*direct, *after)))
     latest = [*(it for it in reversed(units) if it in direct), *units[: -_CANDIDATES - 1 : -1]]
     groups = [it for it in dict.fromkeys(latest) if isinstance(it, Group) and it not in indirect]
     groups = [it for it in groups if early.isdisjoint(it.members) or direct <= {it, *it.needs}]

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
-from .._graph import REDUCERS, Node, fields, held_as, node, postorder, shapes
+from .._graph import REDUCERS, SCATTERS, Node, fields, held_as, input_node, node, postorder, shapes
 from .._problems import POSITION, Fallback, Operand, Plan, Problem, problem
 from .checks import with_checks_placed
 from .expansion import expanded, selected
@@ -17,6 +17,7 @@ from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join
+from .scatters import Homes, StillRead
 from .standalone import Standalone, attention_unit, attention_view, has_whole_strides, made_with, standalone_problems
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
 from .tasks import ORDERED, STANDALONE, Destination, Task, Tasks, Unaligned, loads_of
@@ -72,13 +73,13 @@ def _stored_type(it: Node) -> np.dtype:
     shown = shapes.viewed(it)
     while shown.op in ("max", "min", "top_k"):
         shown = shapes.viewed(shown.args[0])
-    return it.dtype if shown.op in ("input", "astype", "view", "attention") else held_as(it.dtype)
+    return it.dtype if shown.op in ("input", "astype", "view", "attention", *SCATTERS) else held_as(it.dtype)
 
 
 class _Partition:
     """`copied` has the inputs that kernels cannot read as they are. `splits` stores concatenated results by parts.
 
-    `checks` are stored though nothing reads them.
+    `checks` are stored though nothing reads them. The scatters in `copying` start from a copy.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class _Partition:
         checks: Sequence[Node],
         splits: bool = True,
         fold: Fold | None = None,
+        copying: Collection[Node] = (),
     ) -> None:
         self._request, self._inputs, self._outputs = request, inputs, outputs
         self._arrays = [*inputs, *outputs]
@@ -99,6 +101,7 @@ class _Partition:
         self._read = {n: self._copy_in(n) if n in copied else n for n in range(len(inputs))}
         self._written = {n: self._copy_out(n) if self._arrays[n].blocks else n for n in self._output_numbers}
         self._windowed: set[Node] = set()
+        self._homes, self._overwritten = Homes(copying), set[Node]()
         self._tasks = Tasks(self._view_of, request.strategy == "stepwise")
         self._units: list[Unit] = []
         self._makers: dict[Node, list[Unit]] = {}
@@ -129,6 +132,8 @@ class _Partition:
     def _view_of(self, it: Node) -> View:
         if it.op == "input":
             return _field(self._arrays[self._read[it.detail[0]]], it.detail[1] or 0)
+        if it in self._homes:
+            return self._homes[it].view
         if it in self._stored:
             return self._arrays[self._stored[it]]
         if it.op == "iota":
@@ -146,6 +151,8 @@ class _Partition:
             return self._written[owner], self._arrays[self._written[owner]]
         if owner.op in ("input", "iota"):
             return self._read[owner.detail[0]] if owner.op == "input" else None, self._view_of(owner)
+        if owner in self._homes and (shared := self._homes[owner].owner) is not owner:
+            return self._array_of(shared)[0], self._view_of(owner)
         if owner not in self._stored:
             self._stored[owner] = self._temporary(self._view_of(owner))
         return self._stored[owner], self._view_of(owner)
@@ -187,14 +194,42 @@ class _Partition:
             ):
                 self._stored[value] = self._written[target.owner]  # type: ignore[index]
                 pairs.remove((value, target))
+        return self._with_homes(pairs)
+
+    def _aliases_of(self, array: int) -> dict[Node, View]:
+        """The inputs that are the same array as an output."""
+        places = (place for output, place in self._request.aliases if len(self._inputs) + output == array)
+        return {input_node(it, self._inputs[it].dtype, self._inputs[it].shape): self._inputs[it] for it in places}
+
+    def _with_homes(self, pairs: list[tuple[Node, Destination]]) -> list[tuple[Node, Destination]]:
+        """Without the results that scatters write straight into their outputs. Those in place choose first."""
+        values = [*self._stored, *(value for value, _ in pairs)]
+        written = [(value, target) for value, target in pairs if shapes.viewed(value).op in SCATTERS]
+        for value, target in sorted(written, key=lambda it: not self._aliases_of(cast(int, it[1].owner))):
+            array = cast(int, target.owner)
+            if self._homes.in_output(value, array, self._array_of(array)[1], self._aliases_of(array)):
+                pairs.remove((value, target))
+        self._homes.in_temporaries(values, self._view_of)
+        self._overwritten.update(*(it.overwritten for it in self._homes.values()))
         return pairs
 
     def _own_tasks(self, it: Node) -> list[Task]:
         view = self._view_of(it)
+        if it in self._homes:
+            first = [] if self._homes[it].overwritten else self._tasks_by_parts(it.args[0], it)
+            return [*first, self._tasks.write(it, self._overwritten)]
         if it.op != "concatenate":
             return [self._tasks.make(it, Destination(it, walk_of(view), view.dtype), is_own=True)]
-        parts = _parts(it, walk_of(view))
-        return [self._tasks.make(part, Destination(it, walk, view.dtype), is_own=False) for part, walk in parts]
+        return self._tasks_by_parts(it, it)
+
+    def _tasks_by_parts(self, value: Node, owner: Node) -> list[Task]:
+        parts = _parts(value, walk_of(view := self._view_of(owner)))
+        return [self._tasks.make(part, Destination(owner, walk, view.dtype), is_own=False) for part, walk in parts]
+
+    def _needed(self, it: Node, work: list[Task] | Standalone) -> list[Node]:
+        if isinstance(work, Standalone):
+            return work.sources
+        return [*(self._homes[it].overwritten if it in self._homes else ()), *_sources(work)]
 
     def _standalone(self, it: Node) -> Standalone:
         """Its input is read where it is, if strides reach it."""
@@ -215,7 +250,8 @@ class _Partition:
     def _make_tasks(
         self, results: Sequence[tuple[Node, Destination]]
     ) -> tuple[dict[Node, list[Task] | Standalone], list[Task]]:
-        self._tasks.store_costly_terms([value for value, _ in results])
+        written = [it for it, home in self._homes.items() if isinstance(home.owner, int)]
+        self._tasks.store_costly_terms([*(value for value, _ in results), *written])
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]
         stored: dict[Node, list[Task] | Standalone] = {}
 
@@ -223,15 +259,14 @@ class _Partition:
             if it.op in ("input", "iota"):
                 return []
             work = stored[it] = self._standalone(it) if it.op in STANDALONE else self._own_tasks(it)
-            return work.sources if isinstance(work, Standalone) else _sources(work)
+            return self._needed(it, work)
 
-        order = [it for it in postorder([*self._stored, *_sources(last)], sources) if it in stored]
+        order = [it for it in postorder([*self._stored, *written, *_sources(last)], sources) if it in stored]
         # What needs nothing comes first, so that sweeps which can run side by side meet in one group.
         levels: dict[Node, int] = {}
         inner: set[Node] = set()
         for it in order:
-            work = stored[it]
-            needed = work.sources if isinstance(work, Standalone) else _sources(work)
+            needed = self._needed(it, stored[it])
             levels[it] = 1 + max((levels.get(source, 0) for source in needed), default=0)
             inner.update(needed)
         # A sum down the columns that only results need waits for the sweeps along the rows, which may tally it.
@@ -245,7 +280,12 @@ class _Partition:
         early = awaited([*(task for work in stored.values() if isinstance(work, list) for task in work), *last])
         for it, work in stored.items():
             if not isinstance(work, Standalone):
-                self._makers[it] = [join(task, self._units, self._makers, early, strategy) for task in work]
+                overwritten = self._homes[it].overwritten if it in self._homes else ()
+                makers = [maker for old in overwritten for maker in self._makers.get(old, ())]
+                for task in work:
+                    after = makers if task.value.op in SCATTERS else ()
+                    makers.append(join(task, self._units, self._makers, early, strategy, after))
+                self._makers[it] = makers[-len(work) :]
             elif it not in self._makers:
                 for maker in (maker for source in work.sources for maker in self._makers.get(source, ())):
                     work.needs |= {maker, *maker.needs}
@@ -253,6 +293,11 @@ class _Partition:
                 self._makers |= {each: [work] for each in made_with(it)}
         for task in last:
             join(task, self._units, self._makers, early, strategy)
+        readers: dict[Node, set[Unit]] = {}
+        for unit in self._units if self._overwritten else ():
+            for source, _ in self._reads(unit):
+                readers.setdefault(source, set()).add(unit)
+        self._homes.wait_for_readers(self._units, self._makers, readers)
         self._units.sort(key=lambda unit: len(unit.needs))
 
     def _reads(self, unit: Unit) -> list[tuple[Node, Walk]]:
@@ -281,6 +326,7 @@ class _Partition:
                             walk = target.walk._replace(offset=target.walk.offset - shift)
                             unit.stores[place] = value, target._replace(walk=walk), per_row  # type: ignore[attr-defined]
         problems, read = list(self._before), {source for unit in self._units for source, _ in self._reads(unit)}
+        read.update(self._homes)
         for unit in self._units:
             if isinstance(unit, Standalone):
                 problems += standalone_problems(unit, self._array_of)
@@ -317,6 +363,16 @@ def _breaks_vectors(join: Node) -> bool:
     return join.detail == len(join.shape) - 1 and breaks_vectors([part.shape[-1] for part in join.args])
 
 
+def _attempt(*arguments: Any, **options: Any) -> _Partition:
+    """Scatters write in place, unless that turns out to be too early."""
+    copying: set[Node] = set()
+    while True:
+        try:
+            return _Partition(*arguments, **options, copying=copying)  # type: ignore[misc]
+        except StillRead as error:
+            copying.update(error.args)
+
+
 def _fewest_kernels(attempt: Callable[..., _Partition], request: Request) -> Plan:
     """Two other forms of the graph may save a kernel: results not stored by parts, and rows folded to one length."""
     plans = [attempt().plan()]
@@ -339,7 +395,7 @@ def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | Non
     placed = request._replace(results=results)
     while True:
         try:
-            plan = _fewest_kernels(functools.partial(_Partition, placed, inputs, outputs, copied, checks), placed)
+            plan = _fewest_kernels(functools.partial(_attempt, placed, inputs, outputs, copied, checks), placed)
             fallback = Fallback(partition, request._replace(strategy=following[0])) if following else None
             return plan._replace(fallback=fallback, results=request.results)
         except Unaligned as error:

@@ -1,22 +1,35 @@
 """Each value that must be in memory as one expression of single elements, with the views pushed down to its loads.
 
-In such an expression a `load` has the detail (source, walk), and an argument if a gather moves it.
+In such an expression a `load` has the detail (source, walk), and an argument if a gather moves it. A scatter is
+always the last step. Its arguments are the value, how many elements further on that goes, and whether it is written.
 """
 
 import collections
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._arrays import Shape, View
 from .._extents import example
-from .._graph import APPROXIMATE, OPERATIONS, REDUCERS, VIEWS, Node, common_shape, node, postorder, rebuilt, shapes
+from .._graph import (
+    APPROXIMATE,
+    OPERATIONS,
+    REDUCERS,
+    SCATTERS,
+    VIEWS,
+    Node,
+    common_shape,
+    node,
+    postorder,
+    rebuilt,
+    shapes,
+)
 from .._revisions import in_force
-from .expansion import INDEX, number
+from .expansion import BOOL, INDEX, UNSIGNED, number
 from .factors import stored_factors
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
 from .vectors import multiplied_vectors
@@ -35,7 +48,7 @@ NUMBERS = ("scalar", "number", "constant")
 ORDERED = ("cumsum", "top_k", "top_k_indices")
 # These have kernels of their own, which no other work joins.
 STANDALONE = (*ORDERED, "attention")
-_ALWAYS_STORED = (*REDUCERS, *STANDALONE, "concatenate")
+_ALWAYS_STORED = (*REDUCERS, *STANDALONE, *SCATTERS, "concatenate")
 
 Path = tuple[Move, ...]
 Use = tuple[Node, Path]
@@ -244,6 +257,20 @@ class Tasks:
                 built[use] = args[-1] if it.op in (*VIEWS, "pick") else node(it.op, it.dtype, *args)
         return [built[use] for use in uses]
 
+    def _fitted(self, uses: Sequence[Use], root: Node | None, target: Walk, rows: int, length: int) -> list[Node]:
+        """The uses as expressions of one kernel, once enough of what they need is stored."""
+        if (stop := self._best_stop(uses, root)) is not None:
+            self._best_stop(uses, root, stop)
+        while True:
+            reshapes: list[Node] = []
+            try:
+                args = self._pushed(uses, root, reshapes)
+                common_axes([target, *(it.detail[1] for it in loads_of(args))], rows, length)
+            except NoStrides:
+                self._cuts.add(reshapes[-1])
+            else:
+                return args
+
     def make(self, value: Node, target: Destination, is_own: bool) -> Task:
         """`is_own` says that `value` is the stored node that `target` belongs to, and is not to be loaded."""
         root, reduces = (value if is_own else None), is_own and value.op in REDUCERS
@@ -257,15 +284,21 @@ class Tasks:
             target = target._replace(walk=moved(target.walk, Move("broadcast", (rows, 1), (rows, length))))
         else:
             uses = [(value, ())]
-        if (stop := self._best_stop(uses, root)) is not None:
-            self._best_stop(uses, root, stop)
-        while True:
-            reshapes: list[Node] = []
-            try:
-                args = self._pushed(uses, root, reshapes)
-                common_axes([target.walk, *(it.detail[1] for it in loads_of(args))], rows, length)
-            except NoStrides:
-                self._cuts.add(reshapes[-1])
-            else:
-                pushed = node(value.op, value.dtype, *args) if reduces else args[0]
-                return Task(pushed, target, rows, length, frame, reduces)
+        args = self._fitted(uses, root, target.walk, rows, length)
+        return Task(node(value.op, value.dtype, *args) if reduces else args[0], target, rows, length, frame, reduces)
+
+    def write(self, it: Node, overwritten: Collection[Node]) -> Task:
+        """The writes of a scatter. What it needs of the `overwritten` nodes is stored first."""
+        (x, indices, values), view = it.args, self._view_of(it)
+        shape = shapes.written_shape(x, indices, values, it.detail)
+        walk, length = moved(walk_of(view), Move("pick", x.shape, shape, (it.detail, None))), math.prod(shape)
+        uses = [_spread(arg, shape, ()) for arg in (values, indices)]
+        args = self._fitted(uses, None, walk, 1, length)
+        reading = [use for use, arg in zip(uses, args) if any(on.detail[0] in overwritten for on in loads_of([arg]))]
+        self._cuts.update(source for source, _ in reading)
+        value, at = self._fitted(uses, None, walk, 1, length) if reading else args
+        ((_, extent, stride),) = walk.lookups
+        distance = node("multiply", INDEX, at, number(stride // view.dtype.itemsize))
+        inside = node("less", BOOL, node("astype", UNSIGNED, at), number(extent, UNSIGNED))
+        pushed, frame = node(it.op, it.dtype, value, distance, inside), transposition(shape, range(len(shape)))
+        return Task(pushed, Destination(it, walk, view.dtype), 1, length, frame, reduces=False)

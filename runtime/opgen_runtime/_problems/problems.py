@@ -10,7 +10,7 @@ from .._arrays import DTYPES, Shape, View, bits_dtype, dtype_name
 from .._errors import Unimplemented
 from .._extents import largest, round_up, smallest
 from .._faults import FAULTS
-from .._graph import PRODUCTS, Node
+from .._graph import PRODUCTS, SCATTERS, Node
 from .._program import STATUS
 from .options import FusedOptions
 
@@ -77,6 +77,11 @@ class Formula(NamedTuple):
     def multiplies(self) -> bool:
         """Whether it is a matrix product, which is then its only reduction."""
         return any(self.options.steps[number][0] in PRODUCTS for numbers in self.passes for number in numbers)
+
+    @property
+    def scatters(self) -> bool:
+        """Whether it stores at places that it computes. It is then a map, and has no other outputs."""
+        return self.is_fused and self.options.steps[self.options.results[0]][0] in SCATTERS
 
     @property
     def tallies(self) -> bool:
@@ -168,6 +173,11 @@ class Plan(NamedTuple):
     @property
     def checks(self) -> bool:
         return any(it.formula.checks for it in self.problems)
+
+    @property
+    def scatters(self) -> bool:
+        """If so, it may leave the elements of an output as it finds them."""
+        return any(it.formula.scatters for it in self.problems)
 
 
 def _with_bindings(

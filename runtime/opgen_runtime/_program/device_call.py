@@ -12,7 +12,10 @@ from .._tensors import Array, Tensor, to_device
 
 
 class DeviceCall:
-    """What is remembered of a call, so that the next one like it only allocates and launches."""
+    """What is remembered of a call, so that the next one like it only allocates and launches.
+
+    One that `updates` its outputs needs their contents on the device.
+    """
 
     def __init__(
         self,
@@ -21,8 +24,9 @@ class DeviceCall:
         device: Device,
         inputs: Sequence[Array],
         outs: Sequence[Array | None],
+        updates: bool = False,
     ) -> None:
-        self._launch, self.device = launch, device
+        self._launch, self.device, self._updates = launch, device, updates
         self.outputs = [(view, view.nbytes, view.is_row_major() and view.nbytes < LARGE_BYTES) for view in outputs]
         blocked = any(view.blocks for view in outputs)  # NumPy has no such layout.
         self.gives_tensors = blocked or any(isinstance(array, Tensor) for array in (*inputs, *outs))
@@ -79,7 +83,7 @@ class DeviceCall:
         device = self.device
         results = [
             Tensor(view, device.allocate(nbytes), device.name)
-            if out is None or (device.is_gpu and isinstance(out, np.ndarray))
+            if out is None or (device.is_gpu and isinstance(out, np.ndarray) and not self._updates)
             else to_device(out, device)
             for out, (view, nbytes, _) in zip(outs, self.outputs)
         ]

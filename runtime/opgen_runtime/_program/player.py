@@ -101,7 +101,8 @@ class Player(abc.ABC):
         check_overlap(inputs, outs)
         if self.is_scheduled and (library := open_library(planned.outputs, inputs, outs, home)):
             return self.library_call(planned, library, home).run
-        run = DeviceCall(planned.outputs, self.ready(planned, home, home), home, inputs, outs).run
+        updates = getattr(planned, "scatters", False)
+        run = DeviceCall(planned.outputs, self.ready(planned, home, home), home, inputs, outs, updates).run
         return ForeignCall(run, planned.outputs, home).run if Foreign in map(type, (*inputs, *outs)) else run
 
     def call(

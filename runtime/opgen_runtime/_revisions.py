@@ -30,6 +30,7 @@ CHANGES: dict[str, int] = {
     "kernels check their data": 1,
     # Partitioning
     "a vector that a matrix multiplies is stored": 1,
+    "views that a broadcast hides are not counted": 1,
     # Matrix products
     # The torch.compile back end
     "numbers that do not fit stay with torch": 1,
@@ -37,6 +38,7 @@ CHANGES: dict[str, int] = {
     "copies that realign memory are kept": 1,
     "gradients read unrounded statistics and powers": 1,
     "values stored for broadcasting are not rounded": 1,
+    "writes at indices": 1,
 }
 
 _revision = ContextVar("revision", default=NEWEST)

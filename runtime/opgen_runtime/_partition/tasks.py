@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Shape, View
-from .._extents import example
+from .._extents import example, span
 from .._graph import (
     APPROXIMATE,
     OPERATIONS,
@@ -106,7 +106,19 @@ def reframed(task: Task, move: Move) -> Task:
     return task._replace(value=value, target=task.target._replace(walk=moved(task.target.walk, move)))
 
 
+def _leaves_alone(move: Move, x: Node) -> bool:
+    """Whether it moves elements only along axes over which `x` is broadcast."""
+    own = (1,) * (len(move.source) - len(x.shape)) + x.shape
+    if move.op == "slice":
+        return all(extent == 1 or kept == span(extent) for extent, kept in zip(own, move.detail))
+    return move.op == "pick" and own[move.detail[0]] == 1
+
+
 def _spread(x: Node, shape: Shape, path: Path) -> Use:
+    while path and path[0].source == shape != x.shape and _leaves_alone(path[0], x):
+        if not in_force("views that a broadcast hides are not counted"):
+            break
+        shape, path = path[0].shape, path[1:]
     return x, (path if x.shape == shape or x.op in NUMBERS else (Move("broadcast", x.shape, shape), *path))
 
 

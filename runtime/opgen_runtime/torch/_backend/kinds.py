@@ -9,7 +9,8 @@ from torch.fx.node import map_arg
 
 from ..._arrays import dense
 from ..._graph import Trace, Traced, input_node
-from .aten import TRANSLATIONS, VIEWS, Declined, element_type, is_supported
+from .aten import VIEWS, Declined, element_type, is_supported
+from .choices import is_translated, why_left
 from .decompositions import decompositions, why_kept_whole
 from .steps import fault, steps_of
 from .values import SYMBOLS, hint, hints, operator_of, tensors_of, value_of
@@ -105,7 +106,7 @@ class Kinds:
         return node
 
     def _why_not_fused(self, node: Node) -> str | None:
-        if node.target not in TRANSLATIONS:
+        if not is_translated(node.target):
             return _why_untranslated(node)
         results, values = tensors_of(node), [value_of(it) for it in node.all_input_nodes]
         tensors, device = [it for it in values if isinstance(it, torch.Tensor)], results[0].device
@@ -117,6 +118,8 @@ class Kinds:
             return "an empty tensor"
         if node.kwargs.get("pin_memory") or (self._has_gpu and device.type == "cpu"):
             return "work on the CPU beside a GPU's"
+        if reason := why_left(node):
+            return reason
         if _extends_a_cache(node):
             return "a cache that grows"
         if node.target not in VIEWS:

@@ -10,7 +10,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ..._graph import postorder
 from ..._revisions import in_force
-from .aten import TRANSLATIONS, VIEWS
+from .aten import VIEWS
+from .choices import is_translated
 from .values import SYMBOLS, identity, is_mutating, is_written, name_of, tensors_of, value_of
 
 aten = torch.ops.aten
@@ -44,7 +45,7 @@ def merge_repeats(graph: Graph) -> None:
         return
     returned, first = returned_nodes(graph), dict[str, Node]()
     for node in list(graph.nodes):
-        if node.op == "call_function" and node.target in TRANSLATIONS and node not in returned:
+        if node.op == "call_function" and is_translated(node.target) and node not in returned:
             # A checkpoint marks the nodes that it recomputes.
             key = repr((node.target, node.args, node.kwargs, is_written(node), node.meta.get("recompute")))
             if first.setdefault(key, node) is not node:

@@ -1,0 +1,144 @@
+"""Nearest, linear and cubic interpolation, one axis after another. Places are worked out in floats, as torch does."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...._arrays import DTYPES, is_float
+from ...._extents import is_symbolic, largest
+from ...._graph import held_as, in_pairs, shapes
+from .site import Declined, Site, Table
+from .windows import INDEX, counting, number, shifted, taken
+
+TABLE = Table()
+# Up to this factor, torch's floats pick the same elements as whole numbers do.
+_MOST_REPEATS = 16
+_CUBIC = -0.75
+
+
+class Resizing(NamedTuple):
+    """An axis goes from `extent` to `count` elements. A `factor` that was given decides where they lie."""
+
+    axis: int
+    extent: int
+    count: int
+    factor: float | None
+    aligns_corners: bool = False
+
+    @property
+    def repeats(self) -> int | None:
+        """The factor, if it is a small whole number."""
+        whole = (it for it in range(1, _MOST_REPEATS + 1) if self.extent * it == self.count)
+        return next((it for it in whole if self.factor in (None, it)), None)
+
+
+# The indices that each result reads, each with its weight.
+Terms = list[tuple[Any, Any]]
+
+
+def _step(site: Site, it: Resizing, dtype: np.dtype, exact_factors: Sequence[int] = ()) -> Any:
+    """From one result to the next, in elements. torch disregards a factor where the extents show an exact one."""
+    if it.aligns_corners:
+        return site.trace.run_time_number((it.extent - 1) / largest(it.count - 1, 1), dtype)
+    step = site.trace.run_time_number(1 / it.factor if it.factor else it.extent / it.count, dtype)
+    for exact in exact_factors if it.factor and not float(it.factor).is_integer() else ():
+        is_exact = number(site, it.count - exact * it.extent) == site.fixed(0, INDEX)
+        step = np.where(is_exact, site.fixed(1 / exact, dtype), step)
+    return step
+
+
+def nearest_places(site: Site, results: Any, it: Resizing, is_centred: bool) -> Any:
+    dtype = DTYPES["f32"]
+    centres = results.astype(dtype) + site.fixed(0.5, dtype) if is_centred else results.astype(dtype)
+    places = centres * _step(site, it, dtype, () if is_centred else (1, 2))
+    return np.minimum(_whole(places), number(site, it.extent - 1))
+
+
+def _whole(places: Any) -> Any:
+    """By way of 32 bits, which far more machines convert in one instruction."""
+    return places.astype(DTYPES["s32"]).astype(INDEX)
+
+
+def _real_places(site: Site, results: Any, it: Resizing, exact_factors: Sequence[int]) -> Any:
+    dtype = held_as(site.dtype)
+    half, step = site.fixed(0.5, dtype), _step(site, it, dtype, exact_factors)
+    return results.astype(dtype) * step if it.aligns_corners else (results.astype(dtype) + half) * step - half
+
+
+def linear_terms(site: Site, results: Any, it: Resizing) -> Terms:
+    places, last = _real_places(site, results, it, (1,)), number(site, it.extent - 1)
+    places, one = np.maximum(places, site.fixed(0, places.dtype)), site.fixed(1, places.dtype)
+    whole = np.floor(places)
+    low, part = np.minimum(_whole(whole), last), places - whole
+    return [(low, one - part), (np.minimum(shifted(site, low, 1), last), part)]
+
+
+def cubic_terms(site: Site, results: Any, it: Resizing) -> Terms:
+    places, last = _real_places(site, results, it, ()), number(site, it.extent - 1)
+    whole, fixed = np.floor(places), functools.partial(site.fixed, dtype=places.dtype)
+    part = places - whole
+
+    def near(t: Any) -> Any:
+        return (t * fixed(_CUBIC + 2) - fixed(_CUBIC + 3)) * t * t + fixed(1)
+
+    def far(t: Any) -> Any:
+        return ((t * fixed(_CUBIC) - fixed(5 * _CUBIC)) * t + fixed(8 * _CUBIC)) * t - fixed(4 * _CUBIC)
+
+    weights = far(part + fixed(1)), near(part), near(fixed(1) - part), far(fixed(2) - part)
+    indices = (np.maximum(shifted(site, _whole(whole), tap), site.fixed(0, INDEX)) for tap in (-1, 0, 1, 2))
+    return [(np.minimum(at, last), weight) for at, weight in zip(indices, weights)]
+
+
+def _nearest(is_centred: bool, site: Site, x: Any, axes: Sequence[Resizing]) -> Any:
+    for it in axes:
+        if it.repeats:
+            spread = shapes.replaced(x.shape, it.axis, it.extent, it.repeats)
+            x = np.broadcast_to(np.expand_dims(x, it.axis + 1), spread)
+            x = x.reshape(*spread[: it.axis], it.count, *spread[it.axis + 2 :])
+        else:
+            x = taken(x, nearest_places(site, counting(site, x.ndim, it.axis, it.count), it, is_centred), it.axis)
+    return x
+
+
+def _interpolated(terms_of: Callable[..., Terms], site: Site, x: Any, axes: Sequence[Resizing]) -> Any:
+    if not is_float(x.dtype):
+        raise Declined("an interpolation of integers")
+    for it in reversed(axes):
+        terms = terms_of(site, counting(site, x.ndim, it.axis, it.count), it)
+        x = in_pairs(np.add, [site.wide(taken(x, at, it.axis)) * weight for at, weight in terms])
+    return x
+
+
+def _count(extent: int, factor: float) -> int:
+    is_whole = not is_symbolic(factor) and float(factor).is_integer()
+    return extent * int(factor) if is_whole else math.floor(extent * factor)
+
+
+def resizings(shape: Sequence[int], size: Sequence[int] | None, *others: Any, **named: Any) -> list[Resizing]:
+    """`others` has `align_corners`, if the operator takes it, and then the factors, listed or one by one."""
+    rank, given = len(shape) - 2, [*others]
+    aligns = named.pop("align_corners", False) or (bool(given) and type(given[0]) is bool and given[0])
+    given = [it for it in given if type(it) is not bool]
+    factors = named.pop("scale_factors", None) or (given[0] if given and isinstance(given[0], list | tuple) else given)
+    names = ("scales_d", "scales_h", "scales_w")[-rank:] if rank > 1 else ("scales",)
+    factors = [named.get(name, it) for name, it in zip(names, [*factors, *[None] * rank])]
+    counts = size or [*map(_count, shape[2:], factors)]
+    return [Resizing(axis, shape[axis], *it, aligns) for axis, it in enumerate(zip(counts, factors), 2)]
+
+
+def _upsample(resize: Callable[..., Any], site: Site, x: Any, output_size: Any, *others: Any, **named: Any) -> Any:
+    return resize(site, x, resizings(x.shape, output_size, *others, **named))
+
+
+_KINDS = {
+    **{f"upsample_nearest{rank}d": functools.partial(_nearest, False) for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": functools.partial(_nearest, True) for rank in (1, 2, 3)},
+    **{f"upsample_{it}": functools.partial(_interpolated, linear_terms) for it in ("linear1d", "bilinear2d")},
+    "upsample_trilinear3d": functools.partial(_interpolated, linear_terms),
+    "upsample_bicubic2d": functools.partial(_interpolated, cubic_terms),
+}
+for _name, _resize in _KINDS.items():
+    TABLE.add(_name, f"{_name}.vec")(functools.partial(_upsample, _resize))

@@ -1,0 +1,126 @@
+"""Operators that write at indices. Where an index occurs twice, any of its values may win, as in torch."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...._arrays import DTYPES
+from ...._extents import span
+from ...._graph import SCATTERS, checked, common_shape, is_index, shapes
+from ...._revisions import in_force
+from . import movement
+from .site import Declined, Site, Table, axis_of
+
+aten = torch.ops.aten
+
+TABLE = Table()
+INDEX = shapes.INDEX
+
+
+def _checked(index: Any, extent: int) -> Any:
+    """A negative one is out of range."""
+    return checked("check_index", index, is_index(index.astype(DTYPES["u64"]), extent)).astype(INDEX)
+
+
+def _put(site: Site, x: Any, at: Any, values: Any, axis: int) -> Any:
+    return site.trace.wrap(shapes.scatter(x.node, at.node, site.loose(values).node, axis))
+
+
+@TABLE.add("index_copy")
+def _index_copy(site: Site, x: Any, dim: int, index: Any, source: Any) -> Any:
+    into, axis = np.atleast_1d(x), axis_of(x, dim)
+    at = _checked(index, into.shape[axis]).reshape(shapes.replaced((1,) * into.ndim, axis, index.size))
+    return _put(site, into, at, source.reshape(shapes.replaced(into.shape, axis, index.size)), axis).reshape(x.shape)
+
+
+def has_one_index_to_a_row(shape: Sequence[int], dim: int, index_shape: Sequence[int]) -> bool:
+    return bool(shape) and tuple(index_shape) == shapes.replaced(tuple(shape), dim % len(shape), 1)
+
+
+def _is_a_choice(x: Any, dim: int, index: Any) -> bool:
+    """A choice for each element joins other work, but a cache that takes a token is better left where it is."""
+    if not in_force("writes at indices"):
+        return True
+    may_be_a_cache = axis_of(x, dim) < x.ndim - 1 and shapes.viewed(x.node).op in ("input", *SCATTERS)
+    return has_one_index_to_a_row(x.shape, dim, index.shape) and not may_be_a_cache
+
+
+def _along_axis(site: Site, x: Any, dim: int, index: Any, values: Any) -> Any:
+    """Along the other axes the indices may cover only a part of x."""
+    if not index.size:
+        return x
+    into, axis = np.atleast_1d(x), axis_of(x, dim)
+    at, values = _checked(np.atleast_1d(index), into.shape[axis]), np.atleast_1d(values)
+    ranges = shapes.replaced(shapes.whole(at.shape), axis, span(into.shape[axis]))
+    part = site.trace.wrap(shapes.sliced(into.node, ranges))
+    values = site.trace.wrap(shapes.sliced(values.node, shapes.whole(at.shape)))
+    return site.trace.wrap(shapes.updated(into.node, ranges, _put(site, part, at, values, axis).node)).reshape(x.shape)
+
+
+@TABLE.add("scatter.src")
+def _scatter(site: Site, x: Any, dim: int, index: Any, src: Any) -> Any:
+    if _is_a_choice(x, dim, index):
+        return movement.TABLE[aten.scatter.src](site, x, dim, index, src)
+    return _along_axis(site, x, dim, index, src)
+
+
+@TABLE.add("scatter.value")
+def _scatter_value(site: Site, x: Any, dim: int, index: Any, value: Any) -> Any:
+    if _is_a_choice(x, dim, index):
+        return movement.TABLE[aten.scatter.value](site, x, dim, index, value)
+    return _along_axis(site, x, dim, index, np.broadcast_to(site.exact(value), index.shape))
+
+
+def _counted(site: Site, index: Any, extent: int) -> tuple[Any, Any]:
+    """From the start, and whether it is in range."""
+    at = checked("check_index", index, inside := is_index(index, extent)).astype(INDEX)
+    return np.where(at < site.fixed(0, INDEX), at + site.trace.run_time_number(extent, INDEX), at), inside
+
+
+def _masked_put(site: Site, x: Any, indices: Sequence[Any], values: Any) -> Any:
+    *skipped, mask = indices
+    if values.size != 1 or any(it is not None for it in skipped):
+        raise Declined("an index that is a mask")
+    mask = mask.reshape(mask.shape + (1,) * (x.ndim - len(skipped) - mask.ndim))
+    return np.where(mask.astype(bool), site.loose(values).reshape(()), x)
+
+
+@TABLE.add("index_put", "_unsafe_index_put")
+def _index_put(site: Site, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    """The axes from the first indexed one to the last are taken for one, which a dense array's strides allow."""
+    if accumulate:
+        raise Declined("a sum at indices")
+    arrays = {axis: it for axis, it in enumerate(indices) if it is not None}
+    first, last = min(arrays), max(arrays)
+    if any(it.dtype.kind != "i" for it in arrays.values()):
+        return _masked_put(site, x, indices[: last + 1], values)
+    picked, between = common_shape(it.shape for it in arrays.values()), [*range(first, last + 1)]
+    between = [axis for axis in between if axis not in arrays]
+    before, middle, after = x.shape[:first], (*picked, *(x.shape[axis] for axis in between)), x.shape[last + 1 :]
+    if not math.prod(middle):
+        return x
+    terms, insides = [], []
+    for axis in range(first, last + 1):
+        if axis in arrays:
+            at, inside = _counted(site, arrays[axis].reshape(arrays[axis].shape + (1,) * len(between)), x.shape[axis])
+            insides.append(inside)
+        else:
+            at = site.trace.wrap(shapes.positions(middle, len(picked) + between.index(axis)))
+        weight = math.prod(x.shape[axis + 1 : last + 1])
+        terms.append(at if axis == last else at * site.trace.run_time_number(weight, INDEX))
+    at = functools.reduce(operator.add, terms)
+    if first < last:
+        at = np.where(functools.reduce(operator.and_, insides), at, site.fixed(-1, INDEX))
+    # Where a slice parts the indices, their axes come first.
+    given = (*picked, *before, *middle[len(picked) :], *after) if between else (*before, *middle, *after)
+    values = np.broadcast_to(values.reshape(values.shape[max(0, values.ndim - len(given)) :]), given)
+    if between:
+        values = np.moveaxis(values, tuple(range(len(picked))), tuple(range(first, first + len(picked))))
+    count, merged = math.prod(middle), x.reshape(*before, math.prod(x.shape[first : last + 1]), *after)
+    at = at.reshape(*[1] * first, count, *[1] * len(after))
+    return _put(site, merged, at, values.reshape(*before, count, *after), first).reshape(x.shape)

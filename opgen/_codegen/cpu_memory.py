@@ -90,14 +90,14 @@ class Stack:
 
     def __init__(self, builder: Builder, name: str, type: str, length: int) -> None:
         self._builder, self._type = builder, type
-        self._memory = Value("shared", (), f"memref<{length}x{type}>", name)
+        self._memory = Value("shared", (), f"memref<{length}x{mlir_type(type)}>", name)
 
     def read(self, address: Value, width: int, after: Value) -> Value:
         macro = "load_whole" if width > 1 else "load"
         return Value(macro, (self._memory, as_index(address), after), self._type, lanes=width)
 
     def write(self, address: Value, vector: Value) -> None:
-        self._builder.effect("store_whole", vector, self._memory, as_index(address))
+        self._builder.effect("store_whole" if vector.lanes > 1 else "store", vector, self._memory, as_index(address))
 
 
 def transposed(lines: Sequence[Value]) -> Sequence[Value]:
@@ -108,3 +108,18 @@ def transposed(lines: Sequence[Value]) -> Sequence[Value]:
         pairs = zip(lines[:half], lines[half:])
         lines = [Value("mixed", pair, pair[0].type, order, count) for pair in pairs for order in orders]
     return lines
+
+
+def lane_sums(vectors: Sequence[Value]) -> Sequence[Value]:
+    """The sum of each one's lanes, side by side in as few vectors as hold them. Their number is a power of two."""
+    width, run = vectors[0].lanes, 1
+    while len(vectors) > 1 and run < width:
+        # Runs of lanes come from the two vectors in turn, and each is added to its neighbour.
+        first = [lane // (2 * run) * 2 * run + lane % run + lane // run % 2 * width for lane in range(width)]
+        orders, pairs = (tuple(first), tuple(it + run for it in first)), zip(vectors[::2], vectors[1::2])
+        mixed = ([Value("mixed", pair, pair[0].type, order, width) for order in orders] for pair in pairs)
+        vectors, run = [low + high for low, high in mixed], 2 * run
+    while (half := vectors[0].lanes // 2) >= run:
+        low, high = (Value("slice", (vectors[0],), vectors[0].type, (start, half), half) for start in (0, half))
+        vectors = [low + high]
+    return vectors

@@ -8,7 +8,7 @@ from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
 from opgen_runtime._problems import WRITTEN, KernelKind, name_of, traits_of
 from opgen_runtime._program import scalar_words
-from opgen_runtime._schedule import Kernel, parameter_names, uses_table, word_count
+from opgen_runtime._schedule import FRAGMENTS, Kernel, parameter_names, uses_table, word_count
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .attention import Attention, attention_dispatch
@@ -21,7 +21,7 @@ from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
 from .occupancy import groups_per_multiprocessor
 from .periodic_nest import PeriodicNest
-from .products import CpuProduct, GpuProduct
+from .products import CpuDots, CpuPanels, GpuProduct, Product
 from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
@@ -77,9 +77,10 @@ class _Parameters:
         return widen(bits | high[0] << 32 if high else bits, type).to(leaf.type)
 
 
-def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest | CpuProduct | GpuProduct:
+def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest | Product:
     if kernel.tiling:
-        return (GpuProduct if target.is_gpu else CpuProduct)(kernel, target, arithmetic, stage)
+        on_a_cpu = CpuDots if FRAGMENTS[kernel.tiling.fragment].instruction == "dots" else CpuPanels
+        return (GpuProduct if target.is_gpu else on_a_cpu)(kernel, target, arithmetic, stage)
     if own := _OWN_NESTS.get((traits_of(kernel.formula).kind, target.is_gpu)):
         return own(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:
@@ -97,7 +98,7 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
     return (GpuNest if target.is_gpu else CpuNest)(kernel, target, arithmetic, stage)
 
 
-def _builders(kernel: Kernel, target: Target) -> Callable[[Stage], Nest | CpuProduct | GpuProduct | Attention]:
+def _builders(kernel: Kernel, target: Target) -> Callable[[Stage], Nest | Product | Attention]:
     """What builds the dispatch of each stage."""
     if kernel.head_size:
         return functools.partial(attention_dispatch, kernel, target)

@@ -200,7 +200,8 @@ def test_a_later_chip_never_gets_hoppers_instructions():
 @pytest.mark.no_compile
 @pytest.mark.parametrize("name", ["cpu", "cuda:sm_90", "vulkan:nvidia"])
 def test_the_shape_decides_the_loops(name):
-    assert not kernel_of(name, lambda x, w: x @ w.T, like(1, 4096), like(4096, 4096)).tiling
+    one_row = kernel_of(name, lambda x, w: x @ w.T, like(1, 4096), like(4096, 4096)).tiling
+    assert one_row.fragment.endswith("dots") if name == "cpu" else not one_row
     assert kernel_of(name, np.matmul, like(32, 100_000), like(100_000, 32)).schedule.mode == "split"
     assert not kernel_of(name, np.matmul, like(4096, 4096), like(4096, 4096)).wide
 

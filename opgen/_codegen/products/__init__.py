@@ -1,6 +1,8 @@
 """The tile loops of matrix products."""
 
-from .cpu import CpuProduct
+from .cpu_dots import CpuDots
+from .cpu_panels import CpuPanels
 from .gpu import GpuProduct
+from .product import Product
 
-__all__ = ["CpuProduct", "GpuProduct"]
+__all__ = ["CpuDots", "CpuPanels", "GpuProduct", "Product"]

@@ -1,44 +1,48 @@
-"""A CPU packs both factors on its stack, a stretch of the depth at a time, and keeps a block of sums in registers."""
+"""What a CPU's products share: a tile of sums on the stack, strips that stay within the product, and the stores."""
 
 import functools
 from collections.abc import Callable
 
 from opgen_runtime._devices import Target
-from opgen_runtime._schedule import FINISHED_ON_A_CPU, LEFT, RIGHT, SUMS, Axis, Kernel, vector_width
+from opgen_runtime._schedule import FINISHED_ON_A_CPU, LEFT, RIGHT, SUMS, Axis, Kernel, Vectors, vector_width
 
-from ..._lower import Arithmetic, Operand, Value, broadcast, constant, minimum, select
+from ..._lower import Arithmetic, Operand, Value, broadcast, maximum, minimum, select
 from ..cpu_memory import (
     Stack,
+    as_index,
     lane_mask,
     lane_numbers,
     lane_of,
+    memref,
     read_memory,
     record_fault,
     transposed,
     write_memory,
 )
 from ..nest import Place, Stage
-from ..statements import Values
 from .product import Product, Strip
 
 
 class CpuProduct(Product):
+    # A thread's next tile has the same rows, and finds them in its cache.
+    band = 1
+
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
         super().__init__(kernel, target, arithmetic, stage)
-        tile, stack = self.tile, functools.partial(Stack, self.builder, type=self.sum_type)
-        self._left = stack("left", length=self.fragment.rows * tile.depth)
-        self._right = stack("right", length=tile.depth * tile.columns)
-        self._sums = stack("sums", length=tile.rows * tile.columns)
-        self._width = vector_width(self.fragment, self.sum_type, SUMS, "columns", target)
-        self._rows = minimum(self.parameter("rows") - self.corner[LEFT], self.parameter("tile_rows"))
-        self._columns = minimum(self.parameter("columns") - self.corner[RIGHT], tile.columns)
+        self.width = vector_width(self.fragment, self.sum_type, SUMS, "columns", target)
+        self.rows = minimum(self.parameter("rows") - self.corner[LEFT], self.parameter("tile_rows"))
+        self.columns = minimum(self.parameter("columns") - self.corner[RIGHT], self.tile.columns)
+        self.stores_turned = self.tiling.vectors[SUMS].axis == "rows" and stage != "partial"
+        self._sums = Stack(self.builder, "sums", self.sum_type, self.tile.rows * self.tile.columns)
 
-    def _each(self, stop: Value, step: Operand, body: Callable[[Value], None]) -> None:
-        self.builder.loop(0, stop, step, lambda counter, _: body(counter))
+    def each(self, stop: Value, step: Operand, body: Callable[[Value], None], start: Operand = 0) -> None:
+        self.builder.loop(start, stop, step, lambda counter, _: body(counter))
 
-    def _strip(self, part: int, **at: Value) -> Strip:
+    def strip(self, part: int, **at: Value) -> Strip:
         """What lies beyond the product is moved back into it, and its sums are never stored."""
         vectors = self.tiling.vectors[part]
+        if part == SUMS and self.stage == "partial":
+            vectors = Vectors("columns", self.width)
         axis, extent = vectors.axis, self.parameter(vectors.axis)
         width = vector_width(self.fragment, self.sum_type, part, axis, self.target)
         inside: dict[Axis, Value] = {"batch": self.batch}
@@ -48,99 +52,75 @@ class CpuProduct(Product):
             inside[axis] = minimum(start + lane_numbers(width).to(self.index_type), extent - 1)
         return Strip(part, inside, vectors, width, extent - start)
 
-    def _packed(self, side: int, **at: Value) -> Value:
-        strip = self._strip(side, **at)
+    def vector(self, side: int, strip: Strip) -> Value:
         return broadcast(self.factor(side, strip), strip.width)
 
-    def _pack_right(self, start: Value, length: Value) -> None:
-        """With the columns of each term side by side."""
-        vectors, first, width, pitch = self.tiling.vectors[RIGHT], self.corner[RIGHT], self._width, self.tile.columns
+    def fetch(self, place: Place, address: Value) -> None:
+        """Into the second-level cache. The address may lie anywhere."""
+        self.builder.effect("prefetch", memref(place), as_index(address), attr="read")
 
-        def line(column: Operand, term: Value) -> None:
-            self._right.write(term * pitch + column, self._packed(RIGHT, columns=first + column, depth=start + term))
+    def fetch_vectors(self, part: int, **at: Value) -> None:
+        """Of a part whose axes are single loops, which takes no division."""
+        vectors = self.tiling.vectors[part]
+        if all(self.tiling.rank(part, axis) == 1 for axis in at):  # type: ignore[arg-type]
+            for operand in vectors.adjacent:
+                place = self.place(operand, Strip(part, {"batch": self.batch, **at}, vectors))  # type: ignore[dict-item]
+                self.fetch(place, place.address(0))
 
-        def square(column: Value, term: Value) -> None:
-            lines = [self._packed(RIGHT, columns=first + column + n, depth=start + term) for n in range(width)]
-            for n, vector in enumerate(transposed(lines)):
-                self._right.write((term + n) * pitch + column, vector)
+    def add_to_sums(self, row: Value, column: Value, totals: dict[tuple[int, int], Value], term: Value) -> None:
+        """`totals` has the sums of a turn from `term` on, by their distance down and across."""
+        # If the address did not seem to move, LLVM would keep these sums in registers from turn to turn, and spill.
+        corner = row * self.tile.columns + column + term * self.parameter("zero")
+        now, is_first = self.builder.mark(), term.eq(self.begin)
+        places = [corner + (down * self.tile.columns + across) for down, across in totals]
+        for place, total in zip(places, totals.values()):
+            self._sums.write(place, select(is_first, total, self._sums.read(place, total.lanes, now) + total))
 
-        def whole_line(term: Value) -> None:
-            for column in range(0, pitch, width):
-                line(column, term)
-
-        if vectors.axis == "columns" and vectors.width > 1:
-            self._each(length, 1, whole_line)
-            return
-        pack, step = (square, width) if vectors.axis == "depth" else (line, 1)
-        blocks = (self._columns + (self.fragment.columns - 1)) // self.fragment.columns
-        self._each(
-            blocks * self.fragment.columns, width, lambda it: self._each(length, step, functools.partial(pack, it))
-        )
-
-    def _left_address(self, row: int, term: Value) -> Value:
-        """The left factor is only read an element at a time, so it stays the way round that it comes."""
-        is_along_depth = self.tiling.vectors[LEFT].axis == "depth"
-        return term + row * self.tile.depth if is_along_depth else term * self.fragment.rows + row
-
-    def _pack_left(self, first: Value, start: Value, length: Value) -> None:
-        is_along_depth = self.tiling.vectors[LEFT].axis == "depth"
-
-        def pack(term: Value) -> None:
-            for row in range(self.fragment.rows if is_along_depth else 1):
-                self._left.write(
-                    self._left_address(row, term), self._packed(LEFT, rows=first + row, depth=start + term)
-                )
-
-        self._each(length, self._width if is_along_depth else 1, pack)
-
-    def _add_block(self, row: Value, column: Value, start: Value, length: Value, packed: Value) -> None:
-        width, pitch, fragment = self._width, self.tile.columns, self.fragment
-        places = [(down, across) for down in range(fragment.rows) for across in range(0, fragment.columns, width)]
-
-        def add_term(term: Value, sums: Values) -> Values:
-            left = (self._left.read(self._left_address(down, term), 1, packed) for down, _ in places)
-            right = (self._right.read(term * pitch + column + across, width, packed) for _, across in places)
-            return [*map(self.multiplied_into, sums, left, right)]
-
-        def turn(first: Value) -> None:
-            zeros = [broadcast(constant(0, self.sum_type), width)] * len(places)
-            sums = self.builder.loop(first, minimum(first + self.parameter("turn"), length), 1, add_term, zeros)
-            is_first, now = (start + first).eq(0), self.builder.mark()
-            for (down, across), total in zip(places, sums):
-                address = row * pitch + column + (down * pitch + across)
-                self._sums.write(address, select(is_first, 0, self._sums.read(address, width, now)) + total)
-
-        self._each(length, self.parameter("turn"), turn)
-
-    def _add_stretch(self, start: Value) -> None:
-        length = minimum(self.end - self.begin - start, self.tile.depth)
-
-        def add_rows(row: Value) -> None:
-            self._pack_left(self.corner[LEFT] + row, self.begin + start, length)
-            packed = self.builder.mark()
-            self._each(self._columns, self.fragment.columns, lambda it: self._add_block(row, it, start, length, packed))
-
-        self._pack_right(self.begin + start, length)
-        self._each(self._rows, self.fragment.rows, add_rows)
-
-    def multiply(self) -> None:
-        self._each(self.end - self.begin, self.tile.depth, self._add_stretch)
+    def store_rows(self, first: Operand, stop: Value) -> None:
+        """Of the tile, in vectors along the columns."""
         done = self.builder.mark()
 
         def store(row: Value, column: Value) -> None:
-            strip = self._strip(SUMS, rows=self.corner[LEFT] + row, columns=self.corner[RIGHT] + column)
-            self.store(strip, self._sums.read(row * self.tile.columns + column, self._width, done))
+            strip = self.strip(SUMS, rows=self.corner[LEFT] + row, columns=self.corner[RIGHT] + column)
+            self.store(strip, self._sums.read(row * self.tile.columns + column, self.width, done))
 
         if self.tiling.vectors[SUMS].width > 1:
-            self._each(self._rows, 1, lambda row: self._each(self._columns, self._width, functools.partial(store, row)))
+            self.each(stop, 1, lambda row: self.each(self.columns, self.width, functools.partial(store, row)), first)
         else:  # The lanes' coordinates are worked out once.
-            self._each(
-                self._columns, self._width, lambda column: self._each(self._rows, 1, lambda it: store(it, column))
+            self.each(self.columns, self.width, lambda column: self.each(stop, 1, lambda it: store(it, column), first))
+
+    def store_columns(self) -> None:
+        """The whole tile, in vectors along the rows. Those end with each line of the rows' fastest loop."""
+        width, top, done = self.width, self.corner[LEFT], self.builder.mark()
+        turned = Stack(self.builder, "turned", self.sum_type, width * width)
+
+        def square(column: Value, stop: Value, row: Value) -> None:
+            places = (minimum(row - top + n, self.tile.rows - 1) * self.tile.columns + column for n in range(width))
+            for n, line in enumerate(transposed([self._sums.read(it, width, done) for it in places])):
+                turned.write(self.index(n * width), line)
+            ready = self.builder.mark()
+
+            def store(n: Value) -> None:
+                at: dict[Axis, Value] = {"batch": self.batch, "rows": row, "columns": self.corner[RIGHT] + column + n}
+                strip = Strip(SUMS, at, self.tiling.vectors[SUMS], width, stop - row)
+                self.store(strip, turned.read(n * width, width, ready))
+
+            self.each(minimum(self.columns - column, width), 1, store)
+
+        def stretch(start: Value, stop: Value) -> None:
+            self.each(
+                self.columns, width, lambda it: self.each(stop, width, functools.partial(square, it, stop), start)
             )
+
+        bottom = top + self.rows
+        if self.tiling.rank(SUMS, "rows") == 1:
+            return stretch(top, bottom)
+        line = self.parameter(f"extent_{SUMS}_rows0")
+        self.each(bottom, line, lambda it: stretch(maximum(it, top), minimum(it + line, bottom)), top - top % line)
 
     def each_result(self, body: Callable[[Value], None]) -> None:
         first = self.group * FINISHED_ON_A_CPU
-        self._each(minimum(self.results - first, FINISHED_ON_A_CPU), 1, lambda it: body(first + it))
+        self.each(minimum(self.results - first, FINISHED_ON_A_CPU), 1, lambda it: body(first + it))
 
     def _active(self, place: Place, strip: Strip) -> Value | None:
         """Lanes with coordinates of their own are within the product already."""

@@ -26,8 +26,6 @@ from ..._lower import (
 from ..nest import Buffer, Place, Stage
 from ..statements import Builder
 
-# So many tiles down a column follow each other, so that both factors' tiles are found in the cache.
-_BAND = 8
 # The axis that each factor has beside the depth.
 OWN_AXES: tuple[Axis, ...] = ("rows", "columns")
 
@@ -47,6 +45,9 @@ class Strip(NamedTuple):
 
 class Product(abc.ABC):
     """Builds one dispatch. In the stage `partial` it writes a chunk's sums to the workspace, which `finish` adds up."""
+
+    # So many tiles down a column follow each other, so that both factors' tiles are found in the cache.
+    band = 8
 
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
         assert kernel.tiling is not None
@@ -97,11 +98,14 @@ class Product(abc.ABC):
     def parameter(self, name: str) -> Value:
         return parameter(name, self.index_type)
 
+    def index(self, number: int) -> Value:
+        return constant(number, self.index_type)
+
     def _find_tile(self) -> None:
         down, across = self.parameter("row_tiles"), self.parameter("column_tiles")
         matrix, within = self.group // (down * across), self.group % (down * across)
-        top, place = within // (across * _BAND) * _BAND, within % (across * _BAND)
-        height = minimum(down - top, _BAND)
+        top, place = within // (across * self.band) * self.band, within % (across * self.band)
+        height = minimum(down - top, self.band)
         self.corner = (top + place % height) * self.parameter("tile_rows"), place // height * self.tile.columns
         self.batch, self.begin, self.end = matrix, constant(0, self.index_type), self.parameter("depth")
         if self.stage == "partial":
@@ -135,7 +139,7 @@ class Product(abc.ABC):
         lanes = "same" if strip.width == 1 else "strided" if self.target.is_gpu else "vector"
         return Place(self._workspace, self.sum_type, lanes, lambda lane: first + lane)
 
-    def _coordinates(self, part: int, axis: Axis, number: Value, first: int) -> dict[int, Value]:
+    def coordinates(self, part: int, axis: Axis, number: Value, first: int) -> dict[int, Value]:
         """Of the axis's loops from the `first` on. They are numbered from the fastest."""
         found, last = {}, self.tiling.rank(part, axis) - 1
         for loop in range(first, last):
@@ -143,7 +147,7 @@ class Product(abc.ABC):
             found[loop], number = number % extent, number // extent
         return found | {last: number}
 
-    def _stride(self, operand: int, axis: Axis, loop: int, strip: Strip) -> Value:
+    def stride(self, operand: int, axis: Axis, loop: int, strip: Strip) -> Value:
         vectors = strip.vectors
         known = dict.fromkeys(vectors.same, 0) | dict.fromkeys(vectors.packed, 1)
         known |= dict.fromkeys(vectors.adjacent, vectors.inner)
@@ -158,10 +162,10 @@ class Product(abc.ABC):
         start, vectors = self.parameter(f"offset_{operand}"), strip.vectors
         for axis, number in () if operand in vectors.periodic else strip.at.items():
             spans = axis == vectors.axis and vectors.inner > 1
-            for loop, at in self._coordinates(
+            for loop, at in self.coordinates(
                 strip.part, axis, number // vectors.inner if spans else number, spans
             ).items():
-                start += at * self._stride(operand, axis, loop, strip)
+                start += at * self.stride(operand, axis, loop, strip)
         return start
 
     def place(self, operand: int, strip: Strip) -> Place:
@@ -173,7 +177,7 @@ class Product(abc.ABC):
             if start.lanes > 1:
                 return self.lane_of(start, lane)
             steps = [lane] if vectors.inner == 1 else [lane % vectors.inner, lane // vectors.inner]
-            moved = (self._stride(operand, vectors.axis, loop, strip) * it for loop, it in enumerate(steps) if it != 0)
+            moved = (self.stride(operand, vectors.axis, loop, strip) * it for loop, it in enumerate(steps) if it != 0)
             return sum(moved, start)
 
         if strip.width == 1 or operand in vectors.same:

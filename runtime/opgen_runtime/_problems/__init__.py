@@ -1,7 +1,7 @@
 """What operators and the partitioner ask for: formulas over index spaces. Nothing here touches data."""
 
 from .attention import ATTENDED, KEYS, MASK, MIXTURES, QUERIES, attention_problem
-from .factors import factors_of
+from .factors import array_factor, factors_of
 from .names import name_of
 from .options import (
     ExtremeOptions,
@@ -68,6 +68,7 @@ __all__ = [
     "SoftmaxOptions",
     "TransformOptions",
     "TransformReduceOptions",
+    "array_factor",
     "attention_problem",
     "check_k",
     "cumsum_problems",

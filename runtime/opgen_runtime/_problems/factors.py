@@ -72,3 +72,11 @@ def factors_of(formula: Formula) -> Factors:
         sum_type,
         is_scaled,
     )
+
+
+def array_factor(formula: Formula, second: bool) -> int | None:
+    """The slot of the first or the second factor, if that is just an array of the sums' type."""
+    ((product,),), factors = formula.passes, factors_of(formula)
+    op, *_ = formula.options.steps[formula.options.steps[product][2 + second]]
+    slot = factors.slots[second][0] if op == "input" else None
+    return slot if slot is not None and formula.slots[slot].dtype == factors.sum_type else None

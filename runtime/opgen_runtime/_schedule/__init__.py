@@ -3,6 +3,7 @@
 from .attention_parameters import MERGED_ELEMENTS, stride_name
 from .attention_rules import CPU_KEYS, FRAGMENT_ROWS, TEAM_KEYS, block_keys, team_size
 from .bands import balanced_band
+from .cpu_product_rules import LOW_BLOCK, narrow_block
 from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry, geometry_of
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
@@ -16,6 +17,7 @@ from .kernel import (
     Kernel,
     Mode,
     Schedule,
+    itemsize,
     kernel_for,
     max_row_threads,
     min_row_threads,
@@ -50,6 +52,7 @@ __all__ = [
     "FRAGMENT_ROWS",
     "INTERLEAVING",
     "LEFT",
+    "LOW_BLOCK",
     "MAX_TURNS",
     "MERGED_ELEMENTS",
     "NARROW_REACH",
@@ -81,11 +84,13 @@ __all__ = [
     "general_kernel",
     "geometry_of",
     "inverted_loops",
+    "itemsize",
     "kernel_for",
     "launch_for",
     "loop_name",
     "max_row_threads",
     "min_row_threads",
+    "narrow_block",
     "parameter_names",
     "row_slots",
     "stride_name",

@@ -30,7 +30,7 @@ class Fragment(NamedTuple):
     Tensor cores take the `dtypes`, and some devices of a target lack one that `is_optional`.
     """
 
-    instruction: Literal["registers", "fma", "mma.sync", "wgmma", "cooperative", "mfma", "wmma"]
+    instruction: Literal["panels", "dots", "fma", "mma.sync", "wgmma", "cooperative", "mfma", "wmma"]
     rows: int
     columns: int
     depth: int
@@ -43,9 +43,16 @@ class Fragment(NamedTuple):
     is_optional: bool = False
 
 
-def _registers(rows: int, columns: int, blocks: int) -> Fragment:
+def _cpu_fragments(family: str, vector_bytes: int, registers: int) -> dict[str, Fragment]:
     """A tile's sums and its packed factors take under 100 KB of the stack, of which IREE's workers have 128."""
-    return Fragment("registers", rows, columns, 1, 1, (Tile(192, columns * blocks, 128),))
+    found = {}
+    for dtype, size in (("f32", 4), ("f64", 8)):
+        lanes = vector_bytes // size
+        tiles = Tile(240, 256 // size, 128), Tile(18, 1024 // size, 32)
+        panels = Fragment("panels", 6, registers // 8 * lanes, 1, 1, tiles)
+        dots = Fragment("dots", 4 if registers > 16 else 3, 4, lanes, 1, (Tile(24, 16, 128),))
+        found |= {f"{family} {dtype}": panels, f"{family} {dtype} dots": dots}
+    return found
 
 
 # Within the 99 KB of workgroup memory that every chip from sm_80 on has.
@@ -56,14 +63,10 @@ _SMALL_TILES = (Tile(128, 128, 32, 2, 2, 2), Tile(64, 64, 32, 2, 2, 2), Tile(16,
 _WMMA_TILES = (Tile(128, 128, 32, 2, 4, 2), *_SMALL_TILES[1:])
 
 FRAGMENTS = {
-    "avx512 f32": _registers(8, 32, 2),
-    "avx512 f64": _registers(8, 16, 2),
-    "avx2 f32": _registers(4, 24, 3),
-    "avx2 f64": _registers(4, 12, 3),
-    "sse f32": _registers(4, 8, 8),
-    "sse f64": _registers(4, 4, 8),
-    "neon f32": _registers(8, 8, 8),
-    "neon f64": _registers(8, 4, 8),
+    **_cpu_fragments("avx512", 64, 32),
+    **_cpu_fragments("avx2", 32, 16),
+    **_cpu_fragments("sse", 16, 16),
+    **_cpu_fragments("neon", 16, 32),
     # Within the 32 KB that every Vulkan device has. The last tile suits the smallest workgroups, of 64 threads.
     "fma f32": Fragment(
         "fma", 1, 1, 1, 1, (Tile(128, 64, 16, 16, 16, 2), Tile(64, 64, 16, 16, 16, 2), Tile(16, 64, 16, 4, 16, 2))

@@ -1,8 +1,9 @@
 """Which products get a tile loop, with what tiles and vectors, and for which geometries such a kernel is right."""
 
 from .._devices import Target
-from .._extents import ceil_div, largest, round_up, smallest
+from .._extents import ceil_div, largest, smallest
 from .._problems import Formula, factors_of
+from .cpu_product_rules import cpu_splits, cpu_tile_rows, cpu_tiling, is_thin
 from .fragments import FRAGMENTS, Fragment, Tile, fragments_for
 from .geometry import Geometry
 from .gpu_spread import MAX_TURNS
@@ -33,6 +34,8 @@ def is_worth_tiles(formula: Formula, geometry: Geometry, target: Target) -> bool
     rows, columns, factors = matrices.extent("rows"), matrices.extent("columns"), matrices.parts()[:SUMS]
     # Along packed terms they would have lines of a few elements.
     if any(map(unpacks, factors)) and largest(rows, columns) >= _FEWEST_SUMS:
+        return True
+    if not target.is_gpu and rows * columns >= _FEWEST_SUMS and is_thin(matrices):
         return True
     if rows * columns < _FEWEST_SUMS or not (matrices.loops["rows"] and matrices.loops["columns"]):
         return False
@@ -90,10 +93,10 @@ def _limits_loops(target: Target) -> bool:
 
 def _splits(matrices: Matrices, tile: Tile, target: Target) -> int:
     depth, tiles = matrices.extent("depth"), tile_count(matrices, tile.rows, tile.columns)
+    if not target.is_gpu:
+        return cpu_splits(matrices, tile, tiles)
     # The workgroups that fill the device, and the fewest terms that are worth a tile of partial sums.
-    enough, shortest = (
-        (4, 4096) if not target.is_gpu else (1024, 256) if tile.rows <= _FEW_ROWS else (132, 8 * tile.rows)
-    )
+    enough, shortest = (1024, 256) if tile.rows <= _FEW_ROWS else (132, 8 * tile.rows)
     wanted = smallest(enough // tiles, depth // shortest, _MOST_SPLITS)
     return largest(1, wanted, ceil_div(depth, MAX_TURNS * tile.depth) if _limits_loops(target) else 1)
 
@@ -106,6 +109,10 @@ def _kernel(matrices: Matrices, tiling: Tiling, splits: bool, wide: bool) -> Ker
 
 
 def tiled_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+    if not target.is_gpu:
+        tiling = cpu_tiling(formula, geometry, target)
+        matrices = Matrices(formula, geometry, tiling.swapped)
+        return _kernel(matrices, tiling, _splits(matrices, tiling.tile, target) > 1, geometry.reach > NARROW_REACH)
     matrices = _oriented(formula, geometry)
     name, dtype = _fragment(matrices, target)
     fragment = FRAGMENTS[name]
@@ -153,8 +160,7 @@ def why_tiles_invalid(kernel: Kernel, tiling: Tiling, geometry: Geometry, target
 
 
 def tiled_spread(kernel: Kernel, tiling: Tiling, geometry: Geometry, target: Target) -> Spread:
-    """The team is the rows of a tile, which a CPU shares out evenly."""
+    """The team is the rows of a tile."""
     matrices, tile = Matrices(kernel.formula, geometry, tiling.swapped), tiling.tile
-    rows = matrices.extent("rows")
-    even = round_up(ceil_div(rows, ceil_div(rows, tile.rows)), FRAGMENTS[tiling.fragment].rows)
-    return Spread(tile.rows if target.is_gpu else even, _splits(matrices, tile, target) if kernel.chunked else 1)
+    rows = tile.rows if target.is_gpu else cpu_tile_rows(matrices, tiling)
+    return Spread(rows, _splits(matrices, tile, target) if kernel.chunked else 1)

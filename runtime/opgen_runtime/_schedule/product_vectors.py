@@ -6,7 +6,7 @@ from .._arrays import DTYPES
 from .._devices import Target
 from .fragments import UNIT_BYTES, Fragment
 from .kernel import itemsize
-from .tiling import PART_AXES, SUMS, Axis, Part, Vectors, is_short
+from .tiling import LEFT, PART_AXES, SUMS, Axis, Part, Vectors, is_short
 
 # The sums that a thread of a GPU has side by side.
 _MOST_ADJACENT_SUMS = 4
@@ -16,7 +16,7 @@ def vector_width(fragment: Fragment, dtype: str, part: int, axis: Axis, target: 
     """The most elements that a part's vectors have along the axis."""
     if target.is_gpu:
         return _MOST_ADJACENT_SUMS if part == SUMS else UNIT_BYTES // DTYPES[dtype].itemsize
-    return fragment.rows if axis == "rows" else target.lanes * 4 // DTYPES[dtype].itemsize
+    return fragment.rows if (part, axis) == (LEFT, "rows") else target.lanes * 4 // DTYPES[dtype].itemsize
 
 
 def unpacks(factor: Part) -> bool:
@@ -36,11 +36,12 @@ class _Lanes:
         self._others = part.other_loops(vectors.axis, spanned)
 
     def stay_in_line(self, rank: int) -> bool:
-        """A CPU masks the end of a single line."""
+        """A CPU masks the end of a single line, and that of each line of sums along the rows."""
         width, inner = self._vectors.width, self._vectors.inner
         if inner > 1 and self._inner.extent != inner:
             return False
-        return (rank == 1 and not self._target.is_gpu) or self._line.extent % (width // inner) == 0
+        is_masked = rank == 1 or (self._vectors.axis == "rows" and "depth" not in self._part.loops)
+        return (is_masked and not self._target.is_gpu) or self._line.extent % (width // inner) == 0
 
     def _is_aligned(self, operand: int, width: int) -> bool:
         geometry = self._part.geometry

@@ -1,0 +1,69 @@
+"""A CPU's product of few rows, whose factors both lie along the depth. Nothing is packed, and lanes are added last."""
+
+import functools
+from collections.abc import Sequence
+
+from opgen_runtime._schedule import LEFT, RIGHT
+
+from ..._lower import Value, broadcast, constant, minimum, select
+from ..cpu_memory import lane_mask, lane_sums
+from ..statements import Values
+from .cpu import CpuProduct
+from .product import OWN_AXES, Strip
+
+
+class CpuDots(CpuProduct):
+    def _vectors(self, side: int, places: Sequence[Value], term: Value, active: Value | None) -> Values:
+        """Lanes beyond the depth are zeros."""
+        axis, found = OWN_AXES[side], []
+        for place in places:
+            at = {"batch": self.batch, axis: minimum(self.corner[side] + place, self.parameter(axis) - 1)}
+            strip = Strip(side, {**at, "depth": term}, self.tiling.vectors[side], self.width, active)  # type: ignore[dict-item]
+            vector = self.vector(side, strip)
+            found.append(vector if active is None else select(lane_mask(self.width, active), vector, 0))
+        return found
+
+    def _add_block(self, height: int, column: Value, row: Value) -> None:
+        width, high, wide = self.width, self.fragment.rows, self.fragment.columns
+        rows, columns = [row + n for n in range(height)], [column + n for n in range(wide)]
+        # The blocks of rows share out the prefetching of the next columns, so that memory is never idle.
+        blocks = (self.rows + (high - 1)) // high
+        pace, following = (blocks + (width - 1)) // blocks, minimum(column + wide, self.tile.columns - wide)
+
+        def add_terms(term: Value, sums: Values, active: Value | None = None) -> Values:
+            left, right = self._vectors(LEFT, rows, term, active), self._vectors(RIGHT, columns, term, active)
+            return [self.multiplied_into(it, left[n // wide], right[n % wide]) for n, it in enumerate(sums)]
+
+        def whole(term: Value, carried: Values) -> Values:
+            ahead, *sums = carried
+            for n in range(wide if height > 1 else 0):
+                self.fetch_vectors(RIGHT, columns=self.corner[RIGHT] + following + n, depth=ahead)
+            return [ahead + pace, *add_terms(term, sums)]
+
+        def turn(first: Value, carried: Values) -> Values:
+            stop = minimum(first + self.parameter("turn") * width, self.end)
+            middle = stop - (stop - first) % width
+            zeros = [broadcast(constant(0, self.sum_type), width)] * (height * wide)
+            ahead, *sums = self.builder.loop(first, middle, width, whole, [*carried, *zeros])
+            ended = self.builder.loop(middle, stop, width, lambda it, sums: add_terms(it, sums, stop - it), sums)
+            lines = (lane_sums(ended[down * wide :][:wide]) for down in range(height))
+            totals = {(down, n * it.lanes): it for down, line in enumerate(lines) for n, it in enumerate(line)}
+            self.add_to_sums(row, column, totals, first)
+            return [ahead]
+
+        ahead = self.begin + (self.end - self.begin) // blocks * (row // high)
+        self.builder.loop(self.begin, self.end, self.parameter("turn") * width, turn, [ahead])
+
+    def multiply(self) -> None:
+        high = self.fragment.rows
+        in_blocks = (self.rows + (high - 2)) // high * high
+
+        def add_columns(column: Value) -> None:
+            self.each(in_blocks, high, functools.partial(self._add_block, high, column))
+            self.each(self.rows, 1, functools.partial(self._add_block, 1, column), in_blocks)
+
+        self.each(self.columns, self.fragment.columns, add_columns)
+        if self.stores_turned:
+            self.store_columns()
+        else:
+            self.store_rows(0, self.rows)

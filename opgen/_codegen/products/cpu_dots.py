@@ -32,7 +32,8 @@ class CpuDots(CpuProduct):
 
         def add_terms(term: Value, sums: Values, active: Value | None = None) -> Values:
             left, right = self._vectors(LEFT, rows, term, active), self._vectors(RIGHT, columns, term, active)
-            return [self.multiplied_into(it, left[n // wide], right[n % wide]) for n, it in enumerate(sums)]
+            # Column by column, so that one of the right vectors is needed at a time.
+            return [self.multiplied_into(it, left[n % height], right[n // height]) for n, it in enumerate(sums)]
 
         def whole(term: Value, carried: Values) -> Values:
             ahead, *sums = carried
@@ -46,7 +47,7 @@ class CpuDots(CpuProduct):
             zeros = [broadcast(constant(0, self.sum_type), width)] * (height * wide)
             ahead, *sums = self.builder.loop(first, middle, width, whole, [*carried, *zeros])
             ended = self.builder.loop(middle, stop, width, lambda it, sums: add_terms(it, sums, stop - it), sums)
-            lines = (lane_sums(ended[down * wide :][:wide]) for down in range(height))
+            lines = (lane_sums(ended[down::height]) for down in range(height))
             totals = {(down, n * it.lanes): it for down, line in enumerate(lines) for n, it in enumerate(line)}
             self.add_to_sums(row, column, totals, first)
             return [ahead]

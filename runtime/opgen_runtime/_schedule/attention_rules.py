@@ -4,7 +4,8 @@ The kept loops end with the query and the head within its group. The swept ones 
 and that of v and y. A unit, which is a subgroup or else a workgroup, takes a tile of rows through a chunk of the keys.
 In split mode a second dispatch merges the chunks.
 
-On a CPU a tile is `unroll` vectors of `width` rows. On a GPU a team shares `unroll` rows, and each member holds some
+On a CPU a tile is `unroll` vectors of `width` rows, or `unroll` rows if the schedule is not by `column`.
+On a GPU a team shares `unroll` rows, and each member holds some
 vectors of `width` of their elements. On tensor cores each subgroup has `unroll` fragments of rows. A `ragged` kernel
 takes heads that are smaller than its `head_size`.
 """
@@ -53,6 +54,8 @@ def block_keys(kernel: Kernel) -> int:
 
 def _has_vectors(geometry: Geometry, operand: int, alignment: int) -> bool:
     keys, *depths = geometry.swept
+    if operand == MASK:
+        return keys.strides[MASK] == 1
     inner = depths[operand in (ATTENDED, MIXTURES)]
     steps = (inner.extent, geometry.offsets[operand], *(it.strides[operand] for it in (*geometry.kept, keys)))
     return inner.strides[operand] == 1 and not any(step % alignment for step in steps)
@@ -62,11 +65,30 @@ def _is_mask_uniform(geometry: Geometry) -> bool:
     return not any(it.strides[MASK] for it in geometry.kept[-2:])
 
 
+def _mask_access(formula: Formula, geometry: Geometry, target: Target) -> Access:
+    """A CPU reads it in vectors along the keys."""
+    if len(formula.slots) == MASK:
+        return Access("strided")
+    has_vectors = not target.is_gpu and _has_vectors(geometry, MASK, 1)
+    return Access("vector" if has_vectors else "strided", _is_mask_uniform(geometry))
+
+
 def _cpu_schedule(formula: Formula, rows: int, head_size: int, target: Target) -> Schedule:
     """The queries and the sums of a tile fill at most 32 KiB of the stack."""
     width = target.lanes * 4 // computing_size(formula)
     most = min(4 if target.arch in ("x86-64-v4", "aarch64") else 3, 4096 // (head_size * target.lanes))
-    return Schedule("stream", False, 1, width, most if rows > 2 * width else 1, ragged=True)
+    return Schedule("stream", True, 1, width, most if rows > 2 * width else 1, ragged=True)
+
+
+def _best_cpu_schedule(formula: Formula, geometry: Geometry, head_size: int, target: Target) -> Schedule:
+    """A few rows would leave most lanes idle, and so their vectors lie along the heads."""
+    rows, (keys, *depths) = sets_and_rows(geometry)[1], geometry.swept
+    across_rows = _cpu_schedule(formula, rows, head_size, target)
+    is_few = rows <= max(_FEW_ROWS, across_rows.width // 2) and keys.extent > rows
+    if not is_few or not all(_has_vectors(geometry, it, 1) for it in range(MASK)):
+        return across_rows
+    unroll = next(it for it in range(1, _FEW_ROWS + 1) if rows <= it * (1 if rows <= _FEW_ROWS else 2))
+    return across_rows._replace(column=False, unroll=unroll, ragged=any(it.extent != head_size for it in depths))
 
 
 def _team_schedule(formula: Formula, rows: int, head_size: int, width: int, target: Target) -> Schedule:
@@ -102,10 +124,10 @@ def attention_kernel(formula: Formula, geometry: Geometry, target: Target) -> Ke
         schedule, fragment = _gpu_schedule(formula, geometry, head_size, target)
         vectors = [schedule.width > 1] * MASK
     else:
-        schedule, fragment = _cpu_schedule(formula, sets_and_rows(geometry)[1], head_size, target), ""
+        schedule, fragment = _best_cpu_schedule(formula, geometry, head_size, target), ""
         vectors = [all(_has_vectors(geometry, it, 1) for it in range(MASK))] * MASK
     accesses = [Access("vector" if it else "strided") for it in vectors]
-    accesses.append(Access("strided", len(formula.slots) > MASK and _is_mask_uniform(geometry)))
+    accesses.append(_mask_access(formula, geometry, target))
     kernel = _kernel(formula, geometry, schedule, accesses, geometry.reach > NARROW_REACH)
     kernel = kernel._replace(head_size=head_size, fragment=fragment)
     split = kernel._replace(schedule=schedule._replace(mode="split"))
@@ -134,7 +156,7 @@ def why_not_attended(kernel: Kernel, geometry: Geometry, target: Target) -> str 
         return "the rows are too many to split"
     for operand, (slot, access) in enumerate(zip(kernel.formula.slots, accesses)):
         if access.lanes == "vector" and not _has_vectors(geometry, operand, schedule.width if target.is_gpu else 1):
-            return f"the heads of {slot.name} are not contiguous and aligned"
+            return f"the {'keys' if operand == MASK else 'heads'} of {slot.name} are not contiguous and aligned"
     return "the mask differs from row to row" if accesses[-1].uniform and not _is_mask_uniform(geometry) else None
 
 
@@ -148,7 +170,7 @@ def unit_tile(kernel: Kernel, key_teams: int, target: Target) -> tuple[int, int]
     """The rows of a unit, and the keys of its turn."""
     schedule = kernel.schedule
     if not target.is_gpu:
-        return schedule.unroll * schedule.width, CPU_KEYS
+        return schedule.unroll * (schedule.width if schedule.column else 1), CPU_KEYS
     if kernel.fragment:
         return schedule.threads // target.lanes * schedule.unroll * FRAGMENT_ROWS, block_keys(kernel)
     teams = target.lanes // team_size(kernel.formula, kernel.head_size, target)

@@ -30,6 +30,12 @@ MASKS: list[dict[str, Any]] = [
     {"mask": {"shape": "1x4x70x150", "dtype": "f32"}, "scale": -0.3},
     {"mask": {"shape": "70x1", "dtype": "f32"}},
 ]
+# A few rows to each set of keys.
+DECODING: list[dict[str, Any]] = [
+    {"shape": "2x9x1x64", "k": "2x3x301x64", "mask": "2x1x1x301"},
+    {"shape": "2x2x3x40", "k": "2x1x45x40", "v": "2x1x45x7", "is_causal": True},
+    {"shape": "1x7x1x32", "k": "1x1x77x32", "mask": {"shape": "1x7x1x77", "strides": "0x1x0x7", "dtype": "f32"}},
+]
 VIEWS: list[dict[str, Any]] = [
     {"shape": "2x4x37x64", "layout": "acbd"},
     {"shape": "2x4x37x64", "layout": "abdc"},
@@ -65,5 +71,5 @@ def checks(kind: str) -> Iterator[Check]:
     yield _check({"shape": "2x4x70x96", "dtype": "f16", "mask": {"dtype": "f16"}})
     yield _check({"shape": "2x4x70x48", "dtype": "f64", "is_causal": True})
     yield _check({"shape": "1x2x1x64", "k": "1x2x9001x64", "dtype": "f64"})
-    yield from map(_check, VIEWS)
+    yield from map(_check, DECODING + VIEWS)
     yield _check({"shape": "1x40x64", "k": "1x30000x64"}, "equal-terms", data=_constant)

@@ -196,8 +196,10 @@ class GpuNest(Nest):
         # Other rows' later passes mostly read weights, which the cache has and the registers have no room for.
         if is_resident and (self.traits.is_lean or formula.tallies):
             values = [*(it for this in self.arithmetic.passes for it in this.terms), *self.arithmetic.stores.values()]
-        if len(words := list(self._loaded_words(values, items))) < 2:
-            return
+        if len(words := list(self._loaded_words(values, items))) > 1:
+            self.await_together(words)
+
+    def await_together(self, words: Values) -> None:
         zero = call("hidden_zero", functools.reduce(operator.and_, words))
         if self.target.kind == "cuda":
             self.builder.effect("exit_unless_zero", zero)

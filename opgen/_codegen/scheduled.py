@@ -27,6 +27,7 @@ from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
 from .stash_nest import StashNest
 from .tally_nest import TallyNest
+from .tiled_nest import CpuTiles, GpuTiles
 from .top_k_nest import CpuTopK, GpuTopK
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
@@ -83,6 +84,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return (GpuProduct if target.is_gpu else on_a_cpu)(kernel, target, arithmetic, stage)
     if own := _OWN_NESTS.get((traits_of(kernel.formula).kind, target.is_gpu)):
         return own(kernel, target, arithmetic, stage)
+    if kernel.crossing:
+        return (GpuTiles if target.is_gpu else CpuTiles)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:
         return TallyNest(kernel, target, arithmetic, stage)
     if not target.is_gpu and StashNest.suits(kernel, arithmetic):
@@ -126,6 +129,7 @@ def _dispatch_name(kernel: Kernel, stage: Stage) -> str:
     schedule, words = kernel.schedule, [name_of(kernel.formula)]
     if kernel.formula.reduces and not kernel.tiling and not kernel.head_size:
         words.append("columns" if schedule.column or schedule.interleaved else "rows")
+    words += ["tiles"] * bool(kernel.crossing)
     return "_".join(words if stage == "whole" else [*words, stage])
 
 

@@ -126,7 +126,7 @@ def checked_choice(
     formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target
 ) -> Choice | None:
     """None unless it is right for the problem. It need not be among the candidates, which follow the rules."""
-    if traits_of(formula).kind != "nest" or formula.tallies or formula.multiplies:
+    if traits_of(formula).kind != "nest" or formula.tallies or formula.multiplies or schedule.mode == "tiled":
         picked = (it for it in candidates(formula, geometry, target) if it.kernel.schedule == schedule)
         return next((it for it in picked if it.spread == spread), None)
     if not _is_well_formed(formula, geometry, schedule, target):
@@ -138,10 +138,12 @@ def checked_choice(
 
 def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Choice]:
     """The default comes first."""
+    usual = default_kernel(formula, geometry, target)
+    default = Choice(usual, default_spread(usual, geometry, target), target)
     if traits_of(formula).kind in ("top_k", "attention") or formula.multiplies:
-        kernel = default_kernel(formula, geometry, target)
-        return [Choice(kernel, default_spread(kernel, geometry, target), target)]
+        return [default]
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)
     kernels = (kernel_for(formula, geometry, schedule, target) for schedule in schedules)
     fitting = (kernel for kernel in kernels if why_invalid(kernel, geometry, target) is None)
-    return list(dict.fromkeys(choice for kernel in fitting for choice in _choices(kernel, geometry, target)))
+    others = (choice for kernel in fitting for choice in _choices(kernel, geometry, target))
+    return list(dict.fromkeys([*[default] * (usual.crossing is not None), *others]))

@@ -48,6 +48,10 @@ def test_staged_kernels_and_the_exchanges_of_a_team():
     )
 
 
+def test_tiled_kernels():
+    assert findings("cuda:sm_90", lambda it: it.crossing) == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cuda:sm_90", "rocm:gfx942", "vulkan:nvidia", "vulkan:llvmpipe"])
 def test_every_kind_of_kernel(name):

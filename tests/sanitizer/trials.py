@@ -38,6 +38,10 @@ def extreme(x):
     return x.max(2), x.argmax(2)
 
 
+def crossed(a, b):
+    return a + b.transpose(0, 2, 1), a.transpose(0, 2, 1) * b
+
+
 def _each(shapes, *entries, **options):
     return [entry | options | {"shape": shape} for entry, shape in itertools.product(entries, shapes)]
 
@@ -53,6 +57,11 @@ ENTRIES = [
     *_each(ROWS, {"op": "softmax", "dtype": "f16", "out_dtype": "f32"}, {"op": "log_softmax", "offset": 1}),
     *_each(COLUMNS, *_ops("softmax", "f16"), *_ops("softmax_backward argmin cumsum"), axis=1),
     *_each(["3x40x2x11", "2x36x2x19"], {"op": "fuse", "function": f"{__name__}:extreme", "layout": "nhwc"}),
+    *(
+        {"op": "fuse", "function": f"{__name__}:crossed", "dtype": dtype, "shape": first, "inputs": [{}, second]}
+        for first, second in (("2x131x133", "2x133x131"), ("2x136x128", "2x128x136"), ("3x5x2400", "3x2400x5"))
+        for dtype in ("f32", "bf16")
+    ),
     *_each(["5x3x7x7", "9x67x7x9", "3x16x8x8"], *_ops("prelu prelu_backward", "bf16")),
     *_each(["9x3x11x13", "9x67x7x9"], *_ops("prelu prelu_backward"), layout="nhwc"),
     *_each(["1", "35", "4096", "70001"], *_ops("soft_margin_loss"), {"op": "transform", "function": "x0 + 5"}),
@@ -103,9 +112,9 @@ def _kind(kernel):
     formula, it = kernel.formula, kernel.schedule
     sizes = {"threads": 0, "width": 0, "unroll": 0, "cluster": it.cluster > 1, "loads": 0}
     # Each of these formulas uses memory its own way.
-    is_subtle = it.mode == "staged" or formula.tallies or formula.family in ("top_k", "attention")
+    is_subtle = it.mode in ("staged", "tiled") or formula.tallies or formula.family in ("top_k", "attention")
     kind = formula if is_subtle else (formula.family, formula.revisits)
-    return kind, it._replace(**sizes), kernel.tiling, kernel.fragment
+    return kind, it._replace(**sizes), kernel.tiling, kernel.fragment, kernel.crossing
 
 
 @functools.cache

@@ -49,6 +49,12 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
     score *= _ratio(kernel.head_size or 1, wanted.head_size or 1) * 0.2 ** (kernel.fragment != wanted.fragment)
     if have.solo != want.solo:
         score *= 0.2 if have.solo else 0.9
-    if have.mode != want.mode:
+    if kernel.crossing and wanted.crossing:
+        ours, theirs = kernel.crossing, wanted.crossing
+        score *= _ratio(ours.width, theirs.width) ** 0.3 * (1 if ours.order == theirs.order else 0.7)
+        score *= 0.9 ** (ours[2:] != theirs[2:]) * (1 if ours.order[0] == theirs.order[0] else 0.3)
+    elif kernel.crossing or wanted.crossing:
+        score *= 0.3
+    elif have.mode != want.mode:
         score *= 0.05 if want.mode == "split" else 0.6 if have.mode == "split" else 0.8
     return score * (1 if (have.column or have.interleaved) == (want.column or want.interleaved) else 0.2)

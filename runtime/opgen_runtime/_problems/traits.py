@@ -22,6 +22,7 @@ _EXP_COST, _POST_OP_COST = OPERATIONS["exp"].cost, 8
 class Traits(NamedTuple):
     """`passes` counts the sweeps that reduce a row, and `reductions` what they work out, followers included.
 
+    A `cheap` formula makes at most one pass, and has little arithmetic for each element.
     A `light` formula reduces a row in one pass and then writes one output, from one or two inputs and with little
     arithmetic, as RMSNorm does. It is `lean` if it also takes few registers beside those that hold the row, as softmax
     and its gradient do. One that `stores_as_it_sums` writes an output during its one sum, with as little arithmetic.
@@ -32,6 +33,7 @@ class Traits(NamedTuple):
     passes: int
     reductions: int
     has_followers: bool
+    is_cheap: bool
     is_light: bool
     is_lean: bool
     stores_as_it_sums: bool
@@ -112,7 +114,7 @@ def traits_of(formula: Formula) -> Traits:
     work, roles = _work(formula), [slot.role for slot in formula.slots]
     reductions = sorted(it for this in work.passes for it in this)
     inputs, others = roles.count("input"), [it for it in roles if it != "input"]
-    is_cheap = work.kind == "nest" and len(work.passes) == 1 and work.cost <= _LIGHT_COST
+    is_cheap = work.kind == "nest" and len(work.passes) <= 1 and work.cost <= _LIGHT_COST
     is_light = is_cheap and formula.revisits and inputs <= 2 and others == ["output"]
     # Beside run-time numbers, a second input is mostly a norm's weights, which are not worth their registers.
     has_weights = inputs == 2 and bool(formula.scalars)
@@ -122,6 +124,7 @@ def traits_of(formula: Formula) -> Traits:
         len(work.passes),
         len(reductions),
         has_followers=work.followers > 0,
+        is_cheap=is_cheap,
         is_light=is_light,
         is_lean=is_light and len(reductions) - work.followers == 1 and not has_weights,
         stores_as_it_sums=is_cheap and reductions == ["sum"] and not formula.revisits and roles.count("output") == 1,

@@ -4,6 +4,7 @@ from .attention_parameters import MERGED_ELEMENTS, stride_name
 from .attention_rules import CPU_KEYS, FRAGMENT_ROWS, TEAM_KEYS, block_keys, team_size
 from .bands import balanced_band
 from .cpu_product_rules import LOW_BLOCK, narrow_block
+from .crossing import direct_order, tile_capacity
 from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry, geometry_of
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
@@ -14,6 +15,7 @@ from .kernel import (
     PERIODIC_SPAN,
     STAGED_UNROLLS,
     Access,
+    Crossing,
     Kernel,
     Mode,
     Schedule,
@@ -64,6 +66,7 @@ __all__ = [
     "UNIT_BYTES",
     "Access",
     "Axis",
+    "Crossing",
     "Fragment",
     "Geometry",
     "Kernel",
@@ -80,6 +83,7 @@ __all__ = [
     "default_kernel",
     "default_schedule",
     "default_spread",
+    "direct_order",
     "fragments_for",
     "general_kernel",
     "geometry_of",
@@ -96,6 +100,7 @@ __all__ = [
     "stride_name",
     "strided_loops",
     "team_size",
+    "tile_capacity",
     "uses_table",
     "vector_width",
     "why_invalid",

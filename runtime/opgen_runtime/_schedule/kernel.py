@@ -26,7 +26,8 @@ MAX_PERIODIC = 6
 # staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
 # stream: a loop over the row, and a second one if outputs need the reduction.
 # split: as stream, but workgroups share a row and a second dispatch combines their partial results.
-Mode = Literal["resident", "staged", "stream", "split"]
+# tiled: a map in which some operands cross a tile, as its kernel's `crossing` says.
+Mode = Literal["resident", "staged", "stream", "split", "tiled"]
 
 
 class Schedule(NamedTuple):
@@ -59,14 +60,14 @@ class Schedule(NamedTuple):
     crosswise: bool = False
 
 
-Lanes = Literal["vector", "same", "strided", "periodic"]
+Lanes = Literal["vector", "same", "strided", "periodic", "crossed"]
 
 
 class Access(NamedTuple):
     """How a kernel addresses one operand.
 
     The elements of a vector are adjacent (`vector`), one and the same (`same`) or anywhere (`strided`).
-    In a CPU's flat kernel an operand may be the same in every line (`periodic`).
+    In a CPU's flat kernel an operand may be the same in every line (`periodic`). A `crossed` one moves through a tile.
     A `uniform` operand does not change within a row. `blocks` lists (loop, block size), where swept
     loops are numbered ..., -2, -1 and kept ones ..., 2, 1.
     """
@@ -75,6 +76,19 @@ class Access(NamedTuple):
     uniform: bool = False
     bytewise: bool = False
     blocks: tuple[tuple[int, int], ...] = ()
+
+
+class Crossing(NamedTuple):
+    """How the crossed operands of a tiled kernel lie. `order` has the tile's loops, from their fastest on.
+
+    Each thread moves the schedule's `loads` vectors of `width` elements. On a GPU such a vector may run through the
+    first `span` loops of that order, and one of the other operands through the `direct_span` fastest loops.
+    """
+
+    order: tuple[int, ...]
+    width: int
+    span: int = 1
+    direct_span: int = 1
 
 
 class Kernel(NamedTuple):
@@ -95,6 +109,7 @@ class Kernel(NamedTuple):
     tiling: Tiling | None = None
     head_size: int = 0
     fragment: str = ""
+    crossing: Crossing | None = None
 
     @property
     def chunked(self) -> bool:

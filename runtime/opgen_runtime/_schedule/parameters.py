@@ -7,9 +7,10 @@ from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import Problem, traits_of
 from .._program import scalar_words
 from .attention_parameters import attention_launch, attention_parameters
+from .crossing import tile_extents, tile_grid
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
-from .kernel import Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
+from .kernel import Crossing, Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
 from .product_parameters import tiled_launch, tiled_parameter_names
 from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
@@ -41,7 +42,10 @@ def parameter_names(kernel: Kernel) -> list[str]:
     names = ["zero", "team", "rows", "slots"]
     if kernel.chunked:
         names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
-    if kernel.schedule.loads:
+    if kernel.crossing:
+        parts = ("length", "tile", "tile_inverse", "last_inverse")[: 4 if kernel.schedule.threads > 1 else 2]
+        names += [f"{part}_{loop_name(loop)}" for loop in kernel.crossing.order for part in parts]
+    elif kernel.schedule.loads:
         names += ["tile_rows"]
     if kernel.schedule.mode == "split":
         names += ["partials", "groups"]
@@ -72,7 +76,7 @@ def inverted_loops(kernel: Kernel) -> list[int]:
 def _inverse(kernel: Kernel, loop: int, extent: int) -> tuple[int, int]:
     """The factor and the shift that divide any number below 2^31 by the loop's count of items."""
     schedule = kernel.schedule
-    if loop == (1 if schedule.column else -1) and not schedule.flat:
+    if loop == (1 if schedule.column else -1) and not schedule.flat and not kernel.crossing:
         extent = column_items(extent, schedule) if schedule.column else largest(1, extent // schedule.width)
     shift = 31 + (extent - 1).bit_length()
     return ceil_div(1 << shift, extent), shift
@@ -84,7 +88,7 @@ def strided_loops(kernel: Kernel, operand: int) -> list[int]:
     return [
         loop
         for loop in kernel.loop_numbers()
-        if (loop != inner or access.lanes in ("strided", "periodic"))
+        if (loop != inner or access.lanes in ("strided", "periodic", "crossed"))
         and (kernel.formula.reduces if loop > 0 else not access.uniform)
     ]
 
@@ -129,6 +133,27 @@ def _words(kernel: Kernel, values: dict[str, int]) -> tuple[int, ...]:
     return tuple([word for it in indices for word in (it, it >> 32)] if kernel.wide else indices)
 
 
+def _within_size_limit(problem: Problem, geometry: Geometry, groups: int, limit: int, cluster: int = 1) -> int:
+    """The most workgroups of one launch."""
+    if problem.size_limit is None:
+        return limit
+    asked = problem.size_limit * groups // (geometry.rows * geometry.length)
+    return smallest(limit, round_up(largest(asked, ceil_div(groups, MAX_LAUNCHES)), cluster))
+
+
+def _crossed_launch(kernel: Kernel, crossing: Crossing, geometry: Geometry, tiles: int) -> tuple[dict[str, int], int]:
+    """The parameters, and the workgroups if each takes so many tiles."""
+    tile, loops = tile_extents(geometry, kernel.schedule, crossing), numbered_loops(geometry)
+    grid = tile_grid(geometry, tile)
+    groups = ceil_div(grid.length, tiles)
+    values = {"zero": 0, "team": 0, "rows": 1, "slots": grid.length, "splits": groups, "chunk": tiles}
+    for loop, size in tile.items():
+        name, length = loop_name(loop), (loops.get(loop) or geometry.unit_loop()).extent
+        values |= {f"length_{name}": length, f"tile_{name}": size, f"tile_inverse_{name}": (2**32 - 1) // size}
+        values[f"last_inverse_{name}"] = (2**32 - 1) // ((length - 1) % size + 1)
+    return _geometry_parameters(kernel, grid) | values, groups
+
+
 def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spread, target: Target) -> Launch:
     limit = 65535 if target.kind == "vulkan" else 2**22
     if kernel.tiling:
@@ -137,6 +162,9 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     if kernel.head_size:
         values, counts, workspace_bytes = attention_launch(kernel, geometry, spread, target)
         return Launch((*counts, limit), _words(kernel, values), workspace_bytes)
+    if kernel.crossing:
+        values, groups = _crossed_launch(kernel, kernel.crossing, geometry, spread.team)
+        return Launch((groups, _within_size_limit(problem, geometry, groups, limit)), _words(kernel, values), 0)
     schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
     tile_rows = _rows_in_tile(geometry, schedule, spread.team) if target.is_gpu else spread.team
     tiles = ceil_div(rows, tile_rows)
@@ -169,10 +197,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "band": geometry.band,
         "all_rows": geometry.rows,
     }
-    words = _words(kernel, values)
-    if problem.size_limit is not None:
-        asked = problem.size_limit * groups // (geometry.rows * geometry.length)
-        limit = smallest(limit, round_up(largest(asked, ceil_div(groups, MAX_LAUNCHES)), schedule.cluster))
+    words, limit = _words(kernel, values), _within_size_limit(problem, geometry, groups, limit, schedule.cluster)
     if schedule.mode != "split":
         return Launch((groups, limit), words, 0)
     counts = (groups, groups if kernel.formula.revisits else tiles, limit)

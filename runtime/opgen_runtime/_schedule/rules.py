@@ -8,6 +8,7 @@ from .._errors import Unimplemented
 from .._problems import Formula, KernelKind, traits_of
 from . import attention_rules, top_k_rules
 from .cpu_rules import cpu_schedule, cpu_spread
+from .crossing import crossed_kernel, tile_spread, why_not_crossed
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
@@ -77,6 +78,8 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     """Why the kernel would be wrong for this geometry, or None if it is right."""
     if kernel.tiling:
         return why_tiles_invalid(kernel, kernel.tiling, geometry, target)
+    if kernel.crossing:
+        return why_not_crossed(kernel, kernel.crossing, geometry, target)
     if kernel.head_size:
         return attention_rules.why_not_attended(kernel, geometry, target)
     return why_loops_invalid(kernel, geometry, target) or _rules(kernel.formula).why_invalid(kernel, geometry, target)
@@ -91,6 +94,8 @@ def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kern
         return attention_rules.attention_kernel(formula, geometry, target)
     if is_worth_tiles(formula, geometry, target):
         return tiled_kernel(formula, geometry, target)
+    if crossed := crossed_kernel(formula, geometry, target):
+        return crossed
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     return _rules(formula).adapted(kernel, geometry)
 
@@ -106,4 +111,6 @@ def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: i
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if kernel.tiling:
         return tiled_spread(kernel, kernel.tiling, geometry, target)
+    if kernel.crossing:
+        return tile_spread(kernel, kernel.crossing, geometry)
     return _rules(kernel.formula).spread(kernel, geometry, target)

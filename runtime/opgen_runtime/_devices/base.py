@@ -62,6 +62,10 @@ class Launcher(abc.ABC):
     def sequence(self, commands: Sequence[Command]) -> Play:
         """A function that runs the commands in order, on the memories that it is given. Threads may share it."""
 
+    def in_pieces(self, counts: tuple[int, ...]) -> tuple[int, ...]:
+        """The workgroups of a module's dispatches and the most for one launch, which a launcher may lower."""
+        return counts
+
     def named_sequence(self, commands: Sequence[Command], names: Sequence[str]) -> Play:
         """`sequence`, with a name for each command. A GPU's profilers read the kernels' own names instead."""
         return self.sequence(commands)

@@ -19,6 +19,10 @@ from .targets import host_targets
 MAX_THREADS = 64  # IREE's limit
 # On the caller's thread, fewer commands than this are run sooner than recorded.
 FEWEST_INLINE = 6
+# IREE's threads take this many workgroups at a time if a launch has enough for all of them, and else one.
+_RESERVED = 8
+# After so many rounds of that, an uneven last one costs little.
+_MANY_ROUNDS = 32
 
 
 def thread_count() -> int:
@@ -76,6 +80,13 @@ class Cpu(Device):
     def load_inline(self, module: bytes) -> hal.Function:
         """Its workgroups run on the thread that calls it."""
         return self._inline.load(module)
+
+    def in_pieces(self, counts: tuple[int, ...]) -> tuple[int, ...]:
+        """Two threads would take 16 and 8 of 24 workgroups. So what is left after whole rounds is launched apart."""
+        groups, a_round = max(counts[:-1]), _RESERVED * self.threads
+        if self.threads == 1 or not a_round < groups < min(_MANY_ROUNDS * a_round, counts[-1]):
+            return counts
+        return *counts[:-1], groups - groups % a_round
 
     def sequence(self, commands: Sequence[Command]) -> Play:
         """If any step is worth the pool, it takes them all, and wakes no more threads than a step has workgroups."""

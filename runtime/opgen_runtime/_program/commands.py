@@ -184,6 +184,7 @@ class Commands:
         tables: list[int] = []
         made = []
         for wanted, counts, words, uses_table, late, _ in self._kernels:
+            counts = launcher.in_pieces(counts) if wanted[1] else counts
             if late:
                 values = [it.value if it.argument is None else scalars[it.argument] for it in late]
                 words += scalar_encoder(tuple([it.dtype for it in late]))(values)

@@ -14,7 +14,7 @@ LOW_BLOCK = 2
 _MOST_DOTTED_ROWS, _FEWEST_DOTTED_TERMS = 24, 128
 _LONG_LINE = 512
 # Packing a vector takes as long as multiplying it by so many rows, if it is copied, turned or gathered.
-_COPYING, _TURNING, _GATHERING = 3, 8, 48
+_COPYING, _TURNING, _GATHERING = 3, 8, 80
 # Tiles are made lower until there are enough for the threads, but not so low that packing takes over.
 _ENOUGH_TILES, _FEWEST_TILE_ROWS = 32, 96
 

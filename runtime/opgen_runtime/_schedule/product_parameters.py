@@ -2,7 +2,7 @@
 
 from .._arrays import DTYPES
 from .._devices import Target
-from .._extents import ceil_div, largest, round_up, smallest
+from .._extents import ceil_div, round_up
 from .._problems import factors_of
 from .geometry import Geometry
 from .kernel import Kernel
@@ -27,8 +27,11 @@ def tiled_parameter_names(kernel: Kernel, tiling: Tiling) -> list[str]:
 
 
 def _turn(depth: int, most: int) -> int:
-    """A CPU adds a turn's terms one by one, so a short sum needs short turns to stay within the accuracy rule."""
-    return smallest(most, 16 * largest(1, (depth + 64) // 128))
+    """A CPU adds a turn's terms one by one, so a short sum needs short turns to stay within the accuracy rule.
+
+    They share out the `most` terms of a stretch in even numbers.
+    """
+    return 2 * ceil_div(most, 2 * ceil_div(most, depth // 8 + 12))
 
 
 def tiled_launch(

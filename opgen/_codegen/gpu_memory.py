@@ -1,5 +1,6 @@
 """A GPU thread's accesses: up to 16 aligned bytes at once, to global or to workgroup memory."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class _Cut(NamedTuple):
     @classmethod
     def of(cls, dtype: str, width: int) -> "_Cut":
         size = DTYPES[dtype].itemsize
-        piece = min(ACCESS_BYTES, width * size)
+        piece = math.gcd(ACCESS_BYTES, width * size)
         word = min(piece, max(4, size))
         return cls(width * size // piece, piece // word, word // size, f"u{word * 8}")
 

@@ -23,7 +23,7 @@ def _for_lean(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:
 
 def groups_per_multiprocessor(kernel: Kernel) -> int | None:
     formula, schedule, traits = kernel.formula, kernel.schedule, traits_of(kernel.formula)
-    if kernel.tiling or kernel.head_size:
+    if kernel.tiling or kernel.head_size or kernel.tuples:
         return None
     sizes = [DTYPES[slot.dtype].itemsize for slot in formula.slots if slot.role == "input"]
     is_known = not traits.is_double and max(sizes, default=8) <= 4

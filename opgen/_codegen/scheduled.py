@@ -29,6 +29,7 @@ from .stash_nest import StashNest
 from .tally_nest import TallyNest
 from .tiled_nest import CpuTiles, GpuTiles
 from .top_k_nest import CpuTopK, GpuTopK
+from .tuples_nest import CpuTuples, GpuTuples
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 _CLUSTER_CHIP = ("sm_90", "ptx81")
@@ -86,6 +87,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return own(kernel, target, arithmetic, stage)
     if kernel.crossing:
         return (GpuTiles if target.is_gpu else CpuTiles)(kernel, target, arithmetic, stage)
+    if kernel.tuples:
+        return (GpuTuples if target.is_gpu else CpuTuples)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:
         return TallyNest(kernel, target, arithmetic, stage)
     if not target.is_gpu and StashNest.suits(kernel, arithmetic):

@@ -122,11 +122,17 @@ def _choices(kernel: Kernel, geometry: Geometry, target: Target) -> Iterator[Cho
     return (Choice(kernel, it, target) for it in spreads if _is_safe(kernel, geometry, it, target))
 
 
+def _rearranges(kernel: Kernel) -> bool:
+    """Such a kernel does not follow from its schedule, so only the rules' own is tried."""
+    return bool(kernel.crossing or kernel.tuples)
+
+
 def checked_choice(
     formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target
 ) -> Choice | None:
     """None unless it is right for the problem. It need not be among the candidates, which follow the rules."""
-    if traits_of(formula).kind != "nest" or formula.tallies or formula.multiplies or schedule.mode == "tiled":
+    is_special = traits_of(formula).kind != "nest" or formula.tallies or formula.multiplies
+    if is_special or (_rearranges(usual := default_kernel(formula, geometry, target)) and schedule == usual.schedule):
         picked = (it for it in candidates(formula, geometry, target) if it.kernel.schedule == schedule)
         return next((it for it in picked if it.spread == spread), None)
     if not _is_well_formed(formula, geometry, schedule, target):
@@ -145,5 +151,5 @@ def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Cho
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)
     kernels = (kernel_for(formula, geometry, schedule, target) for schedule in schedules)
     fitting = (kernel for kernel in kernels if why_invalid(kernel, geometry, target) is None)
-    others = (choice for kernel in fitting for choice in _choices(kernel, geometry, target))
-    return list(dict.fromkeys([*[default] * (usual.crossing is not None), *others]))
+    choices = list(dict.fromkeys(choice for kernel in fitting for choice in _choices(kernel, geometry, target)))
+    return [default, *(it for it in choices if it.kernel.schedule != usual.schedule)] if _rearranges(usual) else choices

@@ -48,8 +48,8 @@ def test_staged_kernels_and_the_exchanges_of_a_team():
     )
 
 
-def test_tiled_kernels():
-    assert findings("cuda:sm_90", lambda it: it.crossing) == []
+def test_tiles_and_tuples():
+    assert findings("cuda:sm_90", lambda it: it.crossing or it.tuples) == []
 
 
 @pytest.mark.slow

@@ -42,6 +42,11 @@ def crossed(a, b):
     return a + b.transpose(0, 2, 1), a.transpose(0, 2, 1) * b
 
 
+def turned(x):
+    pairs = (x - x.max(-1, keepdims=True)).reshape(len(x), -1, 2)
+    return pairs[..., ::-1], x.reshape(len(x), -1, 4).transpose(0, 2, 1)
+
+
 def _each(shapes, *entries, **options):
     return [entry | options | {"shape": shape} for entry, shape in itertools.product(entries, shapes)]
 
@@ -62,6 +67,7 @@ ENTRIES = [
         for first, second in (("2x131x133", "2x133x131"), ("2x136x128", "2x128x136"), ("3x5x2400", "3x2400x5"))
         for dtype in ("f32", "bf16")
     ),
+    *_each(["37x128", "3x4160"], {"op": "fuse", "function": f"{__name__}:turned", "dtype": "bf16"}),
     *_each(["5x3x7x7", "9x67x7x9", "3x16x8x8"], *_ops("prelu prelu_backward", "bf16")),
     *_each(["9x3x11x13", "9x67x7x9"], *_ops("prelu prelu_backward"), layout="nhwc"),
     *_each(["1", "35", "4096", "70001"], *_ops("soft_margin_loss"), {"op": "transform", "function": "x0 + 5"}),
@@ -114,7 +120,7 @@ def _kind(kernel):
     # Each of these formulas uses memory its own way.
     is_subtle = it.mode in ("staged", "tiled") or formula.tallies or formula.family in ("top_k", "attention")
     kind = formula if is_subtle else (formula.family, formula.revisits)
-    return kind, it._replace(**sizes), kernel.tiling, kernel.fragment, kernel.crossing
+    return kind, it._replace(**sizes), kernel.tiling, kernel.fragment, kernel.crossing, kernel.tuples
 
 
 @functools.cache

@@ -65,6 +65,7 @@ def schedule_text(kernel: Kernel) -> str:
         f"clusters of {schedule.cluster}": schedule.cluster > 1,
         f"{schedule.loads} loads": schedule.loads > 0,
         f"crossing {kernel.crossing and kernel.crossing.width} at once": kernel.crossing is not None,
+        f"tuples of {kernel.tuples and kernel.tuples.size}": kernel.tuples is not None,
         "any strides": all(access.lanes == "strided" for access in kernel.accesses),
         "blocked": any(access.blocks for access in kernel.accesses),
         "64-bit": kernel.wide,

@@ -7,7 +7,7 @@ from .._archive import checksum, target_stem
 from .._arrays import DTYPES, View
 from .._problems import POSITION, Binding, Formula, Problem, Slot, options_record
 from .._program import STATUS
-from .._schedule import Access, Crossing, Kernel, Schedule, Spread, Tiling
+from .._schedule import Access, Crossing, Kernel, Schedule, Spread, Tiling, Tuples
 
 MAX_KERNELS = 50_000
 CASES = "cases.json"
@@ -97,5 +97,6 @@ def read_kernel(record: dict[str, Any], formula: Formula) -> Stored:
     fields.setdefault("inverts", formula.is_fused and schedule.threads > 1 and not fields["wide"])
     fields["tiling"] = Tiling.read(fields["tiling"]) if fields.get("tiling") else None
     fields["crossing"] = Crossing(*fields["crossing"]) if fields.get("crossing") else None
+    fields["tuples"] = Tuples.read(fields["tuples"]) if fields.get("tuples") else None
     kernel = Kernel(**fields | {"formula": formula, "schedule": schedule, "accesses": accesses})
     return Stored(kernel, module, witnesses, {key: Spread(**spread) for key, spread in pins.items()})

@@ -20,6 +20,7 @@ from .kernel import (
     Kernel,
     Lanes,
     Schedule,
+    is_plain,
     is_uniform,
     itemsize,
     kernel_for,
@@ -130,10 +131,6 @@ def _suits(lanes: Lanes, geometry: Geometry, operand: int, schedule: Schedule, c
     return lanes == "strided" or _has_vectors(geometry, operand, span, width)
 
 
-def _is_plain(geometry: Geometry) -> bool:
-    return not any(geometry.bytewise) and not any(jumps for loop in geometry.swept for jumps in loop.jumps)
-
-
 def why_not_crossed(kernel: Kernel, crossing: Crossing, geometry: Geometry, target: Target) -> str | None:
     schedule, names = kernel.schedule, [it.name for it in kernel.formula.slots]
     if not target.is_gpu:
@@ -141,7 +138,7 @@ def why_not_crossed(kernel: Kernel, crossing: Crossing, geometry: Geometry, targ
             if access.lanes == "crossed" and not _has_vectors(geometry, operand, crossing.order[:1], 1):
                 return f"{names[operand]} is not contiguous across the tile"
         return why_loops_invalid(kernel, geometry, target)
-    if len(geometry.swept) > kernel.swept_rank or not _is_plain(geometry):
+    if len(geometry.swept) > kernel.swept_rank or not is_plain(geometry):
         return "the call has more axes that cannot be merged, or blocks"
     if geometry.reach > NARROW_REACH and not kernel.wide:
         return "the call needs 64-bit indices"
@@ -272,7 +269,7 @@ def _gpu_kernel(formula: Formula, geometry: Geometry, crossed: list[int], target
 
 def crossed_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel | None:
     """None unless this is a map that gains from tiles."""
-    if formula.reduces or formula.scatters or len(geometry.swept) == 1 or not _is_plain(geometry):
+    if formula.reduces or formula.scatters or len(geometry.swept) == 1 or not is_plain(geometry):
         return None
     if not (crossed := _crossed_operands(formula, geometry, target)):
         return None

@@ -91,6 +91,33 @@ class Crossing(NamedTuple):
     direct_span: int = 1
 
 
+class Member(NamedTuple):
+    """An operand that shares the tuples of `base`. In turn n of the unrolled loop, it is element `first + n * step`."""
+
+    operand: int
+    base: int
+    first: int
+    step: int
+
+
+class Tuples(NamedTuple):
+    """Each step along a line passes `size` neighbouring elements of the members' arrays.
+
+    `loop` numbers a swept loop of that extent, which the kernel unrolls and does not count among its own; or is 0.
+    `moving` has the other operands that change along it.
+    """
+
+    size: int
+    loop: int
+    members: tuple[Member, ...]
+    moving: tuple[int, ...]
+
+    @classmethod
+    def read(cls, stored: tuple) -> "Tuples":
+        size, loop, members, moving = stored
+        return cls(size, loop, tuple(Member(*it) for it in members), moving)
+
+
 class Kernel(NamedTuple):
     """One module. Extents, strides and offsets stay run-time values; `wide` gives them 64 bits.
 
@@ -110,6 +137,7 @@ class Kernel(NamedTuple):
     head_size: int = 0
     fragment: str = ""
     crossing: Crossing | None = None
+    tuples: Tuples | None = None
 
     @property
     def chunked(self) -> bool:
@@ -143,6 +171,12 @@ def operand_blocks(geometry: Geometry, operand: int) -> tuple[tuple[int, int], .
     return tuple((number, block) for number, loop in loops.items() for block, _ in loop.jumps[operand])
 
 
+def is_plain(geometry: Geometry) -> bool:
+    """Whether no operand has blocks, or strides that count bytes."""
+    loops = geometry.kept + geometry.swept
+    return not any(geometry.bytewise) and not any(jumps for loop in loops for jumps in loop.jumps)
+
+
 def is_uniform(geometry: Geometry, operand: int) -> bool:
     return not any(loop.strides[operand] or loop.jumps[operand] for loop in geometry.swept)
 
@@ -166,11 +200,11 @@ def is_flat(geometry: Geometry, operand: int) -> bool:
 def is_periodic(formula: Formula, geometry: Geometry, operand: int) -> bool:
     """Whether it is a plain input with one short line, which all lines of the row share."""
     *outer, line = geometry.swept
-    is_plain = not (
+    is_simple = not (
         geometry.bytewise[operand] or operand_blocks(geometry, operand) or operand in dict(geometry.lookups)
     )
     is_shared = line.extent <= PERIODIC_SPAN and not any(loop.strides[operand] for loop in outer)
-    return formula.slots[operand].role == "input" and is_plain and is_shared
+    return formula.slots[operand].role == "input" and is_simple and is_shared
 
 
 def is_dense(geometry: Geometry, operand: int) -> bool:
@@ -187,8 +221,8 @@ def is_in_slabs(geometry: Geometry, operand: int) -> bool:
         return False
     (slabs, columns), (row,) = geometry.kept, geometry.swept
     strides = (slabs.strides[operand], row.strides[operand], columns.strides[operand])
-    is_plain = not geometry.bytewise[operand] and not operand_blocks(geometry, operand)
-    return is_plain and strides == (row.extent * columns.extent, columns.extent, 1)
+    is_simple = not geometry.bytewise[operand] and not operand_blocks(geometry, operand)
+    return is_simple and strides == (row.extent * columns.extent, columns.extent, 1)
 
 
 def can_be_staged(geometry: Geometry, operand: int, schedule: Schedule) -> bool:

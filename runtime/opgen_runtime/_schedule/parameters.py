@@ -14,6 +14,7 @@ from .kernel import Crossing, Kernel, Schedule, column_items, line_length, numbe
 from .product_parameters import tiled_launch, tiled_parameter_names
 from .top_k_rules import block_launch
 from .traffic import Spread, kept_items
+from .tuples import in_tuples, unrolled_loop
 
 # Each field of a partial result has a region of its own: four for a built-in, two for each fused reduction.
 STATE_FIELDS = 4
@@ -59,6 +60,7 @@ def parameter_names(kernel: Kernel) -> list[str]:
         names.append(f"offset_{operand}")
         names += [f"stride_{operand}_{loop_name(loop)}" for loop in strided_loops(kernel, operand)]
         names += [f"jump_{operand}_{loop_name(loop)}_{block}" for loop, block in access.blocks]
+    names += [f"stride_{operand}_unrolled" for operand in (kernel.tuples.moving if kernel.tuples else ())]
     return names
 
 
@@ -165,6 +167,8 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     if kernel.crossing:
         values, groups = _crossed_launch(kernel, kernel.crossing, geometry, spread.team)
         return Launch((groups, _within_size_limit(problem, geometry, groups, limit)), _words(kernel, values), 0)
+    steps = unrolled_loop(geometry, kernel.tuples.loop).strides if kernel.tuples else ()
+    geometry = in_tuples(geometry, kernel.tuples)
     schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
     tile_rows = _rows_in_tile(geometry, schedule, spread.team) if target.is_gpu else spread.team
     tiles = ceil_div(rows, tile_rows)
@@ -196,6 +200,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "groups": groups,
         "band": geometry.band,
         "all_rows": geometry.rows,
+        **{f"stride_{operand}_unrolled": step for operand, step in enumerate(steps)},
     }
     words, limit = _words(kernel, values), _within_size_limit(problem, geometry, groups, limit, schedule.cluster)
     if schedule.mode != "split":

@@ -16,6 +16,7 @@ from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for, strided_kernel, 
 from .product_rules import general_tiled_kernel, is_worth_tiles, tiled_kernel, tiled_spread, why_tiles_invalid
 from .scan_rules import scan_schedule, scan_spread
 from .traffic import Spread
+from .tuples import in_tuples, tuples_kernel, why_not_in_tuples
 
 
 class _Rules(NamedTuple):
@@ -78,6 +79,8 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     """Why the kernel would be wrong for this geometry, or None if it is right."""
     if kernel.tiling:
         return why_tiles_invalid(kernel, kernel.tiling, geometry, target)
+    if kernel.tuples:
+        return why_not_in_tuples(kernel, kernel.tuples, geometry, target)
     if kernel.crossing:
         return why_not_crossed(kernel, kernel.crossing, geometry, target)
     if kernel.head_size:
@@ -94,8 +97,8 @@ def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kern
         return attention_rules.attention_kernel(formula, geometry, target)
     if is_worth_tiles(formula, geometry, target):
         return tiled_kernel(formula, geometry, target)
-    if crossed := crossed_kernel(formula, geometry, target):
-        return crossed
+    if rearranging := tuples_kernel(formula, geometry, target) or crossed_kernel(formula, geometry, target):
+        return rearranging
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     return _rules(formula).adapted(kernel, geometry)
 
@@ -113,4 +116,4 @@ def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread
         return tiled_spread(kernel, kernel.tiling, geometry, target)
     if kernel.crossing:
         return tile_spread(kernel, kernel.crossing, geometry)
-    return _rules(kernel.formula).spread(kernel, geometry, target)
+    return _rules(kernel.formula).spread(kernel, in_tuples(geometry, kernel.tuples), target)

@@ -134,7 +134,7 @@ class CpuNest(Nest):
 
             return self.builder.loop(begin // length, (end + length - 1) // length, 1, one_line, carried)
 
-        return [by_lines if not self.schedule.column and self.kernel.swept_rank > 1 else flat]
+        return [by_lines if (self.schedule.windows or not self.schedule.column) and self.kernel.swept_rank > 1 else flat]
 
     def sweep_of_partials(self) -> Sweep:
         splits = self.parameter("splits")
@@ -154,6 +154,8 @@ class CpuNest(Nest):
 
     def _look_ahead(self, place: Place, item: Item, purpose: str) -> None:
         """Across columns each row is a stream of its own: more than the hardware follows."""
+        if self.schedule.windows:
+            return
         if self.schedule.column:
             self.prefetch(place, item, PREFETCH_BYTES // DTYPES[place.dtype].itemsize, purpose)
         elif item.last_use and purpose == "read":

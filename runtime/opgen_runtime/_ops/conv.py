@@ -23,6 +23,8 @@ from .samples import sprinkle, stored_as
 _TYPES = ("f16", "bf16", "f32", "f64")
 # The places of a depthwise window, and the results for each channel.
 _MOST_SHIFTS, _FEW_RESULTS = 64, 4
+# A map of more would be cut into several kernels.
+_SHIFTS_IN_A_KERNEL = 15
 
 
 def _setting(name: str, value: Any, least: int) -> Shape:
@@ -75,13 +77,14 @@ def _check(x: Any, w: Any, bias: Any, groups: int) -> None:
 
 
 def _weighted(windows: Any, w: Any) -> Any:
-    """Both have an axis of groups. A depthwise window is a map of shifted copies, which keeps vectors whole."""
+    """Both have an axis of groups. A small depthwise window is a map of shifted copies, which keeps vectors whole."""
     _, results, channels, *taps = w.shape
     places, within, count = "hw"[: len(taps)], "ij"[: len(taps)], math.prod(taps)
-    if channels != 1 or is_symbolic(count * results) or count > _MOST_SHIFTS or results > _FEW_RESULTS:
+    is_depthwise = channels == 1 and not is_symbolic(count * results) and results <= _FEW_RESULTS
+    if is_depthwise:  # What is used at many places is stored, and this copy has neighbouring channels side by side.
+        w = np.moveaxis(np.positive(np.moveaxis(w, (0, 1), (-2, -1))), (-2, -1), (0, 1))
+    if not is_depthwise or count > (_SHIFTS_IN_A_KERNEL if results == 1 else _MOST_SHIFTS):
         return np.einsum(f"...gc{places}{within},goc{within}->...go{places}", windows, w)
-    # What is used at many places is stored, and this copy has neighbouring channels side by side.
-    w = np.moveaxis(np.positive(np.moveaxis(w, (0, 1), (-2, -1))), (-2, -1), (0, 1))
     w = w.reshape(*w.shape[:2], *[1] * len(taps), *taps)
     return in_pairs(np.add, [windows[(..., *it)] * w[(..., *it)] for it in itertools.product(*map(range, taps))])
 

@@ -1,7 +1,7 @@
 """The default schedule and spread on a CPU."""
 
 from .._devices import Target
-from .._extents import ceil_div, isqrt, largest, smallest
+from .._extents import ceil_div, isqrt, largest, round_up, smallest
 from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_loops_invalid
@@ -17,11 +17,25 @@ SHORT_COLUMN = 64
 COLUMN_STRETCH = 512
 # The masked end of a longer line costs little.
 FLAT_LINE = 128
+_WINDOW_SIDE = 14
 
 
 def _has_followers(formula: Formula) -> bool:
     """Keeping a follower up to date takes many registers and much work a turn, so turns are narrow and long."""
     return (traits := traits_of(formula)).has_followers and not traits.is_lean
+
+
+def _is_window(formula: Formula, geometry: Geometry) -> bool:
+    """Whether a column is a few short lines, as in pooling or a depthwise convolution."""
+    is_small = len(geometry.swept) == 2 and all(it.extent <= _WINDOW_SIDE for it in geometry.swept)
+    return is_small and len(geometry.kept) > 1 and not formula.revisits and not traits_of(formula).has_followers
+
+
+def _window_schedule(geometry: Geometry, width: int) -> Schedule:
+    """A turn is a line. Vectors are as wide as they can be without leaving an eighth more lanes idle."""
+    columns, line = geometry.kept[-1].extent, geometry.swept[-1].extent
+    wide = next(it for it in (4 * width, 2 * width, width) if 8 * round_up(columns, it) <= 9 * round_up(columns, width))
+    return Schedule("stream", True, 1, wide, next((it for it in (2, 3, 5, 7) if line == it), 4), windows=True)
 
 
 def _map_schedule(formula: Formula, geometry: Geometry, width: int, wide: int, target: Target) -> Schedule:
@@ -42,6 +56,8 @@ def cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     if formula.tallies:
         return Schedule("stream", False, 1, width, 2)
     is_short = formula.revisits and len(geometry.swept) == 1 and length <= SHORT_COLUMN
+    if geometry.column and _is_window(formula, geometry):
+        return _window_schedule(geometry, width)
     if geometry.column:
         columns, is_long = geometry.kept[-1].extent, length > GROUP_ELEMENTS and not formula.revisits
         width *= 4 if is_long and columns >= 4 * width and not _has_followers(formula) else 2 if columns > width else 1

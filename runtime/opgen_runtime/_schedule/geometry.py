@@ -8,6 +8,7 @@ from .._arrays import View
 from .._extents import example, is_plural, is_symbolic, largest, magnitude
 from .._problems import ATTENDED, KEYS, MASK, MIXTURES, QUERIES, Problem, traits_of
 
+_WINDOW_TERMS = 128
 Jumps = tuple[tuple[int, int], ...]
 
 
@@ -127,6 +128,13 @@ def _has_windows(loops: list[tuple[bool, Loop]], operands: list[int]) -> bool:
     return any(stays_within(a, b, n) and stays_within(b, a, n) for a, b in pairs for n in operands)
 
 
+def _is_depthwise(loops: list[tuple[bool, Loop]], problem: Problem) -> bool:
+    """Whether it has few terms, and one factor's array moves along every loop."""
+    terms = math.prod(example(loop.extent) for swept, loop in loops if swept)
+    inputs = (n for n, it in enumerate(problem.formula.slots) if it.role == "input")
+    return terms <= _WINDOW_TERMS and any(all(loop.strides[n] != 0 for _, loop in loops) for n in inputs)
+
+
 def _attention_geometry(problem: Problem) -> Geometry:
     """Only the batch and the heads of the keys merge. q and k have a loop for their elements, and v and y another."""
     views, none = problem.views, ((),) * len(problem.views)
@@ -161,7 +169,8 @@ def geometry_of(problem: Problem) -> Geometry:
     ]
     # Scattered writes cost more than scattered reads, so an output decides the order.
     candidates = [n for role in ("output", "input", "position") for n, it in enumerate(slots) if it.role == role]
-    if _has_windows(loops, candidates) and not problem.formula.multiplies and slots[candidates[0]].role != "output":
+    is_windowed = _has_windows(loops, candidates) and (not problem.formula.multiplies or _is_depthwise(loops, problem))
+    if is_windowed and slots[candidates[0]].role != "output":
         # A window's lines are short, and its neighbours' elements lie side by side.
         candidates = [n for n, it in enumerate(slots) if it.role == "result"] or candidates
     leader = max(candidates, key=lambda n: sum(loop.strides[n] != 0 for _, loop in loops))

@@ -42,7 +42,8 @@ class Schedule(NamedTuple):
     kernel's vectors are `INTERLEAVING` columns apart, and need no alignment; if it is staged, its rows are the
     columns of slabs. A team has threads in each of the `cluster` workgroups that run together. A staged kernel with
     `loads` moves up to that many vectors for each thread, and without them one row for each team. Across columns,
-    the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do.
+    the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do. A CPU
+    walks columns that are `windows` line by line, and finds them in its cache without a prefetch.
     """
 
     mode: Mode
@@ -58,6 +59,7 @@ class Schedule(NamedTuple):
     cluster: int = 1
     loads: int = 0
     crosswise: bool = False
+    windows: bool = False
 
 
 Lanes = Literal["vector", "same", "strided", "periodic", "crossed"]

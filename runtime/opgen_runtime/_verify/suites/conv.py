@@ -20,6 +20,7 @@ ODD: list[dict[str, Any]] = [
     {"shape": "2x5x30", "w": "15x1x4", "groups": 5, "padding": "valid", "dtype": "f64"},
     {"shape": "1x4x1x1", "w": "6x4x3x3", "padding": 3, "dtype": "f16"},
     {"shape": "2x4x9x9", "w": "5x4x9x9"},
+    {"shape": "2x70x9x12", "w": "70x1x7x6", "groups": 70, "padding": 3, "stride": "1x2", "layout": "acdb"},
     {"shape": "2x4x9x9", "strides": "-900x200x-20x2", "padding": 1},
     {"shape": "2x16x9x9", "layout": "nChw8c"},
     {"shape": "2x4x9x9", "padding": 1, "out": "x"},

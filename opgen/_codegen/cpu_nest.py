@@ -134,7 +134,8 @@ class CpuNest(Nest):
 
             return self.builder.loop(begin // length, (end + length - 1) // length, 1, one_line, carried)
 
-        return [by_lines if (self.schedule.windows or not self.schedule.column) and self.kernel.swept_rank > 1 else flat]
+        has_lines = self.kernel.swept_rank > 1 and (self.schedule.windows or not self.schedule.column)
+        return [by_lines if has_lines else flat]
 
     def sweep_of_partials(self) -> Sweep:
         splits = self.parameter("splits")

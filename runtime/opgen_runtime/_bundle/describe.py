@@ -61,6 +61,7 @@ def schedule_text(kernel: Kernel) -> str:
         "flat": schedule.flat,
         "lockstep": schedule.lockstep,
         "crosswise": schedule.crosswise,
+        "windows": schedule.windows,
         "interleaved": schedule.interleaved,
         f"clusters of {schedule.cluster}": schedule.cluster > 1,
         f"{schedule.loads} loads": schedule.loads > 0,

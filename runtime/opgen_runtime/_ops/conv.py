@@ -82,7 +82,8 @@ def _weighted(windows: Any, w: Any) -> Any:
     places, within, count = "hw"[: len(taps)], "ij"[: len(taps)], math.prod(taps)
     is_depthwise = channels == 1 and not is_symbolic(count * results) and results <= _FEW_RESULTS
     if is_depthwise:  # What is used at many places is stored, and this copy has neighbouring channels side by side.
-        w = np.moveaxis(np.positive(np.moveaxis(w, (0, 1), (-2, -1))), (-2, -1), (0, 1))
+        copy = np.positive(np.moveaxis(w, (0, 1), (-2, -1)))
+        w = np.moveaxis(w.trace.wrap(shapes.rounded(copy.node)), (-2, -1), (0, 1))
     if not is_depthwise or count > (_SHIFTS_IN_A_KERNEL if results == 1 else _MOST_SHIFTS):
         return np.einsum(f"...gc{places}{within},goc{within}->...go{places}", windows, w)
     w = w.reshape(*w.shape[:2], *[1] * len(taps), *taps)

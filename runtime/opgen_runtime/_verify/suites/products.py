@@ -49,6 +49,11 @@ def _entries(dtype: str) -> Iterator[dict[str, Any]]:
     yield _entry("sum_of_products(x0[:, None], x1[None], 2, scaled=True)", dtype, "50x70", "60x70")
     for shapes in (("0x9", "9x4"), ("5x0", "0x4"), ("5x1", "1x4"), ("100x3x3", "100x3x3")):
         yield _entry("x0 @ x1", dtype, *shapes)
+    if dtype == "f32":  # A CPU's dot products with a ragged end, its low tiles, and its stores along the rows.
+        yield _entry("x0 @ x1.T", dtype, "13x1203", "37x1203")
+        yield _entry("x0 @ x1.T", dtype, "45x150", "5x150")
+        yield from (_entry("x0 @ x1", dtype, f"{m}x{k}", f"{k}x531") for m, k in ((15, 131), (1, 777)))
+        yield _entry("einsum('ok,bkp->bop', x0, x1) + x2", dtype, "75x133", "7x133x37", "75x1")
     if dtype == "f16":  # Enough of the widest tiles, with more turns than stages.
         yield from _layouts(dtype, 1416, 2056, 392)
 

@@ -19,8 +19,8 @@ from opgen_runtime import (
     discard,
 )
 
-from ._build import build, record, save
-from ._export import Dim, export
+from ._build import build, export, record, save
+from ._export import Dim
 from ._jit import operators as _operators
 
 asarray = _operators.asarray

@@ -20,6 +20,7 @@ from .named import export_entry
 from .programs import alternatives_of
 from .recipe import Recipe, blaming, check_program_name, read_recipe, read_targets
 from .selection import Selection
+from .state import with_common_state
 from .writer import Job, bundle_pieces
 
 # For `save`: x86-64 and Arm, NVIDIA's and AMD's own drivers, and Vulkan on those, on Intel's GPUs and in software.
@@ -97,7 +98,7 @@ def build_recipe(
     programs: Mapping[str, Exported] = {},
 ) -> Path:
     path = check_output(output)
-    programs, selection = {**programs, **export_named(recipe)}, select(recipe, progress)
+    programs, selection = with_common_state({**programs, **export_named(recipe)}), select(recipe, progress)
     kernels = selection.kernels()
     jobs: list[Any] = [(kernel, target) for target, chosen in kernels.items() for kernel in chosen]
     jobs += [it for target in recipe.targets for it in program_jobs(programs, target)]

@@ -13,9 +13,10 @@ from opgen_runtime._graph import Counting, Written
 from opgen_runtime._ops import Case, map_leaves, stand_in
 from opgen_runtime._program import Axis, typical_extents
 
-from .._export import Dim, Exported, export
+from .._export import Dim, Exported
 from .._jit import operators
 from . import patterns
+from .exporting import export
 
 _EXTENT = r"[0-9]{1,19}|(?:([1-9][0-9]{0,8})\s*\*\s*)?\?([A-Za-z_][A-Za-z0-9_]{0,63}?)??"
 # A name ends at the first x that another extent follows.

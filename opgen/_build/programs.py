@@ -23,22 +23,25 @@ def alternatives_of(program: Program) -> Iterator[Alternative]:
         yield from (it for it in getattr(step, "alternatives", ()) if isinstance(it, Alternative))
 
 
-def write_signature(signature: Signature) -> dict[str, Any]:
+def write_signature(signature: Signature, state: Mapping[str, str]) -> dict[str, Any]:
+    """`state` has the bundle's name for each of the program's arrays of state."""
     inputs = [it._asdict() | {"dtype": dtype_name(it.dtype)} for it in signature.inputs]
-    return signature._asdict() | {"inputs": inputs}
+    return signature._asdict() | {"inputs": inputs, "state": [state[it] for it in signature.state]}
 
 
 class _Writer:
     """`digests` has the checksum of each module."""
 
-    def __init__(self, digests: Mapping[Any, str]) -> None:
-        self._digests = digests
+    def __init__(self, digests: Mapping[Any, str], state: Mapping[str, str]) -> None:
+        self._digests, self._state = digests, state
+        self._views: dict[View, tuple[int, dict[str, Any]]] = {}
         self._expressions: dict[Expression, tuple[int, list]] = {}
         self._modules: dict[str, tuple[int, dict[str, Any]]] = {}
         self._choices: dict[int, tuple[int, list]] = {}
 
     def tables(self) -> dict[str, list]:
         tables: dict[str, Any] = {"expressions": self._expressions, "modules": self._modules, "choices": self._choices}
+        tables["views"] = self._views
         return {name: [it for _, it in table.values()] for name, table in tables.items()}
 
     def number(self, it: Number) -> Any:
@@ -90,7 +93,14 @@ class _Writer:
             "choice": self._choices[id(it.alternatives)][0],
             "elements": self.number(it.elements),
             "light": it.is_light,
+            "traffic": self.number(it.traffic),
+            "terms": self.number(it.terms),
+            "origin": it.origin,
+            "landmarks": [[number, array, self._view(view)] for number, array, view in it.landmarks],
         }
+
+    def _view(self, it: View) -> int:
+        return self._views.setdefault(it, (len(self._views), self._output(it)))[0]
 
     def _output(self, it: View) -> dict[str, Any]:
         shape, strides = ([*map(self.number, numbers)] for numbers in (it.shape, it.strides))
@@ -102,17 +112,17 @@ class _Writer:
         return {
             "guard": self.number(it.guard),
             "preferred": self.number(it.preferred),
-            "weights": it.weights,
+            "weights": [self._state.get(name, name) for name in it.weights],
             "outputs": [*map(self._output, it.outputs)],
             "buffers": [*map(self.number, it.buffers)],
             "steps": [*map(self.step, it.steps)],
         }
 
 
-def write_program(program: Program, digests: Mapping[Any, str]) -> dict[str, Any]:
-    writer, relayouts = _Writer(digests), []
+def write_program(program: Program, digests: Mapping[Any, str], state: Mapping[str, str]) -> dict[str, Any]:
+    writer, relayouts = _Writer(digests, state), []
     for unit, rank, step in program.relayouts:
-        own = _Writer(digests)
+        own = _Writer(digests, {})
         relayouts.append({"unit": unit, "rank": rank, "step": own.step(step), **own.tables()})
     variants = [*map(writer.variant, program.variants)]
     return {**writer.tables(), "variants": variants, "relayouts": relayouts}

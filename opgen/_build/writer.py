@@ -17,6 +17,7 @@ from opgen_runtime._archive import (
     MAX_BUNDLE_BYTES,
     MAX_JSON_BYTES,
     WEIGHTS,
+    StoredCases,
     cases_members,
     checksum,
     module_member,
@@ -36,6 +37,7 @@ from .._export import Exported
 from ..compile import compiler_version
 from .programs import WEIGHT_ALIGNMENT, write_program, write_signature, write_weights
 from .selection import Wanted
+from .state import SharedState
 
 Job = tuple[Kernel, Target]
 
@@ -96,14 +98,15 @@ def zipped(members: Mapping[str, bytes], weights: Sequence[Any] = ()) -> list[An
 
 
 def _program_parts(
-    programs: Iterable[Exported], targets: Iterable[Target], digests: Mapping[Job, str]
+    programs: Iterable[Exported], state: SharedState, targets: Iterable[Target], digests: Mapping[Job, str]
 ) -> dict[str, bytes]:
     records, arrays = {}, {}
-    for number, program in enumerate(programs):
-        records[signature_member(number)] = write_signature(program.signature)
-        records |= {steps_member(number, it): write_program(program.program_on(it), digests) for it in targets}
-        listing, data = cases_members(number)
-        cases = cases_for(program.source, [*map(program.program_on, targets)])
+    for number, (program, names) in enumerate(zip(programs, state.names)):
+        records[signature_member(number)] = write_signature(program.signature, names)
+        records |= {steps_member(number, it): write_program(program.program_on(it), digests, names) for it in targets}
+        (listing, data), cases = cases_members(number), program.source
+        if not isinstance(cases, StoredCases):
+            cases = cases_for(cases, [*map(program.program_on, targets)])
         records[listing], arrays[data] = write_cases(cases)
     return {name: _json(name, it) for name, it in records.items()} | arrays
 
@@ -119,7 +122,8 @@ def bundle_pieces(
     witnesses: dict[str, int] = {}
     digests = {job: checksum(it) for job, it in modules.items()}
     files = {module_member(digests[job]): it for job, it in sorted(modules.items(), key=lambda it: digests[it[0]])}
-    parts = _program_parts(programs.values(), kernels, digests)
+    state = SharedState([*programs.values()])
+    parts = _program_parts(programs.values(), state, kernels, digests)
     for target, chosen in kernels.items():
         listed = []
         for kernel, wanted in chosen.items():
@@ -143,6 +147,7 @@ def bundle_pieces(
         "formulas": [*map(write_formula, formulas.values())],
         "programs": [*programs],
         "weights": weight_places,
+        "state": {name: {"bytes": it.nbytes, "initial": it.initial} for name, it in state.arrays.items()},
     }
     manifest = _json(MANIFEST, header)
     own_checksum = f"{checksum(manifest)}  {MANIFEST}\n".encode()

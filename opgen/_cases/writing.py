@@ -32,6 +32,8 @@ def write_cases(cases: StoredCases) -> tuple[dict[str, Any], bytes]:
             "outputs": [{"shape": shape, "dtype": dtype_name(dtype)} for shape, dtype in it.outputs],
             "samples": [*map(table, it.samples)],
             "telling": it.is_telling,
+            "continues": it.continues,
+            "fingerprints": written(it.fingerprints),
         }
 
     return {"cases": [*map(case, cases.cases)], "obstacle": cases.obstacle}, bytes(data)

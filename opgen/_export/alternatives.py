@@ -38,7 +38,6 @@ from opgen_runtime._schedule import (
 
 from .._jit import operators
 
-DEFAULT_KERNELS = 12
 # Up to this size, on a CPU and on a GPU, a call takes as long as its launch with any kernel that fits.
 _LAUNCH_ELEMENTS = (2**12, 2**17)
 # From this size on, a call's speed matters as much as any.
@@ -192,7 +191,7 @@ class OpenStep:
 
         return _described(alternative_of(guard, kernel, self._target, every_branch(launch, self._facts)))
 
-    def alternatives(self, points: Sequence[Point], most: int = DEFAULT_KERNELS) -> Alternatives:
+    def alternatives(self, points: Sequence[Point], most: int) -> Alternatives:
         """The last is right wherever the facts hold, which proves that every extent has a kernel."""
         refusals, samples = self._within_reach(points), self._samples(points)
         if not samples:

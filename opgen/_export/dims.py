@@ -59,9 +59,13 @@ def _from_torch(dim: Any) -> Dim:
 
 
 class Declarations:
-    """Gathers the extents' ranges and their values in the example. `guessed` has those that torch's hints opened."""
+    """Gathers the extents' ranges and their values in the example. `guessed` has those that torch's hints opened.
 
-    def __init__(self) -> None:
+    No open axis has fewer than `least` elements.
+    """
+
+    def __init__(self, least: int = 0) -> None:
+        self._least = least
         self.limits: dict[str, Limits] = {}
         self.example: dict[str, int] = {}
         self.guessed: list[str] = []
@@ -83,7 +87,7 @@ class Declarations:
             raise InvalidArgument(f"{where} has the extent {extent}; dynamic_shapes needs a Dim or None, not {spec!r}")
         name, factor, offset = spec._axis
         value, left_over = divmod(extent - offset, factor)
-        low = max(spec.min, -(offset // factor))
+        low = max(spec.min, -((offset - self._least) // factor))
         if left_over or value < low or (spec.max is not None and value > spec.max):
             raise InvalidArgument(f"{where} has the extent {extent} in the example, which {spec} does not allow")
         if self.example.setdefault(name, value) != value:
@@ -96,7 +100,10 @@ class Declarations:
         self.limits[name] = max(low, earlier[0]), spec.max
         return spec._axis
 
-    def input(self, name: str, view: View, spec: Any) -> Input:
+    def inputs(self, views: Mapping[str, View], specs: Mapping[int, Any]) -> tuple[Input, ...]:
+        return tuple(self._input(name, it, specs.get(number)) for number, (name, it) in enumerate(views.items()))
+
+    def _input(self, name: str, view: View, spec: Any) -> Input:
         """An example without gaps gives the input its order of axes."""
         rank = len(view.shape)
         if isinstance(spec, tuple | list) and len(spec) == rank:

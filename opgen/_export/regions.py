@@ -27,11 +27,9 @@ from opgen_runtime._program import Input, input_shape, input_view
 
 from .dims import Limits
 from .samples import sample_points
-from .subject import PlannedCall, Subject
+from .subject import PlannedCall, Refused, Subject
 
 MAX_REGIONS = 96
-# Beyond so many, a plan that is merely quicker is not added.
-_FEW_REGIONS = 12
 # A smaller call is no slower with another size's plan.
 _SMALL_ELEMENTS = 2**15
 # An array this large, where no limit was declared, may be refused at the call.
@@ -97,7 +95,7 @@ class Regions:
         except Undecided:
             raise self._too_many("has conditions on its extents that export cannot work out") from None
         for point in sorted(self.points, key=self.size, reverse=True):
-            is_wanted = len(self.found) < _FEW_REGIONS and self.size(point) >= _SMALL_ELEMENTS
+            is_wanted = len(self.found) < subject.plans and self.size(point) >= _SMALL_ELEMENTS
             if is_wanted and not any(it.is_preferred_at(point) for it in self.found):
                 self.found.append(self._plan_at(point))
 
@@ -130,7 +128,7 @@ class Regions:
             for axis in declared.shape:
                 if not isinstance(axis, int):
                     settled(axis.factor * extents[axis.extent] + axis.offset)
-        return self._subject.planned([input_view(it, extents) for it in self._inputs])
+        return self._subject.planned([input_view(it, extents) for it in self._inputs], extents)
 
     def _plan_at(self, point: Point, is_example: bool = False) -> Region:
         trial = Trial(self.premises, point, is_generic=True)
@@ -141,7 +139,7 @@ class Regions:
             if is_example:
                 raise
             outcome = (Unimplemented if isinstance(error, Unimplemented) else InvalidArgument)(_message(error))
-            if not self._may_refuse(point):
+            if not isinstance(error, Refused) and not self._may_refuse(point):
                 raise type(outcome)(
                     f"the function fails at {point_text(point)}, which dynamic_shapes allows. Narrow the ranges with "
                     f"min and max, give equal axes one Dim, or declare a multiple as in 2 * Dim(...). {outcome}"

@@ -18,7 +18,7 @@ from opgen_runtime._tensors import Array
 
 from .alternatives import at_point
 from .regions import Regions
-from .subject import PlannedCall, Subject, without_gaps
+from .subject import Function, PlannedCall, without_gaps
 
 _ODD = (3, 17, 61, 127, 251, 509, 1027, 2047, 4099, 16381, 65521, 2**18 + 5)
 _ALIGNED = tuple(2**power for power in range(3, 19))
@@ -81,7 +81,7 @@ class Snapshot:
     """
 
     def __init__(
-        self, subject: Subject, inputs: Sequence[Input], regions: Regions, kept: dict[tuple, np.ndarray]
+        self, subject: Function, inputs: Sequence[Input], regions: Regions, kept: dict[tuple, np.ndarray]
     ) -> None:
         self.function, self.inputs, self._regions, self._kept = subject.function, inputs, regions, kept
         self._memories = [it.view(np.uint8) for it in kept.values()]
@@ -100,7 +100,7 @@ class Snapshot:
                     continue
             self.points.append(point)
 
-    def _freeze(self, subject: Subject) -> None:
+    def _freeze(self, subject: Function) -> None:
         """The function of a transform becomes its text."""
         self._arguments, self._keywords = subject.with_arrays([*map(_Slot, range(len(self.inputs)))])
         if self._arguments and callable(self._arguments[0]):
@@ -137,7 +137,7 @@ class Snapshot:
                 seen.add(key)
                 yield point
 
-    def _trace(self, subject: Subject, point: Point) -> SnapshotGraph:
+    def _trace(self, subject: Function, point: Point) -> SnapshotGraph:
         given = [*map(stand_in, self.views(point))]
         with warnings.catch_warnings(action="ignore"):  # About extents that the user never gave.
             graph, sources = traced(self.function, *subject.with_arrays(given), given)

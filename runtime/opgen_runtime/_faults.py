@@ -29,6 +29,7 @@ FAULTS = {
     "check_label": Fault(2, BadIndex, "a label is out of bounds: it is neither a class nor ignore_index"),
     "check_divisor": Fault(3, BadValue, "ZeroDivisionError: an integer is divided by zero", traps=False),
     "check_probability": Fault(4, BadValue, "all elements of input and target should be between 0 and 1"),
+    "check_assertion": Fault(5, BadValue, "an assertion that the model makes about its data does not hold"),
 }
 
 CLEAR_STATUS = bytes(STATUS_BYTES)

@@ -14,9 +14,17 @@ class Bundle:
     `load` makes one.
     """
 
-    def __init__(self, file: BundleFile, device: str) -> None:
+    def __init__(self, file: BundleFile, device: str, model: Programs | None = None) -> None:
         self._file, self._device = file, device
-        self.programs = Programs(file, device)
+        self.programs = Programs(file, device, model)
+
+    def reset(self) -> None:
+        """Put the programs' state, such as a key-value cache, back as it was saved."""
+        self.programs.state.reset()
+
+    def new_state(self) -> "Bundle":
+        """The same weights and kernels with another state, which starts as it was saved."""
+        return Bundle(self._file, self._device, self.programs)
 
     @property
     def device(self) -> str:

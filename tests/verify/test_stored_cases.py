@@ -18,7 +18,7 @@ from opgen_runtime._archive import MANIFEST, MANIFEST_CHECKSUM, WEIGHTS, checksu
 from opgen_runtime._extents import evaluator
 from opgen_runtime._ops import OPERATORS
 from opgen_runtime._program import Alternative, Variant
-from opgen_runtime._verify.programs import _judged
+from opgen_runtime._verify.playing import _judged
 
 BF16 = ml_dtypes.bfloat16
 ROWS = opgen.Dim("rows", min=1, max=1_000_000)

@@ -1,6 +1,16 @@
 """A bundle's file and its programs. docs/formats.md describes the file. Nothing here plans a call."""
 
-from .cases import POSITION, Filling, Samples, StoredCase, StoredCases, cases_members
+from .cases import (
+    FINGERPRINT,
+    FINGERPRINT_LENGTH,
+    POSITION,
+    Filling,
+    Samples,
+    StoredCase,
+    StoredCases,
+    cases_members,
+    fingerprint,
+)
 from .file import (
     FORMAT,
     MANIFEST,
@@ -20,6 +30,8 @@ from .file import (
 from .programs import Programs, StoredProgram, signature_member, steps_member
 
 __all__ = [
+    "FINGERPRINT",
+    "FINGERPRINT_LENGTH",
     "FORMAT",
     "MANIFEST",
     "MANIFEST_CHECKSUM",
@@ -38,6 +50,7 @@ __all__ = [
     "cases_members",
     "checksum",
     "device_for",
+    "fingerprint",
     "module_member",
     "seal",
     "signature_member",

@@ -1,5 +1,6 @@
 """A program's stored cases: made-up inputs, and the ranges in which the source puts the results. Only data."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +11,27 @@ from .._arrays import Shape, View, dense, parse_dtype, strided_array
 from .._program import Signature, array_numbers
 from .file import BundleFile
 
-POSITION = np.dtype("<u8")
+POSITION, FINGERPRINT = np.dtype("<u8"), np.dtype("<f4")
+FINGERPRINT_LENGTH = 7
+_SIGNS = FINGERPRINT_LENGTH * 9349
+# Masks hold infinities, or the ends of their types.
+_LARGEST = 1e15
+
+
+@functools.cache
+def _signs() -> np.ndarray:
+    """From a formula, since NumPy's generators may change."""
+    places = np.arange(_SIGNS, dtype=np.uint64)
+    return (places * places * places * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(63)) * 2.0 - 1
+
+
+def fingerprint(array: np.ndarray) -> np.ndarray:
+    """A few sums of the elements in row-major order, with mixed signs, so that any one wrong element shows."""
+    elements, sums = array.reshape(-1), np.zeros(FINGERPRINT_LENGTH)
+    for at in range(0, elements.size, _SIGNS):
+        part = np.nan_to_num(elements[at : at + _SIGNS].astype(np.float64), nan=_LARGEST / 2).clip(-_LARGEST, _LARGEST)
+        sums += np.pad(part * _signs()[: part.size], (0, -part.size % sums.size)).reshape(-1, sums.size).sum(0)
+    return sums
 
 
 def cases_members(number: int) -> tuple[str, str]:
@@ -52,13 +73,19 @@ class Samples(NamedTuple):
 
 
 class StoredCase(NamedTuple):
-    """`outputs` has the shape and the type of each. Unless it `is_telling`, a wrong result may well pass."""
+    """`outputs` has the shape and the type of each. Unless it `is_telling`, a wrong result may well pass.
+
+    One that `continues` runs on the state that the case before it left. Row n of `fingerprints` has that of a model's
+    landmark n, and then how far from it a right one may lie.
+    """
 
     extents: dict[str, int]
     inputs: tuple[Filling, ...]
     outputs: tuple[tuple[Shape, np.dtype], ...]
     samples: tuple[Samples, ...]
     is_telling: bool
+    continues: bool = False
+    fingerprints: np.ndarray = np.empty((0, FINGERPRINT_LENGTH + 1), FINGERPRINT)
 
 
 class StoredCases(NamedTuple):
@@ -93,7 +120,9 @@ def _case(record: Mapping[str, Any], data: bytes, signature: Signature) -> Store
     if is_outside or len(outputs) != len({*array_numbers(signature.results)}):
         raise ValueError("a case does not fit its program")
     inputs = tuple(filling(it, own.dtype) for it, own in zip(record["inputs"], signature.inputs, strict=True))
-    return StoredCase(extents, inputs, outputs, tuple(map(samples, record["samples"])), bool(record["telling"]))
+    flags = bool(record["telling"]), bool(record["continues"])
+    fingerprints = array(record["fingerprints"], FINGERPRINT).reshape(-1, FINGERPRINT_LENGTH + 1)
+    return StoredCase(extents, inputs, outputs, tuple(map(samples, record["samples"])), *flags, fingerprints)
 
 
 def read_cases(file: BundleFile, number: int, signature: Signature) -> StoredCases:

@@ -1,15 +1,16 @@
 """The programs of a bundle."""
 
+import copy
 import functools
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 from .._devices import Device, Launcher, Run, Target
 from .._errors import InvalidArgument, suggestion
-from .._program import Alternative, Commands, Program, Runnable, Step, Variant, Weights
+from .._program import Alternative, Commands, Program, Runnable, State, Step, Variant, Weights
 from .cases import StoredCases, read_cases
 from .file import BundleFile, target_stem, usable_targets
-from .reading import read_program, read_signature
+from .reading import read_program, read_signature, read_state
 
 
 def signature_member(number: int) -> str:
@@ -21,12 +22,19 @@ def steps_member(number: int, target: object) -> str:
 
 
 class StoredProgram(Runnable):
-    def __init__(self, file: BundleFile, name: str, weights: Weights, device: str) -> None:
+    def __init__(self, file: BundleFile, name: str, state: State, device: str) -> None:
         self.file, self.number = file, file.program_names.index(name)
         with file.reading():
-            super().__init__(name, read_signature(file.json(signature_member(self.number))), weights, device)
+            signature = read_signature(file.json(signature_member(self.number)), state.arrays)
+        super().__init__(name, signature, state, device)
         self._programs: dict[Target, Program] = {}
         self._is_loaded: set[Launcher] = set()
+
+    def with_state(self, state: State) -> "StoredProgram":
+        """It shares the kernels that either of them loads."""
+        other = copy.copy(self)
+        other.state, other._calls = state, {}
+        return other
 
     @functools.cached_property
     def cases(self) -> StoredCases:
@@ -61,10 +69,15 @@ class _Unknown(InvalidArgument, KeyError):
 
 
 class Programs(Mapping[str, StoredProgram]):
-    """By name. Each is read when it is first asked for."""
+    """By name. Each is read when it is first asked for. They share all but their `state` with those of `model`."""
 
-    def __init__(self, file: BundleFile, device: str) -> None:
-        self._file, self._device, self._weights = file, device, Weights(file.weight)
+    def __init__(self, file: BundleFile, device: str, model: "Programs | None" = None) -> None:
+        self._file, self._device = file, device
+        self._model: Programs | None = model and (model._model or model)
+        with file.reading():
+            sizes = {name: it[1] for name, it in file.manifest.get("weights", {}).items()}
+            weights = model.state.weights if model else Weights(sizes, file.weight)
+            self.state: State = State(read_state(file.manifest), weights)
         self._read: dict[str, StoredProgram] = {}
 
     def __getitem__(self, name: str) -> StoredProgram:
@@ -73,7 +86,9 @@ class Programs(Mapping[str, StoredProgram]):
         if name not in (names := self._file.program_names):
             advice = suggestion(name, names) if names else "it has only kernels, which calls of its operators look up"
             raise _Unknown(f"{self._file.path} has no program {name!r}; {advice}")
-        return self._read.setdefault(name, StoredProgram(self._file, name, self._weights, self._device))
+        if self._model:
+            return self._read.setdefault(name, self._model[name].with_state(self.state))
+        return self._read.setdefault(name, StoredProgram(self._file, name, self.state, self._device))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._file.program_names)

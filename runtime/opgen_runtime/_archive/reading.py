@@ -11,11 +11,13 @@ from .._program import (
     Alternative,
     Axis,
     Input,
+    Landmark,
     Program,
     Refusal,
     Relayout,
     ScalarOperand,
     Signature,
+    StateArray,
     Step,
     Transfer,
     Variant,
@@ -57,7 +59,15 @@ def _input(record: Mapping[str, Any], extents: Collection[str]) -> Input:
     return Input(str(record["name"]), parse_dtype(record["dtype"]), shape, tuple(record["order"]), blocks)
 
 
-def read_signature(record: Mapping[str, Any]) -> Signature:
+def read_state(manifest: Mapping[str, Any]) -> dict[str, StateArray]:
+    state, weights = manifest.get("state", {}), manifest.get("weights", {})
+    for name, it in state.items():
+        _require(name not in weights, "has one name for a weight and for state")
+        _require(it["initial"] is None or weights[it["initial"]][1] == it["bytes"], "cannot fill its state")
+    return {name: StateArray(_whole(it["bytes"]), it["initial"]) for name, it in state.items()}
+
+
+def read_signature(record: Mapping[str, Any], state: Collection[str]) -> Signature:
     extents = {
         name: (_whole(low), high if high is None else _whole(high, least=low))
         for name, (low, high) in record["extents"].items()
@@ -72,7 +82,8 @@ def read_signature(record: Mapping[str, Any]) -> Signature:
     _require(results and results == {*range(len(results))}, "numbers its results wrongly")
     builder(record["results"])
     apart = tuple((_whole(a, len(inputs)), _whole(b, len(inputs))) for a, b in record["apart"])
-    return Signature(extents, inputs, parameters, record["results"], apart)
+    _require(all(name in state for name in record["state"]), "names state that the file lacks")
+    return Signature(extents, inputs, parameters, record["results"], apart, tuple(record["state"]))
 
 
 class _Reader:
@@ -86,6 +97,7 @@ class _Reader:
         self._modules = record["modules"]
         self._choices = [[*map(self._alternative, it)] for it in record["choices"]]
         self._alternatives = [tuple(it for it, _ in each) for each in self._choices]
+        self._views = [*map(self.output, record["views"])]
         self._scalars: dict[str, tuple[ScalarOperand, ...]] = {}
 
     def _operand(self, written: Any) -> tuple[Number, bool, int, int]:
@@ -142,12 +154,11 @@ class _Reader:
         )
         return alternative, (module["bindings"], module["words"] - len(alternative.words))
 
-    def step(self, record: Mapping[str, Any], arrays: int, written_from: int = 0) -> Step | Transfer:
-        if "source" in record:
+    def step(self, record: Mapping[str, Any], arrays: int, read_only: Collection[int] = ()) -> Step | Transfer:
+        if "target" in record:
+            _require(record["target"] not in read_only, "copies into an input or a weight")
             start, at, nbytes = self.numbers(record[it] for it in ("start", "at", "nbytes"))
-            return Transfer(
-                _whole(record["source"], arrays), start, _whole(record["target"], arrays, written_from), at, nbytes
-            )
+            return Transfer(_whole(record["source"], arrays), start, _whole(record["target"], arrays), at, nbytes)
         if (key := repr(record["scalars"])) not in self._scalars:
             own = (ScalarOperand(dtype, self.number(it, is_float(DTYPES[dtype]))) for dtype, it in record["scalars"])
             self._scalars[key] = tuple(own)
@@ -155,8 +166,13 @@ class _Reader:
         bindings = tuple(_whole(it, arrays, STATUS) for it in record["bindings"])
         given = len(bindings), sum(scalar_words(it.dtype) for it in scalars)
         _require(all(it in (None, given) for _, it in self._choices[choice]), "gives a module the wrong arguments")
-        elements = self.number(record["elements"])
-        return Step(str(record["name"]), bindings, scalars, self._alternatives[choice], elements, bool(record["light"]))
+        elements, traffic, terms = self.numbers(record[it] for it in ("elements", "traffic", "terms"))
+        landmarks = tuple(
+            Landmark(_whole(number), _whole(array, arrays), self._views[_whole(view)])
+            for number, array, view in record["landmarks"]
+        )
+        launch = str(record["name"]), bindings, scalars, self._alternatives[choice], elements, bool(record["light"])
+        return Step(*launch, traffic, terms, str(record["origin"]), landmarks)
 
     def output(self, record: Mapping[str, Any]) -> View:
         shape, strides = self.numbers(record["shape"]), self.numbers(record["strides"])
@@ -172,9 +188,10 @@ def read_program(record: Mapping[str, Any], signature: Signature, weights: Colle
             return reader.refusal(it)
         outputs, buffers = tuple(map(reader.output, it["outputs"])), reader.numbers(it["buffers"])
         _require(len(outputs) == len({*array_numbers(signature.results)}), "has other outputs than results")
-        _require(all(name in weights for name in it["weights"]), "names a weight that the file lacks")
-        read = len(signature.inputs) + len(it["weights"])
-        steps = tuple(reader.step(step, read + len(outputs) + len(buffers), read) for step in it["steps"])
+        _require({*it["weights"]} <= {*weights, *signature.state}, "names a weight that the file lacks")
+        given = [None] * len(signature.inputs) + it["weights"]
+        read_only = {number for number, name in enumerate(given) if name not in signature.state}
+        steps = tuple(reader.step(step, len(given) + len(outputs) + len(buffers), read_only) for step in it["steps"])
         guard, preferred = reader.numbers((it["guard"], it["preferred"]))
         return Variant(guard, tuple(it["weights"]), outputs, buffers, steps, preferred)
 

@@ -88,7 +88,7 @@ def planned_at(stored: StoredProgram, target: Target, extents: Mapping[str, int]
 
 
 def weight_bytes(stored: StoredProgram, variant: Variant) -> int:
-    return sum(stored.file.manifest["weights"][name][1] for name in variant.weights)
+    return sum(stored.state.weights.sizes.get(name, 0) for name in variant.weights)
 
 
 def _shown_target(file: BundleFile, asked: str | None) -> Target:
@@ -144,6 +144,7 @@ def _outline(stored: StoredProgram, target: Target, settings: Sequence[str] | No
         chosen: Any = best_among(it.alternatives, value)
         return {
             "name": it.name,
+            "origin": it.origin,
             "arrays": [names[number] for number in it.bindings],
             "elements": value(it.elements),
             "workgroups": [*map(value, chosen.counts[:-1])],
@@ -156,7 +157,9 @@ def _outline(stored: StoredProgram, target: Target, settings: Sequence[str] | No
         return {"guard": "always" if it.guard == 1 else f"where {_number_text(it.guard)}", **what}
 
     results = {number: name for name, number in reversed(result_names(stored.signature.results))}
-    names = [it.name for it in stored.signature.inputs] + [f"weight{n}" for n in range(len(variant.weights))]
+    names = [it.name for it in stored.signature.inputs] + [
+        it if it in stored.signature.state else f"weight{n}" for n, it in enumerate(variant.weights)
+    ]
     names += [*map(results.get, sorted(results)), *(f"buffer{n}" for n in range(len(variant.buffers))), "status"]  # type: ignore[list-item]
     return _signature(stored, variant) | {
         "target": str(target),
@@ -173,6 +176,11 @@ def _outline(stored: StoredProgram, target: Target, settings: Sequence[str] | No
             "inputs": sum(input_view(it, extents).nbytes for it in stored.signature.inputs),
             "results": sum(it.nbytes for it in commands.outputs),
             "weights": weight_bytes(stored, variant),
+            **(
+                {"state": sum(stored.state.arrays[it].nbytes for it in state)}
+                if (state := stored.signature.state)
+                else {}
+            ),
             "arena": sum(commands.arenas),
         },
     }
@@ -199,6 +207,7 @@ def _lines(it: Mapping[str, Any]) -> Iterator[str]:
         work += "s" * (each["workgroups"] != [1])
         others = f" of {len(each['alternatives'])} alternatives" * (len(each["alternatives"]) > 1)
         yield f"  {number:<4} {each['name']}({', '.join(each['arrays'])}): {work}, by kernel{each['kernel']}{others}"
+        yield from [f"       in {each['origin']}"] * bool(each["origin"])
     yield "memory: " + ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in it["memory"].items())
 
 

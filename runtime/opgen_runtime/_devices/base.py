@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._faults import CLEAR_STATUS, STATUS_BYTES, fault_in
+from .._resources import host_memory
 from .targets import Target
 
 # Host memory is a NumPy array and a GPU's an `Allocation`. In a call on another library's arrays it may be an address.
@@ -114,6 +115,10 @@ class Device(Launcher):
     def __init__(self, name: str, model: str, driver: str, targets: tuple[Target, ...]) -> None:
         self.name, self.model, self.driver, self.targets = name, model, driver, targets
         self.is_gpu = targets[0].is_gpu
+
+    @property
+    def memory_bytes(self) -> int:
+        return host_memory()
 
     @abc.abstractmethod
     def load_main(self, module: bytes) -> Runner:

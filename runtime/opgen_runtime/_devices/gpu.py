@@ -91,6 +91,10 @@ class Gpu(Device):
         self._receipts = Receipts()
         self._kind = targets[0].kind
 
+    @functools.cached_property
+    def memory_bytes(self) -> int:  # type: ignore[override]
+        return self.streams.memory_bytes()
+
     @abc.abstractmethod
     def _reach(self, step: int) -> int:
         """Block until the device has finished a step. Gives that step, or a later one that is finished too."""

@@ -11,6 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from .._errors import DeviceError
+from .._resources import host_memory
 from .vendor_libraries import cuda_library, hip_library
 
 _CAPTURE_MODE_RELAXED = 2
@@ -43,6 +44,9 @@ class Streams:
     def wait_for_all(self) -> None:
         """Wait for every stream on the device, whoever made it."""
 
+    def memory_bytes(self) -> int:
+        return host_memory()
+
 
 class Vendor(Streams, abc.ABC):
     """The two interfaces differ in names, and in how a thread chooses its device."""
@@ -63,6 +67,7 @@ class Vendor(Streams, abc.ABC):
         ("hipGraphInstantiateWithFlags", "cuGraphInstantiateWithFlags"),
         ("hipGraphLaunch", "cuGraphLaunch"),
         ("hipMalloc", "cuMemAlloc_v2"),
+        ("hipMemGetInfo", "cuMemGetInfo_v2"),
         ("hipMemcpyDtoDAsync", "cuMemcpyDtoDAsync_v2"),
         ("hipMemcpyDtoHAsync", "cuMemcpyDtoHAsync_v2"),
         ("hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2"),
@@ -122,6 +127,12 @@ class Vendor(Streams, abc.ABC):
     def wait_for_all(self) -> None:
         with self.current():
             self.call("hipDeviceSynchronize")
+
+    def memory_bytes(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        with self.beside_captures():
+            self.call("hipMemGetInfo", byref(free), byref(total))
+        return total.value
 
     def is_capturing(self, stream: int) -> bool:
         if not stream:  # The default stream cannot be captured, and asking about it fails while another one is.

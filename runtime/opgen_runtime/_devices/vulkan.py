@@ -62,6 +62,8 @@ class VulkanGpu(QueueGpu):
         # Lavapipe declares 128 MiB, but reaches all of a larger buffer.
         binding_bytes = _INDEXED_BYTES if self.targets[0].arch == "llvmpipe" else self._limits.binding_bytes
         self._max_bytes = binding_bytes - binding_bytes % _LARGEST_ROUNDING
+        if self.targets[0].arch != "llvmpipe":  # That declares 2 GiB, and has all of the host's.
+            self.memory_bytes = self._limits.memory_bytes
 
     def load(self, module: bytes, parallel: bool) -> Module:
         for feature, instruction in _CAPABILITIES.items():

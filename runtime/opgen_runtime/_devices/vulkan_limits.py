@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._errors import DeviceError
 
 _APPLICATION_INFO, _INSTANCE_CREATE_INFO, _PROPERTIES_2, _FLOAT_CONTROLS = 0, 1, 1000059001, 1000197000
+_DEVICE_LOCAL = 1
 _VERSION_1_2 = 1 << 22 | 2 << 12
 # For each VkShaderFloatControlsIndependence, the widths of floats that can only be set together.
 _TIED_WIDTHS = (({32}, {16, 64}), ({16}, {32}, {64}), ({16, 32, 64},))
@@ -20,6 +21,7 @@ class Limits(NamedTuple):
     features: frozenset[str]
     # Of the floats whose subnormals it keeps when asked to.
     subnormal_widths: frozenset[int] = frozenset()
+    memory_bytes: int = 0
 
 
 class _ApplicationInfo(ctypes.Structure):
@@ -72,6 +74,14 @@ class _Properties(ctypes.Structure):
     )
 
 
+class _Heap(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_uint64), ("flags", ctypes.c_uint32))
+
+
+class _MemoryProperties(ctypes.Structure):
+    _fields_ = (("_types", ctypes.c_uint32 * 65), ("memoryHeapCount", ctypes.c_uint32), ("memoryHeaps", _Heap * 16))
+
+
 def preservable_widths(independence: int, able: set[int]) -> frozenset[int]:
     return frozenset(width for tied in _TIED_WIDTHS[independence] if tied <= able for width in tied)
 
@@ -81,6 +91,7 @@ def _describe(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Limits
     properties = _Properties(_PROPERTIES_2, ctypes.pointer(controls))
     vulkan.vkGetPhysicalDeviceProperties2(device, ctypes.byref(properties))
     vulkan.vkGetPhysicalDeviceFeatures(device, features)
+    vulkan.vkGetPhysicalDeviceMemoryProperties(device, ctypes.byref(memory := _MemoryProperties()))
     able = {width for width, can in zip((16, 32, 64), controls.shaderDenormPreserve) if can}
     return properties.deviceName.decode(errors="replace"), Limits(
         properties.maxStorageBufferRange,
@@ -88,6 +99,7 @@ def _describe(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> tuple[str, Limits
         min(properties.maxComputeWorkGroupInvocations, properties.maxComputeWorkGroupSize[0]),
         frozenset(name for name, at in _FEATURES.items() if features[at]),
         preservable_widths(controls.denormBehaviorIndependence, able),
+        sum(it.size for it in memory.memoryHeaps[: memory.memoryHeapCount] if it.flags & _DEVICE_LOCAL),
     )
 
 
@@ -109,5 +121,5 @@ def read_limits(model: str) -> Limits:
         found = dict(_describe(vulkan, ctypes.c_void_p(it)) for it in devices[: count.value])
     finally:
         vulkan.vkDestroyInstance(instance, None)
-    binding, memory, threads, *sets = zip(*([found[model]] if model in found else found.values()))
-    return Limits(min(binding), min(memory), min(threads), *(frozenset.intersection(*it) for it in sets))
+    columns = zip(*([found[model]] if model in found else found.values()))
+    return Limits._make(frozenset.intersection(*it) if type(it[0]) is frozenset else min(it) for it in columns)

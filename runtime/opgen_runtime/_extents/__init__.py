@@ -24,7 +24,7 @@ from .arithmetic import (
     stored,
     with_numbers,
 )
-from .branches import all_of, branchless, every_branch, every_one, preferably, selected
+from .branches import all_of, branchless, decided, every_branch, every_one, preferably, selected
 from .covering import Undecided, holds_at, uncovered
 from .expressions import OPERATIONS, REAL_FUNCTIONS, Expression, Number, evaluator
 from .facts import Facts, Guard, at_least_zero
@@ -59,6 +59,7 @@ __all__ = [
     "common_factor",
     "count_of",
     "current",
+    "decided",
     "evaluator",
     "every_branch",
     "every_one",

@@ -67,6 +67,22 @@ def preferably(function: Callable[..., bool], *arguments: Any) -> bool:
     return bool(example(answer))
 
 
+def decided(function: Callable[[], bool]) -> bool:
+    """The function's answer, with guards for only those of its comparisons that matter to it."""
+    if (trial := current()) is None:
+        return function()
+    with Trial(trial.facts, trial.point).running() as scratch:
+        answer = function()
+    needed = scratch.guards
+    for guard in scratch.guards:
+        others = [it for it in needed if it is not guard]
+        if not is_symbolic(every_branch(function, functools.reduce(Facts.given, others, trial.facts))):
+            needed = others
+    for guard in needed:
+        trial.holds(guard)
+    return answer
+
+
 def every_one(flags: Sequence[Number]) -> Number:
     """As a program holds it: 1 where none of them is 0."""
     return (

@@ -2,7 +2,7 @@
 
 from . import shapes
 from .arguments import axes_of
-from .attention import attention, spelt_out
+from .attention import MAX_HEAD_SIZE, attention, spelt_out
 from .attention_bounds import as_bias, attended, for_query_heads
 from .bounds import Expected, Precision, keeping_subnormals
 from .checks import checked, guarded, is_index
@@ -67,6 +67,7 @@ __all__ = [
     "LOCATION",
     "MAX_ARRAYS",
     "MAX_COUNT",
+    "MAX_HEAD_SIZE",
     "MAX_INPUTS",
     "OPERATIONS",
     "PRODUCTS",

@@ -2,7 +2,7 @@
 
 from .engine import Caller, Engine
 from .steps import Choice, KernelSource, Rule, Scheduled, alternative_of, make_plan
-from .variants import variant_of
+from .variants import stored_view, variant_of
 
 __all__ = [
     "Caller",
@@ -13,5 +13,6 @@ __all__ = [
     "Scheduled",
     "alternative_of",
     "make_plan",
+    "stored_view",
     "variant_of",
 ]

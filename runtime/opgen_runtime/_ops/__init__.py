@@ -5,6 +5,7 @@ from .arguments import check_axis, parse_shape, real_number
 from .axes import LAST, Axis, check_axes, read_axis, without_synonyms
 from .cases import Case, Planner, map_leaves
 from .catalogue import OPERATORS, find_operator
+from .conv import traced_conv
 from .definition import observers
 from .dropout import KEY_STEPS, MULTIPLIERS, ROUNDS
 from .explanation import explanation_of
@@ -72,6 +73,7 @@ __all__ = [
     "split_arguments",
     "stand_in",
     "stored_as",
+    "traced_conv",
     "undecorated",
     "without_synonyms",
     "write_expression",

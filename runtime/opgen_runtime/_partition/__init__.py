@@ -1,7 +1,7 @@
 """From a Graph to a Plan: which values are stored, and which share a kernel. It knows no chip."""
 
 from .groups import STRATEGIES
-from .partition import Request, partition
+from .partition import Request, partition, restated
 from .spares import spare_problems
 from .tallies import band_for, is_worth_a_tally
 
@@ -11,5 +11,6 @@ __all__ = [
     "band_for",
     "is_worth_a_tally",
     "partition",
+    "restated",
     "spare_problems",
 ]

@@ -57,14 +57,17 @@ def _computed_in_full(results: Sequence[Node], order: Sequence[Node]) -> set[Nod
     return {it for it, skipped in least.items() if not skipped}
 
 
-def with_checks_placed(results: Sequence[Node], apart: bool) -> tuple[tuple[Node, ...], list[Node]]:
+def with_checks_placed(
+    results: Sequence[Node], apart: bool, inner: Sequence[Node] = ()
+) -> tuple[tuple[Node, ...], list[Node]]:
     """The results with the checks that they make in passing; and the other checks, as conditions to store.
 
     With `apart` all are stored, so that the steps do not depend on what the extents make of a slice.
+    What becomes of the `inner` nodes follows the results.
     """
     order = list(postorder(results))
     if not any(it.op in FAULTS for it in order):
-        return tuple(results), []
+        return (*results, *inner), []
     in_passing = set() if apart else _computed_in_full(results, order)
     new: dict[Node, Node] = {}
     stored: dict[Node, None] = {}
@@ -74,4 +77,4 @@ def with_checks_placed(results: Sequence[Node], apart: bool) -> tuple[tuple[Node
         if is_stored and it.size:
             stored[node(it.op, args[1].dtype, args[1], args[1])] = None
         new[it] = args[0] if is_stored or it.op == "guarded" else it.with_args(args)
-    return tuple(new[it] for it in results), list(stored)
+    return tuple(new[it] for it in (*results, *inner)), list(stored)

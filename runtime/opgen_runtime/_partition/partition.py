@@ -27,12 +27,17 @@ _FEW_KERNELS = 8
 
 
 class Request(NamedTuple):
-    """`aliases` pairs each given output with the inputs that are the same array. `layouts` may fix new outputs'."""
+    """`aliases` pairs each given output with the inputs that are the same array. `layouts` may fix new outputs'.
+
+    A temporary that has the shape of one of the `images` gets its order of axes too. The `kept` nodes are stored.
+    """
 
     results: tuple[Node, ...]
     aliases: tuple[tuple[int, int], ...] = ()
     strategy: Strategy = "fitted"
     layouts: tuple[View | None, ...] = ()
+    images: tuple[View, ...] = ()
+    kept: tuple[Node, ...] = ()
 
 
 def _copy(source: View, source_array: int, target: View, target_array: int) -> list[Problem]:
@@ -102,7 +107,7 @@ class _Partition:
         self._written = {n: self._copy_out(n) if self._arrays[n].blocks else n for n in self._output_numbers}
         self._windowed: set[Node] = set()
         self._homes, self._overwritten = Homes(copying), set[Node]()
-        self._tasks = Tasks(self._view_of, request.strategy == "stepwise")
+        self._tasks = Tasks(self._view_of, request.strategy == "stepwise", request.kept)
         self._units: list[Unit] = []
         self._makers: dict[Node, list[Unit]] = {}
         self._group(*self._make_tasks(self._result_targets(checks, splits, fold)))
@@ -140,6 +145,8 @@ class _Partition:
             return dense(it.shape, POSITION)
         if it.op == "attention":
             return attention_view(it)
+        if order := memory_order(it.shape, self._request.images):
+            return dense(it.shape, _stored_type(it), order)
         if it in self._windowed:  # A padded image keeps the order of its axes.
             images = (view.order() for view in self._inputs if len(view.shape) == len(it.shape))
             return dense(it.shape, _stored_type(it), next(images, None))
@@ -333,7 +340,9 @@ class _Partition:
             elif isinstance(unit, Group):
                 stores = [it for it in unit.stores if isinstance(it[1].owner, int) or it[1].owner in read]
                 problems.append(problem_of(unit, stores, self._array_of, self._request.strategy == "stepwise"))
-        return Plan(self._outputs, (*problems, *self._after), tuple(self._arrays[self._output_numbers.stop :]))
+        temporaries = tuple(self._arrays[self._output_numbers.stop :])
+        contents = tuple((array, it) for it, array in self._stored.items())
+        return Plan(self._outputs, (*problems, *self._after), temporaries, contents=contents)
 
 
 def _field(view: View, place: int) -> View:
@@ -385,6 +394,11 @@ def _fewest_kernels(attempt: Callable[..., _Partition], request: Request) -> Pla
     return min(plans, key=lambda it: len(it.problems))
 
 
+def restated(results: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
+    """Some of the nodes beneath the results, in the form in which a plan stores them."""
+    return selected(expanded(with_checks_placed(results, False, nodes)[0]))[len(results) :]
+
+
 def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | None, ...]) -> Plan:
     """The rule of a fused function."""
     given = [out or layout for out, layout in zip(outs, request.layouts or outs)]
@@ -392,7 +406,8 @@ def partition(request: Request, inputs: tuple[View, ...], outs: tuple[View | Non
     copied = {place for place, view in enumerate(inputs) if view.blocks}
     following = STRATEGIES[STRATEGIES.index(request.strategy) + 1 :]
     results, checks = with_checks_placed(request.results, apart=request.strategy == "stepwise")
-    placed = request._replace(results=results)
+    kept = restated(request.results, request.kept) if request.kept else ()
+    placed = request._replace(results=results, kept=tuple(kept))
     while True:
         try:
             plan = _fewest_kernels(functools.partial(_attempt, placed, inputs, outputs, copied, checks), placed)

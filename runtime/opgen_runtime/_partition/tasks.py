@@ -142,12 +142,12 @@ class Tasks:
     """Makes tasks, and decides on the way which further nodes are stored.
 
     `view_of` tells how a stored node or an input lies in memory. `stepwise` stores every node, and keeps each
-    formula the same whatever the extents.
+    formula the same whatever the extents. The `kept` nodes are stored in any case.
     """
 
-    def __init__(self, view_of: Callable[[Node], View], stepwise: bool) -> None:
+    def __init__(self, view_of: Callable[[Node], View], stepwise: bool, kept: Iterable[Node] = ()) -> None:
         self._view_of, self._stepwise = view_of, stepwise
-        self._cuts: set[Node] = set()
+        self._cuts = set(kept)
         self._ranks: dict[Node, int] = {}
 
     def _is_loaded(self, it: Node, root: Node | None) -> bool:

@@ -79,6 +79,11 @@ class Formula(NamedTuple):
         return any(self.options.steps[number][0] in PRODUCTS for numbers in self.passes for number in numbers)
 
     @property
+    def product_count(self) -> int:
+        """Of matrix products. Attention has two."""
+        return 2 if self.family == "attention" else int(self.multiplies)
+
+    @property
     def scatters(self) -> bool:
         """Whether it stores at places that it computes. It is then a map, and has no other outputs."""
         return self.is_fused and self.options.steps[self.options.results[0]][0] in SCATTERS
@@ -149,8 +154,23 @@ class Problem(NamedTuple):
         """In elements of a map. A product takes no longer over many terms, unless it reads an element for each."""
         if not self.formula.multiplies:
             return math.prod(self.shape)
-        sizes = (math.prod(extent for extent, stride in zip(it.shape, it.strides) if stride) for it in self.views)
-        return largest(math.prod(self.shape) // _TERMS_TO_AN_ELEMENT, *sizes)
+        return largest(math.prod(self.shape) // _TERMS_TO_AN_ELEMENT, *map(_distinct_elements, self.views))
+
+    @property
+    def traffic(self) -> int:
+        """The least bytes that it moves. Windows that overlap count once."""
+        arrays = dict.fromkeys((it.binding, view) for view, it in zip(self.views, self.formula.slots))
+        sizes = ((_distinct_elements(it) * it.dtype.itemsize, it.nbytes) for at, it in arrays if at is not None)
+        return sum(smallest(*it) for it in sizes)
+
+    @property
+    def terms(self) -> int:
+        """Of its matrix products."""
+        return math.prod(self.shape) * self.formula.product_count
+
+
+def _distinct_elements(view: View) -> int:
+    return math.prod(extent for extent, stride in zip(view.shape, view.strides) if stride)
 
 
 class Fallback(NamedTuple):
@@ -169,6 +189,7 @@ class Plan(NamedTuple):
     inputs: tuple[View, ...] = ()  # Filled in by `make_plan`.
     fallback: Fallback | None = None  # For a bundle that lacks this plan's kernels.
     results: tuple[Node, ...] = ()  # Of the Graph, if it is the partitioner's.
+    contents: tuple[tuple[int, Node], ...] = ()  # The arrays that hold that Graph's nodes, as `restated` has them.
 
     @property
     def checks(self) -> bool:

@@ -1,6 +1,6 @@
 """The Program record and its one player. Nothing here traces, partitions or schedules."""
 
-from .arguments import extents_text, input_shape, input_text, input_view, range_text
+from .arguments import extents_of, extents_text, input_shape, input_text, input_view, inputs_of, range_text
 from .commands import (
     ERRORS,
     POOL_ELEMENTS,
@@ -14,6 +14,7 @@ from .commands import (
 )
 from .foreign_call import answer
 from .library_call import BoundCall, LibraryCall
+from .memories import State, StateArray, Weights
 from .nesting import Nesting, array_numbers, builder, nesting_of
 from .player import Player
 from .record import (
@@ -21,6 +22,7 @@ from .record import (
     Alternative,
     Axis,
     Input,
+    Landmark,
     Program,
     Refusal,
     Relayout,
@@ -32,7 +34,7 @@ from .record import (
     kernel_numbers,
 )
 from .relayout import add_copy, relayout_extents, unit_of
-from .runnable import Runnable, Weights
+from .runnable import Runnable
 from .typical import typical_extents
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "BoundCall",
     "Commands",
     "Input",
+    "Landmark",
     "LibraryCall",
     "Nesting",
     "Player",
@@ -53,6 +56,8 @@ __all__ = [
     "Runnable",
     "ScalarOperand",
     "Signature",
+    "State",
+    "StateArray",
     "Step",
     "Transfer",
     "Variant",
@@ -62,11 +67,13 @@ __all__ = [
     "array_numbers",
     "best_among",
     "builder",
+    "extents_of",
     "extents_text",
     "fixed_commands",
     "input_shape",
     "input_text",
     "input_view",
+    "inputs_of",
     "is_worth_the_pool",
     "kernel_numbers",
     "low_words",

@@ -102,12 +102,15 @@ class Commands:
         self.arenas[-1] = start + nbytes
         return self._memory(len(self.arenas) - 1), start
 
+    def places_for(self, variant: Variant, value: Evaluate, inputs: list[Place], outputs: list[Place]) -> list[Place]:
+        """Of each of its arrays."""
+        weights = [(self._memory((name,)), 0) for name in variant.weights]
+        return [*inputs, *weights, *outputs, *(self.temporary(value(it)) for it in variant.buffers)]
+
     def add_variant(
         self, variant: Variant, value: Evaluate, extents: Mapping[str, int], inputs: list[Place], outputs: list[Place]
     ) -> None:
-        weights = [(self._memory((name,)), 0) for name in variant.weights]
-        buffers = [self.temporary(value(it)) for it in variant.buffers]
-        self.add_steps(variant.steps, value, extents, [*inputs, *weights, *outputs, *buffers])
+        self.add_steps(variant.steps, value, extents, self.places_for(variant, value, inputs, outputs))
 
     def add_steps(
         self, steps: Sequence[Step | Transfer], value: Evaluate, extents: Mapping[str, int], places: list[Place]
@@ -144,6 +147,11 @@ class Commands:
         if min(counts) < 1 or max(counts) >= 2**31:
             raise (BundleError if min(counts) < 1 else Unimplemented)(f"a step cannot launch {counts} workgroups")
         return chosen, counts, low_words(map(value, chosen.words))
+
+    @property
+    def weights(self) -> list[str]:
+        """The names of those that it binds, and of the state."""
+        return [it[0] for it in self._others if isinstance(it, tuple)]
 
     @property
     def wanted(self) -> set[Wanted]:

@@ -59,8 +59,20 @@ class ScalarOperand(NamedTuple):
     argument: int | None = None
 
 
+class Landmark(NamedTuple):
+    """After its step, the array holds the value of a model for which the stored cases have this number."""
+
+    number: int
+    array: int
+    view: View
+
+
 class Step(NamedTuple):
-    """One launch. `is_light` says that an element takes few instructions."""
+    """One launch. `is_light` says that an element takes few instructions.
+
+    The last four serve only reports: the least bytes that it moves, the terms of its product, the module and the
+    line of a model that it comes from, and the model's values that it completes.
+    """
 
     name: str
     bindings: tuple[int, ...]
@@ -68,6 +80,10 @@ class Step(NamedTuple):
     alternatives: tuple[Alternative | Refusal, ...]
     elements: Number
     is_light: bool
+    traffic: Number = 0
+    terms: Number = 0
+    origin: str = ""
+    landmarks: tuple[Landmark, ...] = ()
 
 
 class Transfer(NamedTuple):
@@ -84,7 +100,7 @@ class Variant(NamedTuple):
     """The steps for those extents at which the guard holds.
 
     Its arrays are numbered: the inputs, the weights, the outputs, and the buffers. `buffers` has the bytes of each;
-    temporaries that are never needed at the same time share one.
+    temporaries that are never needed at the same time share one. The weights include the arrays of state.
     """
 
     guard: Number
@@ -120,7 +136,8 @@ class Signature(NamedTuple):
     """What is the same for every target. `extents` has each one's range, where None stands for no limit.
 
     `parameters` and `results` nest the inputs and the outputs, as `nesting.py` describes. The source wrote into the
-    first input of each pair in `apart` and then read the second, so those must not share memory.
+    first input of each pair in `apart` and then read the second, so those must not share memory. `state` names
+    the arrays that keep their values from call to call.
     """
 
     extents: dict[str, tuple[int, int | None]]
@@ -128,6 +145,7 @@ class Signature(NamedTuple):
     parameters: tuple[tuple[str, list], ...]
     results: list
     apart: tuple[tuple[int, int], ...] = ()
+    state: tuple[str, ...] = ()
 
 
 class Relayout(NamedTuple):

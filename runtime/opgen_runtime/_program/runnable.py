@@ -1,10 +1,8 @@
 """A program that can be called."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from .._arrays import View, dtype_name, shape_text
 from .._devices import Device, Launcher, Memory, Place, Run
@@ -13,23 +11,11 @@ from .._extents import evaluator
 from .._tensors import Array, as_array, as_output, check_distinct_elements, is_same_array
 from .arguments import extents_of, input_text, input_view, inputs_of, range_text
 from .commands import Commands, Evaluate, chosen_among
+from .memories import State
 from .nesting import array_numbers, builder, gather
 from .player import Player
 from .record import Program, Signature
 from .relayout import add_copy, lies_as
-
-
-class Weights:
-    """Each goes to a device once, for all the programs that share it. `read` gives a weight's bytes."""
-
-    def __init__(self, read: Callable[[str], np.ndarray]) -> None:
-        self.read = read
-        self._memories: dict[tuple[str, Device], Memory] = {}
-
-    def on(self, name: str, device: Device, launcher: Launcher) -> Memory:
-        if (memory := self._memories.get((name, device))) is None:
-            memory = self._memories.setdefault((name, device), device.upload(self.read(name)))
-        return memory if device.is_gpu and launcher is device else device.share(memory)
 
 
 def _output_view(view: View, value: Evaluate) -> View:
@@ -42,9 +28,9 @@ def _output_view(view: View, value: Evaluate) -> View:
 class Runnable(Player):
     """Call it with the arrays of the exported function, and `out=` and `device=` as for an operator."""
 
-    def __init__(self, name: str, signature: Signature, weights: Weights, device: str) -> None:
+    def __init__(self, name: str, signature: Signature, state: State, device: str) -> None:
         super().__init__(device)
-        self.name, self.signature, self.weights = name, signature, weights
+        self.name, self.signature, self.state = name, signature, state
         self._nested = builder(signature.results)
         self._no_outs = (None,) * len(set(array_numbers(signature.results)))
         self._names = [it.name for it in signature.inputs]
@@ -127,7 +113,9 @@ class Runnable(Player):
         return commands
 
     def ready(self, planned: Commands, device: Device, launcher: Launcher) -> Run:
-        return self._play(planned, device, launcher)
+        self.state.load(planned.weights, device)
+        run = self._play(planned, device, launcher)
+        return self.state.in_turn(run, device) if self.signature.state else run
 
     def _weight(self, name: str, device: Device, launcher: Launcher) -> Memory:
-        return self.weights.on(name, device, launcher)
+        return self.state.on(name, device, launcher)

@@ -4,17 +4,17 @@ Only the player takes part, so the outcome owes nothing to this version's tracer
 """
 
 import functools
+import math
 import shlex
 import threading
-import zlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._archive import Samples, StoredCase, StoredProgram, usable_targets
-from .._arrays import DTYPES, View, dense, dtype_name, is_float, shape_text
-from .._devices import Device, Launcher, Memory, Run, Target
+from .._archive import StoredProgram, usable_targets
+from .._arrays import DTYPES, dense
+from .._devices import Device, Target
 from .._errors import BundleError, InvalidArgument
 from .._extents import evaluator
 from .._program import (
@@ -23,7 +23,6 @@ from .._program import (
     Program,
     Refusal,
     Relayout,
-    Runnable,
     Step,
     Variant,
     add_copy,
@@ -35,102 +34,18 @@ from .._program import (
 from .check import Outcome, reporting_outcome
 from .compare import Verdict
 from .guarded import FILLER, Guarded
+from .locating import first_difference
+from .playing import Altered, filled, play, with_fresh_state
 from .runner import Check
-from .timing import repeated
+
+# A longer program is played once for a case or a kernel, and not twice at every case that the kernel fits.
+_FEW_STEPS = 24
 
 
-class _Poisoning:
-    """A launcher whose temporaries start as `filler`, and not as what the last call left in them."""
-
-    def __init__(self, device: Device, filler: int) -> None:
-        self._device, self._filler = device, filler
-
-    def allocate(self, nbytes: int) -> Memory:
-        return repeated(bytes([self._filler]) * 2**16, nbytes, self._device)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._device, name)
-
-
-class _Altered(Runnable):
-    """Plays `program` with a stored one's modules and weights."""
-
-    def __init__(self, stored: StoredProgram, program: Program, filler: int) -> None:
-        super().__init__(stored.name, stored.signature, stored.weights, stored._device)
-        self._stored, self._program, self._filler = stored, program, filler
-
-    def program_for(self, device: Device) -> Program:
-        return self._program
-
-    def _modules(self, keys: Collection[Hashable]) -> dict[Hashable, bytes]:
-        return self._stored._modules(keys)
-
-    def ready(self, planned: Commands, device: Device, launcher: Launcher) -> Run:
-        poisoning: Any = _Poisoning(device, self._filler)
-        modules = self._stored._load(planned.wanted, launcher)
-        return planned.on(poisoning, modules, lambda name: self._weight(name, device, launcher))
-
-
-def _filled(view: View, filler: int, device: Device, starts_buffer: bool = True) -> Guarded:
-    element = np.frombuffer(bytes([filler]) * view.dtype.itemsize, view.dtype).reshape(())
-    return Guarded(view, np.broadcast_to(element, view.shape), device, True, starts_buffer)
-
-
-def _judged(output: np.ndarray, samples: Samples) -> Verdict:
-    output = output if samples.field is None else output[output.dtype.names[samples.field]]  # type: ignore[index]
-    index = np.unravel_index(samples.positions.astype(np.int64), output.shape or (1,))
-    got, low, high = np.atleast_1d(output)[index], samples.low, samples.high
-    if is_float(got.dtype):
-        got, low, high = (it.astype(np.float64) for it in (got, low, high))
-    with np.errstate(all="ignore"):
-        wrong = ~np.where(low != low, got != got, (low <= got) & (got <= high))
-        limits = np.nan_to_num(high / 2 - low / 2, posinf=0)
-        errors = np.nan_to_num(abs(got - (low + limits)), nan=np.inf)
-        errors = np.where(wrong, errors, np.minimum(errors, limits))
-        at = np.argmax(np.minimum(np.nan_to_num(errors / limits), 1e30) + wrong)
-    values = f"got {got[at]}, expected {low[at]}" + f" to {high[at]}" * bool(low[at] < high[at])
-    count = int(wrong.sum())
-    place = tuple(it[at] for it in index)[: output.ndim]
-    return Verdict(count * (count > samples.misses), float(errors[at]), float(limits[at]), place, values)
-
-
-def _digest(array: np.ndarray) -> list[int]:
-    parts = [array[name] for name in array.dtype.names or ()] or [array]
-    return [zlib.crc32(np.ravel(it, "K").view(np.uint8).data) for it in parts]
-
-
-def _play(stored: StoredProgram, program: Program, case: StoredCase, device: Device) -> Outcome:
-    """Twice, with other bytes in the outputs and temporaries, so that any element that is not written shows."""
-    views = tuple(input_view(it, case.extents) for it in stored.signature.inputs)
-    results = _Altered(stored, program, 0).plan_for(None, (), views, (None,) * len(case.outputs), device).outputs
-    for number, (view, (shape, dtype)) in enumerate(zip(results, case.outputs)):
-        if (view.shape, view.dtype) != (shape, dtype):
-            found, wanted = (f"{shape_text(a)} {dtype_name(b)}" for a, b in (view[:2], (shape, dtype)))
-            return Outcome("failed", message=f"result {number} is {found}, and the source gave {wanted}")
-    inputs = [Guarded(view, it.array(view.shape), device, False, True) for it, view in zip(case.inputs, views)]
-    outcome, digests = Outcome("passed"), dict[int, list]()
-    for filler in (FILLER, 0):
-        outputs = [_filled(it, filler, device) for it in results]
-        given, outs = ([it.tensor for it in each] for each in (inputs, outputs))
-        _Altered(stored, program, filler).call(None, (False,) * len(outputs), given, outs, device.name)
-        for number, output in enumerate(outputs):
-            values, fault = output.read_output()
-            verdicts = (_judged(values, it) for it in case.samples if it.output == number and it.positions.size)
-            differs = digests.setdefault(number, digest := _digest(values)) != digest
-            stale = "it depends on memory that the program never wrote" if differs else None
-            own = Outcome.of(functools.reduce(Verdict.worse, verdicts, Verdict()), fault, stale)
-            outcome = outcome.worse(own._replace(message=own.message and f"result {number}: {own.message}"))
-        if outcome.status == "failed":
-            return outcome
-    if not all(it.is_unchanged() for it in inputs):
-        return Outcome("failed", message="an input was changed")
-    return outcome
-
-
-class _Copying(_Altered):
+class _Copying(Altered):
     def plan_for(self, rule: None, options: Any, inputs: tuple, outs: tuple, device: Device) -> Commands:
         commands = Commands(1, outs, device)
-        add_copy(commands, self._program.relayouts, "an array", inputs[0], outs[0], [(0, 0), (1, 0)])
+        add_copy(commands, self.program.relayouts, "an array", inputs[0], outs[0], [(0, 0), (1, 0)])
         return commands
 
 
@@ -144,7 +59,7 @@ def _copy(stored: StoredProgram, relayout: Relayout, device: Device) -> Outcome:
         )
         source = source._replace(strides=(-source.strides[0], *source.strides[1:])).rebased()
         values = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype)
-        given, out = Guarded(source, values, device), _filled(target, FILLER, device, False)
+        given, out = Guarded(source, values, device), filled(target, FILLER, device, False)
         _Copying(stored, Program((), (relayout,)), 0).call(None, (), [given.tensor], [out.tensor], device.name)
         got, fault = out.read_output()
         outcome = outcome.worse(
@@ -163,9 +78,13 @@ class _Checks:
         self._values = [evaluator(it.extents) for it in self._cases]
         self._outcomes: dict[tuple, Outcome] = {}
         self._lock = threading.Lock()
+        self._is_long = any(len(it.steps) > _FEW_STEPS for it in self._variants)
+        self._sizes = [math.prod(it.extents.values()) for it in self._cases]
+        # With state: the program as the last case that was played has left it, and the case that can follow.
+        self._played_to: tuple[StoredProgram, int] = with_fresh_state(stored), -1
 
-    def _outcome(self, case: int, variant: Variant, module: Hashable = None) -> Outcome | None:
-        """None if the variant, or in each of its steps the module, is not right at the case."""
+    def _choices(self, case: int, variant: Variant, module: Hashable = None) -> dict[int, Any] | None:
+        """Among each step's alternatives. None if the variant, or in all its steps the module, is not right there."""
         value, own = self._values[case], self._device.targets[0]
         if not value(variant.guard):
             return None
@@ -179,6 +98,9 @@ class _Checks:
             chosen[id(it)] = best if isinstance(best, Refusal) else next((a for a in forced if value(a.guard)), best)
         if module is not None and all(getattr(it, "module", None) != module for it in chosen.values()):
             return None
+        return chosen
+
+    def _outcome(self, case: int, variant: Variant, chosen: dict[int, Any]) -> Outcome:
         with self._lock:
             if (key := (case, id(variant), *map(id, chosen.values()))) not in self._outcomes:
                 only = {name: (it,) * (it is not None) for name, it in chosen.items()}
@@ -191,10 +113,31 @@ class _Checks:
                 )
         return self._outcomes[key]
 
+    def _ready_for(self, number: int) -> StoredProgram:
+        """With the state that the cases before it leave."""
+        (stored, following), self._played_to = self._played_to, (self._played_to[0], -1)
+        first = next(it for it in range(number, -1, -1) if not it or not self._cases[it].continues)
+        if not first < following <= number:
+            stored.state.reset()
+        for case in self._cases[following if first < following <= number else first : number]:
+            play(Altered(stored, self._program, 0), case, self._device, {})
+        return stored
+
+    def _runs(self, number: int, program: Program) -> Outcome:
+        """With other bytes in the outputs and temporaries each time, so that any element that is not written shows."""
+        case, digests = self._cases[number], dict[int, list]()
+        for filler in (FILLER, 0)[: 2 - self._is_long]:
+            outcome = play(Altered(self._ready_for(number), program, filler), case, self._device, digests)
+            if outcome.status == "failed":
+                step = first_difference(Altered(self._ready_for(number), program, 0), case, self._device)
+                return outcome._replace(message=f"{outcome.message}; {step}") if step else outcome
+        self._played_to = self._played_to[0], number + 1
+        return outcome
+
     def _played(self, number: int, program: Program) -> Outcome:
         case = self._cases[number]
         try:
-            outcome = reporting_outcome(lambda: _play(self._stored, program, case, self._device))
+            outcome = reporting_outcome(lambda: self._runs(number, program))
         except (BundleError, InvalidArgument) as error:
             outcome = Outcome("failed", message=str(error))
         if outcome.status == "passed" and not case.is_telling:
@@ -208,11 +151,17 @@ class _Checks:
         variant = best_among(self._program.variants, self._values[case])
         if not isinstance(variant, Variant):
             return Outcome("failed", message="the program refuses extents at which its source gave a result")
-        return self._outcome(case, variant)  # type: ignore[return-value]
+        return self._outcome(case, variant, self._choices(case, variant) or {})
 
     def _forced(self, variants: Sequence[Variant], module: Hashable = None) -> Outcome:
-        outcomes = [self._outcome(case, it, module) for case in range(len(self._cases)) for it in variants]
-        ran = [it for it in outcomes if it is not None]
+        trials = [(case, it, self._choices(case, it, module)) for case in range(len(self._cases)) for it in variants]
+        trials = [it for it in trials if it[2] is not None]
+        if self._is_long:  # The cases that choose it anyway, or else one of middling size.
+            trials.sort(key=lambda it: (self._cases[it[0]].continues, self._sizes[it[0]]))
+            best = (best_among(self._program.variants, self._values[it[0]]) for it in trials)
+            usual = [it for it, own in zip(trials, best) if it[1] is own and it[2] == self._choices(*it[:2])]
+            trials = usual or trials[len(trials) // 3 :][:1]
+        ran = [self._outcome(*it) for it in trials]  # type: ignore[arg-type]
         conclusive = [it for it in ran if it.status != "unsupported"] or ran
         return functools.reduce(Outcome.worse, conclusive) if ran else self._unchecked("no stored case reaches it")
 
@@ -221,7 +170,11 @@ class _Checks:
         if not self._cases:
             yield "case", "from end to end", lambda: self._unchecked("no case could be made")
         for number, case in enumerate(self._cases):
-            yield f"case{number}", f"at {extents_text(case.extents)}", functools.partial(self._as_called, number)
+            yield (
+                f"case{number}",
+                f"at {extents_text(case.extents)}" + ", continuing" * case.continues,
+                functools.partial(self._as_called, number),
+            )
         for number, it in enumerate(self._program.variants):
             if isinstance(it, Variant) and len(self._variants) > 1:
                 yield f"variant{number}", f"of {len(it.steps)} steps", functools.partial(self._forced, [it])

@@ -101,6 +101,10 @@ API(cuMemAlloc_v2, hipMalloc)(char **memory, size_t bytes) {
   record("allocate %zu\n", bytes);
   return 0;
 }
+API(cuMemGetInfo_v2, hipMemGetInfo)(size_t *available, size_t *total) {
+  *available = mock_capacity - mock_used, *total = mock_capacity;
+  return 0;
+}
 API(cuMemFree_v2, hipFree)(char *memory) {
   usleep(mock_free_microseconds);
   __sync_fetch_and_sub(&mock_used, *(size_t *)(memory - 256));

@@ -2,7 +2,7 @@
 
 from . import maps, movement, pooling, reductions, upsampling, views, writes
 from .overflow import why_overflows
-from .site import Declined, Site, Translation, element_type, is_supported, working_type
+from .site import Declined, Site, Table, Translation, element_type, is_supported, working_type
 
 VIEWS = views.TABLE
 REDUCTIONS = reductions.TABLE
@@ -19,6 +19,7 @@ __all__ = [
     "VIEWS",
     "Declined",
     "Site",
+    "Table",
     "element_type",
     "is_supported",
     "why_overflows",

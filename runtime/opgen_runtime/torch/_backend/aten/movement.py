@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...._arrays import DTYPES, is_float
+from ...._extents import count_of, part_of, settled, span
 from ...._graph import checked, is_index, shapes
 from .site import Declined, Site, Table, axis_of
 from .views import along
@@ -38,7 +39,7 @@ def _scalar(site: Site, value: Any, **placement: Any) -> Any:
 def _count(site: Site, start: Any, end: Any, step: Any = 1, **placement: Any) -> Any:
     if not all(isinstance(it, int) for it in (start, end, step)):
         raise Declined("a range of floats")
-    counted = site.trace.wrap(shapes.iota(len(range(start, end, step))))
+    counted = site.trace.wrap(shapes.iota(settled(count_of(span(start, end, step)))))
     return site.exact((counted if step == 1 else counted * step) + start)
 
 
@@ -77,7 +78,7 @@ def _slice_scatter(
     site: Site, x: Any, src: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Any:
     axis = axis_of(x, dim)
-    ranges = shapes.replaced(shapes.whole(x.shape), axis, range(x.shape[axis])[start:end:step])
+    ranges = shapes.replaced(shapes.whole(x.shape), axis, part_of(span(x.shape[axis]), slice(start, end, step)))
     return site.trace.wrap(shapes.updated(x.node, ranges, site.loose(src).node))
 
 

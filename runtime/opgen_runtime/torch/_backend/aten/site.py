@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...._arrays import is_float, parse_dtype
+from ...._extents import is_symbolic
 from ...._graph import constant, held_as, is_traced, unrounded
 
 Translation = Callable[..., Any]
@@ -61,6 +62,8 @@ class Site(NamedTuple):
         dtype = self.dtype if dtype is None else dtype
         if is_traced(value):
             return value.astype(dtype)
+        if is_symbolic(value):
+            return self.trace.value(value, held_as(dtype)).astype(dtype)
         with np.errstate(all="ignore"):  # An integer wraps.
             return self.trace.value(np.asarray(value).astype(dtype)[()], dtype)
 

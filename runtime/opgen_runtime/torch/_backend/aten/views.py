@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...._extents import part_of, span
 from ...._graph import shapes
 from .site import Site, Table, axis_of
 
@@ -14,7 +15,7 @@ TABLE = Table({operator.getitem: lambda site, results, place: results[place]})
 
 
 def along(x: Any, axis: int, part: slice) -> Any:
-    return x.trace.wrap(shapes.along(x.node, axis, range(x.shape[axis])[part]))
+    return x.trace.wrap(shapes.along(x.node, axis, part_of(span(x.shape[axis]), part)))
 
 
 @TABLE.add("alias", "detach")

@@ -1,0 +1,311 @@
+"""The translations of the operators that torch.compile leaves to torch: products, attention and convolution."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._meta_registrations import calc_conv_nd_return_shape
+
+from opgen_runtime._arrays import DTYPES
+from opgen_runtime._graph import (
+    MAX_HEAD_SIZE,
+    VIEWS,
+    Node,
+    attention,
+    checked,
+    common_shape,
+    constant,
+    held_as,
+    is_traced,
+    node,
+    shapes,
+)
+from opgen_runtime._ops import traced_conv
+from opgen_runtime.torch._backend import TRANSLATIONS as BACK_END_TRANSLATIONS
+from opgen_runtime.torch._backend import Declined, Site, Table
+
+aten = torch.ops.aten
+
+_TABLE = Table()
+ALWAYS = constant(True, DTYPES["bool"])
+
+
+# As operators of our own these stay whole. torch would choose their parts by device, strides and extents.
+@torch.library.custom_op("opgen_export::linear", mutates_args=())
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+@_linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], *weight.shape[:-1]))
+
+
+@torch.library.custom_op("opgen_export::attention", mutates_args=())
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+    is_grouped = q.dim() > 2 and q.shape[-3] != k.shape[-3]
+    return aten.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
+
+
+@_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+    return q.new_empty((*torch.broadcast_shapes(q.shape[:-3], k.shape[:-3]), *q.shape[-3:-1], v.shape[-1]))
+
+
+@torch.library.custom_op("opgen_export::convolution", mutates_args=())
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    return aten.convolution(x, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+
+
+@_convolution.register_fake
+def _(x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Tensor:
+    stride, padding, dilation, transposed, more, groups = settings
+    shape = calc_conv_nd_return_shape(
+        x, weight, stride, padding, dilation, transposed, groups, more if transposed else None
+    )
+    return x.new_empty(shape)
+
+
+LINEAR, ATTENTION = torch.ops.opgen_export.linear.default, torch.ops.opgen_export.attention.default
+CONVOLUTION = torch.ops.opgen_export.convolution.default
+
+
+def _whole_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    is_usual = q.dim() == k.dim() == v.dim() and (q.dim() < 3 or q.shape[-3] >= k.shape[-3] == v.shape[-3])
+    if is_usual and not dropout_p and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_SIZE and not torch.is_tensor(scale):
+        return ATTENTION(q, k, v, attn_mask, is_causal, scale)
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(q.dtype)
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    return aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **options)[0]
+
+
+def _whole_convolution(target: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """For `conv2d` and its like, each of which has its own order of parameters."""
+    parameters = target._schema.arguments
+    given = {it.name: it.default_value for it in parameters} | dict(zip((it.name for it in parameters), args)) | kwargs
+    x, weight = given["input"], given["weight"]
+    if x.dim() < weight.dim():
+        return _whole_convolution(target, **given | {"input": x[None]})[0]
+    if isinstance(padding := given["padding"], str):
+        totals = [
+            apart * (it - 1) * (padding == "same")
+            for apart, it in zip(itertools.cycle(given["dilation"]), weight.shape[2:])
+        ]
+        x = aten.constant_pad_nd(x, [side for it in totals[::-1] for side in (0, it % 2)])
+        given["padding"] = [it // 2 for it in totals]
+    stride, padding, dilation, more = (
+        (list(given.get(name, [0])) * weight.dim())[: weight.dim() - 2]
+        for name in ("stride", "padding", "dilation", "output_padding")
+    )
+    transposed = given.get("transposed", "transpose" in target.name())
+    return CONVOLUTION(x, weight, given["bias"], stride, padding, dilation, transposed, more, given["groups"])
+
+
+_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d, aten.convolution)
+KEPT_WHOLE: dict[Any, Callable[..., Tensor]] = {
+    **{
+        it: functools.partial(_whole_convolution, it)
+        for it in (getattr(each, name) for each in _CONVOLUTIONS for name in each.overloads() if name != "out")
+    },
+    aten.linear.default: lambda input, weight, bias=None: LINEAR(input, weight, bias),
+    aten.scaled_dot_product_attention.default: _whole_attention,
+}
+# The places of the arguments that each multiplies.
+FACTORS: dict[Any, tuple[int, ...]] = {
+    **dict.fromkeys(
+        (LINEAR, CONVOLUTION, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default), (0, 1)
+    ),
+    **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), (1, 2)),
+    ATTENTION: (0, 1, 2),
+}
+# Each writes its last tensor into part of its first.
+WRITES = {aten.index_copy, aten.index_put, aten.scatter, aten.slice_scatter, aten.select_scatter, aten.copy}
+
+
+def as_type(x: Node, dtype: np.dtype) -> Node:
+    """Converted beneath its views, where that may undo a widening."""
+    if x.op in VIEWS:
+        shown = as_type(x.args[0], dtype)
+        return node(x.op, dtype, shown, detail=x.detail, shape=x.shape)
+    if x.op == "astype" and x.args[0].dtype == dtype and held_as(dtype) == x.dtype:
+        x = x.args[0]
+    return shapes.rounded(x) if x.dtype == dtype else node("astype", dtype, x)
+
+
+def _rounded(x: Any) -> Any:
+    """Tensor cores take nothing else."""
+    return x.trace.wrap(shapes.rounded(x.node))
+
+
+@_TABLE.add("mm", "bmm", "mv", "dot")
+def _product(site: Site, a: Any, b: Any) -> Any:
+    return _rounded(a) @ _rounded(b)
+
+
+@_TABLE.add("addmm", "baddbmm")
+def _added_product(site: Site, added: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With a `beta` of 0 not even a NaN is added."""
+    y = site.wide(_product(site, a, b))
+    y = y if alpha == 1 else y * site.wide(alpha)
+    return y if beta == 0 else y + (site.wide(added) if beta == 1 else site.wide(added) * site.wide(beta))
+
+
+def _translate_linear(site: Site, x: Any, weight: Any, bias: Any = None) -> Any:
+    y = _product(site, x, weight.T)
+    return y if bias is None else site.wide(y) + site.wide(bias)
+
+
+def _with_own_heads(x: Node) -> Node:
+    """Keys or values before a model repeated each head for the queries that share it."""
+    spread = x.args[0] if x.op == "reshape" else x
+    if spread.op == "broadcast" and len(spread.shape) == len(x.shape) + 1 > 3:
+        *batch, heads, _, keys, depth = spread.shape
+        if (*batch, keys, depth) == (*x.shape[:-3], *x.shape[-2:]) and spread.args[0].shape == (
+            *batch,
+            heads,
+            1,
+            keys,
+            depth,
+        ):
+            return shapes.reshape(spread.args[0], (*batch, heads, keys, depth))
+    return x
+
+
+def _translate_attention(site: Site, q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: Any) -> Any:
+    keys, values = _with_own_heads(k.node), _with_own_heads(v.node)
+    if keys.shape[:-1] == values.shape[:-1]:
+        k, v = map(site.trace.wrap, (keys, values))
+    if mask is not None and shapes.viewed(mask.node) is ALWAYS:
+        mask = None
+    elif mask is not None and mask.dtype not in (DTYPES["bool"], q.dtype):
+        mask = mask.astype(DTYPES["f32"])
+    return attention(q, k, v, mask, is_causal, scale)
+
+
+def _spread(x: Any, axis: int, stride: int, before: int, after: int) -> Any:
+    """With zeros between its elements and at its ends. A negative count of zeros cuts elements off."""
+    count, ends = x.shape[axis], [(0, 0)] * x.ndim
+    if stride > 1:
+        x = np.pad(np.expand_dims(x, axis + 1), [*ends[: axis + 1], (0, stride - 1), *ends[axis + 1 :]])
+        x, after = (
+            x.reshape(shapes.replaced(x.shape[: axis + 1], axis, count * stride) + x.shape[axis + 2 :]),
+            after - (stride - 1),
+        )
+    x = np.pad(x, shapes.replaced(tuple(ends), axis, (max(before, 0), max(after, 0))))
+    return x[(slice(None),) * axis + (slice(max(-before, 0), x.shape[axis] + min(after, 0)),)]
+
+
+def _translate_convolution(
+    site: Site,
+    x: Any,
+    w: Any,
+    bias: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    if (rank := w.ndim - 2) > 2:
+        raise Declined("a convolution in three dimensions")
+    if transposed:
+        settings = (tuple(it) * (rank // len(it)) for it in (stride, padding, dilation, output_padding))
+        for axis, (step, cut, apart, more) in enumerate(zip(*settings), 2):
+            border = apart * (w.shape[axis] - 1) - cut
+            x = _spread(x, axis, step, border, border + more)
+        w = np.swapaxes(w.reshape(groups, -1, *w.shape[1:]), 1, 2)
+        w, stride, padding = np.flip(w.reshape(-1, *w.shape[2:]), tuple(range(2, 2 + rank))), [1], [0]
+    y = traced_conv(x, w, None, stride, padding, dilation, groups)
+    return y if bias is None else site.wide(y) + site.wide(bias).reshape(-1, *[1] * rank)
+
+
+@_TABLE.add("_assert_async", "_assert_async.msg")
+def _assertion(site: Site, holds: Any, message: str = "") -> Any:
+    holds = holds.astype(DTYPES["bool"])
+    return checked("check_assertion", holds, holds)
+
+
+@_TABLE.add("empty.memory_format", "empty_strided", "empty_permuted")
+def _empty(site: Site, size: Sequence[int], *layout: Any, **placement: Any) -> Any:
+    return np.broadcast_to(site.fixed(0, site.dtype), tuple(size))
+
+
+@_TABLE.add("arange", "arange.start", "arange.start_step")
+def _count(site: Site, *ends: Any, **placement: Any) -> Any:
+    """torch counts fractions in f64, which not every device has. Whole numbers come out the same either way."""
+    start, end, step = (*(0, *ends)[-max(len(ends), 2) :], 1)[:3]
+    if all(isinstance(it, int) for it in (start, end, step)):
+        return BACK_END_TRANSLATIONS[aten.arange.start_step](site, start, end, step)
+    steps = site.trace.wrap(shapes.iota(math.ceil((end - start) / step)))
+    return site.wide(steps) * site.wide(step) + site.wide(start)
+
+
+@_TABLE.add("ge.Scalar")
+def _at_least(site: Site, x: Any, other: Any) -> Any:
+    """transformers starts a mask so, and one that always holds need not be read."""
+    if shapes.viewed(x.node).op == "iota" and type(other) is int and other <= 0:
+        return site.trace.wrap(shapes.broadcast(ALWAYS, x.shape))
+    return BACK_END_TRANSLATIONS[aten.ge.Scalar](site, x, other)
+
+
+@_TABLE.add("bitwise_and.Tensor")
+def _both(site: Site, a: Any, b: Any) -> Any:
+    for always, other in ((a, b), (b, a)):
+        if (
+            site.dtype == ALWAYS.dtype
+            and is_traced(other)
+            and is_traced(always)
+            and shapes.viewed(always.node) is ALWAYS
+        ):
+            return np.broadcast_to(other, common_shape([a.shape, b.shape]))
+    return BACK_END_TRANSLATIONS[aten.bitwise_and.Tensor](site, a, b)
+
+
+@_TABLE.add("unfold")
+def _unfold(site: Site, x: Any, dimension: int, size: int, step: int) -> Any:
+    windows = np.lib.stride_tricks.sliding_window_view(x, size, dimension)
+    return windows[(slice(None),) * (dimension % x.ndim) + (slice(None, None, step),)]
+
+
+def _shift(ufunc: np.ufunc, site: Site, x: Any, count: Any) -> Any:
+    return ufunc(site.wide(x), site.wide(count))
+
+
+for _side, _ufunc in (("left", np.left_shift), ("right", np.right_shift)):
+    _names = [f"bitwise_{_side}_shift.{it}" for it in ("Tensor", "Tensor_Scalar")]
+    _TABLE.add(*_names, *(f"__{_side[0]}shift__.{it}" for it in ("Tensor", "Scalar")))(
+        functools.partial(_shift, _ufunc)
+    )
+
+_TABLE[aten.convolution.default] = _translate_convolution
+TRANSLATIONS: dict[Any, Any] = (
+    BACK_END_TRANSLATIONS
+    | _TABLE
+    | {LINEAR: _translate_linear, ATTENTION: _translate_attention, CONVOLUTION: _translate_convolution}
+)

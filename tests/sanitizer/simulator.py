@@ -1,7 +1,7 @@
 """Runs a GPU kernel's operations in NumPy, all threads in step, to find stray accesses and races without a GPU.
 
-Integers are exact. Floats are not computed, since no address or barrier hangs on their values; but AMD's matrix
-instructions are, which no machine of ours has.
+Integers are exact. Floats are not computed, since no address or barrier hangs on their values.
+`computing.py` adds them.
 """
 
 import functools
@@ -15,7 +15,7 @@ from opgen._codegen import scheduled
 NOBODY, SEVERAL = -1, -2
 # A pointer has the number of its binding above this bit.
 BINDING_BIT = 40
-WITHOUT_ACCESS = ("prefetch", "exit_unless_zero", "cuda_assertion", "rocm_assertion", "instructions")
+WITHOUT_ACCESS = ("prefetch", "exit_unless_zero", "cuda_assertion", "rocm_assertion")
 RELATIONS = {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
 ARITHMETIC = {
     "add": np.add,
@@ -113,7 +113,7 @@ class Workgroups:
         return self.uniform(self.words[op.attr[0]])
 
     def arithmetic(self, op, active, *args):
-        if op.result.type[0] == "f":
+        if "f" in op.result.type:
             return args[0]
         name, sign = re.fullmatch(rf"arith\.({'|'.join(ARITHMETIC)})([su]?)i?", op.attr).groups()
         return ARITHMETIC[name](*(signed(it, op.result.type) if sign == "s" else it for it in args))
@@ -242,16 +242,10 @@ class Workgroups:
         return np.stack([value] * int(re.search(r"\d+", op.result.type)[0]))
 
     def amd_matrix(self, op, active, a, b, sums):
-        """In bf16, with the layouts of `getSingleSubgroupLayout` in IREE's IREEGPUAttrs.cpp."""
-        subgroup, held = 256 // len(sums), 2 * len(a)
-        wave, lane = np.divmod(np.arange(active.size), subgroup)
-        group, line, sum_number = lane // 16, lane % 16, np.arange(len(sums))[:, None]
-        factors = np.zeros((2, wave[-1] + 1, 16, 16), np.float32)
-        for factor, words in zip(factors, (a, b)):
-            halves = np.stack([words << np.uint64(16), words & np.uint64(0xFFFF0000)], 1).reshape(held, -1)
-            factor[wave, line, (group * held + np.arange(held)[:, None]) % 16] = halves.astype("u4").view("f4")
-        row = 2 * sum_number + group if held == 16 else group * len(sums) + sum_number
-        return (sums.astype("u4").view("f4") + (factors[0] @ factors[1].mT)[wave, row, line]).view("u4")
+        return sums
+
+    def instructions(self, op, active):
+        pass
 
     def atomic_add(self, op, active, memory, value, after):
         counts, totals = np.cumsum(active.reshape(self.groups, -1), 1, np.uint64), self._arrays[memory][0]
@@ -260,9 +254,9 @@ class Workgroups:
         return earlier.ravel()
 
 
-def simulate(dispatches, threads, buffers, numbers):
+def simulate(dispatches, threads, buffers, numbers, kind=Workgroups):
     """Raises a `Finding`. `numbers` are those of the module's `main`."""
     for operations, groups in zip(dispatches, numbers):
-        machine = Workgroups(groups, threads, buffers, numbers[len(dispatches) + 1 :])
+        machine = kind(groups, threads, buffers, numbers[len(dispatches) + 1 :])
         with np.errstate(all="ignore"):
             machine.run(operations, np.ones(groups * threads, bool))

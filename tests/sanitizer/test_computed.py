@@ -1,0 +1,75 @@
+"""Kernels on tensor cores give the right results in the simulator, whichever GPU is here."""
+
+import numpy as np
+import pytest
+from computing import Simulated
+from simulator import Finding
+
+from opgen._codegen.statements import Builder
+from opgen_runtime._ops import Case
+from opgen_runtime._verify import check_case
+from opgen_runtime._verify.suites import attention, conv, products
+
+AMD = ["rocm:gfx90a", "rocm:gfx942", "rocm:gfx1100", "rocm:gfx1201"]
+pytestmark = pytest.mark.no_compile
+
+
+def product(rows, columns, depth, function="x0 @ x1.T"):
+    second = f"{columns}x{depth}" if ".T" in function else f"{depth}x{columns}"
+    return {"op": "fuse", "function": function, "dtype": "bf16", "shape": f"{rows}x{depth}", "inputs": [{}, second]}
+
+
+def kernel_that_passes(target, entry, source=None):
+    outcome = check_case(operators := Simulated(target, source), Case.from_entry(entry), "cpu")
+    assert outcome.status == "passed", outcome
+    return operators.kernels[-1]
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90", *AMD])
+def test_a_product(target):
+    assert kernel_that_passes(target, product(50, 72, 136, "x0 @ x1")).tiling.dtype == "bf16"
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", *AMD])
+def test_attention(target):
+    entry = {"op": "attention", "shape": "1x2x35x24", "k": "1x1x70x24", "dtype": "bf16", "is_causal": True}
+    assert kernel_that_passes(target, entry).fragment
+
+
+@pytest.mark.parametrize("open_keys", [slice(0, 0), slice(0, 1), slice(130, 200), slice(699, 700)], ids=str)
+def test_a_query_reads_only_the_open_part_of_its_cache(open_keys):
+    """The hidden blocks hold NaN, which any product with their values would show."""
+    (q, k, v), mask = np.random.default_rng(0).standard_normal((3, 700, 64)).astype(np.float16), np.zeros(700, bool)
+    mask[open_keys] = True
+    v[~np.pad(mask, (0, 4)).reshape(-1, 64).any(1).repeat(64)[:700]] = np.nan
+    weights = np.exp(q[:4].astype(float) @ k[open_keys].T / 8)
+    found = (operators := Simulated("cuda:sm_90")).attention(q[:4], k, v, mask)
+    np.testing.assert_allclose(found, weights / weights.sum(1, keepdims=True) @ v[open_keys], atol=2e-3)
+    assert operators.kernels[0].schedule.threads == 32
+
+
+def test_the_simulator_sees_a_copy_that_is_not_waited_for(monkeypatch):
+    def impatient(builder, macro, *args, attr=None, effect=Builder.effect):
+        effect(
+            builder,
+            macro,
+            *args,
+            attr=attr.replace("wait_group 1", "wait_group 2") if macro == "instructions" else attr,
+        )
+
+    monkeypatch.setattr(Builder, "effect", impatient)
+    with pytest.raises(Finding, match="race"):
+        kernel_that_passes("cuda:sm_80", product(50, 72, 136))
+
+
+def is_small(case):
+    return sum(it.work for it in case.planned()[0].problems) < 2**22
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", [products, attention, conv], ids=lambda it: it.__name__.rpartition(".")[2])
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "rocm:gfx1100"])
+def test_the_small_cases_of_each_suite_in_bf16(target, suite):
+    cases = [case for it in suite.checks("vulkan") for case in it.cases if "bf16" in case.flags() and is_small(case)]
+    outcomes = {it.flags(): check_case(Simulated(target), it, "cpu") for it in cases}
+    assert outcomes and {name: it for name, it in outcomes.items() if it.status != "passed"} == {}

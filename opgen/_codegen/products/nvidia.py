@@ -78,7 +78,8 @@ class Wgmma(Multiplier):
         return int(self.tile.stages > 3)
 
     def barrier(self) -> Value:
-        self.builder.effect("instructions", attr="fence.proxy.async;")
+        """A fence that names no memory would wait for all of the GPU's, in every turn."""
+        self.builder.effect("instructions", attr="fence.proxy.async.shared::cta;")
         return super().barrier()
 
     def _descriptor(self, staged: Staged, own: Value, term: int) -> Value:

@@ -103,15 +103,15 @@ def test_scores_are_never_stored_and_a_long_cache_is_split(target):
     assert single.counts[0] >= 16 and 0 < single.workspace_bytes < 4 << 20
 
 
-def test_tensor_cores_take_many_aligned_rows_of_16_bits():
+def test_tensor_cores_take_aligned_rows_of_16_bits():
     def fragment(**entry):
         plan = Case.from_entry({"op": "attention", "shape": "2x4x70x64", "dtype": "bf16", **entry}).planned()[0]
         return Scheduled(
             *plan.problems, opgen._operators._source, [resolve_target("cuda:sm_80")]
         ).choice.kernel.fragment
 
-    assert fragment() == "mma.sync"
-    assert fragment(dtype="f32") == fragment(offset=1) == fragment(shape="2x4x1x64") == ""
+    assert fragment() == fragment(shape="2x4x1x64") == "mma.sync"
+    assert fragment(dtype="f32") == fragment(offset=1) == ""
 
 
 def layer(qkv, keeps):

@@ -4,11 +4,12 @@ from opgen_runtime._devices import Target
 from opgen_runtime._schedule import Kernel
 
 from ..nest import Stage
+from .amd import AmdAttention
 from .base import Attention
 from .cpu_dots import DotAttention
 from .cpu_rows import RowAttention
+from .nvidia import NvidiaAttention
 from .teams import TeamAttention
-from .tensor_cores import TensorCoreAttention
 
 __all__ = ["Attention", "attention_dispatch"]
 
@@ -16,4 +17,6 @@ __all__ = ["Attention", "attention_dispatch"]
 def attention_dispatch(kernel: Kernel, target: Target, stage: Stage) -> Attention:
     if not target.is_gpu:
         return (RowAttention if kernel.schedule.column else DotAttention)(kernel, target, stage)
-    return (TensorCoreAttention if kernel.fragment else TeamAttention)(kernel, target, stage)
+    if not kernel.fragment:
+        return TeamAttention(kernel, target, stage)
+    return (NvidiaAttention if target.kind == "cuda" else AmdAttention)(kernel, target, stage)

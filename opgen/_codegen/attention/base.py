@@ -87,10 +87,13 @@ class Attention(abc.ABC):
         split, begin, end = self.index(0), self.index(0), self.parameter("keys")
         if self.stage == "partial":
             own, split = own // self.parameter("splits"), own % self.parameter("splits")
-            begin = split * self.parameter("chunk")
-            end = minimum(begin + self.parameter("chunk"), end)
+            begin, end = self.keys_of(split)
         last = self.row(own, first_row + tile_rows - 1)
         return Unit(own, first_row, split, begin, minimum(end, last.last_key + 1), valid)
+
+    def keys_of(self, split: Value) -> tuple[Value, Value]:
+        begin = split * self.parameter("chunk")
+        return begin, minimum(begin + self.parameter("chunk"), self.parameter("keys"))
 
     def set_coordinates(self, number: Value) -> dict[int, Value]:
         at = {}
@@ -154,11 +157,13 @@ class Attention(abc.ABC):
     def numbered_row(self, number: Value) -> Row:
         return self.row(number // self.parameter("rows"), number % self.parameter("rows"))
 
+    def chunk(self, row: Row, split: Value, element: Value) -> Partial:
+        top, total = unpack(self.read(self._field(row, split, self.head_size), 2))
+        return Partial(top, total, self.read(self._field(row, split, element), MERGED_ELEMENTS))
+
     def merged_chunks(self, row: Row, element: Value, first: Operand, step: Operand) -> Partial:
         def one(split: Value, so_far: Values) -> Values:
-            top, total = unpack(self.read(self._field(row, split, self.head_size), 2))
-            sums = self.read(self._field(row, split, element), MERGED_ELEMENTS)
-            return merged(Partial(*so_far), Partial(top, total, sums))
+            return merged(Partial(*so_far), self.chunk(row, split, element))
 
         return Partial(*self.builder.loop(first, self.parameter("splits"), step, one, self.nothing(MERGED_ELEMENTS)))
 

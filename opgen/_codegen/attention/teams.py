@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from opgen_runtime._problems import ATTENDED, KEYS, QUERIES
 from opgen_runtime._schedule import TEAM_KEYS, team_size
 
-from ..._lower import Value, call, constant, minimum, pack, select, unpack
-from ..gpu_team import shuffle
+from ..._lower import Value, call, minimum, pack, select, unpack
 from ..statements import Values
 from .base import Row, following
 from .gpu import GpuAttention, partials
@@ -48,9 +47,7 @@ class TeamAttention(GpuAttention):
         return pack(values)
 
     def _across(self, value: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
-        for bit in range(lanes.bit_length() - 1):
-            value = combine(value, shuffle(value, constant(1 << bit, "u32"), self.target.lanes))
-        return value
+        return self.across(value, (1 << bit for bit in range(lanes.bit_length() - 1)), combine)
 
     def _step(self, so_far: Partial, scores: Values, values: Values) -> Partial:
         """A turn's terms are summed first, so that the long sum has fewer roundings."""
@@ -91,7 +88,7 @@ class TeamAttention(GpuAttention):
             return self._turn(rows, queries, [start + own + key_teams * it for it in range(TEAM_KEYS)], state)
 
         start = [*self.nothing(self.head_size // self._size)] * unroll
-        state = partials(self.builder.loop(unit.begin, unit.end, key_teams * TEAM_KEYS, turn, start))
+        state = partials(self.builder.loop(unit.begin, unit.end, self.key_step(key_teams * TEAM_KEYS), turn, start))
         low_bit = self._size.bit_length() - 1
 
         def store(row: Row, whole: Partial) -> None:

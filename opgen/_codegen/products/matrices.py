@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from ..._lower import Value, broadcast, constant
+from ..._lower import Value, constant
 from ..gpu_memory import as_index
 from ..statements import Values
+from . import amd
 from .multipliers import Multiplier, Run
 from .staging import Staged
 
@@ -19,33 +20,28 @@ class AmdMatrix(Multiplier):
     """
 
     def zeros(self) -> Values:
-        zero = broadcast(constant(0, "f32"), 16 * 16 // self.fragment.lanes)
-        return [zero] * (self.rows // 16 * self.columns // 16)
+        return [amd.zeros(self.fragment)] * (self.rows // 16 * self.columns // 16)
 
-    def _operands(self, staged: Staged, first: Value, own: int) -> list[Value]:
-        """One for each instruction of a turn."""
-        groups = self.fragment.lanes // 16 // self.fragment.repeats
-        share, count = staged.layout.line_units // groups, 8 // groups
+    def _words(self, staged: Staged, first: Value, own: int) -> list[Value]:
+        groups = amd.term_groups(self.fragment)
+        share = staged.layout.line_units // groups
         line, place = first + self.lane % 16, self.lane // 16 % groups * share
-        words = [word for unit in range(share) for word in staged.words(line, place, own, unit)]
-        return [
-            Value("vector", tuple(words[at : at + count]), "u32", lanes=count) for at in range(0, len(words), count)
-        ]
+        return [word for unit in range(share) for word in staged.words(line, place, own, unit)]
 
     def step(self, left: Staged, right: Staged, sums: Values) -> Values:
-        rows = [self._operands(left, self.top, it) for it in range(0, self.rows, 16)]
-        columns = [self._operands(right, self.left, it) for it in range(0, self.columns, 16)]
-        for turn in range(self.tile.depth // 16):
-            attr = self.fragment.instruction, f"vector<{2 * rows[0][turn].lanes}x{self.dtype}>"
-            pairs = zip(itertools.product(rows, columns), sums)
-            sums = [Value("amd_matrix", (b[turn], a[turn], it), "f32", attr, it.lanes) for (a, b), it in pairs]
+        rows = [self._words(left, self.top, it) for it in range(0, self.rows, 16)]
+        columns = [self._words(right, self.left, it) for it in range(0, self.columns, 16)]
+        count = 8 // amd.term_groups(self.fragment)
+        for at in range(0, len(rows[0]), count):
+            pairs = zip(itertools.product(*([it[at : at + count] for it in side] for side in (rows, columns))), sums)
+            sums = [amd.multiplied(self.fragment, self.dtype, b, a, it) for (a, b), it in pairs]
         return sums
 
     def runs(self, sums: Values) -> Iterator[Run]:
         by_group, by_sum = self.fragment.places
         row, column = self.top + self.lane % 16, self.left + self.lane // 16 * by_group
         for (down, across), vector in zip(itertools.product(range(0, self.rows, 16), range(0, self.columns, 16)), sums):
-            own = [Value("slice", (vector,), "f32", (number, 1)) for number in range(vector.lanes)]
+            own = amd.scalars(vector)
             length = len(own) if by_sum == 1 else 1
             for start in range(0, len(own), length):
                 yield Run(row + down, column + (across + start * by_sum), own[start : start + length])

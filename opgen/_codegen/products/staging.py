@@ -6,10 +6,22 @@ from typing import NamedTuple
 from opgen_runtime._arrays import DTYPES
 from opgen_runtime._schedule import UNIT_BYTES
 
-from ..._lower import Operand, Value, constant
+from ..._lower import Operand, Value, constant, postorder
 from ..gpu_memory import further, load_at, store_at
 from ..listing import mlir_type
 from ..statements import Builder
+
+
+def paired(halves: Sequence[Value]) -> list[Value]:
+    """Words of two elements' bits each."""
+    return [low.to("u32") | high.to("u32") << 16 for low, high in zip(halves[::2], halves[1::2])]
+
+
+def loads_in(values: Sequence[Value]) -> list[Value]:
+    seen: dict[Value, None] = {}
+    for value in postorder(values, seen.__contains__):
+        seen[value] = None
+    return [it for it in seen if it.op == "load"]
 
 
 class Layout(NamedTuple):

@@ -47,7 +47,8 @@ def attention_launch(
     splits = ceil_div(keys, chunk) if schedule.mode == "split" else 1
     units, merging = sets * tiles * splits, smallest(target.lanes, power_of_two(splits))
     values = {"zero": 0, "team": spread.team.bit_length() - 1, "rows": rows, "tiles": tiles, "units": units}
-    values |= {"keys": keys, "depth": depth, "value_depth": value_depth, "splits": splits, "chunk": chunk}
+    values |= {"keys": keys, "depth": depth, "value_depth": value_depth, "splits": splits}
+    values["chunk"] = turn if target.is_gpu else chunk  # From the first key of one split to that of the next.
     values |= {"all_rows": geometry.rows, "merging_team": merging.bit_length() - 1}
     values |= {f"offset_{operand}": it for operand, it in enumerate(geometry.offsets)}
     kept = [geometry.unit_loop()] * (kernel.kept_rank - len(geometry.kept)) + [*geometry.kept]

@@ -1,8 +1,8 @@
 """The kernels and launches of attention. A row is a query of one head; those that share keys are neighbours.
 
 The kept loops end with the query and the head within its group. The swept ones are the key, the element of q and k,
-and that of v and y. A unit, which is a subgroup or else a workgroup, takes a tile of rows through a chunk of the keys.
-In split mode a second dispatch merges the chunks.
+and that of v and y. A unit, which is a subgroup or else a workgroup, takes a tile of rows through a chunk of the keys,
+which on a GPU is every so many blocks of them. In split mode a second dispatch merges the chunks.
 
 On a CPU a tile is `unroll` vectors of `width` rows, or `unroll` rows if the schedule is not by `column`.
 On a GPU a team shares `unroll` rows, and each member holds some
@@ -10,18 +10,20 @@ vectors of `width` of their elements. On tensor cores each subgroup has `unroll`
 takes heads that are smaller than its `head_size`.
 """
 
+from collections.abc import Iterator
+
 from .._devices import Target
 from .._errors import Unimplemented
 from .._extents import ceil_div, largest, power_of_two, smallest
 from .._problems import ATTENDED, MASK, MIXTURES, QUERIES, Formula
-from .fragments import fragments_for
+from .fragments import FRAGMENTS, fragments_for
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES
 from .kernel import NARROW_REACH, Access, Kernel, Schedule, itemsize
 from .traffic import Spread
 
 # The tensor cores for which there is a kernel.
-USED_FRAGMENTS = ("mma.sync",)
+_INSTRUCTIONS = ("mma.sync", "mfma", "wmma")
 
 HEAD_SIZES = (32, 64, 128, 256)
 FRAGMENT_ROWS = 16
@@ -48,8 +50,15 @@ def team_size(formula: Formula, head_size: int, target: Target) -> int:
 
 
 def block_keys(kernel: Kernel) -> int:
-    """The keys that tensor cores take in a turn."""
-    return 64 if kernel.head_size <= 128 else 32
+    """The keys that tensor cores take in a turn. Eight lone warps must fit a multiprocessor."""
+    if kernel.fragment == "mma.sync" and not _is_alone(kernel):
+        return 64 if kernel.head_size <= 128 else 32
+    return max(FRAGMENTS[kernel.fragment].lanes // 2, min(64, 4096 // kernel.head_size))
+
+
+def _is_alone(kernel: Kernel) -> bool:
+    """Whether a workgroup on tensor cores is a single subgroup."""
+    return kernel.schedule.threads == FRAGMENTS[kernel.fragment].lanes
 
 
 def _has_vectors(geometry: Geometry, operand: int, alignment: int) -> bool:
@@ -93,24 +102,40 @@ def _best_cpu_schedule(formula: Formula, geometry: Geometry, head_size: int, tar
 
 def _team_schedule(formula: Formula, rows: int, head_size: int, width: int, target: Target) -> Schedule:
     most = 256 * team_size(formula, head_size, target) // (head_size * computing_size(formula))
+    most = min(most, 2 if target.kind == "rocm" and target.lanes == 32 else 4)  # RDNA's registers are half of CDNA's.
     unroll = min(most, target.lanes // 4, 4 if rows > 2 else 2 if rows > 1 else 1)
     return Schedule("stream", False, 64, width, unroll, ragged=True)
 
 
-def _gpu_schedule(formula: Formula, geometry: Geometry, head_size: int, target: Target) -> tuple[Schedule, str]:
-    """With the fragment of the tensor cores, if they are used."""
-    (sets, rows), width = sets_and_rows(geometry), ACCESS_BYTES // itemsize(formula, QUERIES)
+def _tensor_schedules(formula: Formula, geometry: Geometry, head_size: int, target: Target) -> list[tuple[int, int]]:
+    """The subgroups of a workgroup and the fragments of each, best first."""
+    sets, rows = sets_and_rows(geometry)
+    if target.kind != "cuda":
+        return [(4, 1)]
+    if rows <= FRAGMENT_ROWS:
+        return [(1, 1), (4, 1)]
+    # The values of a mask that differs from row to row take the registers of a second fragment.
+    if head_size > 128 or (len(formula.slots) > MASK and not _is_mask_uniform(geometry)):
+        return [(4, 1)]
+    return [(4, 2), (4, 1), (8, 1)] if rows > 64 and sets * rows >= _MANY_ROWS else [(4, 1), (4, 2), (8, 1)]
+
+
+def _gpu_schedules(formula: Formula, geometry: Geometry, head_size: int, target: Target) -> list[tuple[Schedule, str]]:
+    """Best first, each with the fragment of the tensor cores if it uses them."""
+    rows, width = sets_and_rows(geometry)[1], ACCESS_BYTES // itemsize(formula, QUERIES)
     if not all(_has_vectors(geometry, it, width) for it in range(MASK)):
-        return _team_schedule(formula, rows, head_size, 1, target), ""
-    offered = (name for name, _ in fragments_for(target, formula.slots[QUERIES].dtype))
-    if (fragment := next((it for it in offered if it in USED_FRAGMENTS), "")) and rows > _FEW_ROWS:
-        # The values of a mask that differs from row to row take the registers of a second fragment.
-        has_room = head_size <= 128 and (len(formula.slots) == MASK or _is_mask_uniform(geometry))
-        unroll = 2 if has_room and rows > 64 and sets * rows >= _MANY_ROWS else 1
-        schedule = Schedule("stream", False, 128, width, unroll)
-    else:
-        schedule, fragment = _team_schedule(formula, rows, head_size, width, target), ""
-    return schedule._replace(ragged=any(it.extent != head_size for it in geometry.swept[1:])), fragment
+        return [(_team_schedule(formula, rows, head_size, 1, target), "")]
+    ragged = any(it.extent != head_size for it in geometry.swept[1:])
+    teams = [(_team_schedule(formula, rows, head_size, width, target)._replace(ragged=ragged), "")]
+    tensors = [
+        (Schedule("stream", False, subgroups * target.lanes, width, unroll, ragged), name)
+        for name, _ in fragments_for(target, formula.slots[QUERIES].dtype)
+        if FRAGMENTS[name].instruction in _INSTRUCTIONS
+        for subgroups, unroll in _tensor_schedules(formula, geometry, head_size, target)
+    ]
+    if rows > FRAGMENT_ROWS:
+        return tensors or teams
+    return tensors + teams if target.kind == "cuda" or rows > _FEW_ROWS else teams + tensors
 
 
 def _kernel(formula: Formula, geometry: Geometry, schedule: Schedule, accesses: list[Access], wide: bool) -> Kernel:
@@ -118,20 +143,26 @@ def _kernel(formula: Formula, geometry: Geometry, schedule: Schedule, accesses: 
     return Kernel(formula, schedule, max(4, len(geometry.kept)), 3, tuple(accesses[: len(formula.slots)]), wide)
 
 
-def attention_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+def attention_kernels(formula: Formula, geometry: Geometry, target: Target) -> Iterator[Kernel]:
+    """Those that are worth timing, the default first."""
     head_size = next(it for it in HEAD_SIZES if all(loop.extent <= it for loop in geometry.swept[1:]))
     if target.is_gpu:
-        schedule, fragment = _gpu_schedule(formula, geometry, head_size, target)
-        vectors = [schedule.width > 1] * MASK
+        schedules = _gpu_schedules(formula, geometry, head_size, target)
+        has_vectors = schedules[0][0].width > 1
     else:
-        schedule, fragment = _best_cpu_schedule(formula, geometry, head_size, target), ""
-        vectors = [all(_has_vectors(geometry, it, 1) for it in range(MASK))] * MASK
-    accesses = [Access("vector" if it else "strided") for it in vectors]
+        schedules = [(_best_cpu_schedule(formula, geometry, head_size, target), "")]
+        has_vectors = all(_has_vectors(geometry, it, 1) for it in range(MASK))
+    accesses = [Access("vector" if has_vectors else "strided")] * MASK
     accesses.append(_mask_access(formula, geometry, target))
-    kernel = _kernel(formula, geometry, schedule, accesses, geometry.reach > NARROW_REACH)
-    kernel = kernel._replace(head_size=head_size, fragment=fragment)
-    split = kernel._replace(schedule=schedule._replace(mode="split"))
-    return split if attention_spread(split, geometry, target).splits > 2 else kernel
+    for schedule, fragment in schedules:
+        kernel = _kernel(formula, geometry, schedule, accesses, geometry.reach > NARROW_REACH)
+        kernel = kernel._replace(head_size=head_size, fragment=fragment)
+        split = kernel._replace(schedule=schedule._replace(mode="split"))
+        yield split if attention_spread(split, geometry, target).splits > 2 else kernel
+
+
+def attention_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
+    return next(attention_kernels(formula, geometry, target))
 
 
 def general_attention_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
@@ -183,7 +214,7 @@ def attention_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spre
     if not target.is_gpu:
         wanted, fewest_keys = _CPU_UNITS, 1024
     elif kernel.fragment:
-        wanted, fewest_keys = _WORKGROUPS, 128
+        wanted, fewest_keys = (_SUBGROUPS, block_keys(kernel)) if _is_alone(kernel) else (_WORKGROUPS, 128)
     else:
         wanted, fewest_keys = _SUBGROUPS, 32
         teams, needed = (

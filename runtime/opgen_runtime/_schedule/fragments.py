@@ -76,16 +76,18 @@ FRAGMENTS = {
     "wgmma": Fragment("wgmma", 64, 8, 16, 128, _HOPPER_TILES, is_optional=True),
     "cooperative": Fragment("cooperative", 16, 16, 16, 32, _SMALL_TILES, dtypes=("f16",), is_optional=True),
     "mfma": Fragment("mfma", 16, 16, 16, 64, _SMALL_TILES, turns=False, places=(4, 1)),
+    "mfma f32": Fragment("mfma", 16, 16, 4, 64, _SMALL_TILES, turns=False, places=(4, 1)),
     "wmma rdna3": Fragment("wmma", 16, 16, 16, 32, _WMMA_TILES, turns=False, places=(1, 2), repeats=2),
     "wmma rdna4": Fragment("wmma", 16, 16, 16, 32, _WMMA_TILES, turns=False, places=(8, 1)),
 }
 
 _CPU_FAMILIES = {"x86-64-v4": "avx512", "x86-64-v3": "avx2", "x86-64-v2": "sse", "aarch64": "neon"}
-# By a target's chip and by its kind, best first. Those of gfx90a flush subnormals, and gfx908 lacks one for bf16.
+# By a target's chip and by its kind, best first. On gfx90a only the instruction for f32 keeps subnormals.
 TENSOR_CORES = {
     "sm_90": "wgmma",
     "cuda": "mma.sync",
     "nvidia": "cooperative",
+    "gfx90a": "mfma f32",
     **dict.fromkeys(("gfx942", "gfx950"), "mfma"),
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1103", "gfx1150", "gfx1151"), "wmma rdna3"),
     **dict.fromkeys(("gfx1200", "gfx1201"), "wmma rdna4"),

@@ -21,7 +21,7 @@ from .listing import Listing, Operation
 from .nest import Buffer, Nest, Stage
 from .occupancy import groups_per_multiprocessor
 from .periodic_nest import PeriodicNest
-from .products import CpuDots, CpuPanels, GpuProduct, Product
+from .products import CpuDots, CpuPanels, DirectProduct, Product, StagedProduct
 from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
@@ -82,7 +82,8 @@ class _Parameters:
 def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> Nest | Product:
     if kernel.tiling:
         on_a_cpu = CpuDots if FRAGMENTS[kernel.tiling.fragment].instruction == "dots" else CpuPanels
-        return (GpuProduct if target.is_gpu else on_a_cpu)(kernel, target, arithmetic, stage)
+        on_a_gpu = StagedProduct if kernel.tiling.tile.stages else DirectProduct
+        return (on_a_gpu if target.is_gpu else on_a_cpu)(kernel, target, arithmetic, stage)
     if own := _OWN_NESTS.get((traits_of(kernel.formula).kind, target.is_gpu)):
         return own(kernel, target, arithmetic, stage)
     if kernel.crossing:

@@ -22,6 +22,7 @@ from opgen_runtime._schedule import (
     kernel_for,
     max_row_threads,
     min_row_threads,
+    rival_kernels,
     row_slots,
     why_invalid,
     widest_element,
@@ -127,14 +128,27 @@ def _rearranges(kernel: Kernel) -> bool:
     return bool(kernel.crossing or kernel.tuples)
 
 
+def _with_other_splits(kernel: Kernel, geometry: Geometry, target: Target) -> list[Choice]:
+    """Only NVIDIA's chips are known to run loops of any length."""
+    default = default_spread(kernel, geometry, target)
+    is_free = kernel.chunked and target.is_nvidia and (kernel.tiling or kernel.head_size)
+    others = (it for it in (default.splits // 2, default.splits * 2) if is_free and it > 1)
+    return [Choice(kernel, default._replace(splits=it), target) for it in (default.splits, *others)]
+
+
+def tile_name(kernel: Kernel) -> str:
+    """What tells apart the kernels of a product that have one schedule."""
+    return f"{kernel.tiling.fragment} {'x'.join(map(str, kernel.tiling.tile))}" if kernel.tiling else kernel.fragment
+
+
 def checked_choice(
-    formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target
+    formula: Formula, geometry: Geometry, schedule: Schedule, spread: Spread, target: Target, tile: object = ""
 ) -> Choice | None:
     """None unless it is right for the problem. It need not be among the candidates, which follow the rules."""
     is_special = traits_of(formula).kind != "nest" or formula.tallies or formula.multiplies
     if is_special or (_rearranges(usual := default_kernel(formula, geometry, target)) and schedule == usual.schedule):
         picked = (it for it in candidates(formula, geometry, target) if it.kernel.schedule == schedule)
-        return next((it for it in picked if it.spread == spread), None)
+        return next((it for it in picked if it.spread == spread and tile_name(it.kernel) == tile), None)
     if not _is_well_formed(formula, geometry, schedule, target):
         return None
     kernel = kernel_for(formula, geometry, schedule, target)
@@ -144,10 +158,11 @@ def checked_choice(
 
 def candidates(formula: Formula, geometry: Geometry, target: Target) -> list[Choice]:
     """The default comes first."""
+    if traits_of(formula).kind in ("top_k", "attention") or formula.multiplies:
+        rivals = rival_kernels(formula, geometry, target)
+        return [choice for it in rivals for choice in _with_other_splits(it, geometry, target)]
     usual = default_kernel(formula, geometry, target)
     default = Choice(usual, default_spread(usual, geometry, target), target)
-    if traits_of(formula).kind in ("top_k", "attention") or formula.multiplies:
-        return [default]
     schedules = _schedules(formula, default_schedule(formula, geometry, target), target)
     kernels = (kernel_for(formula, geometry, schedule, target) for schedule in schedules)
     fitting = (kernel for kernel in kernels if why_invalid(kernel, geometry, target) is None)

@@ -18,7 +18,7 @@ from opgen_runtime._problems import ALIGNMENT, Formula
 from opgen_runtime._revisions import NEWEST, UNNAMED, current_revision, planning_as
 from opgen_runtime._schedule import NARROW_REACH, Geometry, Schedule, Spread, geometry_of
 
-from .alternatives import checked_choice
+from .alternatives import checked_choice, tile_name
 from .cache import cache_directory
 
 TUNING_FORMAT = 1
@@ -99,12 +99,14 @@ def tuned_choice(
     if {name: type(it) for name, it in stored.items()} != _FIELD_TYPES:
         return None
     spread = Spread(stored.pop("team"), stored.pop("splits"))
-    return checked_choice(formula, geometry, Schedule(**stored), spread, target)
+    return checked_choice(formula, geometry, Schedule(**stored), spread, target, entry.get("tile", ""))
 
 
 def save_choice(geometry: Geometry, choice: Choice, notes: dict[str, Any]) -> None:
     path = tuning_path()
     entry = {"target": str(choice.target), "revision": current_revision(), **notes, "schedule": _described(choice)}
+    if tile := tile_name(choice.kernel):
+        entry["tile"] = tile
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with writing(path), FileLock(f"{path}.lock"):

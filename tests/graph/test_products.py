@@ -164,6 +164,7 @@ def test_an_activation_is_stored_by_the_product_before_it(dtype):
         ("cuda:sm_86", "mma.sync"),
         ("cuda:sm_90", "wgmma"),
         ("cuda:sm_100", "mma.sync"),
+        ("rocm:gfx90a", "mfma f32"),
         ("rocm:gfx942", "mfma"),
         ("rocm:gfx1100", "wmma rdna3"),
         ("rocm:gfx1030", "fma f32"),

@@ -4,6 +4,7 @@ import pytest
 
 import opgen
 import opgen_runtime
+from opgen._jit import candidates
 from opgen._jit.compiler import Compiler
 from opgen._jit.tuning_file import read_entries, save_choice
 from opgen._tune.tuner import tune
@@ -127,3 +128,15 @@ def test_a_damaged_or_newer_file_is_named(tuning_file, text, message):
     tuning_file.write_text(text)
     with pytest.raises(opgen.InvalidArgument, match=message):
         chosen()
+
+
+@pytest.mark.no_compile
+def test_a_products_entry_names_its_tile(tuning_file):
+    entry = {"op": "fuse", "function": "x0 @ x0.T", "shape": "900x512", "dtype": "f16"}
+    (problem,), target = Case.from_entry(entry).planned()[0].problems, parse_target("cuda:sm_90")
+    default, *others = candidates(problem.formula, geometry := geometry_of(problem), target)
+    twin = next(it for it in others if (it.kernel.schedule, it.spread) == (default.kernel.schedule, default.spread))
+    save_choice(geometry, twin, {})
+    assert chosen(problem, target) == twin != default
+    tuning_file.write_text(tuning_file.read_text().replace('"wgmma ', '"wgmma 1'))
+    assert chosen(problem, target) == default

@@ -99,11 +99,12 @@ class Computing(Workgroups):
 
     def assembly(self, op, active, *args):
         name, *qualifiers = op.attr[0].split()[0].split(".")
+        if name == "prmt":
+            both, chosen = args[0] | args[1] << np.uint64(32), int(re.findall(r"\d+", op.attr[0])[-1])
+            return sum((both >> 8 * (chosen >> 4 * it & 7) & 255) << 8 * it for it in range(4))
         if name != "cvt":
             return self._apply(op, name, args)
         target, source = qualifiers[-2:]
-        if source == "s32":
-            return as_bits(signed(args[0], "i32"), target)
         rounded = (as_bits(floats(it, source), target.removesuffix("x2")) for it in args)
         return sum(it << np.uint64(16 * place) for place, it in enumerate(rounded))
 

@@ -1,12 +1,17 @@
 """Kernels on tensor cores give the right results in the simulator, whichever GPU is here."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from computing import Simulated
 from simulator import Finding
 
 from opgen._codegen.statements import Builder
+from opgen._jit import Compiler, candidates
+from opgen._tune.tuner import Forcing
+from opgen_runtime._devices import parse_target
 from opgen_runtime._ops import Case
+from opgen_runtime._schedule import geometry_of
 from opgen_runtime._verify import check_case
 from opgen_runtime._verify.suites import attention, conv, products
 
@@ -28,6 +33,48 @@ def kernel_that_passes(target, entry, source=None):
 @pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90", *AMD])
 def test_a_product(target):
     assert kernel_that_passes(target, product(50, 72, 136, "x0 @ x1")).tiling.dtype == "bf16"
+
+
+@pytest.mark.parametrize("function", ["x0 @ x1.T", "x0 @ x1"])
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "rocm:gfx1201"])
+def test_a_few_rows_pass_no_workgroup_memory(target, function):
+    assert not kernel_that_passes(target, product(11, 40, 584, function)).tiling.tile.stages
+
+
+@pytest.mark.parametrize("offset", [8, 7.3, -2, 2.0**30])
+@pytest.mark.parametrize(
+    "parts", [lambda it: [it & 15, it >> 4], lambda it: [it >> 5 >> 4, (it >> 1 & 5) ^ 1]], ids=["usual", "odd"]
+)
+def test_unpacked_weights_have_numpys_bits(parts, offset):
+    """Each row picks one term, from a whole turn or from the last."""
+
+    def weights(packed, scales):
+        integers = np.stack(parts(packed), -1).reshape(128, -1, 64).astype(np.float32)
+        return ((integers - offset) * scales).astype(ml_dtypes.bfloat16).reshape(128, -1)
+
+    random, x = np.random.default_rng(0), np.eye(576, dtype=ml_dtypes.bfloat16)[[*range(8), *range(568, 576)]]
+    stored = random.integers(0, 256, (128, 288), np.uint8), random.standard_normal((128, 9, 1), np.float32)
+    found = (operators := Simulated("cuda:sm_90")).fuse(lambda x, *stored: x @ weights(*stored).T)(x, *stored)
+    assert np.array_equal(found, x @ weights(*stored).T) and len(operators.kernels) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "entry",
+    [
+        *(product(*it, function) for it in ((140, 264, 392), (7, 520, 4104)) for function in ("x0 @ x1.T", "x0 @ x1")),
+        product(1, 136, 1032),
+        {"op": "attention", "shape": "1x4x1x64", "k": "1x1x1500x64", "dtype": "bf16", "mask": "1x1500"},
+        {"op": "attention", "shape": "1x1x300x64", "dtype": "bf16", "is_causal": True},
+    ],
+    ids=lambda it: Case.from_entry(it).flags(),
+)
+def test_every_candidate_of_the_tuner(entry):
+    (problem,) = Case.from_entry(entry).planned()[0].problems
+    choices = candidates(problem.formula, geometry := geometry_of(problem), parse_target("cuda:sm_90"))
+    assert len(choices) > 2
+    for choice in choices:
+        assert kernel_that_passes("cuda:sm_90", entry, Forcing(Compiler(), geometry, choice)) == choice.kernel
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", *AMD])

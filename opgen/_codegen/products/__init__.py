@@ -2,7 +2,8 @@
 
 from .cpu_dots import CpuDots
 from .cpu_panels import CpuPanels
-from .gpu import GpuProduct
+from .direct import DirectProduct
+from .pipeline import StagedProduct
 from .product import Product
 
-__all__ = ["CpuDots", "CpuPanels", "GpuProduct", "Product"]
+__all__ = ["CpuDots", "CpuPanels", "DirectProduct", "Product", "StagedProduct"]

@@ -136,7 +136,7 @@ class Product(abc.ABC):
         column = strip.at["columns"]
         first = split * self.results + line * self.parameter("columns")
         first += column if column.lanes == 1 else self.lane_of(column, 0)
-        lanes = "same" if strip.width == 1 else "strided" if self.target.is_gpu else "vector"
+        lanes = "same" if strip.width == 1 else "vector"
         return Place(self._workspace, self.sum_type, lanes, lambda lane: first + lane)
 
     def coordinates(self, part: int, axis: Axis, number: Value, first: int) -> dict[int, Value]:

@@ -12,9 +12,18 @@ from ..listing import mlir_type
 from ..statements import Builder
 
 
+def _word_of(low: Value, high: Value) -> Value:
+    """NVIDIA's compilers would really cut a word in two, and join its halves again."""
+    if low.op == high.op == "convert" and (shifted := high.args[0]).op == "shr" and shifted.type == "u32":
+        word, shift = shifted.args
+        if word is low.args[0] and (shift.op, shift.attr) == ("constant", 16):
+            return word
+    return low.to("u32") | high.to("u32") << 16
+
+
 def paired(halves: Sequence[Value]) -> list[Value]:
     """Words of two elements' bits each."""
-    return [low.to("u32") | high.to("u32") << 16 for low, high in zip(halves[::2], halves[1::2])]
+    return [*map(_word_of, halves[::2], halves[1::2])]
 
 
 def loads_in(values: Sequence[Value]) -> list[Value]:

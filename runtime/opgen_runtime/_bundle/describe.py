@@ -50,7 +50,7 @@ def schedule_text(kernel: Kernel) -> str:
     schedule = kernel.schedule
     if tiling := kernel.tiling:
         tile, widths = "x".join(map(str, tiling.tile[:3])), "/".join(str(it.width) for it in tiling.vectors)
-        notes = ["split"] * kernel.chunked + ["64-bit"] * kernel.wide
+        notes = ["direct"] * (not tiling.tile.stages) + ["split"] * kernel.chunked + ["64-bit"] * kernel.wide
         return ", ".join([f"tiles of {tile} by {tiling.fragment}", f"vectors of {widths}", *notes])
     traits = {
         f"heads of {kernel.head_size}": kernel.head_size > 0,

@@ -7,6 +7,7 @@ from .cpu_product_rules import LOW_BLOCK, narrow_block
 from .crossing import direct_order, tile_capacity
 from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry, geometry_of
+from .gpu_product_rules import lane_terms
 from .gpu_spread import ACCESS_BYTES, MAX_TURNS, widest_element
 from .kernel import (
     CLUSTERS,
@@ -40,7 +41,15 @@ from .parameters import (
 )
 from .product_parameters import FINISHED_ON_A_CPU
 from .product_vectors import vector_width
-from .rules import check_reach, default_kernel, default_schedule, default_spread, general_kernel, why_invalid
+from .rules import (
+    check_reach,
+    default_kernel,
+    default_schedule,
+    default_spread,
+    general_kernel,
+    rival_kernels,
+    why_invalid,
+)
 from .tiling import LEFT, RIGHT, SUMS, Axis, Tiling, Vectors
 from .top_k_rules import BLOCK_LOADS
 from .traffic import Spread
@@ -94,12 +103,14 @@ __all__ = [
     "inverted_loops",
     "itemsize",
     "kernel_for",
+    "lane_terms",
     "launch_for",
     "loop_name",
     "max_row_threads",
     "min_row_threads",
     "narrow_block",
     "parameter_names",
+    "rival_kernels",
     "row_slots",
     "stride_name",
     "strided_loops",

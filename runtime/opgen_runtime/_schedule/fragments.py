@@ -12,6 +12,7 @@ class Tile(NamedTuple):
     """What a workgroup makes: `rows` by `columns` sums, `depth` terms at a time.
 
     On a GPU it is shared among `down` by `across` owners of fragments, and `stages` turns are in workgroup memory.
+    With no stages the factors stay in registers, and `deep` owners share the terms of each sum.
     """
 
     rows: int
@@ -20,6 +21,7 @@ class Tile(NamedTuple):
     down: int = 1
     across: int = 1
     stages: int = 1
+    deep: int = 1
 
 
 class Fragment(NamedTuple):
@@ -57,7 +59,14 @@ def _cpu_fragments(family: str, vector_bytes: int, registers: int) -> dict[str, 
 
 # Within the 99 KB of workgroup memory that every chip from sm_80 on has.
 _NVIDIA_TILES = (Tile(128, 128, 32, 2, 2, 4), Tile(64, 64, 64, 2, 2, 3), Tile(16, 64, 128, 1, 4, 3))
-_HOPPER_TILES = (Tile(128, 256, 64, 2, 1, 4), Tile(128, 128, 64, 2, 1, 3), Tile(64, 128, 64, 1, 1, 3))
+_HOPPER_TILES = (
+    Tile(128, 256, 64, 2, 1, 4),
+    Tile(128, 128, 64, 2, 1, 3),
+    Tile(128, 128, 64, 2, 1, 5),
+    Tile(128, 64, 64, 2, 1, 3),
+    Tile(64, 128, 64, 1, 1, 4),
+    Tile(64, 64, 64, 1, 1, 4),
+)
 # Within 48 KB.
 _SMALL_TILES = (Tile(128, 128, 32, 2, 2, 2), Tile(64, 64, 32, 2, 2, 2), Tile(16, 64, 64, 1, 4, 2))
 _WMMA_TILES = (Tile(128, 128, 32, 2, 4, 2), *_SMALL_TILES[1:])

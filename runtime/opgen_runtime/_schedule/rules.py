@@ -13,7 +13,7 @@ from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for, strided_kernel, why_loops_invalid
-from .product_rules import general_tiled_kernel, is_worth_tiles, tiled_kernel, tiled_spread, why_tiles_invalid
+from .product_rules import general_tiled_kernel, is_worth_tiles, tiled_kernels, tiled_spread, why_tiles_invalid
 from .scan_rules import scan_schedule, scan_spread
 from .traffic import Spread
 from .tuples import in_tuples, tuples_kernel, why_not_in_tuples
@@ -96,11 +96,19 @@ def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kern
     if traits_of(formula).kind == "attention":
         return attention_rules.attention_kernel(formula, geometry, target)
     if is_worth_tiles(formula, geometry, target):
-        return tiled_kernel(formula, geometry, target)
+        return next(tiled_kernels(formula, geometry, target))
     if rearranging := tuples_kernel(formula, geometry, target) or crossed_kernel(formula, geometry, target):
         return rearranging
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     return _rules(formula).adapted(kernel, geometry)
+
+
+def rival_kernels(formula: Formula, geometry: Geometry, target: Target) -> list[Kernel]:
+    """Those that are worth timing where no schedule can be varied by itself, the default first."""
+    if traits_of(formula).kind == "attention":
+        return [*attention_rules.attention_kernels(formula, geometry, target)]
+    tiled = tiled_kernels(formula, geometry, target) if formula.multiplies and target.is_gpu else ()
+    return [*dict.fromkeys([default_kernel(formula, geometry, target), *tiled])]
 
 
 def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:

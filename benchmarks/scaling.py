@@ -1,6 +1,7 @@
 """How time and extra memory grow from a tenth of a large case to all of it."""
 
 import argparse
+import math
 import tracemalloc
 
 import opgen
@@ -16,6 +17,12 @@ CASES = [
     ({"op": "top_k", "k": 50, "axis": 0}, 2**27, ()),
     ({"op": "cumsum"}, 4096, (32000,)),
     ({"op": "cumsum"}, 2**27, ()),
+]
+# Their time should follow their terms. A GPU gets as many times the first extent as the last number says.
+PRODUCTS = [
+    ({"op": "fuse", "function": "x0 @ x1.T", "inputs": [{}, "1536x576"]}, 5120, (576,), 32),
+    ({"op": "attention"}, 10240, (64,), 16),
+    ({"op": "conv", "layout": "nhwc", "w": {"layout": "nhwc"}, "padding": 1}, 20, (128, 28, 28), 32),
 ]
 
 
@@ -38,14 +45,19 @@ def _measure(case: Case, device_name: str) -> tuple[float, int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
-    for entry, full, rest in CASES:
+    parser.add_argument("--products", action="store_true", help="time a product, attention and a convolution instead")
+    options = parser.parse_args()
+    device, is_gpu = options.device, get_device(options.device).is_gpu
+    products = [(entry, full * (more if is_gpu else 1), rest) for entry, full, rest, more in PRODUCTS]
+    for entry, full, rest in products if options.products else CASES:
         for share in (0.1, 0.2, 0.5, 1):
             case = Case.from_entry(entry | {"shape": [round(full * share), *rest]})
             seconds, workspace, extra = _measure(case, device)
+            terms = max(math.prod(it.shape) for it in case.planned()[0].problems)
+            count, unit = (terms, "a term") if options.products else (case.first.size, "an element")
             print(
-                f"{case.op:17} {share:4.0%} {seconds * 1e6:9.1f} us {seconds / case.first.size * 1e12:7.2f} ps an "
-                f"element, workspace {workspace:,} bytes, allocated {extra:,}"
+                f"{case.op:17} {share:4.0%} {seconds * 1e6:9.1f} us {seconds / count * 1e12:7.2f} ps {unit}, "
+                f"workspace {workspace:,} bytes, allocated {extra:,}"
             )
 
 

@@ -15,8 +15,8 @@ _MOST_DOTTED_ROWS, _FEWEST_DOTTED_TERMS = 24, 128
 _LONG_LINE = 512
 # Packing a vector takes as long as multiplying it by so many rows, if it is copied, turned or gathered.
 _COPYING, _TURNING, _GATHERING = 3, 8, 80
-# Tiles are made lower until there are enough for the threads, but not so low that packing takes over.
-_ENOUGH_TILES, _FEWEST_TILE_ROWS = 32, 96
+# Lower tiles serve more threads, but pack more often. To get so many tiles, one may have so few rows.
+_LOWERINGS = ((8, 48), (32, 96), (128, 160))
 
 
 def narrow_block(fragment: Fragment) -> int:
@@ -102,8 +102,8 @@ def cpu_tiling(formula: Formula, geometry: Geometry, target: Target) -> Tiling:
 def cpu_tile_rows(matrices: Matrices, tiling: Tiling) -> int:
     """The rows are shared out evenly."""
     rows, across = matrices.extent("rows"), ceil_div(matrices.extent("columns"), tiling.tile.columns)
-    wanted = smallest(ceil_div(_ENOUGH_TILES, across * matrices.extent("batch")), rows // _FEWEST_TILE_ROWS)
-    return round_up(ceil_div(rows, largest(wanted, ceil_div(rows, tiling.tile.rows))), FRAGMENTS[tiling.fragment].rows)
+    wanted = (smallest(ceil_div(tiles, across * matrices.extent("batch")), rows // low) for tiles, low in _LOWERINGS)
+    return round_up(ceil_div(rows, largest(ceil_div(rows, tiling.tile.rows), *wanted)), FRAGMENTS[tiling.fragment].rows)
 
 
 def cpu_splits(matrices: Matrices, tile: Tile, tiles: int) -> int:

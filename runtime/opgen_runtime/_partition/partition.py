@@ -145,7 +145,7 @@ class _Partition:
             return dense(it.shape, POSITION)
         if it.op == "attention":
             return attention_view(it)
-        if order := memory_order(it.shape, self._request.images):
+        if order := memory_order(it.shape, self._request.images) or _convolved_order(it, self._request.images):
             return dense(it.shape, _stored_type(it), order)
         if it in self._windowed:  # A padded image keeps the order of its axes.
             images = (view.order() for view in self._inputs if len(view.shape) == len(it.shape))
@@ -357,6 +357,16 @@ def _sources(tasks: Sequence[Task]) -> list[Node]:
 def memory_order(shape: tuple[int, ...], inputs: Sequence[View]) -> tuple[int, ...] | None:
     """A new array follows the first input of its shape."""
     return next((view.order() for view in inputs if view.shape == shape), None)
+
+
+def _convolved_order(it: Node, images: Sequence[View]) -> tuple[int, ...] | None:
+    """A convolution's sums have two axes for their image's channels, by groups, and keep the axes that they reduce."""
+    rank = len(it.shape) // 2
+    if it.op != "dot" or rank < 3 or any(extent != 1 for extent in it.shape[rank + 1 :]):
+        return None
+    order = memory_order((it.shape[0], it.shape[1] * it.shape[2], *it.shape[3 : rank + 1]), images)
+    own = (each for axis in order or () for each in ((1, 2) if axis == 1 else (axis + (axis > 1),)))
+    return order and (*own, *range(rank + 1, len(it.shape)))
 
 
 def _output(result: Node, given: View | None, inputs: Sequence[View]) -> View:

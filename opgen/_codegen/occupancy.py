@@ -21,6 +21,16 @@ def _for_lean(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:
     return 3 if held <= 64 and schedule.width >= 4 else None
 
 
+def _is_stencil(kernel: Kernel) -> bool:
+    """A map with one output that reads up to 18 vectors from a few arrays, as a depthwise window of 3 by 3 does."""
+    formula, schedule = kernel.formula, kernel.schedule
+    inputs = [it.binding for it in formula.slots if it.role == "input"]
+    is_map = not formula.reduces and len(formula.slots) == len(inputs) + 1
+    return (
+        is_map and 12 < len(inputs) <= 18 and len(set(inputs)) <= 3 and (schedule.threads, schedule.unroll) == (256, 1)
+    )
+
+
 def groups_per_multiprocessor(kernel: Kernel) -> int | None:
     formula, schedule, traits = kernel.formula, kernel.schedule, traits_of(kernel.formula)
     if kernel.tiling or kernel.head_size or kernel.tuples:
@@ -31,6 +41,8 @@ def groups_per_multiprocessor(kernel: Kernel) -> int | None:
         return 3 if (schedule.threads, schedule.unroll, schedule.width) == (256, 2, 8) else None
     if schedule.mode not in ("resident", "stream") or schedule.threads not in (256, 512) or schedule.width == 1:
         return None
+    if _is_stencil(kernel) and is_known:  # Its strides would otherwise take as many registers as its loads.
+        return 2
     if formula.tallies:
         is_small = schedule.mode == "resident" and schedule.unroll * schedule.width <= 16
         return 2 if is_small and schedule.threads == 256 else None

@@ -108,7 +108,8 @@ def rival_kernels(formula: Formula, geometry: Geometry, target: Target) -> list[
     if traits_of(formula).kind == "attention":
         return [*attention_rules.attention_kernels(formula, geometry, target)]
     tiled = tiled_kernels(formula, geometry, target) if formula.multiplies and target.is_gpu else ()
-    return [*dict.fromkeys([default_kernel(formula, geometry, target), *tiled])]
+    fitting = (it for it in tiled if not why_invalid(it, geometry, target))
+    return [*dict.fromkeys([default_kernel(formula, geometry, target), *fitting])]
 
 
 def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:

@@ -44,6 +44,20 @@ def _entry(draw: random.Random) -> dict[str, Any]:
     return entry
 
 
+def permutations(seed: int, count: int, nbytes: float) -> list[tuple[list[int], list[int], str]]:
+    """Shapes of about so many bytes, each with an order of its axes and a type. Half are plain transposes."""
+    draw, found = random.Random(seed), []
+    while len(found) < count:
+        dtype, rank = (
+            draw.choice(["float32", "float16", "bfloat16"]),
+            draw.choice([3, 3, 4, 5]) if len(found) % 2 else 2,
+        )
+        shape = _shape(draw, rank, _log_uniform(draw, nbytes / 2, nbytes * 2) / (4 if dtype == "float32" else 2))
+        if (order := draw.sample(range(rank), rank)) != sorted(order):
+            found.append((shape, order, dtype))
+    return found
+
+
 def drawn(seed: int) -> list[dict[str, Any]]:
     draw, entries = random.Random(seed), []
     while len(entries) < COUNT:

@@ -30,6 +30,7 @@ CHANGES: dict[str, int] = {
     "kernels check their data": 1,
     # Partitioning
     "a vector that a matrix multiplies is stored": 1,
+    "short rows of all pairs are spelt out": 1,
     "views that a broadcast hides are not counted": 1,
     # Matrix products
     # The torch.compile back end

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import is_float
-from .._extents import Indices, ceil_div, common_factor, example, is_symbolic, span
+from .._extents import Indices, ceil_div, common_factor, example, is_plural, is_symbolic, span
 from .._graph import REDUCERS, SCATTERS, VIEWS, Node, constant, node, postorder, rebuilt, shapes
 from .._problems import Problem
+from .._revisions import in_force
 from .expansion import PAIRWISE
 from .tasks import STANDALONE
 
-_MAX_PARTS = 4
+_MAX_PARTS, _MAX_TERMS = 4, 16
 _LONG_LINE = 1024
 _MOVES_ELEMENTS = (*VIEWS, *REDUCERS, *STANDALONE, *SCATTERS, "pick", "concatenate")
 
@@ -24,11 +25,20 @@ class Fold(NamedTuple):
 
     rows: int
     length: int
+    most_parts: int = _MAX_PARTS
 
 
 def breaks_vectors(extents: Sequence[int]) -> bool:
     """Whether choosing among parts of these lengths would load long rows element by element, as for padding."""
     return example(sum(extents)) >= _LONG_LINE and example(common_factor(extents)) < 4
+
+
+def _is_of_all_pairs(sweep: Problem) -> bool:
+    """Whether rows share each of its inputs, as distances do. Storing its results then costs the most."""
+    kept = [axis for axis, extent in enumerate(sweep.shape) if axis not in sweep.reduced and is_plural(extent)]
+    inputs = (view for slot, view in zip(sweep.formula.slots, sweep.views) if slot.role == "input")
+    is_shared = all(any(view.strides[axis] == 0 for axis in kept) for view in inputs)
+    return is_shared and in_force("short rows of all pairs are spelt out")
 
 
 def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool) -> Iterator[Fold]:
@@ -49,8 +59,10 @@ def folds(problems: Sequence[Problem], results: Sequence[Node], is_fitted: bool)
         elif is_fitted:
             usual = min(lengths) if max(lengths) == min(lengths) + 1 else max(lengths)
             yield Fold(rows, max(lengths_of(it.size for it in results), default=usual))
-    if is_fitted and math.prod(sweep.shape) // rows in range(2, _MAX_PARTS + 1):
-        yield Fold(rows, 1)
+    if is_fitted and math.prod(sweep.shape) // rows in range(
+        2, (_MAX_TERMS if _is_of_all_pairs(sweep) else _MAX_PARTS) + 1
+    ):
+        yield Fold(rows, 1, max(_MAX_PARTS, math.prod(sweep.shape) // rows))
 
 
 def in_parts(result: Node, fold: Fold) -> Node:
@@ -68,8 +80,11 @@ def in_parts(result: Node, fold: Fold) -> Node:
     return shapes.concatenate([shapes.along(result, axis, span(n * step, (n + 1) * step)) for n in range(count)], axis)
 
 
-def _part(x: Node, axis: int, kept: Indices) -> Node:
-    """A slice, taken before the arithmetic if it then picks among the parts of a concatenation."""
+def _part(x: Node, axis: int, kept: Indices, is_one_of_many: bool = False) -> Node:
+    """A slice, taken before the arithmetic if it then picks among the parts of a concatenation.
+
+    So is one of many, since what is sliced in many places would be stored.
+    """
     back = axis - len(x.shape)
 
     def spanning(it: Node) -> list[Node]:
@@ -77,7 +92,7 @@ def _part(x: Node, axis: int, kept: Indices) -> Node:
         return [arg for arg in args if len(arg.shape) >= -back and arg.shape[back] == x.shape[axis]]
 
     order = list(postorder([x], spanning))
-    if not any(it.op == "concatenate" and it.detail == len(it.shape) + back for it in order):
+    if not is_one_of_many and not any(it.op == "concatenate" and it.detail == len(it.shape) + back for it in order):
         return shapes.along(x, axis, kept)
     new: dict[Node, Node] = {}
     for it in order:
@@ -95,25 +110,28 @@ def _identity(op: str, dtype: np.dtype) -> Node:
     return constant(low if op == "max" else high, dtype)
 
 
-def _folded(it: Node, length: int) -> Node:
+def _folded(it: Node, fold: Fold) -> Node:
     """A row's parts are first combined element by element. A short one is padded, but one element is added last."""
-    (x,), axis = it.args, it.detail[0][-1]
+    (x,), axis, length = it.args, it.detail[0][-1], fold.length
     extent, pairwise = x.shape[axis], functools.partial(node, PAIRWISE[it.op], it.dtype)
     others = x.size // (it.size * extent)
     if is_symbolic(extent * others):
         return it
     step, left_over = divmod(length, others)
-    if left_over or step == extent or ceil_div(extent, step) > _MAX_PARTS:
+    if left_over or step == extent or ceil_div(extent, step) > fold.most_parts:
         return it
     rest = extent % step
     is_single = rest == others == 1 and extent > step
     if rest and not is_single and breaks_vectors([rest, step - rest]):
         return it
-    parts = [_part(x, axis, range(extent)[start : start + step]) for start in range(0, extent, step)]
+    starts = range(0, extent, step)
+    parts = [_part(x, axis, range(extent)[start : start + step], len(starts) > _MAX_PARTS) for start in starts]
     last = [parts.pop()] if is_single else []
     if rest and not is_single:
         padding = shapes.broadcast(_identity(it.op, it.dtype), shapes.replaced(x.shape, axis, step - rest))
         parts[-1] = shapes.concatenate([parts[-1], padding], axis)
+    while len(parts) > _MAX_PARTS:  # Long sums are trees.
+        parts = [functools.reduce(pairwise, parts[start : start + 2]) for start in range(0, len(parts), 2)]
     terms = functools.reduce(pairwise, parts)
     return functools.reduce(pairwise, last, it.with_args([terms]) if length > 1 else terms)
 
@@ -123,6 +141,6 @@ def folded(values: Sequence[Node], fold: Fold) -> list[Node]:
         if it.op == "slice" and it.size and it.detail[:-1] == shapes.whole(it.args[0].shape[:-1]):
             return _part(it.args[0], len(it.shape) - 1, it.detail[-1]) if it.detail[-1].step == 1 else it
         is_foldable = it.op in PAIRWISE and it.size == fold.rows and it.args[0].size > it.size
-        return _folded(it, fold.length) if is_foldable else it
+        return _folded(it, fold) if is_foldable else it
 
     return rebuilt(values, replace)

@@ -195,6 +195,8 @@ class Tasks:
         cost, loads, arrays, totals = 0, set[Use](), set[Node](), set[Node]()
         left: dict[int, int] = {}
         is_full = False
+        locates = root is not None and root.op in ("argmin", "argmax")  # Its own position reads no memory.
+        most_loads = MAX_LOADS + (locates and in_force("short rows of all pairs are spelt out"))
 
         def add(it: Node, path: Path) -> None:
             if self._is_loaded(it, root):
@@ -207,7 +209,7 @@ class Tasks:
 
         def is_over(more_loads: int = 0, more_arrays: int = 0) -> bool:
             most_arrays = max(len(arrays) + more_arrays, len(totals))
-            return cost > MAX_COST or len(loads) + more_loads > MAX_LOADS or most_arrays > MAX_ARRAYS
+            return cost > MAX_COST or len(loads) + more_loads > most_loads or most_arrays > MAX_ARRAYS
 
         for use in uses:
             add(*use)

@@ -1,10 +1,10 @@
-"""Columns that cannot be aligned on a GPU: a thread's lie `INTERLEAVING` apart, so its neighbours' are adjacent.
+"""Lines that cannot be aligned on a GPU: a thread's elements lie `INTERLEAVING` apart, so its neighbours' are adjacent.
 
-The accesses are narrow, but a thread's columns share their address arithmetic and their masks.
+The accesses are narrow, but a thread's elements share their address arithmetic and their masks.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from opgen_runtime._schedule import INTERLEAVING
 
@@ -13,17 +13,26 @@ from .gpu_memory import further, write_global
 from .gpu_nest import GpuNest
 from .nest import Item, Place, both
 
+# The coordinate at which an item's block would start, if it were not moved back.
+_OWN_START = 0
+
 
 class InterleavedNest(GpuNest):
+    def _in_blocks(self, number: Value, loops: Sequence[int]) -> dict[int, Value]:
+        """The last block of a line is moved back to be whole. The block before stores the elements that they share."""
+        block, length = INTERLEAVING * self.schedule.width, self.extent(self.inner)
+        at = self.coordinates(number, loops, (length + (block - 1)) // block * INTERLEAVING)
+        start = at[self.inner] // INTERLEAVING * block
+        first = minimum(start, length - block) + (at[self.inner] & INTERLEAVING - 1)
+        return at | {self.inner: first, _OWN_START: start}
+
     def row_coordinates(self, row: Value) -> dict[int, Value]:
-        """The last block of a line is moved back to be whole. The block before stores the columns that they share."""
-        block, columns = INTERLEAVING * self.row_width, self.extent(1)
-        loops = self.kernel.loop_numbers()[: self.kernel.kept_rank]
-        at = self.coordinates(row, loops, (columns + (block - 1)) // block * INTERLEAVING)
-        start = at[1] // INTERLEAVING * block
-        first = minimum(start, columns - block) + (at[1] & INTERLEAVING - 1)
-        self._owns = [first + lane * INTERLEAVING >= start for lane in range(self.row_width)]
-        return at | {1: first}
+        return self._in_blocks(row, self.kernel.loop_numbers()[: self.kernel.kept_rank]) if self.schedule.column else {}
+
+    def body_item(self, slot: Value, valid: Value | None) -> Item:
+        if self.schedule.column:
+            return super().body_item(slot, valid)
+        return Item(self._in_blocks(slot, self.swept_loops), self.schedule.width, valid)
 
     def address(self, operand: int, at: Mapping[int, Value], lane: Operand = 0) -> Value:
         assert isinstance(lane, int)
@@ -39,7 +48,8 @@ class InterleavedNest(GpuNest):
             super().write(place, item, value)
             return
         elements = unpack(value) * (item.width // value.lanes)
-        for lane, (owns, element) in enumerate(zip(self._owns, elements, strict=True)):
+        for lane, element in enumerate(elements):
+            owns = item.at[self.inner] + lane * INTERLEAVING >= item.at[_OWN_START]
             own = place._replace(lanes="same", address=lambda _, lane=lane: place.address(lane))  # type: ignore[misc]
             write = functools.partial(write_global, self.builder, own, 1, element, self.target)
             self.builder.when(both(both(self.row_exists, owns), item.valid), write)

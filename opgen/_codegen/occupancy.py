@@ -33,7 +33,7 @@ def _is_stencil(kernel: Kernel) -> bool:
 
 def groups_per_multiprocessor(kernel: Kernel) -> int | None:
     formula, schedule, traits = kernel.formula, kernel.schedule, traits_of(kernel.formula)
-    if kernel.tiling or kernel.head_size or kernel.tuples:
+    if kernel.tiling or kernel.head_size or kernel.tuples or kernel.crossing:
         return None
     sizes = [DTYPES[slot.dtype].itemsize for slot in formula.slots if slot.role == "input"]
     is_known = not traits.is_double and max(sizes, default=8) <= 4

@@ -13,6 +13,7 @@ from opgen_runtime._schedule import FRAGMENTS, Kernel, parameter_names, uses_tab
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .attention import Attention, attention_dispatch
 from .cpu_nest import CpuNest
+from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
 from .crosswise_nest import CrosswiseNest
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
@@ -86,6 +87,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return (on_a_gpu if target.is_gpu else on_a_cpu)(kernel, target, arithmetic, stage)
     if own := _OWN_NESTS.get((traits_of(kernel.formula).kind, target.is_gpu)):
         return own(kernel, target, arithmetic, stage)
+    if kernel.crossing and kernel.formula.reduces:
+        return (GpuCrossedColumns if target.is_gpu else CpuCrossedColumns)(kernel, target, arithmetic, stage)
     if kernel.crossing:
         return (GpuTiles if target.is_gpu else CpuTiles)(kernel, target, arithmetic, stage)
     if kernel.tuples:
@@ -133,7 +136,7 @@ def _dispatch_name(kernel: Kernel, stage: Stage) -> str:
     schedule, words = kernel.schedule, [name_of(kernel.formula)]
     if kernel.formula.reduces and not kernel.tiling and not kernel.head_size:
         words.append("columns" if schedule.column or schedule.interleaved else "rows")
-    words += ["tiles"] * bool(kernel.crossing)
+    words += ["tiles"] * (schedule.mode == "tiled")
     return "_".join(words if stage == "whole" else [*words, stage])
 
 

@@ -9,14 +9,12 @@ from opgen_runtime._schedule import Member, Tuples
 from .._lower import Operand, Value, bits_type, broadcast, narrow, pack, unpack, widen
 from .cpu_nest import CpuNest
 from .gpu_nest import GpuNest
-from .nest import Item, Nest, Place, Sweep, Turn
+from .nest import Item, Place
 from .statements import Values
-
-# The coordinate of the unrolled loop, which is a constant.
-_UNROLLED = 0
+from .unrolled_nest import UNROLLED, UnrolledNest
 
 
-class _Tuples(Nest):
+class _Tuples(UnrolledNest):
     """Strides and offsets of the members count tuples."""
 
     @abc.abstractmethod
@@ -37,28 +35,16 @@ class _Tuples(Nest):
         return {it.operand: it for it in self.tuples.members}
 
     @property
-    def _turns(self) -> int:
+    def turns(self) -> int:
         return self.tuples.size if self.tuples.loop else 1
-
-    def _unrolled(self, items: Sequence[Item]) -> list[Item]:
-        return [it._replace(at={**it.at, _UNROLLED: self.index(n)}) for it in items for n in range(self._turns)]
-
-    def resident_items(self) -> list[Item]:
-        return self._unrolled(super().resident_items())  # type: ignore[safe-super]
-
-    def sweeps(self, again: bool) -> list[Sweep]:
-        def unrolling(sweep: Sweep, turn: Turn, carried: Values) -> Values:
-            return sweep(lambda items, running: turn(self._unrolled(items), running), carried)
-
-        return [functools.partial(unrolling, it) for it in super().sweeps(again)]  # type: ignore[safe-super]
 
     def address(self, operand: int, at: Mapping[int, Value], lane: Operand = 0) -> Value:
         """A member's is that of its tuple. Those of one array share it, and so their loads."""
         if operand in self._members:
             return super().address(self._members[operand].base, at, lane) * self.tuples.size
         address = super().address(operand, at, lane)
-        if operand in self.tuples.moving and at[_UNROLLED].attr:
-            address += at[_UNROLLED] * self.parameter(f"stride_{operand}_unrolled")
+        if operand in self.tuples.moving and at[UNROLLED].attr:
+            address += at[UNROLLED] * self.parameter(f"stride_{operand}_unrolled")
         return address
 
     def places(self, operand: int, item: Item) -> list[Place]:
@@ -74,7 +60,7 @@ class _Tuples(Nest):
         return super().read(place, item)  # type: ignore[safe-super]
 
     def _part(self, operand: int, item: Item) -> int:
-        return self._members[operand].first + self._members[operand].step * item.at[_UNROLLED].attr
+        return self._members[operand].first + self._members[operand].step * item.at[UNROLLED].attr
 
     def load(self, operand: int, item: Item) -> Value:
         if operand not in self._members:
@@ -94,11 +80,11 @@ class _Tuples(Nest):
         apart = {it.base for it in self.tuples.members if it.operand not in operands}
         whole = [n for n in operands if n in self._members and self._members[n].base not in apart]
         for base in dict.fromkeys(self._members[n].base for n in whole):
-            for start in range(0, len(items), self._turns):
+            for start in range(0, len(items), self.turns):
                 parts = {
                     self._part(n, items[turn]): computed[turn][operands.index(n)]
                     for n in whole
-                    for turn in range(start, start + self._turns)
+                    for turn in range(start, start + self.turns)
                     if self._members[n].base == base
                 }
                 (place,) = self.places(base, items[start])

@@ -90,10 +90,10 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         (column or (is_staged and interleaved)) == geometry.column
         and threads in {min(count, target.max_threads) for count in _THREADS}
         and width in (1, 2, 4, 8, 16)
-        and ((interleaved and column) or width * widest_element(formula, geometry) <= ACCESS_BYTES)
-        and (not ragged or (width > 1 and not column))
+        and ((interleaved and not is_staged) or width * widest_element(formula, geometry) <= ACCESS_BYTES)
+        and (not ragged or (width > 1 and not column and not interleaved))
         and (not flat or (ragged and not formula.reduces))
-        and (column or not (solo or lockstep or (interleaved and not loads)))
+        and (column or not (solo or lockstep or (interleaved and not loads and formula.reduces)))
         and (not schedule.crosswise or (column and not interleaved))
         and cluster in (CLUSTERS if _may_cluster(formula, schedule, target) else [1])
         and (not loads or (is_staged and loads in range(ceil_div(unroll, width), 9)))

@@ -15,6 +15,7 @@ from opgen_runtime._devices import get_device, parse_target
 from opgen_runtime._launch import Choice
 from opgen_runtime._ops import Case, Operators
 from opgen_runtime._schedule import crossing, default_kernel, default_spread, geometry_of, why_invalid
+from opgen_runtime._verify.check import check_case
 
 GPU_RULES = ["cuda:sm_90", "rocm:gfx942", "vulkan:llvmpipe"]
 CPU_RULES = ["cpu:x86-64-v4", "cpu:x86-64-v3", "cpu:x86-64-v2"]
@@ -195,3 +196,78 @@ def test_a_bundle_finds_its_tiled_kernel_again(device, tmp_path):
     fused = opgen_runtime.load(path, device).fuse(channels_last)
     for other in (x, noise((3, 52, 36), "f4")):
         assert np.array_equal(fused(other), channels_last(other))
+
+
+def scaled_columns(x):
+    """With results for each column, a position, and an output in either order."""
+    top = x.max(1, keepdims=True)
+    return (x - top).astype(np.int8).transpose(0, 2, 1), x + top, top, x.argmax(1)
+
+
+def centred_rows(x, weights):
+    return ((x - x.sum(-1, keepdims=True)) * weights).transpose(0, 2, 1)
+
+
+def dense_results(function, *arrays):
+    return tuple(np.empty(it.shape, it.dtype) for it in function(*arrays))
+
+
+@pytest.mark.slow_cases(but="cpu-48-float32")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int64"])
+@pytest.mark.parametrize("length", [8, 48, 520, 4112])
+def test_columns_are_reduced_into_a_transposed_result(device, length, dtype):
+    operators, kernels = operators_on(device)
+    for columns in (16, 76, *[41] * (device == "cpu")):
+        x = noise((2, length, columns), dtype)
+        results = operators.fuse(scaled_columns)(x, out=dense_results(scaled_columns, x))
+        assert all(map(np.array_equal, results, scaled_columns(x)))
+        assert kernels.pop().crossing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [24, 96, 1040])
+def test_rows_are_reduced_into_a_transposed_result(device, length):
+    operators, kernels = operators_on(device)
+    for rows in (20, 132, *[33] * (device == "cpu")):
+        x, weights = noise((3, rows, length), "f4"), noise(length, "f4")
+        assert np.array_equal(operators.fuse(centred_rows)(x, weights), centred_rows(x, weights))
+        assert kernels.pop().crossing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["40x64", "2000x36", "64x3000"])
+@pytest.mark.parametrize("op", ["softmax", "log_softmax_backward", "layer_norm"])
+def test_a_built_in_operator_writes_into_a_transposed_output(device, op, shape):
+    operators, kernels = operators_on(device)
+    entry = {"op": op, "shape": shape, "out": {"layout": "ba"}} | ({} if op == "layer_norm" else {"axis": 0})
+    outcome = check_case(operators, Case.from_entry(entry), device)
+    assert outcome.status == "passed", outcome.message
+    assert kernels[-1].crossing or shape == "2000x36"
+
+
+def five_points(x):
+    return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:] - 4 * x[1:-1, 1:-1]
+
+
+@pytest.mark.slow_cases(but="f4")
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+def test_a_stencils_lines_end_anywhere_in_a_block(gpu, dtype):
+    operators, kernels = operators_on(gpu, "cuda:sm_90")
+    for length in (128, 225, 255, 256, 1025):
+        assert np.array_equal(operators.fuse(five_points)(x := noise((9, length + 2), dtype)), five_points(x))
+        assert kernels[-1].schedule.interleaved
+
+
+def nearest(points, centres):
+    return ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
+
+
+@pytest.mark.slow_cases(but="cpu-7")
+@pytest.mark.parametrize("length", [3, 7, 16])
+def test_the_nearest_of_a_few_short_vectors_takes_one_kernel(device, length):
+    for count in (700, 2**18 + 1):
+        operators, kernels = operators_on(device)
+        points, centres = noise((count, length), "f4") % 5, noise((11, length), "f4", 1) % 5
+        assert np.array_equal(operators.fuse(nearest)(points, centres)[-3000:], nearest(points[-3000:], centres))
+        (kernel,) = kernels
+        assert kernel.schedule.interleaved or device == "cpu"

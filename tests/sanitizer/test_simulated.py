@@ -31,6 +31,10 @@ def is_staged(kernel):
     return kernel.schedule.mode == "staged"
 
 
+def is_stencil(kernel):
+    return kernel.schedule.interleaved and not kernel.formula.reduces
+
+
 def is_staged_softmax(kernel):
     return is_staged(kernel) and kernel.formula.op == "softmax"
 
@@ -48,8 +52,8 @@ def test_staged_kernels_and_the_exchanges_of_a_team():
     )
 
 
-def test_tiles_and_tuples():
-    assert findings("cuda:sm_90", lambda it: it.crossing or it.tuples) == []
+def test_crossed_operands_tuples_and_stencils():
+    assert findings("cuda:sm_90", lambda it: it.crossing or it.tuples or is_stencil(it)) == []
 
 
 @pytest.mark.slow

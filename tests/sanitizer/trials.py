@@ -49,6 +49,10 @@ def turned(x):
     return pairs[..., ::-1], x.reshape(len(x), -1, 4).transpose(0, 2, 1)
 
 
+def stencil(x):
+    return x[1:-1, :-2] + x[1:-1, 2:] + x[2:, 1:-1] + x[:-2, 1:-1]
+
+
 def _each(shapes, *entries, **options):
     return [entry | options | {"shape": shape} for entry, shape in itertools.product(entries, shapes)]
 
@@ -70,6 +74,8 @@ ENTRIES = [
         for dtype in ("f32", "bf16")
     ),
     *_each(["37x128", "3x4160"], {"op": "fuse", "function": f"{__name__}:turned", "dtype": "bf16"}),
+    *_each(["40x20", "1000x36"], {"op": "softmax", "axis": 0, "out": {"layout": "ba"}}),
+    *_each(["5x131", "4x1027"], {"op": "fuse", "function": f"{__name__}:stencil"}),
     *_each(["5x3x7x7", "9x67x7x9", "3x16x8x8"], *_ops("prelu prelu_backward", "bf16")),
     *_each(["9x3x11x13", "9x67x7x9"], *_ops("prelu prelu_backward"), layout="nhwc"),
     *_each(["1", "35", "4096", "70001"], *_ops("soft_margin_loss"), {"op": "transform", "function": "x0 + 5"}),

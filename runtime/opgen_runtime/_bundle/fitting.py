@@ -56,6 +56,6 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
         score *= 0.9 ** (ours[2:] != theirs[2:]) * (1 if ours.order[0] == theirs.order[0] else 0.3)
     elif kernel.crossing or wanted.crossing:
         score *= 0.3
-    elif have.mode != want.mode:
+    if have.mode != want.mode and "tiled" not in (have.mode, want.mode):
         score *= 0.05 if want.mode == "split" else 0.6 if have.mode == "split" else 0.8
     return score * (1 if (have.column or have.interleaved) == (want.column or want.interleaved) else 0.2)

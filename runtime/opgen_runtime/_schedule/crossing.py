@@ -109,7 +109,7 @@ def tile_spread(kernel: Kernel, crossing: Crossing, geometry: Geometry) -> Sprea
     return Spread(largest(1, share // math.prod(tile_extents(geometry, kernel.schedule, crossing).values())))
 
 
-def _has_vectors(geometry: Geometry, operand: int, span: Sequence[int], width: int) -> bool:
+def has_vectors(geometry: Geometry, operand: int, span: Sequence[int], width: int) -> bool:
     """Whether its elements follow each other through these loops, in aligned vectors."""
     count = 1
     for loop in (_loop(geometry, it) for it in span):
@@ -125,17 +125,17 @@ def _suits(lanes: Lanes, geometry: Geometry, operand: int, schedule: Schedule, c
     """Whether a GPU can read an operand in that way."""
     crossed, (span, width) = _sides(schedule, crossing)
     if lanes == "crossed":
-        return crossing.width == 1 or _has_vectors(geometry, operand, *crossed)
+        return crossing.width == 1 or has_vectors(geometry, operand, *crossed)
     if lanes == "same":
         return not any(_loop(geometry, it).strides[operand] for it in span)
-    return lanes == "strided" or _has_vectors(geometry, operand, span, width)
+    return lanes == "strided" or has_vectors(geometry, operand, span, width)
 
 
 def why_not_crossed(kernel: Kernel, crossing: Crossing, geometry: Geometry, target: Target) -> str | None:
     schedule, names = kernel.schedule, [it.name for it in kernel.formula.slots]
     if not target.is_gpu:
         for operand, access in enumerate(kernel.accesses):
-            if access.lanes == "crossed" and not _has_vectors(geometry, operand, crossing.order[:1], 1):
+            if access.lanes == "crossed" and not has_vectors(geometry, operand, crossing.order[:1], 1):
                 return f"{names[operand]} is not contiguous across the tile"
         return why_loops_invalid(kernel, geometry, target)
     if len(geometry.swept) > kernel.swept_rank or not is_plain(geometry):
@@ -217,7 +217,7 @@ def _vectors(geometry: Geometry, operands: Sequence[int], order: Sequence[int], 
     """The widths that these operands allow, from the widest on, each with the fewest loops that it must span."""
     for width in (ACCESS_BYTES // size, 4 // size):
         spans = range(1, min(len(order), _LONGEST_SPAN) + 1) if width > 1 else ()
-        fitting = (it for it in spans if all(_has_vectors(geometry, n, order[:it], width) for n in operands))
+        fitting = (it for it in spans if all(has_vectors(geometry, n, order[:it], width) for n in operands))
         yield from ((width, it) for it in itertools.islice(fitting, 1))
     yield 1, 1
 

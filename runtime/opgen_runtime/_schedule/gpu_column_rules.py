@@ -10,13 +10,14 @@ from .geometry import Geometry
 from .gpu_spread import (
     ACCESS_BYTES,
     GPU_THREADS,
+    MAX_TURNS,
     TILE_BYTES,
     looping_team,
     split_if_few,
     tile_threads,
     widest_element,
 )
-from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, itemsize, phase
+from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, is_uniform, itemsize, phase
 from .traffic import input_bytes, input_streams, kept_items, stores_outputs, streams_of
 
 # The elements that a thread holds at once: of one input, and of all.
@@ -100,8 +101,27 @@ def _crosswise_if_it_pays(formula: Formula, geometry: Geometry, schedule: Schedu
     return schedule._replace(crosswise=bool(pays and columns.extent >= _CROSSWISE_THREADS * schedule.width))
 
 
+def _for_all_pairs(formula: Formula, geometry: Geometry, scalar: Schedule, target: Target) -> Schedule | None:
+    """Each input is a column's own, or all columns share it, as in a search for the nearest of some vectors.
+
+    A thread then keeps several columns' inputs in its registers, and loads the shared ones once for all of them.
+    """
+    inputs, columns = [n for n, it in enumerate(formula.slots) if it.role == "input"], geometry.kept[-1]
+    shared = [n for n in inputs if not is_uniform(geometry, n)]
+    if formula.revisits or not 0 < len(shared) < len(inputs) or any(columns.strides[n] for n in shared):
+        return None
+    schedule = scalar._replace(width=4, unroll=max(1, 8 // len(shared)), interleaved=True)
+    if columns.extent < 4 * INTERLEAVING * schedule.width:
+        return None
+    alone = schedule._replace(threads=min(128, target.max_threads), solo=True)
+    is_alone = geometry.rows >= GPU_THREADS and geometry.length <= MAX_TURNS
+    return alone if is_alone else split_if_few(formula, geometry, schedule, target)
+
+
 def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     length, scalar = geometry.length, Schedule("stream", True, min(256, target.max_threads), 1, 8)
+    if pairwise := _for_all_pairs(formula, geometry, scalar, target):
+        return pairwise
     # Below a whole access, four bytes a thread is the one step that is worth its kernels.
     narrow = _aligned(formula, geometry, scalar._replace(width=max(1, width // 4))) or scalar
     schedule = _aligned(formula, geometry, scalar._replace(width=width)) or narrow

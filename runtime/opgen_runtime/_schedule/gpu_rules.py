@@ -8,7 +8,7 @@ from .gpu_column_rules import column_schedule
 from .gpu_revisit_rules import revisiting_schedule
 from .gpu_spread import ACCESS_BYTES, split_if_few, widest_element
 from .gpu_staged_rules import staged_columns, staged_schedule
-from .kernel import Schedule, is_adjacent, is_flat, itemsize, phase, row_slots
+from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, is_flat, itemsize, phase, row_slots
 from .traffic import stores_outputs, streams_of
 
 # The ends of longer lines cost less than finding each lane's coordinates.
@@ -23,11 +23,29 @@ def _flat(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule 
     return flat if alike and all(is_flat(geometry, n) for n in streams) else None
 
 
+def _for_shifted_inputs(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
+    """An input that is not aligned as the output is, as in a stencil, is read an element at a time.
+
+    If a thread's elements are neighbours, each such load spans four lines of the first cache, which then sets the pace.
+    """
+    streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
+    if formula.scatters or not all(is_adjacent(geometry, n, False) for n in streams):
+        return None
+    shifted = sum(phase(geometry, n, schedule) != phase(geometry, streams[0], schedule) for n in streams)
+    arrays = {formula.slots[n].binding: itemsize(formula, n) for n in streams}
+    if 4 * shifted <= sum(arrays.values()):
+        return None
+    apart = schedule._replace(width=4, unroll=2 if len(streams) <= 6 else 1, interleaved=True)
+    return apart if INTERLEAVING * apart.width <= line >= 0.75 * column_items(line, apart) * apart.width else None
+
+
 def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
     schedule = Schedule("stream", False, min(256, target.max_threads), width, 4)
     if not streams:
         return split_if_few(formula, geometry, schedule._replace(width=1, unroll=16), target)
+    if not formula.reduces and (interleaved := _for_shifted_inputs(formula, geometry, schedule)):
+        return interleaved
     if not is_adjacent(geometry, streams[0], False):
         schedule = schedule._replace(width=1)
     elif line % width or any(phase(geometry, streams[0], schedule)):

@@ -39,7 +39,7 @@ class Schedule(NamedTuple):
     one is a map whose vectors run on from line to line; a GPU's is ragged, and reads other operands lane by lane.
     In a `lockstep` one a workgroup makes each store together, so that the cache joins the partly written
     sectors of neighbouring subgroups before it fetches the rest of them. The lanes of an `interleaved`
-    kernel's vectors are `INTERLEAVING` columns apart, and need no alignment; if it is staged, its rows are the
+    kernel's vectors are `INTERLEAVING` elements apart, and need no alignment; if it is staged, its rows are the
     columns of slabs. A team has threads in each of the `cluster` workgroups that run together. A staged kernel with
     `loads` moves up to that many vectors for each thread, and without them one row for each team. Across columns,
     the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do. A CPU
@@ -69,7 +69,8 @@ class Access(NamedTuple):
     """How a kernel addresses one operand.
 
     The elements of a vector are adjacent (`vector`), one and the same (`same`) or anywhere (`strided`).
-    In a CPU's flat kernel an operand may be the same in every line (`periodic`). A `crossed` one moves through a tile.
+    In a CPU's flat kernel an operand may be the same in every line (`periodic`).
+    A `crossed` one has its vectors along another loop.
     A `uniform` operand does not change within a row. `blocks` lists (loop, block size), where swept
     loops are numbered ..., -2, -1 and kept ones ..., 2, 1.
     """
@@ -81,10 +82,11 @@ class Access(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    """How the crossed operands of a tiled kernel lie. `order` has the tile's loops, from their fastest on.
+    """How the crossed operands of a kernel lie. `order` has the tile's loops, from their fastest on.
 
     Each thread moves the schedule's `loads` vectors of `width` elements. On a GPU such a vector may run through the
     first `span` loops of that order, and one of the other operands through the `direct_span` fastest loops.
+    A reduction needs no tile. Its `order` is the fastest swept loop, and the kept one that it takes for the fastest.
     """
 
     order: tuple[int, ...]
@@ -267,7 +269,7 @@ def row_slots(geometry: Geometry, schedule: Schedule) -> int:
     if schedule.column or schedule.mode == "staged":
         return geometry.length
     line = line_length(geometry, schedule)
-    return geometry.length // line * (line // schedule.width)
+    return geometry.length // line * (column_items(line, schedule) if schedule.interleaved else line // schedule.width)
 
 
 def _why_invalid_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str | None:
@@ -304,7 +306,7 @@ def _why_invalid_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
             return "the rows are not packed and aligned"
         return "the slabs are too large" if schedule.interleaved and not slabs_in_tile(geometry, schedule) else None
     if schedule.interleaved:
-        return None if line_length(geometry, schedule) >= INTERLEAVING * width else "the columns are too few"
+        return None if line_length(geometry, schedule) >= INTERLEAVING * width else "the lines are too short"
     extent, phases = line_length(geometry, schedule), {phase(geometry, n, schedule) for n in vectors}
     if schedule.ragged:
         return None if extent >= 2 * width and len(phases) == 1 else "the rows are too short or unequally aligned"

@@ -7,6 +7,7 @@ from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import Problem, traits_of
 from .._program import scalar_words
 from .attention_parameters import attention_launch, attention_parameters
+from .crossed_columns import in_stretches
 from .crossing import tile_extents, tile_grid
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
@@ -43,7 +44,7 @@ def parameter_names(kernel: Kernel) -> list[str]:
     names = ["zero", "team", "rows", "slots"]
     if kernel.chunked:
         names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
-    if kernel.crossing:
+    if kernel.crossing and kernel.schedule.mode == "tiled":
         parts = ("length", "tile", "tile_inverse", "last_inverse")[: 4 if kernel.schedule.threads > 1 else 2]
         names += [f"{part}_{loop_name(loop)}" for loop in kernel.crossing.order for part in parts]
     elif kernel.schedule.loads:
@@ -78,8 +79,9 @@ def inverted_loops(kernel: Kernel) -> list[int]:
 def _inverse(kernel: Kernel, loop: int, extent: int) -> tuple[int, int]:
     """The factor and the shift that divide any number below 2^31 by the loop's count of items."""
     schedule = kernel.schedule
-    if loop == (1 if schedule.column else -1) and not schedule.flat and not kernel.crossing:
-        extent = column_items(extent, schedule) if schedule.column else largest(1, extent // schedule.width)
+    if loop == (1 if schedule.column else -1) and not schedule.flat and schedule.mode != "tiled":
+        rounds_up = schedule.column or (schedule.interleaved and schedule.mode != "staged")
+        extent = column_items(extent, schedule) if rounds_up else largest(1, extent // schedule.width)
     shift = 31 + (extent - 1).bit_length()
     return ceil_div(1 << shift, extent), shift
 
@@ -164,11 +166,11 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     if kernel.head_size:
         values, counts, workspace_bytes = attention_launch(kernel, geometry, spread, target)
         return Launch((*counts, limit), _words(kernel, values), workspace_bytes)
-    if kernel.crossing:
+    if kernel.crossing and kernel.schedule.mode == "tiled":
         values, groups = _crossed_launch(kernel, kernel.crossing, geometry, spread.team)
         return Launch((groups, _within_size_limit(problem, geometry, groups, limit)), _words(kernel, values), 0)
     steps = unrolled_loop(geometry, kernel.tuples.loop).strides if kernel.tuples else ()
-    geometry = in_tuples(geometry, kernel.tuples)
+    geometry = in_stretches(geometry, kernel.crossing) if kernel.crossing else in_tuples(geometry, kernel.tuples)
     schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
     tile_rows = _rows_in_tile(geometry, schedule, spread.team) if target.is_gpu else spread.team
     tiles = ceil_div(rows, tile_rows)

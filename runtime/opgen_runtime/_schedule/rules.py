@@ -8,6 +8,7 @@ from .._errors import Unimplemented
 from .._problems import Formula, KernelKind, traits_of
 from . import attention_rules, top_k_rules
 from .cpu_rules import cpu_schedule, cpu_spread
+from .crossed_columns import crossed_columns_kernel, crossed_columns_spread, why_columns_not_crossed
 from .crossing import crossed_kernel, tile_spread, why_not_crossed
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
@@ -82,7 +83,8 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
     if kernel.tuples:
         return why_not_in_tuples(kernel, kernel.tuples, geometry, target)
     if kernel.crossing:
-        return why_not_crossed(kernel, kernel.crossing, geometry, target)
+        why_not = why_columns_not_crossed if kernel.formula.reduces else why_not_crossed
+        return why_not(kernel, kernel.crossing, geometry, target)
     if kernel.head_size:
         return attention_rules.why_not_attended(kernel, geometry, target)
     return why_loops_invalid(kernel, geometry, target) or _rules(kernel.formula).why_invalid(kernel, geometry, target)
@@ -97,8 +99,9 @@ def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kern
         return attention_rules.attention_kernel(formula, geometry, target)
     if is_worth_tiles(formula, geometry, target):
         return next(tiled_kernels(formula, geometry, target))
-    if rearranging := tuples_kernel(formula, geometry, target) or crossed_kernel(formula, geometry, target):
-        return rearranging
+    for rule in (tuples_kernel, crossed_kernel, crossed_columns_kernel):
+        if rearranging := rule(formula, geometry, target):
+            return rearranging
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     return _rules(formula).adapted(kernel, geometry)
 
@@ -123,6 +126,8 @@ def general_kernel(formula: Formula, geometry: Geometry, target: Target, rank: i
 def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if kernel.tiling:
         return tiled_spread(kernel, kernel.tiling, geometry, target)
+    if kernel.crossing and kernel.formula.reduces:
+        return crossed_columns_spread(kernel, kernel.crossing, geometry, target)
     if kernel.crossing:
         return tile_spread(kernel, kernel.crossing, geometry)
     return _rules(kernel.formula).spread(kernel, in_tuples(geometry, kernel.tuples), target)

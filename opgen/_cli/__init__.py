@@ -9,7 +9,7 @@ from opgen_runtime import __version__
 from opgen_runtime._commands import run_and_exit, shield_numbers
 
 from ..compile import stop_other_threads_compilers
-from . import bench, benchdnn, build, cache, devices, emit, inspect, miopen, run, tune, verify
+from . import bench, benchdnn, build, cache, devices, emit, emit_c, inspect, miopen, run, tune, verify
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -30,6 +30,7 @@ app.command()(devices.devices)
 app.command()(cache.cache)
 app.command()(build.build)
 app.command()(inspect.inspect)
+app.command("emit-c")(emit_c.emit_c)
 
 
 def _print_version(asked: bool) -> None:

@@ -185,6 +185,11 @@ class BundleFile:
             raise self.damaged(f"the weight {name} does not match its checksum")
         return data
 
+    def weights_header(self) -> dict[str, Any]:
+        """What the safetensors file says of each weight."""
+        with no_fork, self.reading(), self._zip.open(WEIGHTS) as member:
+            return json.loads(member.read(min(int.from_bytes(member.read(8), "little"), MAX_JSON_BYTES)))
+
     def modules_in(self, name: str) -> set[str]:
         """The checksums of those that a member with a target's kernels, or with a program's steps, names."""
         with self.reading():

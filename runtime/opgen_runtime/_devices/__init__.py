@@ -4,7 +4,7 @@ from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play
 from .cpu import Cpu, thread_count
 from .hal import runtime_version
 from .openmp import Profiler, openmp_launcher
-from .registry import DEVICE_NAMES, canonical_name, get_device, list_devices, stream_launcher_for
+from .registry import DEVICE_NAMES, canonical_name, get_device, kernels_in, list_devices, stream_launcher_for
 from .targets import KINDS, UNNAMED_ROCM_CHIPS, Target, excluded, missing_cpu_features, parse_target
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "canonical_name",
     "excluded",
     "get_device",
+    "kernels_in",
     "list_devices",
     "missing_cpu_features",
     "openmp_launcher",

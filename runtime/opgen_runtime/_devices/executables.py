@@ -1,4 +1,4 @@
-"""The kernels inside a module for CUDA or ROCm, by IREE's `cuda_executable_def.fbs` and `hip_executable_def.fbs`."""
+"""The kernels inside a module, by IREE's `cuda_executable_def.fbs`, `hip_executable_def.fbs` and Vulkan's."""
 
 import io
 import struct
@@ -10,21 +10,24 @@ from flatbuffers.table import Table
 
 from .._errors import DeviceError
 
-# The two schemas have the same fields. A header of IREE's own comes before the flatbuffer.
-_MEMBERS = ("_cuda_nvptx_fb.fb", "_rocm_hsaco_fb.fb")
+# CUDA's and HIP's schemas have the same fields. A header of IREE's own comes before the flatbuffer.
+_MEMBERS = ("_cuda_nvptx_fb.fb", "_rocm_hsaco_fb.fb", "_vulkan_spirv_fb.fb", ".so")
 _HEADER = struct.Struct("<4sIQ48x")
-_FORMATS = ((b"CDA1", 0), (b"HIP1", 0))
+_FORMATS = ((b"CDA1", 0), (b"HIP1", 0), (b"VKE1", 0))
 
 
 class Export(NamedTuple):
-    """One kernel. It takes a pointer for each binding, and then its constants of 32 bits."""
+    """One kernel. It takes a pointer for each binding, and then its constants of 32 bits.
 
-    image: bytes  # PTX, or a code object.
-    name: bytes
-    block: tuple[int, ...]
-    shared_bytes: int
-    constants: int
-    bindings: int
+    On Vulkan and the CPU only the image is needed, and on Vulkan the name.
+    """
+
+    image: bytes  # PTX, a code object, SPIR-V, or a CPU's library.
+    name: bytes = b""
+    block: tuple[int, ...] = (1, 1, 1)
+    shared_bytes: int = 0
+    constants: int = 0
+    bindings: int = 0
 
 
 def _offset(table: Table, field: int) -> int:
@@ -49,10 +52,20 @@ def _tables(table: Table, field: int) -> list[Table]:
     return [Table(table.Bytes, table.Indirect(start + 4 * place)) for place in range(_length(table, field))]
 
 
-def _exports(executable: bytes) -> list[Export]:
+def _words(table: Table, field: int) -> bytes:
+    start = table.Vector(_offset(table, field))
+    return table.Bytes[start : start + 4 * _length(table, field)]
+
+
+def _exports(executable: bytes, dispatches: int) -> list[Export]:
+    if executable.startswith(b"\x7fELF"):
+        return [Export(executable)] * dispatches
     if _HEADER.unpack_from(executable)[:2] not in _FORMATS:
         raise ValueError("its executable has an unknown format")
     root = Table(executable, Table(executable, 0).Indirect(_HEADER.size))
+    if executable.startswith(b"VKE1"):
+        shaders = [_words(module, 0) for module in _tables(root, 3)]
+        return [Export(shaders[_number(it, 0)], _string(it, 1)) for it in _tables(root, 0)]
     images = [_string(module, 0) for module in _tables(root, 1)]
     return [
         Export(
@@ -67,11 +80,11 @@ def _exports(executable: bytes) -> list[Export]:
     ]
 
 
-def read_exports(module: bytes) -> list[Export]:
-    """A scheduled module's kernels, in the order in which its `main` launches them."""
+def read_exports(module: bytes, dispatches: int = 1) -> list[Export]:
+    """A scheduled module's kernels, in the order in which its `main` launches them. A CPU's does not list them."""
     try:
         with zipfile.ZipFile(io.BytesIO(module)) as archive:
             (member,) = (name for name in archive.namelist() if name.endswith(_MEMBERS))
-            return _exports(archive.read(member))
+            return _exports(archive.read(member), dispatches)
     except (zipfile.BadZipFile, struct.error, IndexError, TypeError, ValueError) as error:
         raise DeviceError(f"the module does not load: {error}") from None

@@ -57,6 +57,13 @@ def stream_launcher_for(gpu: Device, stream: Callable[[], int], allocate: Callab
     return _gpus().StreamLauncher(gpu, stream, allocate)
 
 
+def kernels_in(module: bytes, dispatches: int) -> list[Any]:
+    """The `Export` of each dispatch of a module for any target."""
+    with no_fork:
+        from .executables import read_exports
+    return read_exports(module, dispatches)
+
+
 def _any_gpu(number: int) -> Device:
     """One of the usable GPUs of the first kind that has any. A software device comes last."""
     for kind in _GPU_KINDS:

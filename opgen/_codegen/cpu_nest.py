@@ -21,6 +21,7 @@ from .._lower import (
     maximum,
     minimum,
 )
+from .checks import is_per_line
 from .cpu_memory import as_index, lane_mask, lane_numbers, lane_of, memref, read_memory, record_fault, write_memory
 from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
 from .statements import Values
@@ -126,10 +127,13 @@ class CpuNest(Nest):
 
         def by_lines(turn: Turn, carried: Values) -> Values:
             length = self.extent(-1)
+            line_checks = [it for it in self.arithmetic.checks if is_per_line(it, self.kernel)]
+            self._outer_checks += line_checks
 
             def one_line(line: Value, running: Values) -> Values:
                 at, start = {**row, **self.coordinates(line, self.swept_loops[:-1])}, line * length
                 low, high = maximum(begin - start, 0), minimum(end - start, length)
+                self._check(line_checks, [Item(at | {-1: low}, 1)], ())
                 return self._run(low, high, lambda position: at | {-1: position}, turn, running)
 
             return self.builder.loop(begin // length, (end + length - 1) // length, 1, one_line, carried)

@@ -98,7 +98,8 @@ class Nest(abc.ABC):
         slots = kernel.formula.slots
         self.status = Buffer(1 + max(slot.binding or 0 for slot in slots), True)
         self.workspace = Buffer(self.status.binding + kernel.formula.checks, True)
-        self._row_checks = [it for it in arithmetic.checks if is_per_row(it, kernel)]
+        # Those that stay out of the innermost loops.
+        self._outer_checks = [it for it in arithmetic.checks if is_per_row(it, kernel)]
         self.written = {slot.binding for slot in slots if slot.role in WRITTEN}
         # Set by `build` before it calls `compute_row`.
         self.row: Value
@@ -341,7 +342,7 @@ class Nest(abc.ABC):
         ]
         self.builder.compute([value for values in (*computed, *(it[3:] for it in placements)) for value in values])
         checks = (it for operand in stores for it in self.arithmetic.store_checks[operand])
-        self._check([it for it in checks if it not in self._row_checks], items, state)
+        self._check([it for it in checks if it not in self._outer_checks], items, state)
         for placement in placements:
             self.scatter(*placement)
         if not placements:
@@ -371,7 +372,7 @@ class Nest(abc.ABC):
             ]
         early = self.arithmetic.early_outputs if this is self.arithmetic.passes[-1] else {}
         self.fetch([*this.terms, *early.values()], items)
-        if checks := [it for it in this.checks if it not in self._row_checks]:
+        if checks := [it for it in this.checks if it not in self._outer_checks]:
             # The loads come before the check's branch, or their indices would stay in registers across it.
             self.builder.compute([it for item in items for it in self.evaluate(this.terms, item, known)])
             self._check(checks, items, known)
@@ -448,7 +449,7 @@ class Nest(abc.ABC):
             return
         if arithmetic.late_outputs:
             self._store_outputs(arithmetic.late_outputs, state)
-        self._check(self._row_checks, [item], state)
+        self._check(self._outer_checks, [item], state)
         first_chunk = (
             self.split.eq(0) if self.stage == "finish" and arithmetic.late_outputs and arithmetic.results else None
         )

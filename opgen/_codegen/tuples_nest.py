@@ -4,14 +4,16 @@ import abc
 import functools
 from collections.abc import Mapping, Sequence
 
-from opgen_runtime._schedule import Member, Tuples
+from opgen_runtime._schedule import Member, Tuples, loop_name
 
-from .._lower import Operand, Value, bits_type, broadcast, narrow, pack, unpack, widen
+from .._lower import Operand, State, Value, bits_type, broadcast, narrow, pack, unpack, widen
 from .cpu_nest import CpuNest
 from .gpu_nest import GpuNest
 from .nest import Item, Place
 from .statements import Values
 from .unrolled_nest import UNROLLED, UnrolledNest
+
+_ROWS_AHEAD = 4
 
 
 class _Tuples(UnrolledNest):
@@ -111,13 +113,23 @@ def _mixed(first: Value, second: Value, order: Sequence[int]) -> Value:
 
 
 class CpuTuples(_Tuples, CpuNest):
+    def store_all(self, stores: Mapping[int, Value], items: Sequence[Item], state: State = ()) -> None:
+        """Short rows may lie far apart, where the hardware does not follow. So a later row's inputs are fetched."""
+        inputs = {it.base for it in self.tuples.members if self.kernel.formula.slots[it.operand].role == "input"}
+        for operand in sorted(inputs) if state and UNROLLED in items[0].at else ():
+            distance = self.parameter(f"stride_{operand}_{loop_name(1)}") * (_ROWS_AHEAD * self.tuples.size)
+            (place,) = self.places(operand, items[0])
+            self.prefetch(place._replace(lanes="vector"), self._in_elements(items[0]), distance, "read")
+        super().store_all(stores, items, state)
+
     def part_of(self, vector: Value, part: int) -> Value:
         return _mixed(vector, vector, range(part, vector.lanes, self.tuples.size))
 
     def joined(self, parts: Values, dtype: str) -> tuple[Value, str]:
         width, size = self.schedule.width, self.tuples.size
         bits = [broadcast(narrow(it, dtype, self.target), width) for it in parts]
-        if size > 2:
-            bits = [_mixed(bits[0], bits[1], range(2 * width)), _mixed(bits[2], bits[-1], range(2 * width))]
+        while len(bits) > 2:
+            pairs = zip(bits[::2], [*bits[1::2], bits[-1]])
+            bits = [_mixed(first, second, range(2 * first.lanes)) for first, second in pairs]
         order = [n % size * width + n // size for n in range(size * width)]
         return _mixed(bits[0], bits[1], order), bits_type(dtype)

@@ -5,7 +5,7 @@ gets vectors too, and the block turns in registers. All other rules and the laun
 """
 
 from .._devices import Target
-from .._extents import largest, power_of_two, smallest
+from .._extents import ceil_div, isqrt, largest, power_of_two, smallest
 from .._problems import Formula, traits_of
 from .cpu_rules import cpu_schedule, cpu_spread
 from .crossing import has_vectors
@@ -20,6 +20,8 @@ _WIDTH, _HELD = 4, 64
 # Of a tile of columns that the L2 cache keeps for a second sweep.
 _CACHED_TILE = 128 * 1024
 _FEWEST_COLUMNS = 16
+# Elements that lie a multiple of this apart share a few sets of a CPU's caches, which then keep only so many.
+_ALIASING_BYTES, _ALIASING_STRETCH = 2048, 64
 
 
 def _across(geometry: Geometry, number: int) -> Geometry:
@@ -49,9 +51,19 @@ def why_columns_not_crossed(kernel: Kernel, crossing: Crossing, geometry: Geomet
     return why_loops_invalid(kernel, in_stretches(geometry, crossing), target)
 
 
+def _direct_strides(kernel: Kernel, geometry: Geometry) -> list[int]:
+    """In bytes, from one element of a column to the next."""
+    vectors = (n for n, it in enumerate(kernel.accesses) if it.lanes == "vector")
+    return [geometry.swept[-1].strides[n] * itemsize(kernel.formula, n) for n in vectors]
+
+
 def crossed_columns_spread(kernel: Kernel, crossing: Crossing, geometry: Geometry, target: Target) -> Spread:
     if not target.is_gpu:
-        return cpu_spread(kernel, _across(geometry, crossing.order[1]))
+        spread, direct = cpu_spread(kernel, _across(geometry, crossing.order[1])), _direct_strides(kernel, geometry)
+        if kernel.chunked and not any(it % _ALIASING_BYTES for it in direct):
+            shortest = smallest(ceil_div(geometry.length, _ALIASING_STRETCH), isqrt(geometry.length))
+            return spread._replace(splits=largest(spread.splits, shortest))
+        return spread
     seen = in_stretches(geometry, crossing)
     spread, wanted = gpu_spread(kernel, seen, target), kernel.schedule.threads // _THREADS_ACROSS
     if kernel.schedule.mode == "resident":
@@ -74,8 +86,8 @@ def _gpu_schedule(formula: Formula, seen: Geometry, stretch: int, target: Target
 
 
 def crossed_columns_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel | None:
-    """None unless this is a reduction that gains from it, and whose rows are whole stretches."""
-    if not formula.reduces or traits_of(formula).kind != "nest" or formula.multiplies or formula.tallies:
+    """For a reduction. None unless it gains from this, and its rows are whole stretches."""
+    if traits_of(formula).kind != "nest" or formula.multiplies or formula.tallies:
         return None
     line, looked_up = geometry.swept[-1], dict(geometry.lookups)
     streams = [n for n in streams_of(formula, geometry) if n not in looked_up and line.strides[n]]

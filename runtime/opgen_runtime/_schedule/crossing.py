@@ -35,6 +35,8 @@ _TILE_BYTES = 24 * 1024
 _THREAD_BYTES, _THREAD_ELEMENTS = 64, 32
 # Each loop of a tile costs a GPU a division for each vector.
 _MOST_LOOPS, _LONGEST_SPAN = 5, 3
+# The crossed operands' lines are cut at multiples of this. Some other pitches, such as 62, would undo a tile's padding.
+_PITCH_STEP = 8
 _LINE_BYTES, _LONG_RUN = 128, 64
 # A smaller map is in a CPU's first cache, and on a GPU takes as long as its launch.
 _FEWEST_ELEMENTS = (2**11, 2**15)
@@ -89,8 +91,11 @@ def tile_extents(geometry: Geometry, schedule: Schedule, crossing: Crossing) -> 
             for other in order:
                 room //= 1 if other == loop else largest(1, tile[other])
             step = largest(1, steps[loop])
-            pieces = largest(ceil_div(extent, largest(step, room // step * step)), (extent + run // 2) // run)
-            tile[loop] = largest(tile[loop], round_up(ceil_div(extent, largest(1, pieces)), step))
+            most = largest(step, room // step * step)
+            size = ceil_div(extent, largest(1, ceil_div(extent, most), (extent + run // 2) // run))
+            if order is crossing.order and loop == order[0]:
+                size = smallest(extent, most, round_up(size, _PITCH_STEP))
+            tile[loop] = largest(tile[loop], round_up(size, step))
             run = largest(1, (run + tile[loop] // 2) // tile[loop])
     return tile
 
@@ -197,7 +202,7 @@ def _cpu_kernel(formula: Formula, geometry: Geometry, crossed: list[int], target
         return None
     side = min(16, max(8, 4 * target.lanes // max(sizes))) if shorter > 8 else 8
     loads = (1 << (_TILE_BYTES // sum(sizes)).bit_length() - 1) // side
-    schedule = Schedule("tiled", False, 1, max(side, target.lanes) if shorter > 8 else 8, 2, loads=loads)
+    schedule = Schedule("tiled", False, 1, max(side, target.lanes) if geometry.swept[-1].extent > 8 else 8, 2, loads=loads)
     plain = kernel_for(formula, geometry, schedule, target)
     accesses = tuple(Access("crossed") if n in crossed else it for n, it in enumerate(plain.accesses))
     return plain._replace(accesses=accesses, crossing=Crossing((across, -1), side))
@@ -268,8 +273,8 @@ def _gpu_kernel(formula: Formula, geometry: Geometry, crossed: list[int], target
 
 
 def crossed_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel | None:
-    """None unless this is a map that gains from tiles."""
-    if formula.reduces or formula.scatters or len(geometry.swept) == 1 or not is_plain(geometry):
+    """For a map. None unless it gains from tiles."""
+    if formula.scatters or len(geometry.swept) == 1 or not is_plain(geometry):
         return None
     if not (crossed := _crossed_operands(formula, geometry, target)):
         return None

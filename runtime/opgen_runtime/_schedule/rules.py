@@ -16,7 +16,7 @@ from .gpu_spread import gpu_spread
 from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for, strided_kernel, why_loops_invalid
 from .product_rules import general_tiled_kernel, is_worth_tiles, tiled_kernels, tiled_spread, why_tiles_invalid
 from .scan_rules import scan_schedule, scan_spread
-from .traffic import Spread
+from .traffic import Spread, streams_of
 from .tuples import in_tuples, tuples_kernel, why_not_in_tuples
 
 
@@ -94,14 +94,21 @@ def default_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sc
     return _rules(formula).schedule(formula, geometry, target)
 
 
+def _rearranging_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel | None:
+    """One that moves elements between lanes. Tuples cost least, unless they leave another large operand strided."""
+    tuples = tuples_kernel(formula, geometry, target)
+    if tuples and all(tuples.accesses[n].lanes != "strided" for n in streams_of(formula, geometry)):
+        return tuples
+    return (crossed_columns_kernel if formula.reduces else crossed_kernel)(formula, geometry, target) or tuples
+
+
 def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kernel:
     if traits_of(formula).kind == "attention":
         return attention_rules.attention_kernel(formula, geometry, target)
     if is_worth_tiles(formula, geometry, target):
         return next(tiled_kernels(formula, geometry, target))
-    for rule in (tuples_kernel, crossed_kernel, crossed_columns_kernel):
-        if rearranging := rule(formula, geometry, target):
-            return rearranging
+    if rearranging := _rearranging_kernel(formula, geometry, target):
+        return rearranging
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     return _rules(formula).adapted(kernel, geometry)
 

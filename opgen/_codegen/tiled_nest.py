@@ -231,7 +231,9 @@ class CpuTiles(_Tiled, CpuNest):
 
         def squares(operand: int, along: Value, carried: Values) -> None:
             self.builder.loop(0, whole, side, lambda across, _: move(operand, across, along, None))
-            self.builder.loop(whole, size, side, lambda across, _: move(operand, across, along, minimum(size - across, side - 1)))
+            self.builder.loop(
+                whole, size, side, lambda across, _: move(operand, across, along, minimum(size - across, side - 1))
+            )
 
         for operand in self.crossed(role):
             self.builder.loop(0, self.size[-1], side, functools.partial(squares, operand))

@@ -108,7 +108,7 @@ def test_drawn_permutations_under_each_targets_rules(device, rules, small_tiles)
     assert any(it.crossing for it in kernels)
 
 
-@pytest.mark.slow_cases(but="channels-vulkan|vulkan-channels")
+@pytest.mark.slow_cases(but="channels")
 @pytest.mark.parametrize(
     ("shape", "order"),
     [((3, 5, 2000), (0, 2, 1)), ((3, 2000, 7), (0, 2, 1)), ((50, 60, 6), (1, 0, 2)), ((9, 49, 48), (0, 2, 1))],
@@ -126,7 +126,7 @@ def mixed(a, b, c, rows, columns, at):
     return total, total.astype(ml_dtypes.bfloat16).T
 
 
-@pytest.mark.slow_cases(but="131")
+@pytest.mark.slow_cases(but="cpu-.131")
 @pytest.mark.parametrize("shape", [(131, 70), (96, 208)], ids=str)
 def test_crossed_inputs_and_outputs_beside_every_other_kind_of_operand(device, shape, small_tiles):
     (operators, kernels), (rows, columns) = operators_on(device), shape
@@ -171,7 +171,7 @@ def channels_last(x):
     return x.transpose(0, 2, 1) + np.float32(1)
 
 
-@pytest.mark.slow_cases("vulkan")
+@pytest.mark.slow
 def test_a_program_has_tiles_for_open_extents(device, tmp_path):
     dims = {axis: opgen.Dim(name, min=1, max=3000) for axis, name in enumerate(("batch", "channels", "pixels"))}
     example = np.zeros((4, 100, 300), np.float32)

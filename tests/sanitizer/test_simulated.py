@@ -52,6 +52,7 @@ def test_staged_kernels_and_the_exchanges_of_a_team():
     )
 
 
+@pytest.mark.slow
 def test_crossed_operands_tuples_and_stencils():
     assert findings("cuda:sm_90", lambda it: it.crossing or it.tuples or is_stencil(it)) == []
 

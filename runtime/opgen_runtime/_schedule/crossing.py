@@ -202,7 +202,9 @@ def _cpu_kernel(formula: Formula, geometry: Geometry, crossed: list[int], target
         return None
     side = min(16, max(8, 4 * target.lanes // max(sizes))) if shorter > 8 else 8
     loads = (1 << (_TILE_BYTES // sum(sizes)).bit_length() - 1) // side
-    schedule = Schedule("tiled", False, 1, max(side, target.lanes) if geometry.swept[-1].extent > 8 else 8, 2, loads=loads)
+    schedule = Schedule(
+        "tiled", False, 1, max(side, target.lanes) if geometry.swept[-1].extent > 8 else 8, 2, loads=loads
+    )
     plain = kernel_for(formula, geometry, schedule, target)
     accesses = tuple(Access("crossed") if n in crossed else it for n, it in enumerate(plain.accesses))
     return plain._replace(accesses=accesses, crossing=Crossing((across, -1), side))
@@ -244,7 +246,7 @@ def _gpu_tiles(formula: Formula, geometry: Geometry, crossed: list[int], target:
         crossing, accesses = Crossing(tuple(order), width, span, direct_span), []
         for n in range(len(slots)):
             kinds: tuple[Lanes, ...] = ("crossed",) if n in crossed else ("same", "vector") * (direct_width > 1)
-            lanes = next((it for it in kinds if _suits(it, geometry, n, schedule, crossing)), "strided")
+            lanes: Lanes = next((it for it in kinds if _suits(it, geometry, n, schedule, crossing)), "strided")
             accesses.append(Access(lanes, is_uniform(geometry, n)))
         wide = geometry.reach > NARROW_REACH
         yield Kernel(formula, schedule, 1, len(order), tuple(accesses), wide, not wide, crossing=crossing)

@@ -82,7 +82,7 @@ def _members(formula: Formula, geometry: Geometry, size: int, loop: int) -> list
             if not (family := next((members for known, members in families if known == key), [])):
                 families.append((key, family))
             family.append(Member(n, family[0].base if family else n, first, step))
-    found = []
+    found: list[Member] = []
     for (_, role, *_), family in families:
         parts = collections.Counter(it.first + it.step * n for it in family for n in range(size if loop else 1))
         found += family if (size - 1 in parts if role == "input" else [*parts.values()] == [1] * size) else ()

@@ -1,7 +1,7 @@
 """What a CPU's products share: a tile of sums on the stack, strips that stay within the product, and the stores."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from opgen_runtime._devices import Target
 from opgen_runtime._schedule import FINISHED_ON_A_CPU, LEFT, RIGHT, SUMS, Axis, Kernel, Vectors, vector_width
@@ -75,6 +75,16 @@ class CpuProduct(Product):
         places = [corner + (down * self.tile.columns + across) for down, across in totals]
         for place, total in zip(places, totals.values()):
             self._sums.write(place, select(is_first, total, self._sums.read(place, total.lanes, now) + total))
+
+    def reorder_columns(self, order: Sequence[int]) -> None:
+        """In each row of sums, column `n` gets what column `order[n]` has."""
+        done = self.builder.mark()
+
+        def one(row: Value) -> None:
+            line = self._sums.read(row * self.tile.columns, len(order), done)
+            self._sums.write(row * self.tile.columns, Value("mixed", (line, line), line.type, (*order,), len(order)))
+
+        self.each(self.rows, 1, one)
 
     def store_rows(self, first: Operand, stop: Value) -> None:
         """Of the tile, in vectors along the columns."""

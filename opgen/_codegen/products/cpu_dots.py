@@ -24,11 +24,14 @@ class CpuDots(CpuProduct):
         return found
 
     def _add_block(self, height: int, column: Value, row: Value) -> None:
+        """Its columns lie apart, and the next block's follow each: the hardware prefetches one stream in a page."""
         width, high, wide = self.width, self.fragment.rows, self.fragment.columns
-        rows, columns = [row + n for n in range(height)], [column + n for n in range(wide)]
+        apart = self.tile.columns // wide
+        rows, columns = [row + n for n in range(height)], [column + n * apart for n in range(wide)]
         # The blocks of rows share out the prefetching of the next columns, so that memory is never idle.
+        # A lone block is bound by memory anyway, and the hardware alone serves it best.
         blocks = (self.rows + (high - 1)) // high
-        pace, following = (blocks + (width - 1)) // blocks, minimum(column + wide, self.tile.columns - wide)
+        pace, following = (blocks + (width - 1)) // blocks, minimum(column + minimum(blocks - 1, 1), apart - 1)
 
         def add_terms(term: Value, sums: Values, active: Value | None = None) -> Values:
             left, right = self._vectors(LEFT, rows, term, active), self._vectors(RIGHT, columns, term, active)
@@ -38,7 +41,7 @@ class CpuDots(CpuProduct):
         def whole(term: Value, carried: Values) -> Values:
             ahead, *sums = carried
             for n in range(wide if height > 1 else 0):
-                self.fetch_vectors(RIGHT, columns=self.corner[RIGHT] + following + n, depth=ahead)
+                self.fetch_vectors(RIGHT, columns=self.corner[RIGHT] + following + n * apart, depth=ahead)
             return [ahead + pace, *add_terms(term, sums)]
 
         def turn(first: Value, carried: Values) -> Values:
@@ -49,21 +52,23 @@ class CpuDots(CpuProduct):
             ended = self.builder.loop(middle, stop, width, lambda it, sums: add_terms(it, sums, stop - it), sums)
             lines = (lane_sums(ended[down::height]) for down in range(height))
             totals = {(down, n * it.lanes): it for down, line in enumerate(lines) for n, it in enumerate(line)}
-            self.add_to_sums(row, column, totals, first)
+            self.add_to_sums(row, column * wide, totals, first)
             return [ahead]
 
         ahead = self.begin + (self.end - self.begin) // blocks * (row // high)
         self.builder.loop(self.begin, self.end, self.parameter("turn") * width, turn, [ahead])
 
     def multiply(self) -> None:
-        high = self.fragment.rows
+        high, wide = self.fragment.rows, self.fragment.columns
+        apart = self.tile.columns // wide
         in_blocks = (self.rows + (high - 2)) // high * high
 
         def add_columns(column: Value) -> None:
             self.each(in_blocks, high, functools.partial(self._add_block, high, column))
             self.each(self.rows, 1, functools.partial(self._add_block, 1, column), in_blocks)
 
-        self.each(self.columns, self.fragment.columns, add_columns)
+        self.each(minimum(self.columns, apart), 1, add_columns)
+        self.reorder_columns([it % apart * wide + it // apart for it in range(self.tile.columns)])
         if self.stores_turned:
             self.store_columns()
         else:

@@ -1,7 +1,7 @@
 """A CPU's product of many rows: each element of the left factor multiplies some vectors of the right one.
 
 The right factor is packed into a panel on the stack, a stretch of the depth at a time. The left one is read where it
-lies, whatever its strides, unless it has to be computed. While a stretch is multiplied, the next one is prefetched.
+lies, whatever its strides, unless it has to be computed. While a panel is multiplied, the next one is prefetched.
 """
 
 import functools
@@ -147,6 +147,7 @@ class CpuPanels(CpuProduct):
         if self._is_low or self.tiling.rank(RIGHT, "columns") > 1 or self.tiling.rank(RIGHT, "depth") > 1:
             return []
         vectors, block, half = self.tiling.vectors[RIGHT], row // self.fragment.rows, self.tile.depth // 2
+        along: Axis = "columns" if vectors.axis == "depth" else "depth"
         # After the last stretch comes the first of the next tile.
         is_last = start + self.tile.depth >= self.end
         term = select(is_last, self.begin, start + self.tile.depth)
@@ -154,10 +155,9 @@ class CpuPanels(CpuProduct):
 
         def stream(operand: int) -> _Stream:
             line = CACHE_LINE // itemsize(self.kernel.formula, operand)
-            if vectors.axis == "depth":
-                across, later, along = self.index(0), block * line, "columns"
-            else:
-                across, later, along = block // 2 * line, block % 2 * half, "depth"
+            across, later = (
+                (self.index(0), block * line) if along == "columns" else (block // 2 * line, block % 2 * half)
+            )
             is_within = (across < self.tile.columns) & (later < self.tile.depth)
             across, later = (select(is_within, it, 0) for it in (across, later))
             strip = Strip(RIGHT, {"batch": self.batch, "columns": column + across, "depth": term + later}, vectors)
@@ -166,7 +166,7 @@ class CpuPanels(CpuProduct):
         return [*map(stream, vectors.adjacent)]
 
     def _add_block(
-        self, row: Value, down: Operand, column: Value, shape: Sequence[int], start: Value, length: Value
+        self, start: Value, length: Value, row: Value, down: Operand, column: Value, shape: Sequence[int]
     ) -> None:
         """A turn's sums stay in registers. The block begins `down` rows into the fragment's rows."""
         width, packed = self.width, self.builder.mark()
@@ -216,7 +216,7 @@ class CpuPanels(CpuProduct):
             self._left.start_rows(row)
             if not self.stores_turned and self.stage != "partial":
                 self.each(stop, 1, self._fetch_results, row)
-            self._each_block(row, lambda *block: self._add_block(row, *block, start, length))
+            self._each_block(row, functools.partial(self._add_block, start, length, row))
             if not self.stores_turned:
                 self.builder.when(stop > 0, lambda: self.store_rows(row, stop))
 

@@ -12,6 +12,7 @@ from .tiling import LEFT, RIGHT, SUMS, Matrices, Part, Tiling, Vectors
 LOW_BLOCK = 2
 # With more rows it pays to pack the other factor, and with fewer terms adding up the lanes takes too long.
 _MOST_DOTTED_ROWS, _FEWEST_DOTTED_TERMS = 24, 128
+# The columns from which a few rows get a low, wide tile.
 _LONG_LINE = 512
 # Packing a vector takes as long as multiplying it by so many rows, if it is copied, turned or gathered.
 _COPYING, _TURNING, _GATHERING = 3, 8, 80
@@ -51,11 +52,10 @@ def _suits_dots(matrices: Matrices) -> bool:
 
 def is_thin(matrices: Matrices) -> bool:
     """Whether tiles serve it even with a single row: its large factor lies along the depth, or in long lines."""
-    wide = ((matrices.part(side), matrices.part(side).loop(axis)) for side, axis in enumerate(("rows", "columns")))
-    return _suits_dots(matrices) or (
-        any(line.extent >= _LONG_LINE and any(line.strides[n] == 1 for n in part.stored) for part, line in wide)
-        and matrices.extent("depth") >= _FEWEST_DOTTED_TERMS
-    )
+    left, right = matrices.parts()[:SUMS]
+    lines = ((left, left.loop("rows")), (right, right.loop("columns")))
+    is_long = any(line.extent >= _LONG_LINE and 1 in (line.strides[n] for n in part.stored) for part, line in lines)
+    return _suits_dots(matrices) or (is_long and matrices.extent("depth") >= _FEWEST_DOTTED_TERMS)
 
 
 def _by_dots(matrices: Matrices, name: str, dtype: str, target: Target) -> Tiling:

@@ -47,7 +47,7 @@ class Fragment(NamedTuple):
 
 def _cpu_fragments(family: str, vector_bytes: int, registers: int) -> dict[str, Fragment]:
     """A tile's sums and its packed factors take under 100 KB of the stack, of which IREE's workers have 128."""
-    found = {}
+    found: dict[str, Fragment] = {}
     for dtype, size in (("f32", 4), ("f64", 8)):
         lanes = vector_bytes // size
         tiles = Tile(240, 256 // size, 128), Tile(18, 1024 // size, 32)

@@ -22,6 +22,8 @@ from .product import Strip
 
 # A low tile has little to multiply, and prefetches while it packs.
 _LINES_AHEAD = 8
+# A round of the innermost loop takes as many terms as give so many products of vectors.
+_ROUND_PRODUCTS = 48
 
 
 class _Stream(NamedTuple):
@@ -115,6 +117,7 @@ class CpuPanels(CpuProduct):
         super().__init__(kernel, target, arithmetic, stage)
         self._panel = Stack(self.builder, "panel", self.sum_type, self.tile.depth * self.tile.columns)
         self._narrow, self._is_low = narrow_block(self.fragment), self.tile != self.fragment.tiles[0]
+        self._round = _ROUND_PRODUCTS // (self.fragment.rows * self.fragment.columns // self.width)
 
     def _pack_panel(self, start: Value, length: Value) -> None:
         """With the columns of each term side by side."""
@@ -142,11 +145,13 @@ class CpuPanels(CpuProduct):
         columns = (self.columns + (self._narrow - 1)) // self._narrow * self._narrow
         self.each(columns, width, lambda it: self.each(length, step, functools.partial(pack, it)))
 
-    def _streams(self, row: Value, start: Value) -> list[_Stream]:
-        """The cache lines of the next panel that this block of rows prefetches, one with every other term."""
+    def _streams(self, row: Value, left: Value, start: Value) -> list[_Stream]:
+        """The cache lines of the next panel that the block at this row and column prefetches, one in each round."""
         if self._is_low or self.tiling.rank(RIGHT, "columns") > 1 or self.tiling.rank(RIGHT, "depth") > 1:
             return []
-        vectors, block, half = self.tiling.vectors[RIGHT], row // self.fragment.rows, self.tile.depth // 2
+        vectors, tile, fragment = self.tiling.vectors[RIGHT], self.tile, self.fragment
+        block = row // fragment.rows * (tile.columns // fragment.columns) + left // fragment.columns
+        earlier = block * (tile.depth // self._round)
         along: Axis = "columns" if vectors.axis == "depth" else "depth"
         # After the last stretch comes the first of the next tile.
         is_last = start + self.tile.depth >= self.end
@@ -155,9 +160,10 @@ class CpuPanels(CpuProduct):
 
         def stream(operand: int) -> _Stream:
             line = CACHE_LINE // itemsize(self.kernel.formula, operand)
-            across, later = (
-                (self.index(0), block * line) if along == "columns" else (block // 2 * line, block % 2 * half)
-            )
+            if along == "columns":
+                across, later = earlier % tile.columns, earlier // tile.columns * line
+            else:
+                across, later = earlier // tile.depth * line, earlier % tile.depth
             is_within = (across < self.tile.columns) & (later < self.tile.depth)
             across, later = (select(is_within, it, 0) for it in (across, later))
             strip = Strip(RIGHT, {"batch": self.batch, "columns": column + across, "depth": term + later}, vectors)
@@ -170,7 +176,7 @@ class CpuPanels(CpuProduct):
     ) -> None:
         """A turn's sums stay in registers. The block begins `down` rows into the fragment's rows."""
         width, packed = self.width, self.builder.mark()
-        streams = self._streams(row, start)
+        streams = self._streams(row, column, start)
         places = [(lower, across) for lower in range(shape[0]) for across in range(0, shape[1], width)]
 
         def add_term(term: Value, sums: Values) -> Values:
@@ -178,17 +184,21 @@ class CpuPanels(CpuProduct):
             right = (self._panel.read(term * self.tile.columns + column + it, width, packed) for _, it in places)
             return [*map(self.multiplied_into, sums, left, right)]
 
-        def add_pair(term: Value, carried: Values) -> Values:
+        def add_round(term: Value, carried: Values) -> Values:
             for stream, address in zip(streams, carried):
                 self.fetch(stream.place, address)
             following = [address + stream.step for stream, address in zip(streams, carried)]
-            return [*following, *add_term(term + 1, add_term(term, carried[len(streams) :]))]
+            sums = carried[len(streams) :]
+            for later in range(self._round):
+                sums = add_term(term + later, sums)
+            return [*following, *sums]
 
         def turn(first: Value, addresses: Values) -> Values:
             stop = minimum(first + self.parameter("turn"), length)
-            zeros, even = [broadcast(constant(0, self.sum_type), width)] * len(places), stop & -2
-            carried = self.builder.loop(first, even, 2, add_pair, [*addresses, *zeros])
-            sums = self.builder.loop(even, stop, 1, add_term, carried[len(streams) :])
+            zeros = [broadcast(constant(0, self.sum_type), width)] * len(places)
+            middle = first + ((stop - first) & -self._round)
+            carried = self.builder.loop(first, middle, self._round, add_round, [*addresses, *zeros])
+            sums = self.builder.loop(middle, stop, 1, add_term, carried[len(streams) :])
             self.add_to_sums(row + down, column, dict(zip(places, sums)), start + first)
             return carried[: len(streams)]
 

@@ -18,7 +18,7 @@ from .kernels import Kernels, deflated
 from .numbers import Numbers
 from .steps import StepWriter
 from .tables import TYPES, Row, Tables
-from .text import literal
+from .text import literal, wrapped
 from .weights import Residents
 
 _COMMON = (
@@ -81,7 +81,7 @@ class Sources:
     def files(self) -> Iterator[tuple[str, str]]:
         prefix, kinds = self._prefix, [kind for kind in _LAUNCHERS if any(it.kind == kind for it in self._targets)]
         context: dict[str, Any] = {"prefix": prefix, "functions": self._functions, "targets": self._targets}
-        context |= {"residents": self.residents, "kinds": kinds, "literal": literal}
+        context |= {"residents": self.residents, "kinds": kinds, "literal": literal, "wrapped": wrapped}
         yield f"{prefix}.h", render("c/header.h.j2", **context, status=_runtime_file("status.h"))
         yield f"{prefix}.c", render("c/functions.c.j2", **context)
         tables = {name: (kind, self._tables[name]) for name, kind in TYPES.items()}

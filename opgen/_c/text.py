@@ -27,7 +27,7 @@ _TAKEN_PREFIXES = re.compile(
     re.VERBOSE,
 )
 _ESCAPES = [chr(it) if 32 <= it < 127 and chr(it) not in '"\\?' else f"\\{it:03o}" for it in range(256)]
-_LINE_BYTES = 512
+_LINE_BYTES, _COLUMNS = 512, 120
 
 
 def identifier(name: str) -> str:
@@ -57,6 +57,15 @@ def parameter_names(names: Iterable[tuple[str, str]], taken: Collection[str]) ->
             own = f"{stem}_{(count := count + 1)}"
         found[own] = None
     return [*found]
+
+
+def wrapped(declaration: str) -> str:
+    """On lines that break only between its parameters."""
+    first, *others = declaration.split(", ")
+    lines = [first]
+    for it in others:
+        lines[-1:] = [f"{lines[-1]}, {it}"] if len(lines[-1] + it) < _COLUMNS - 2 else [f"{lines[-1]},", f"    {it}"]
+    return "\n".join(lines)
 
 
 def literal(text: str | bytes) -> str:

@@ -16,6 +16,7 @@ from opgen_runtime._revisions import planning_as
 from .._export import Exported
 from .._jit import cached_module, in_parallel, kernel_source, operators, read_entries
 from .._progress import shown
+from .exporting import export_files, is_model_file
 from .named import export_entry
 from .programs import alternatives_of
 from .recipe import Recipe, blaming, check_program_name, read_recipe, read_targets
@@ -129,9 +130,13 @@ def build(
 ) -> Path:
     """Compile a recipe, given as a TOML file or as a dict, into the bundle `output`, and return its path.
 
+    A model's .pt2 file may stand for the recipe.
     `targets` replaces the recipe's own. `executor` runs the compilations, which otherwise take this machine's cores.
     An earlier file at `output` is replaced only by a complete bundle.
     """
+    if is_model_file(recipe):
+        path = check_output(output, recipe)
+        return save(export_files([recipe]), path, targets, executor=executor, progress=progress)  # type: ignore[list-item]
     return build_recipe(read_recipe(recipe, targets), check_output(output, recipe), executor, progress)
 
 

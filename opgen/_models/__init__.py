@@ -1,7 +1,7 @@
 """Exporting torch's models. Importing this needs torch.
 
 `sources` gets an ExportedProgram for the extents in question, and `lowering` makes a functional graph of ATen operators
-of it. `folding` does what depends only on weights, and `translating` gives the Graph, which is planned as any other.
+of it. `folding` does what depends only on weights, and `graph_building` gives the Graph, which is planned as any other.
 """
 
 from .model import export_model

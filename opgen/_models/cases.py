@@ -54,7 +54,7 @@ def _expected(pair: Pair) -> Expected:
         return Expected(np.ma.masked_array(plain, plain != noisy))
     epsilon, (plain, noisy) = np.finfo(plain.dtype).eps, (it.astype(np.float64) for it in (plain, noisy))
     is_finite = np.isfinite(plain)
-    noise, sizes = np.where(is_finite, noisy - plain, 0), np.where(is_finite, abs(plain), 0)
+    noise, sizes = np.nan_to_num(noisy - plain, posinf=0, neginf=0), np.where(is_finite, abs(plain), 0)
     spread = np.maximum(abs(noise), np.median(abs(noise)) * 1.5)
     if plain.ndim and plain.shape[-1] >= _ROW_ELEMENTS:
         spread = np.maximum(spread, np.median(abs(noise), -1, keepdims=True) * 1.5)

@@ -15,7 +15,8 @@ from opgen_runtime.torch._backend import LOOKUPS, VIEWS, identity, is_supported,
 from .arrays import memory_of, packed
 from .lowering import AtenGraph
 from .numbers import SYMBOLS
-from .operators import CONVOLUTION, LINEAR, TRANSLATIONS
+from .translations import TRANSLATIONS
+from .whole_operators import CONVOLUTION, LINEAR
 
 aten = torch.ops.aten
 
@@ -23,6 +24,7 @@ aten = torch.ops.aten
 _SMALL_BYTES = 1 << 20
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _CONVERSIONS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_SELECTIONS = (aten.alias.default, aten.slice.Tensor, aten.select.int)
 _SIGNS = {aten.add: 1, aten.sub: -1}
 _POWERS = {aten.mul: 1, aten.div: -1}
 
@@ -88,8 +90,7 @@ def _fold_constants(graph: AtenGraph) -> None:
 
 
 def _only_user(node: Node) -> Node | None:
-    users = [it for it in node.users if it.target is not aten.sym_size.int]
-    return users[0] if len(users) == 1 else None
+    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def _as_linear(graph: AtenGraph, node: Node) -> None:
@@ -107,6 +108,19 @@ def _as_linear(graph: AtenGraph, node: Node) -> None:
         if before[:-1] == after[:-1] and before[-1:] == value_of(matrix).shape[:1]:
             x, last = x.args[0], user
     last.replace_all_uses_with(_added(graph, node, LINEAR, x, weight, *bias or [None]))
+
+
+def _skip_unused_rows(graph: AtenGraph, product: Node) -> None:
+    """As where only the last token's logits are returned."""
+    node, (x, weight, *bias) = product, product.args
+    while (user := _only_user(node)) is not None and user.target in _SELECTIONS and value_of(weight).dim() == 2:
+        rank = value_of(node).dim()
+        if user.kwargs or (user.target is not aten.alias.default and (*user.args, 0)[1] % rank == rank - 1):
+            break
+        x, node = _added(graph, user, user.target, x, *user.args[1:]), user
+    if node is not product and all(it is None or value_of(it).dim() == 1 for it in bias):
+        node.replace_all_uses_with(shorter := _added(graph, node, LINEAR, x, weight, *bias))
+        shorter.meta["place"] = product.meta.get("place")
 
 
 def _parameters(graph: AtenGraph, product: Node) -> tuple[torch.Tensor, torch.Tensor | None] | None:
@@ -206,6 +220,8 @@ def fold(graph: AtenGraph) -> None:
     _fold_constants(graph)
     for node in _nodes_of(graph, aten.mm.default, aten.addmm.default):
         _as_linear(graph, node)
+    for node in _nodes_of(graph, LINEAR):
+        _skip_unused_rows(graph, node)
     looked_up = (graph.constants.get(_shown(it.args[0])) for it in _nodes_of(graph, *LOOKUPS))  # type: ignore[arg-type]
     tables = {memory_of(it) for it in looked_up if it is not None}
     for node in _nodes_of(graph, LINEAR, CONVOLUTION):

@@ -24,11 +24,12 @@ from torch.utils import _pytree as pytree
 from opgen_runtime._errors import Unimplemented
 from opgen_runtime._extents import Point
 from opgen_runtime._program import Axis, Input, input_shape
-from opgen_runtime.torch._backend import decompositions
+from opgen_runtime.torch._backend import decompositions, hint, hints, value_of
 
 from .arrays import may_overlap, memory_of
-from .operators import KEPT_WHOLE, TRANSLATIONS, WRITES
 from .sources import Limits, lifted_tensors, tracing_with_torch, user_inputs
+from .translations import TRANSLATIONS
+from .whole_operators import DECOMPOSITIONS, KEPT_WHOLE, WRITES
 
 aten = torch.ops.aten
 
@@ -119,6 +120,10 @@ class _Retracing(Interpreter):
         return _Retracing(module, self._places).run
 
     def run_node(self, n: Node) -> Any:
+        if n.target is aten.as_strided.default and hints(self.env[n.args[0]].stride()) != hints(
+            value_of(n.args[0]).stride()
+        ):
+            raise Unimplemented(f"as_strided in {_place_of(n)} needs its tensor's strides; make that contiguous first")
         result = super().run_node(n)
         for made in reversed(get_proxy_mode().tracer.graph.nodes):
             if made in self._places:
@@ -129,7 +134,7 @@ class _Retracing(Interpreter):
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    every = {**core_aten_decompositions(), **decompositions()}
+    every = {**core_aten_decompositions(), **decompositions(), **DECOMPOSITIONS}
     return {target: it for target, it in every.items() if target not in TRANSLATIONS}
 
 
@@ -249,6 +254,9 @@ def lowered(
     constants |= {node: tensors[name].cpu() for node, name in names.items() if name not in state}
     buffers = {node: (name, tensors[name]) for node, name in names.items() if name in state}
     guards = [it.expr for it in mode.shape_env.guards]
+    for node in module.graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        if hint(value_of(node)) is not None:  # It is worked out from its expression, and needs no tensor.
+            node.args = ()
     graph = AtenGraph(module.graph, leaves[: len(fakes)], constants, buffers, updates, symbols, guards)
     graph.prune()
     return graph

@@ -16,7 +16,7 @@ from opgen_runtime.torch._backend import VIEWS, hint, value_of
 
 from .arrays import as_numpy
 from .lowering import AtenGraph
-from .operators import WRITES
+from .whole_operators import WRITES
 
 aten = torch.ops.aten
 

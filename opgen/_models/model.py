@@ -21,12 +21,12 @@ from .._export import Buffer, Declarations, Exported, PlannedCall, Subject, spec
 from .arrays import as_numpy, memory_of
 from .cases import stored_cases
 from .folding import fold
+from .graph_building import Translation
 from .lowering import AtenGraph, lowered, used_tensors
 from .numbers import evaluated
-from .operators import FACTORS
 from .planning import planned_model
 from .sources import Capture, Limits, ModuleSource, ProgramSource, Source
-from .translating import Translation
+from .whole_operators import FACTORS
 
 _NARROW = {DTYPES["f16"]: torch.float16, DTYPES["bf16"]: torch.bfloat16}
 

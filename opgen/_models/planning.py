@@ -10,9 +10,9 @@ from opgen_runtime._problems import Plan, Problem
 from opgen_runtime._program import Landmark, Nesting
 
 from .._export import PlannedCall, Provenance
+from .graph_building import Translation
 from .lowering import AtenGraph
-from .operators import FACTORS
-from .translating import Translation
+from .whole_operators import FACTORS
 
 
 def _core(it: Node) -> Node:

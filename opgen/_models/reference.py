@@ -19,8 +19,8 @@ from opgen_runtime.torch._backend import VIEWS, value_of
 from .folding import call
 from .lowering import AtenGraph
 from .numbers import SYMBOLS, evaluated
-from .operators import FACTORS
 from .sources import Source
+from .whole_operators import FACTORS
 
 aten = torch.ops.aten
 
@@ -45,11 +45,11 @@ def _rounded(value: Any, dtype: Any) -> Any:
 
 
 def _disturbed(value: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    """Terms that cancel leave an error of the size of their neighbours' sums."""
+    """Terms that cancel leave an error of the size of their neighbours' sums. Sums of squares do not cancel."""
     if not value.is_floating_point() or not value.numel():
         return value
     sizes = value.nan_to_num(0, 0, 0).abs()
-    sizes = sizes + sizes.median()
+    sizes = sizes + sizes.median() * (value < 0).any()
     return value + torch.randn(value.shape, generator=random) * (_DISTURBANCE * torch.finfo(value.dtype).eps) * sizes
 
 

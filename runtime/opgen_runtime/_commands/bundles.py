@@ -14,7 +14,9 @@ from .._ops import Case
 from .._program import extents_text
 from .._revisions import planning_as
 from .._verify import (
+    STEP_HEADINGS,
     Report,
+    StepTiming,
     Timing,
     bundle_checks,
     entry_checks,
@@ -23,6 +25,7 @@ from .._verify import (
     select,
     time_case,
     time_program,
+    time_steps,
 )
 from .arguments import check_reports, write_json
 from .extract import extract
@@ -96,6 +99,7 @@ class _Timed(NamedTuple):
     title: str
     about: dict[str, Any]
     time: Callable[[], Timing]
+    time_steps: Callable[[Timing], list[StepTiming]] = lambda whole: []
 
 
 def _timed_entry(archive: Archive, bundle: Bundle, case: Case) -> _Timed:
@@ -115,7 +119,12 @@ def _timed_program(bundle: Bundle, stored: StoredProgram, settings: Sequence[str
         variant, commands = planned_at(stored, target, extents)
         return time_program(stored, extents, commands.outputs, weight_bytes(stored, variant), device)
 
-    return _Timed(f"{stored.name} at {extents_text(extents)}", {"program": stored.name, "extents": extents}, time)
+    def by_step(whole: Timing) -> list[StepTiming]:
+        variant, commands = planned_at(stored, target, extents)
+        return time_steps(stored, variant, extents, commands.outputs, whole, device) if len(variant.steps) > 1 else []
+
+    title = f"{stored.name} at {extents_text(extents)}"
+    return _Timed(title, {"program": stored.name, "extents": extents}, time, by_step)
 
 
 def bench_bundle(
@@ -147,5 +156,8 @@ def bench_bundle(
             continue
         print(f"{timing.line()}  {it.title}", flush=True)
         rows.append({**it.about, "device": bundle.device, **timing._asdict()})
+        if steps := it.time_steps(timing):
+            print(STEP_HEADINGS, *(each.line() for each in steps), sep="\n", flush=True)
+            rows[-1]["steps"] = [each._asdict() for each in steps]
     write_json(json_file, rows)
     return int(len(rows) < len(timed))

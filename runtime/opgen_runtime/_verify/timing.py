@@ -1,22 +1,19 @@
 """Timing a case by the wall clock, beside a copy of as many bytes on the same device."""
 
 import contextlib
-import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._archive import StoredProgram
 from .._arrays import View, dense
 from .._devices import Device, Memory, get_device
 from .._errors import BadValue, KernelNotFound
 from .._launch import Caller
 from .._ops import Case, reorder
 from .._problems import Plan
-from .._program import input_view
 from .._tensors import Tensor
 
 SECTOR_BYTES = 32
@@ -99,7 +96,7 @@ def seconds_per_call(call: Callable[[], object], device: Device, budget: float =
     return float(np.median([batch(count) for _ in range(5)]))
 
 
-def _copy_seconds(caller: Caller | None, nbytes: int, device: Device) -> float:
+def copy_seconds_for(caller: Caller | None, nbytes: int, device: Device) -> float:
     source, target = device.upload(np.ones(nbytes, np.uint8)), device.allocate(nbytes)
     seconds = seconds_per_call(lambda: device.copy(source, 0, target, 0, nbytes), device)
     if (
@@ -118,23 +115,5 @@ def time_case(caller: Caller, case: Case, device_name: str) -> Timing:
         outs = tuple(Tensor(view, device.allocate(view.nbytes), device.name) for view in plan.outputs)
         arguments["out"] = outs if len(outs) > 1 else outs[0]
     call, nbytes = case.bound(caller, arguments), floor_bytes(case, plan)
-    copy = _copy_seconds(caller, max(4, nbytes // 2), device)
+    copy = copy_seconds_for(caller, max(4, nbytes // 2), device)
     return Timing(seconds_per_call(call, device), copy, nbytes)
-
-
-def time_program(
-    stored: StoredProgram, extents: Mapping[str, int], outputs: Sequence[View], weight_bytes: int, device: Device
-) -> Timing:
-    """On the tiles of the largest stored case within the extents, whose indices are therefore in range."""
-
-    def suitability(case: Any) -> tuple:
-        return all(it <= extents[name] for name, it in case.extents.items()), math.prod(case.extents.values())
-
-    views = [input_view(it, extents) for it in stored.signature.inputs]
-    case = max(stored.cases.cases, key=suitability, default=None)
-    tiles = [it.tile.tobytes() for it in case.inputs] if case else [bytes(_PERIOD)] * len(views)
-    inputs = [Tensor(it, repeated(tile * 4, it.nbytes, device), device.name) for it, tile in zip(views, tiles)]
-    outs = [Tensor(it, device.allocate(it.nbytes), device.name) for it in outputs]
-    call = functools.partial(stored.call, None, (False,) * len(outs), inputs, outs, device.name)
-    nbytes = weight_bytes + sum(it.nbytes for it in (*views, *outputs))
-    return Timing(seconds_per_call(call, device), _copy_seconds(None, max(4, nbytes // 2), device), nbytes)

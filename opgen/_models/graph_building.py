@@ -44,8 +44,9 @@ from .._export import Refused
 from .arrays import as_numpy
 from .lowering import AtenGraph
 from .numbers import SYMBOLS, evaluated
-from .operators import ALWAYS, CONVOLUTION, FACTORS, TRANSLATIONS, as_type
 from .state import PARTIAL_WRITES, Commit, base_of
+from .translations import ALWAYS, TRANSLATIONS, as_type
+from .whole_operators import CONVOLUTION, FACTORS
 
 aten = torch.ops.aten
 
@@ -121,8 +122,7 @@ def _refusal(graph: AtenGraph, failed: Call, reason: str) -> Unimplemented:
 
 def _is_stored_soon(call: Call) -> bool:
     """Whether anything but one map reads it."""
-    users = [it for it in call.users if not _is_number(it)]
-    return len(users) != 1 or torch.Tag.pointwise not in getattr(users[0].target, "tags", ())
+    return [torch.Tag.pointwise in getattr(it.target, "tags", ()) for it in call.users] != [True]
 
 
 def _outlasting_products(graph: AtenGraph) -> set[Call]:
@@ -134,8 +134,7 @@ def _outlasting_products(graph: AtenGraph) -> set[Call]:
     stages = dict(zip(calls, itertools.accumulate(it.target in FACTORS for it in calls)))
     readers: dict[Call, set[int]] = {}
     for call in reversed(calls):
-        users = (it for it in call.users if not _is_number(it))
-        own = (readers[it] if _only_moves(it) else {stages[it] - (it.target in FACTORS)} for it in users)
+        own = (readers[it] if _only_moves(it) else {stages[it] - (it.target in FACTORS)} for it in call.users)
         readers[call] = set().union(*own)
     floats = (it for it in calls if isinstance(value_of(it), torch.Tensor) and value_of(it).is_floating_point())
     return {it for it in floats if len(readers[it]) > 1 and not _only_moves(it)}

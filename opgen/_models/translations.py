@@ -1,19 +1,16 @@
-"""The translations of the operators that torch.compile leaves to torch: products, attention and convolution."""
+"""The translations of what torch.compile leaves to torch: products, attention, convolution and a few more."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch._meta_registrations import calc_conv_nd_return_shape
 
 from opgen_runtime._arrays import DTYPES
+from opgen_runtime._extents import is_symbolic
 from opgen_runtime._graph import (
-    MAX_HEAD_SIZE,
     VIEWS,
     Node,
     attention,
@@ -29,122 +26,12 @@ from opgen_runtime._ops import traced_conv
 from opgen_runtime.torch._backend import TRANSLATIONS as BACK_END_TRANSLATIONS
 from opgen_runtime.torch._backend import Declined, Site, Table
 
+from .whole_operators import ATTENTION, CONVOLUTION, LINEAR
+
 aten = torch.ops.aten
 
 _TABLE = Table()
 ALWAYS = constant(True, DTYPES["bool"])
-
-
-# As operators of our own these stay whole. torch would choose their parts by device, strides and extents.
-@torch.library.custom_op("opgen_export::linear", mutates_args=())
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.nn.functional.linear(x, weight, bias)
-
-
-@_linear.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], *weight.shape[:-1]))
-
-
-@torch.library.custom_op("opgen_export::attention", mutates_args=())
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
-    is_grouped = q.dim() > 2 and q.shape[-3] != k.shape[-3]
-    return aten.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
-
-
-@_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
-    return q.new_empty((*torch.broadcast_shapes(q.shape[:-3], k.shape[:-3]), *q.shape[-3:-1], v.shape[-1]))
-
-
-@torch.library.custom_op("opgen_export::convolution", mutates_args=())
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Tensor:
-    return aten.convolution(x, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
-
-
-@_convolution.register_fake
-def _(x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Tensor:
-    stride, padding, dilation, transposed, more, groups = settings
-    shape = calc_conv_nd_return_shape(
-        x, weight, stride, padding, dilation, transposed, groups, more if transposed else None
-    )
-    return x.new_empty(shape)
-
-
-LINEAR, ATTENTION = torch.ops.opgen_export.linear.default, torch.ops.opgen_export.attention.default
-CONVOLUTION = torch.ops.opgen_export.convolution.default
-
-
-def _whole_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    is_usual = q.dim() == k.dim() == v.dim() and (q.dim() < 3 or q.shape[-3] >= k.shape[-3] == v.shape[-3])
-    if is_usual and not dropout_p and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_SIZE and not torch.is_tensor(scale):
-        return ATTENTION(q, k, v, attn_mask, is_causal, scale)
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(q.dtype)
-    options = {"scale": scale, "enable_gqa": enable_gqa}
-    return aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **options)[0]
-
-
-def _whole_convolution(target: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """For `conv2d` and its like, each of which has its own order of parameters."""
-    parameters = target._schema.arguments
-    given = {it.name: it.default_value for it in parameters} | dict(zip((it.name for it in parameters), args)) | kwargs
-    x, weight = given["input"], given["weight"]
-    if x.dim() < weight.dim():
-        return _whole_convolution(target, **given | {"input": x[None]})[0]
-    if isinstance(padding := given["padding"], str):
-        totals = [
-            apart * (it - 1) * (padding == "same")
-            for apart, it in zip(itertools.cycle(given["dilation"]), weight.shape[2:])
-        ]
-        x = aten.constant_pad_nd(x, [side for it in totals[::-1] for side in (0, it % 2)])
-        given["padding"] = [it // 2 for it in totals]
-    stride, padding, dilation, more = (
-        (list(given.get(name, [0])) * weight.dim())[: weight.dim() - 2]
-        for name in ("stride", "padding", "dilation", "output_padding")
-    )
-    transposed = given.get("transposed", "transpose" in target.name())
-    return CONVOLUTION(x, weight, given["bias"], stride, padding, dilation, transposed, more, given["groups"])
-
-
-_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d, aten.convolution)
-KEPT_WHOLE: dict[Any, Callable[..., Tensor]] = {
-    **{
-        it: functools.partial(_whole_convolution, it)
-        for it in (getattr(each, name) for each in _CONVOLUTIONS for name in each.overloads() if name != "out")
-    },
-    aten.linear.default: lambda input, weight, bias=None: LINEAR(input, weight, bias),
-    aten.scaled_dot_product_attention.default: _whole_attention,
-}
-# The places of the arguments that each multiplies.
-FACTORS: dict[Any, tuple[int, ...]] = {
-    **dict.fromkeys(
-        (LINEAR, CONVOLUTION, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default), (0, 1)
-    ),
-    **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), (1, 2)),
-    ATTENTION: (0, 1, 2),
-}
-# Each writes its last tensor into part of its first.
-WRITES = {aten.index_copy, aten.index_put, aten.scatter, aten.slice_scatter, aten.select_scatter, aten.copy}
 
 
 def as_type(x: Node, dtype: np.dtype) -> Node:
@@ -285,6 +172,13 @@ def _both(site: Site, a: Any, b: Any) -> Any:
         ):
             return np.broadcast_to(other, common_shape([a.shape, b.shape]))
     return BACK_END_TRANSLATIONS[aten.bitwise_and.Tensor](site, a, b)
+
+
+@_TABLE.add("sort", "sort.stable")
+def _sort(site: Site, x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    if not x.ndim or is_symbolic(x.shape[dim]):
+        raise Declined("a sort along an open axis")
+    return BACK_END_TRANSLATIONS[aten.topk.default](site, x, x.shape[dim], dim, descending)
 
 
 @_TABLE.add("unfold")

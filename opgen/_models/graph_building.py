@@ -1,7 +1,5 @@
 """From a model's ATen graph to opgen's Graph, for inputs whose extents may be open."""
 
-import collections
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,121 +25,30 @@ from opgen_runtime._graph import (
 from opgen_runtime.torch._backend import (
     VIEWS,
     Declined,
-    Site,
     element_type,
     hint,
-    hints,
     is_supported,
-    is_written,
-    origin,
-    tensors_of,
     value_of,
-    why_overflows,
-    working_type,
 )
 
 from .._export import Refused
 from .arrays import as_numpy
+from .calls import NO_EFFECT, is_number, refusal, translated
 from .lowering import AtenGraph
 from .numbers import SYMBOLS, evaluated
 from .state import PARTIAL_WRITES, Commit, base_of
-from .translations import ALWAYS, TRANSLATIONS, as_type
+from .storing import computed_factors, outlasting_products
+from .translations import ALWAYS, as_type
 from .whole_operators import CONVOLUTION, FACTORS
 
 aten = torch.ops.aten
 
 _BOOL = DTYPES["bool"]
-_NO_EFFECT = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
-_PLACES_SHOWN = 3
-
-
-def _is_number(call: Call) -> bool:
-    return isinstance(value_of(call), (*SYMBOLS, int, float))
-
-
-def _translated(trace: Trace, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    types = [it.dtype for it in tensors_of(call)] or [torch.bool]
-    if call.target not in TRANSLATIONS:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
-        raise Declined("random numbers; is eval() missing?" if is_random else "")
-    for dtype in (it for it in types if not is_supported(it)):
-        raise Declined(f"the type {dtype}")
-    if call.target not in VIEWS and (
-        reason := why_overflows(call.target, args, kwargs, working_type(call.target, args, types[0]))
-    ):
-        raise Declined(reason)
-    site = Site(trace, element_type(types[0]), is_written(call))
-    result = TRANSLATIONS[call.target](site, *args, **kwargs)
-    if is_traced(result):
-        return site.loose(result)
-    return [site.loose(it, element_type(dtype)) for it, dtype in zip(result, types, strict=True)]
-
-
-def _why_untranslatable(call: Call) -> str | None:
-    """The call is tried alone, at the extents of its trace."""
-    if call.op != "call_function" or call.target in (*_NO_EFFECT, aten._assert_scalar.default):
-        return None
-    values = [*map(value_of, call.all_input_nodes)]
-    if _is_number(call):
-        is_source = hint(value_of(call)) is None and call.target is aten._local_scalar_dense.default
-        return "a number that depends on data" if is_source else None
-    tensors = [it for it in values if isinstance(it, torch.Tensor)]
-    numbers = [it for it in values if isinstance(it, SYMBOLS)] + [extent for it in tensors for extent in it.shape]
-    if call.target in TRANSLATIONS and (None in hints(numbers) or any(isinstance(it, tuple | list) for it in values)):
-        return None  # The fault of an earlier call, if any.
-    for tensor in (it for it in tensors if not is_supported(it.dtype)):
-        return f"the type {tensor.dtype}"
-
-    def stand_in(it: Call) -> Any:
-        if not isinstance(value := value_of(it), torch.Tensor):
-            return hint(value)
-        return trace.wrap(input_node(call.all_input_nodes.index(it), element_type(value.dtype), hints(value.shape)))
-
-    trace = Trace(Traced, [], len(values))
-    try:
-        _translated(trace, call, *map_arg((call.args, call.kwargs), stand_in if call.target in TRANSLATIONS else str))
-    except (Declined, Unimplemented) as reason:
-        return str(reason)
-    return None
-
-
-def _refusal(graph: AtenGraph, failed: Call, reason: str) -> Unimplemented:
-    """It lists every operator that stands in the way, so that one attempt tells all."""
-    places = collections.defaultdict(list)
-    for call in graph.graph.nodes:
-        if (own := _why_untranslatable(call)) is not None or call is failed:
-            name = str(getattr(call.target, "overloadpacket", call.target))
-            name += f" within {origin(call)}" * (not is_written(call))
-            places[name, reason if own is None else own].append(call.meta.get("place") or "the model")
-    lines = []
-    for (name, why), found in places.items():
-        first, rest = [*dict.fromkeys(found)][:_PLACES_SHOWN], len(set(found)) - _PLACES_SHOWN
-        lines.append(f"\n  {name}{f' ({why})' * bool(why)}: in {'; '.join(first)}" + f"; and {rest} more" * (rest > 0))
-    return Unimplemented(f"the model has operators that cannot be exported:{''.join(lines)}")
 
 
 def _is_stored_soon(call: Call) -> bool:
     """Whether anything but one map reads it."""
     return [torch.Tag.pointwise in getattr(it.target, "tags", ()) for it in call.users] != [True]
-
-
-def _outlasting_products(graph: AtenGraph) -> set[Call]:
-    """The floats that are read both before and after some product, as a residual stream is.
-
-    Each is stored, or every layer would compute it again from the start.
-    """
-    calls = [*graph.graph.nodes]
-    stages = dict(zip(calls, itertools.accumulate(it.target in FACTORS for it in calls)))
-    readers: dict[Call, set[int]] = {}
-    for call in reversed(calls):
-        own = (readers[it] if _only_moves(it) else {stages[it] - (it.target in FACTORS)} for it in call.users)
-        readers[call] = set().union(*own)
-    floats = (it for it in calls if isinstance(value_of(it), torch.Tensor) and value_of(it).is_floating_point())
-    return {it for it in floats if len(readers[it]) > 1 and not _only_moves(it)}
-
-
-def _only_moves(call: Call) -> bool:
-    return call.target in VIEWS or call.target is aten.clone.default
 
 
 class Translation:
@@ -167,6 +74,7 @@ class Translation:
             call: trace.wrap(input_node(number, it.dtype, it.shape))
             for number, (call, it) in enumerate(zip(graph.inputs, views))
         }
+        self._inputs = [it.node for it in self._values.values()]
         self.sources: list[np.ndarray | str] = []
         self.views = list(views)
         for call, (name, _) in graph.buffers.items():
@@ -180,7 +88,7 @@ class Translation:
             try:
                 self._add(number, call)
             except Declined as reason:
-                raise _refusal(graph, call, str(reason)) from None
+                raise refusal(graph, call, str(reason)) from None
             except (InvalidArgument, Unimplemented) as error:
                 error.args = (f"{error}\n  in {call.meta.get('place')}",)
                 raise
@@ -205,7 +113,7 @@ class Translation:
         return self._source(array, View(array.shape, array.dtype, array.strides)).astype(dtype)
 
     def _value(self, call: Call) -> Any:
-        if call not in self._values and _is_number(call):
+        if call not in self._values and is_number(call):
             number = value_of(call)
             if hint(number) is None:
                 raise Declined("a number that depends on data")
@@ -224,7 +132,7 @@ class Translation:
         return args
 
     def _add(self, number: int, call: Call) -> None:
-        if call.op != "call_function" or _is_number(call) or call.target in _NO_EFFECT:
+        if call.op != "call_function" or is_number(call) or call.target in NO_EFFECT:
             return
         args, kwargs = map_arg((call.args, call.kwargs), self._value)
         if call.target is aten._assert_scalar.default:
@@ -235,7 +143,7 @@ class Translation:
         if call.target in PARTIAL_WRITES and base_of(args[0].node) in self._buffers:
             result = PARTIAL_WRITES[call.target](*args, **kwargs)
         else:
-            result = _translated(self._trace, call, args, kwargs)
+            result = translated(self._trace, call, args, kwargs)
         if is_traced(result) and call.target not in VIEWS:
             if is_narrow_float(result.dtype) and _is_stored_soon(call):  # As in torch, which halves its bytes.
                 result = self._trace.wrap(shapes.rounded(result.node))
@@ -257,11 +165,11 @@ class Translation:
         self.results = (*map(restated.__getitem__, results), *(commit.final(*it, restated) for it in updates.items()))
         reached = set(postorder(self.results))
         self.landmarks = {number: restated[it] for number, it in self.landmarks.items() if restated.get(it) in reached}
-        self.scalars, outlasting = trace.scalars, _outlasting_products(graph)
-        kept = (
-            restated.get(self._values[it].node) for it in graph.graph.nodes if it in outlasting and it in self._values
-        )
-        self.kept = tuple(shapes.viewed(it) for it in kept if it in reached and shapes.viewed(it).args)
+        outlasting = (self._values[it].node for it in outlasting_products(graph) if it in self._values)
+        variable = {*self._buffers, *self._inputs}
+        kept = {*(restated.get(shapes.viewed(it)) for it in outlasting), *computed_factors(self.results, variable)}
+        self.kept = tuple(it for it in postorder(self.results) if it in kept and it.args)
+        self.scalars = trace.scalars
         ranks = {len(it) for it in self._images}
         padded = {it.shape for it in shapes.beneath_windows(self.results) if len(it.shape) in ranks}
         self.images = tuple(dense(it, _BOOL, (0, *range(2, len(it)), 1)) for it in self._images | padded)

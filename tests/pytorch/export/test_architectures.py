@@ -62,5 +62,5 @@ def test_it_verifies(tmp_path, command, name, dtype, device):
     model, arguments, keywords, shapes = MODELS[name]()
     program = opgen.export(model, arguments, keywords, dynamic_shapes=shapes, dtype=dtype)
     opgen.save({name: program}, tmp_path / "model.opgen", [device])
-    status, output, _ = command("opgen_runtime", "verify", tmp_path / "model.opgen", "--device", device, "--quiet")
+    status, output, _ = command(f"verify {tmp_path}/model.opgen --device {device} --quiet", "opgen_runtime")
     assert status == 0 and "/case" not in output, output

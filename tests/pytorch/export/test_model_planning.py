@@ -99,7 +99,7 @@ def test_state_outside_the_buffers_is_noticed():
 
 
 @pytest.mark.slow
-def test_classes_of_results_become_dicts(tmp_path, command):
+def test_classes_of_results_become_dicts():
     @dataclasses.dataclass
     class Output:
         doubled: torch.Tensor
@@ -137,5 +137,5 @@ def test_the_example_is_not_stored_but_given_cases_are():
 def test_files_that_are_no_models_are_refused(tmp_path, command):
     (tmp_path / "model.PT2").write_text("weights")
     for name, reason in (("model.PT2", "no file that torch.export.save wrote"), ("none.pt2", "No such file")):
-        status, _, errors = command("opgen", "build", tmp_path / name)
+        status, _, errors = command(f"build {tmp_path / name}")
         assert status == 2 and reason in errors and "Traceback" not in errors

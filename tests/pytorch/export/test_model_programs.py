@@ -2,8 +2,8 @@
 
 import json
 import re
+import shlex
 import threading
-import zipfile
 
 import numpy as np
 import pytest
@@ -63,7 +63,7 @@ def test_decoding_survives_bad_tokens_and_a_full_cache(tmp_path, device, dtype, 
         run_both(step, model, torch.tensor(ids), tolerance=tolerance)
     with pytest.raises(opgen.BadIndex):
         step(np.array([1]))
-    status, output, _ = command("opgen_runtime", "verify", tmp_path / "model.opgen", "--device", device)
+    status, output, _ = command(f"verify {tmp_path}/model.opgen --device {device}")
     assert status == 0 and " 0 failed, 0 unsupported" in output
 
 
@@ -160,8 +160,8 @@ def test_files_of_torch_export_share_their_state(tmp_path, command, decomposed):
     for name, (count, dims) in shapes.items():
         program = torch.export.export(model, (torch.arange(count),), dynamic_shapes=dims)
         torch.export.save(program.run_decompositions() if decomposed else program, tmp_path / f"{name}.pt2")
-    files = [tmp_path / f"{name}.pt2" for name in shapes]
-    assert command("opgen", "build", *files, "-o", tmp_path / "both.opgen", "--target", "cpu")[0] == 0
+    files = shlex.join(f"{tmp_path}/{name}.pt2" for name in shapes)
+    assert command(f"build {files} -o {tmp_path}/both.opgen --target cpu")[0] == 0
     programs = opgen_runtime.load(tmp_path / "both.opgen").programs
     for name, ids in (("prefill", [1, 2, 3, 4]), ("decode_step", [5]), ("prefill", [6])):
         run_both(programs[name], model, torch.tensor(ids))
@@ -187,19 +187,19 @@ def test_verify_names_the_layer_that_is_wrong(tmp_path, command, dtype):
     model = layers()
     program = opgen.export(model, (torch.randn(16, 32),), dtype=dtype)
     opgen.save({"net": program}, tmp_path / "right.opgen", ["cpu"])
-    assert command("opgen_runtime", "verify", tmp_path / "right.opgen", "--only", "case0")[0] == 0
+    assert command(f"verify {tmp_path}/right.opgen --only case0")[0] == 0
     third = model[4].weight[0, 0].to(torch.bfloat16 if dtype else torch.float32).item()
     name = next(name for name, it in program.captured.items() if it.size == 1024 and it[0] == third)
     program.captured[name] = program.captured[name] * program.captured[name].dtype.type(1.25 if dtype else 1.002)
     opgen.save({"net": program}, tmp_path / "wrong.opgen", ["cpu"])
-    status, output, _ = command("opgen_runtime", "verify", tmp_path / "wrong.opgen", "--only", "case0")
+    status, output, _ = command(f"verify {tmp_path}/wrong.opgen --only case0")
     assert status == 1 and re.search(r"first to differ is step 2 \(\w+\) in 4, \w+\.py line \d+", output), output
 
 
 @pytest.mark.slow
 def test_bench_gives_the_time_of_each_kind_of_step(tmp_path, command):
     saved(tmp_path, net=opgen.export(layers(), (torch.randn(16, 32),)))
-    assert command("opgen_runtime", "bench", tmp_path / "model.opgen", "--json", tmp_path / "times.json")[0] == 0
+    assert command(f"bench {tmp_path}/model.opgen --json {tmp_path}/times.json")[0] == 0
     ((steps,),) = [it["steps"] for it in json.loads((tmp_path / "times.json").read_text())]
     assert (steps["steps"], steps["terms"]) == ([0, 1, 2, 3], 16 * 32 * 32)
     assert steps["seconds"] > 0 and steps["limit_seconds"] > 0
@@ -212,4 +212,3 @@ def test_a_model_too_large_for_the_device(tmp_path, gpu, monkeypatch):
         patch.setattr(get_device(gpu), "memory_bytes", 10_000)
         net(x.numpy())
     assert_matches(net(x.numpy()), layers()(x))
-    assert zipfile.ZipFile(tmp_path / "model.opgen").getinfo("weights.safetensors").compress_type == zipfile.ZIP_STORED

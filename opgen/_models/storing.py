@@ -1,0 +1,44 @@
+"""The values of a model that are stored in any case, where the partitioner alone would compute them again."""
+
+import itertools
+from collections.abc import Collection, Sequence
+
+import torch
+from torch.fx import Node as Call
+
+from opgen_runtime._graph import PRODUCTS, Node, postorder, shapes
+from opgen_runtime.torch._backend import VIEWS, value_of
+
+from .lowering import AtenGraph
+from .whole_operators import FACTORS
+
+aten = torch.ops.aten
+
+
+def outlasting_products(graph: AtenGraph) -> set[Call]:
+    """The floats that are read both before and after some product, as a residual stream is.
+
+    Each is stored, or every layer would compute it again from the start.
+    """
+    calls = [*graph.graph.nodes]
+    stages = dict(zip(calls, itertools.accumulate(it.target in FACTORS for it in calls)))
+    readers: dict[Call, set[int]] = {}
+    for call in reversed(calls):
+        own = (readers[it] if _only_moves(it) else {stages[it] - (it.target in FACTORS)} for it in call.users)
+        readers[call] = set().union(*own)
+    floats = (it for it in calls if isinstance(value_of(it), torch.Tensor) and value_of(it).is_floating_point())
+    return {it for it in floats if len(readers[it]) > 1 and not _only_moves(it)}
+
+
+def _only_moves(call: Call) -> bool:
+    return call.target in VIEWS or call.target is aten.clone.default
+
+
+def computed_factors(results: Sequence[Node], variable: Collection[Node]) -> list[Node]:
+    """Those of the products that depend on the `variable` inputs. Each then is the end of the kernel before it."""
+    order, varying = [*postorder(results)], set(variable)
+    for it in order:
+        varying.update([it] * (not varying.isdisjoint(it.args)))
+    factors = (shapes.viewed(arg) for it in order if it.op in PRODUCTS for arg in it.args)
+    skipped = {*map(shapes.viewed, results), *shapes.beneath_windows(results)}
+    return [it for it in factors if it in varying and it not in skipped]

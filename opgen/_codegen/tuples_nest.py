@@ -17,8 +17,6 @@ _ROWS_AHEAD = 4
 
 
 class _Tuples(UnrolledNest):
-    """Strides and offsets of the members count tuples."""
-
     @abc.abstractmethod
     def part_of(self, vector: Value, part: int) -> Value:
         """That element of each of a vector's tuples."""
@@ -43,7 +41,8 @@ class _Tuples(UnrolledNest):
     def address(self, operand: int, at: Mapping[int, Value], lane: Operand = 0) -> Value:
         """A member's is that of its tuple. Those of one array share it, and so their loads."""
         if operand in self._members:
-            return super().address(self._members[operand].base, at, lane) * self.tuples.size
+            size = self.tuples.size
+            return super().address(self._members[operand].base, {**at, -1: at[-1] * size}, lane * size)
         address = super().address(operand, at, lane)
         if operand in self.tuples.moving and at[UNROLLED].attr:
             address += at[UNROLLED] * self.parameter(f"stride_{operand}_unrolled")
@@ -117,7 +116,7 @@ class CpuTuples(_Tuples, CpuNest):
         """Short rows may lie far apart, where the hardware does not follow. So a later row's inputs are fetched."""
         inputs = {it.base for it in self.tuples.members if self.kernel.formula.slots[it.operand].role == "input"}
         for operand in sorted(inputs) if state and UNROLLED in items[0].at else ():
-            distance = self.parameter(f"stride_{operand}_{loop_name(1)}") * (_ROWS_AHEAD * self.tuples.size)
+            distance = self.parameter(f"stride_{operand}_{loop_name(1)}") * _ROWS_AHEAD
             (place,) = self.places(operand, items[0])
             self.prefetch(place._replace(lanes="vector"), self._in_elements(items[0]), distance, "read")
         super().store_all(stores, items, state)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from test_tiles import EACH_DEVICES_RULES, noise, operators_on
+from test_tiles import EACH_DEVICES_RULES, centred_rows, noise, operators_on
 
 import opgen
 import opgen_runtime
@@ -109,7 +109,7 @@ def test_a_tuple_is_read_whole_only_if_it_is_in_the_array(name):
     assert only_kernel(lambda x: x[::2] * 2, target, x[:-1])[0].tuples is None
     kernel, _ = only_kernel(lambda x: x[::2] * x[1::2], target, x)
     assert kernel.tuples
-    for other in (lambda x: x[:-2:2] * x[2::2], lambda x: x[1:-1:2] * x[2::2], lambda x: x[:-4:4] * x[1:-3:4]):
+    for other in (lambda x: x[:-2:2] * x[2::2], lambda x: x[2::2] * x[1:-1:2], lambda x: x[:-4:4] * x[1:-3:4]):
         assert why_invalid(kernel, only_kernel(other, target, x)[1], target)
 
 
@@ -130,3 +130,21 @@ def test_a_program_and_a_bundle_keep_their_tuples(device, tmp_path):
     for count in (3, 700):
         x = noise((count, 5, 64), "f4") % 4
         assert all(np.array_equal(it(x, cos, sin), centred_and_rotated(x, cos, sin)) for it in (play, looked_up))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_bundle_verifies_its_kernels_with_tuples_and_crossed_operands(tmp_path, command, dynamic):
+    with opgen.record() as calls:
+        opgen.fuse(rotated)(*rotation_arguments(64, "f4"))
+        opgen.fuse(pixels_to_planes)(noise((2, 1056, 3), "f4"))
+        if not dynamic:
+            opgen.fuse(brightness)(noise((1056, 3), "f4"))
+            opgen.fuse(centred_and_rotated)(*rotation_arguments(64, "f4"))
+            opgen.fuse(centred_rows)(noise((3, 40, 32), "f4"), noise(32, "f4"))
+            opgen.reorder(noise((2, 3, 16, 16), "f4"), "nhwc")
+    calls.save(tmp_path / "recipe.toml", ["cpu"], dynamic=dynamic)
+    opgen.build(tmp_path / "recipe.toml", tmp_path / "ops.opgen")
+    assert "tuples of 3" in command(f"inspect {tmp_path / 'ops.opgen'}")[1]
+    status, output, _ = command(f"verify {tmp_path / 'ops.opgen'}")
+    assert status == 0, output

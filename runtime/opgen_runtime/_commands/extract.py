@@ -62,7 +62,7 @@ def extract(archive: Archive, name: str, folder: Path) -> str:
     source = Forced(archive, stored, target)
     witness = min(witnesses_of(archive, stored), key=_size)
     if isinstance(witness, Problem):
-        problem, buffers, *_ = staged(witness)
+        problem, buffers, *_ = staged(witness, tuples=stored.kernel.tuples)
         step, call = Scheduled(problem, source, [target]), f"the shape {shape_text(problem.shape)}"
         buffers, words = [np.pad(it, (0, -it.size % _BUFFER_STEP)) for it in buffers], step.words(())
     else:

@@ -5,14 +5,16 @@ which a tuple is one element, and which lacks the short loop that the kernel unr
 """
 
 import collections
+import math
 
 from .._devices import Target
+from .._extents import example
 from .._problems import Formula, traits_of
 from .cpu_rules import cpu_schedule
 from .geometry import Geometry, Loop
 from .gpu_revisit_rules import revisiting_schedule
 from .gpu_spread import ACCESS_BYTES, split_if_few, widest_element
-from .kernel import Kernel, Member, Schedule, Tuples, is_plain, kernel_for, numbered_loops, why_loops_invalid
+from .kernel import Kernel, Member, Schedule, Tuples, is_plain, itemsize, kernel_for, why_loops_invalid
 
 _SIZES = (2, 3, 4)
 _SHORTEST_LINE = 8
@@ -28,20 +30,18 @@ def _without(geometry: Geometry, number: int) -> Geometry:
 
 
 def in_tuples(geometry: Geometry, tuples: Tuples | None) -> Geometry:
+    """A member starts where its first tuple does, and its stride along the line counts tuples."""
     if tuples is None:
         return geometry
-    geometry, members = _without(geometry, tuples.loop), {it.operand for it in tuples.members}
-
-    def counted(numbers: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(it // tuples.size if n in members else it for n, it in enumerate(numbers))
-
-    kept, swept = (tuple(it._replace(strides=counted(it.strides)) for it in loops) for loops in geometry[:2])
-    return geometry._replace(kept=kept, swept=swept, offsets=counted(geometry.offsets), column=False)
+    *outer, line = _without(geometry, tuples.loop).swept
+    firsts = {it.operand: it.first for it in tuples.members}
+    line = line._replace(strides=tuple(1 if n in firsts else it for n, it in enumerate(line.strides)))
+    offsets = tuple(it - firsts.get(n, 0) for n, it in enumerate(geometry.offsets))
+    return geometry._replace(swept=(*outer, line), offsets=offsets, column=False)
 
 
-def _walk(geometry: Geometry, operand: int, first: int) -> tuple[int, ...]:
-    """Where the operand's first tuple starts, and its strides."""
-    return geometry.offsets[operand] - first, *(it.strides[operand] for it in numbered_loops(geometry).values())
+def _strides(geometry: Geometry, operand: int) -> list[int]:
+    return [it.strides[operand] for it in geometry.kept + geometry.swept]
 
 
 def why_not_in_tuples(kernel: Kernel, tuples: Tuples, geometry: Geometry, target: Target) -> str | None:
@@ -51,12 +51,13 @@ def why_not_in_tuples(kernel: Kernel, tuples: Tuples, geometry: Geometry, target
     if not is_plain(geometry):
         return "the call has blocks, or strides that are no whole elements"
     steps, rest = unrolled_loop(geometry, tuples.loop).strides, _without(geometry, tuples.loop)
-    walks = {it.operand: _walk(rest, it.operand, it.first) for it in tuples.members}
+    walks = {n: [geometry.offsets[n] - first, *_strides(rest, n)] for n, _, first, _ in tuples.members}
     for operand, base, _, step in tuples.members:
-        if steps[operand] != step or walks[operand] != walks[base] or any(it % size for it in walks[operand]):
+        if steps[operand] != step or walks[operand] != walks[base] or walks[operand][-1] != size:
             return f"{names[operand]} does not lie in tuples of {size}"
-        if rest.swept[-1].strides[operand] != size:
-            return f"{names[operand]} has gaps between its tuples"
+        access = math.gcd(ACCESS_BYTES // itemsize(kernel.formula, operand), kernel.schedule.width * size)
+        if target.is_gpu and any(it % access for it in walks[operand][:-1]):
+            return f"{names[operand]} is not aligned to {access} elements"
     for operand, (step, access) in enumerate(zip(steps, kernel.accesses)):
         if operand in tuples.moving:
             if target.is_gpu and access.lanes == "vector" and step % kernel.schedule.width:
@@ -67,25 +68,32 @@ def why_not_in_tuples(kernel: Kernel, tuples: Tuples, geometry: Geometry, target
 
 
 def _members(formula: Formula, geometry: Geometry, size: int, loop: int) -> list[Member]:
-    """Together, inputs must reach a tuple's last element, so that all of it is in the array; and outputs fill it."""
-    steps, rest = unrolled_loop(geometry, loop).strides, _without(geometry, loop)
-    families: list[tuple[tuple, list[Member]]] = []
-    for n, slot in enumerate(formula.slots):
-        if slot.role not in ("input", "output") or n in dict(geometry.lookups) or rest.swept[-1].strides[n] != size:
-            continue
-        first = next((it for it in range(size) if geometry.offsets[n] % size == it), None)
-        step = next((it for it in (0, 1, -1) if steps[n] == it), None)
-        if first is None or step is None or first + step * (size - 1) not in range(size):
-            continue
-        if not any(it % size for it in _walk(rest, n, first)):
-            key = slot.binding, slot.role, slot.dtype, _walk(rest, n, first)
-            if not (family := next((members for known, members in families if known == key), [])):
-                families.append((key, family))
-            family.append(Member(n, family[0].base if family else n, first, step))
+    """Together, inputs must reach both ends of a tuple, so that all of it is in the array; and outputs must fill it."""
+    rest, strides = _without(geometry, loop), unrolled_loop(geometry, loop).strides
+    steps = {
+        n: step
+        for n, slot in enumerate(formula.slots)
+        if slot.role in ("input", "output") and n not in dict(geometry.lookups) and rest.swept[-1].strides[n] == size
+        for step in (0, 1, -1)
+        if strides[n] == step
+    }
+    lowest = {n: geometry.offsets[n] + min(0, step) * (size - 1) for n, step in steps.items()}
+    families: dict[int, list[Member]] = {}
+
+    def as_member(n: int, base: int) -> Member | None:
+        if formula.slots[n][1:] != formula.slots[base][1:] or _strides(rest, n) != _strides(rest, base):
+            return None
+        firsts = (it for it in range(size) if it + steps[n] * (size - 1) in range(size))
+        return next((Member(n, base, it, steps[n]) for it in firsts if geometry.offsets[n] - lowest[base] == it), None)
+
+    for n in sorted(steps, key=lambda n: example(lowest[n])):
+        member = next(filter(None, (as_member(n, base) for base in (*families, n))))
+        families.setdefault(member.base, []).append(member)
     found: list[Member] = []
-    for (_, role, *_), family in families:
+    for base, family in families.items():
         parts = collections.Counter(it.first + it.step * n for it in family for n in range(size if loop else 1))
-        found += family if (size - 1 in parts if role == "input" else [*parts.values()] == [1] * size) else ()
+        is_whole = size - 1 in parts if formula.slots[base].role == "input" else [*parts.values()] == [1] * size
+        found += family if is_whole else ()
     return found
 
 

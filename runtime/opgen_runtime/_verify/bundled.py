@@ -65,7 +65,7 @@ def _check(archive: Archive, name: str, stored: Stored, target: Target) -> Check
             if isinstance(it, Case):
                 outcome, where = check_case(operators, it, device, seed), it.flags()
             else:
-                outcome = reporting_outcome(lambda: check_problem(operators, it, device, seed))
+                outcome = reporting_outcome(lambda: check_problem(operators, it, device, seed, stored.kernel.tuples))
                 where = f"over {shape_text(it.shape)}"
             return outcome._replace(message=f"{where}: {outcome.message}") if outcome.message else outcome
 

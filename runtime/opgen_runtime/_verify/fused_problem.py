@@ -1,6 +1,7 @@
 """Checking one kernel of a fused function on its own, against NumPy's evaluation of its formula's steps."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -14,6 +15,7 @@ from .._graph import PRODUCTS, REDUCERS, Bounded, Expected, Node, evaluate, held
 from .._ops import Operators, expected_values, moderate_values
 from .._problems import Binding, Lookup, Plan, Problem, Scalar, graph_operation
 from .._program import STATUS
+from .._schedule import Tuples
 from .._tensors import to_device
 from .check import Outcome, poison
 from .compare import Verdict, compare
@@ -64,10 +66,10 @@ def _addresses(view: View) -> np.ndarray:
 
 
 class _Trial:
-    """Random operands and scalars, and the steps as a Graph of them. Each slot has memory of its own."""
+    """Random operands and scalars, and the steps as a Graph of them. Each slot has its owner's memory."""
 
-    def __init__(self, problem: Problem, random: np.random.Generator, style: _Style) -> None:
-        self._problem, self._random, self._style = problem, random, style
+    def __init__(self, problem: Problem, random: np.random.Generator, style: _Style, owners: Sequence[int]) -> None:
+        self._problem, self._random, self._style, self._owners = problem, random, style, owners
         self._steps = problem.formula.options.steps
         self._slots = {slot.name: number for number, slot in enumerate(problem.formula.slots)}
         self._length = math.prod(problem.shape[axis] for axis in problem.reduced)
@@ -102,10 +104,15 @@ class _Trial:
         is_count = any("divide" in op and self._steps[args[0]][0] == "sum" for op, _, *args in users)  # type: ignore[index]
         return self._length if is_count else 0.5 if self._style == "whole" else self._random.uniform(0.25, 1)
 
+    def memory_of(self, slot: int, view: View) -> np.ndarray:
+        if (owner := self._owners[slot]) not in self.memory:
+            others = (it for n, it in enumerate(self.views) if n != slot and self._owners[n] == owner)
+            self.memory[owner] = np.full(max(it.bounds()[1] for it in (view, *others)), FILLER, np.uint8)
+        return self.memory[owner]
+
     def _element(self, slot: int) -> Node:
         view = self.views[slot]
-        self.memory[slot] = np.full(view.bounds()[1], FILLER, np.uint8)
-        elements = strided_array(_own(view), self.memory[slot])
+        elements = strided_array(_own(view), self.memory_of(slot, view))
         elements[...] = self._values(elements.shape, view.dtype)
         return self._input(elements)
 
@@ -191,10 +198,10 @@ class _Trial:
         return dict(zip(self.stored, values))
 
 
-def _best_trial(problem: Problem, random: np.random.Generator) -> _Trial:
+def _best_trial(problem: Problem, random: np.random.Generator, owners: Sequence[int]) -> _Trial:
     trials = []
     for style in get_args(_Style):
-        trials.append(_Trial(problem, random, style))
+        trials.append(_Trial(problem, random, style, owners))
         if trials[-1].weakness < 0.3:
             break
     best = min(trials, key=lambda it: it.weakness)
@@ -203,30 +210,37 @@ def _best_trial(problem: Problem, random: np.random.Generator) -> _Trial:
     return best
 
 
-def staged(problem: Problem, seed: int = 0) -> Staged:
-    """`problem` has the shape and the views alone. The outputs start out wrong."""
+def staged(problem: Problem, seed: int = 0, tuples: Tuples | None = None) -> Staged:
+    """`problem` has the shape and the views alone. The outputs start out wrong.
+
+    Slots have memory of their own, but for those that a kernel takes for parts of the same `tuples`.
+    """
     random, slots = np.random.default_rng(seed), problem.formula.slots
+    bases = {it.operand: it.base for it in tuples.members} if tuples else {}
+    owners = [bases.get(slot, slot) for slot in range(len(slots))]
     tables = [step[2] for step in problem.formula.options.steps if step[0] == "lookup"]
     strides = {n: _TABLE_STRIDE * problem.views[n].dtype.itemsize for n, it in enumerate(slots) if it.name in tables}
     problem = problem._replace(lookups=tuple(Lookup(n, 2 * _INDICES, stride) for n, stride in strides.items()))
     with np.errstate(all="ignore"):
-        trial = _best_trial(problem, random)
+        trial = _best_trial(problem, random, owners)
         expected = trial.expected()
         for slot, wanted in expected.items():
             view = _written(problem, slot)
-            trial.memory[slot] = np.full(view.bounds()[1], FILLER, np.uint8)
-            strided_array(view, trial.memory[slot])[...] = poison(wanted, view.dtype)
+            strided_array(view, trial.memory_of(slot, view))[...] = poison(wanted, view.dtype)
     buffers = [np.zeros(STATUS_BYTES * (it.array == STATUS), np.uint8) for it in problem.bindings]
-    for slot, memory in trial.memory.items():
-        binding, gap = slots[slot].binding or 0, round_up(memory.size, GUARD_BYTES) - memory.size
-        trial.views[slot] = trial.views[slot]._replace(offset=trial.views[slot].offset + buffers[binding].size)
+    for owner, memory in trial.memory.items():
+        binding, gap = slots[owner].binding or 0, round_up(memory.size, GUARD_BYTES) - memory.size
+        for slot in (n for n, it in enumerate(owners) if it == owner):
+            trial.views[slot] = trial.views[slot]._replace(offset=trial.views[slot].offset + buffers[binding].size)
         buffers[binding] = np.concatenate([buffers[binding], memory, np.full(gap, FILLER, np.uint8)])
     scalars = tuple(Scalar(name, dtype, trial.scalars[name]) for name, dtype in problem.formula.scalars)
     return Staged(problem._replace(views=tuple(trial.views), scalars=scalars), buffers, expected, trial.faults())
 
 
-def check_problem(operators: Operators, problem: Problem, device_name: str, seed: int = 0) -> Outcome:
-    device, (problem, buffers, expected, faults) = get_device(device_name), staged(problem, seed)
+def check_problem(
+    operators: Operators, problem: Problem, device_name: str, seed: int = 0, tuples: Tuples | None = None
+) -> Outcome:
+    device, (problem, buffers, expected, faults) = get_device(device_name), staged(problem, seed, tuples)
     status = [to_device(buffers.pop(), device)] if problem.formula.checks else []
     slots, guarded = problem.formula.slots, [Guarded(dense(it.shape, it.dtype), it, device) for it in buffers]
     views = (

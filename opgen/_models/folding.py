@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opgen_runtime._graph import postorder
-from opgen_runtime.torch._backend import LOOKUPS, VIEWS, identity, is_supported, tensors_of, value_of
+from opgen_runtime.torch._backend import LOOKUPS, VIEWS, hint, identity, is_supported, tensors_of, value_of
 
 from .arrays import memory_of, packed
 from .lowering import AtenGraph
@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 # A constant that is larger than this and than its sources, as unpacked weights are, is left to the kernels.
 _SMALL_BYTES = 1 << 20
+_COLOURS = 4
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _CONVERSIONS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _SELECTIONS = (aten.alias.default, aten.slice.Tensor, aten.select.int)
@@ -216,6 +217,12 @@ def _shown(node: Node) -> Node:
     return _shown(node.args[0]) if node.target in VIEWS else node  # type: ignore[arg-type]
 
 
+def has_channels_last(graph: AtenGraph, convolution: Node) -> bool:
+    """Whether its image is to be stored so. The program's own inputs stay as they are, and so do a few colours."""
+    x: Any = convolution.args[0]
+    return _shown(x) not in graph.inputs and hint(value_of(x).shape[1]) > _COLOURS
+
+
 def fold(graph: AtenGraph) -> None:
     _fold_constants(graph)
     for node in _nodes_of(graph, aten.mm.default, aten.addmm.default):
@@ -232,7 +239,7 @@ def fold(graph: AtenGraph) -> None:
             by_input[node.args[0]].append(node)
     for projections in by_input.values():
         _join(graph, projections)
-    filters = {it.args[1] for it in _nodes_of(graph, CONVOLUTION) if not it.args[6]}
+    filters = {it.args[1] for it in _nodes_of(graph, CONVOLUTION) if not it.args[6] and has_channels_last(graph, it)}
     for node, value in graph.constants.items():
-        # Images have their channels last, so a filter's terms lie side by side in that order.
+        # A filter has its terms in the order of its image's.
         graph.constants[node] = packed(value.movedim(1, -1)).movedim(-1, 1) if node in filters else packed(value)

@@ -34,6 +34,7 @@ from opgen_runtime.torch._backend import (
 from .._export import Refused
 from .arrays import as_numpy
 from .calls import NO_EFFECT, is_number, refusal, translated
+from .folding import has_channels_last
 from .lowering import AtenGraph
 from .numbers import SYMBOLS, evaluated
 from .state import PARTIAL_WRITES, Commit, base_of
@@ -49,6 +50,11 @@ _BOOL = DTYPES["bool"]
 def _is_stored_soon(call: Call) -> bool:
     """Whether anything but one map reads it."""
     return [torch.Tag.pointwise in getattr(it.target, "tags", ()) for it in call.users] != [True]
+
+
+def _padded(convolution: Node, image: Node) -> list[Node]:
+    nodes = postorder([convolution], lambda it: it.args if it.depth > image.depth else ())
+    return [it for it in nodes if it.op == "concatenate" and len(it.shape) == len(image.shape)]
 
 
 class Translation:
@@ -149,7 +155,9 @@ class Translation:
                 result = self._trace.wrap(shapes.rounded(result.node))
             self.landmarks[number] = result.node
         if call.target is CONVOLUTION:
-            self._images |= {args[0].shape, result.shape}
+            self._images.add(result.shape)
+            if has_channels_last(self._graph, call):
+                self._images |= {args[0].shape, *(it.shape for it in _padded(result.node, args[0].node))}
         self._values[call] = result
 
     def _finish(self) -> None:
@@ -170,6 +178,4 @@ class Translation:
         kept = {*(restated.get(shapes.viewed(it)) for it in outlasting), *computed_factors(self.results, variable)}
         self.kept = tuple(it for it in postorder(self.results) if it in kept and it.args)
         self.scalars = trace.scalars
-        ranks = {len(it) for it in self._images}
-        padded = {it.shape for it in shapes.beneath_windows(self.results) if len(it.shape) in ranks}
-        self.images = tuple(dense(it, _BOOL, (0, *range(2, len(it)), 1)) for it in self._images | padded)
+        self.images = tuple(dense(it, _BOOL, (0, *range(2, len(it)), 1)) for it in self._images)

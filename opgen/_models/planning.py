@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opgen_runtime._arrays import dense
+from opgen_runtime._arrays import dense, is_float
 from opgen_runtime._graph import SCATTERS, VIEWS, Node, postorder
 from opgen_runtime._launch import make_plan
 from opgen_runtime._partition import Request, partition, restated
@@ -17,7 +17,7 @@ from .whole_operators import FACTORS
 
 def _core(it: Node) -> Node:
     """Nodes with one core have the same elements in the same order, but for a rounding."""
-    while it.op in ("reshape", "positive") or (it.op == "astype" and it.dtype.kind == it.args[0].dtype.kind != "i"):
+    while it.op in ("reshape", "positive") or (it.op == "astype" and is_float(it.dtype) and is_float(it.args[0].dtype)):
         it = it.args[0]
     return it
 

@@ -12,7 +12,7 @@ from .._arrays import DTYPES, View, dense
 from .._devices import Device
 from .._errors import BadValue
 from .._extents import ceil_div, evaluator
-from .._program import Commands, Step, Variant, input_view
+from .._program import Commands, Step, Variant, best_among, input_view
 from .._tensors import Tensor
 from .playing import Altered, with_fresh_state
 from .timing import Timing, copy_seconds_for, repeated, seconds_per_call
@@ -95,7 +95,8 @@ def time_steps(
     value, kinds = evaluator(extents), collections.defaultdict(list)
     for number, it in enumerate(variant.steps):
         if isinstance(it, Step):
-            kinds[id(it.alternatives)].append(number)
+            kernel = getattr(best_among(it.alternatives, value), "module", None)
+            kinds[kernel, value(it.elements), value(it.traffic), value(it.terms)].append(number)
     buffers = [dense((value(it),), DTYPES["u8"]) for it in variant.buffers]
     inputs, outs = _arrays(stored, extents, [*outputs, *buffers], device)
     excerpt, found = _Excerpt(with_fresh_state(stored), variant, extents, device), []

@@ -193,7 +193,8 @@ def test_verify_names_the_layer_that_is_wrong(tmp_path, command, dtype):
     program.captured[name] = program.captured[name] * program.captured[name].dtype.type(1.25 if dtype else 1.002)
     opgen.save({"net": program}, tmp_path / "wrong.opgen", ["cpu"])
     status, output, _ = command(f"verify {tmp_path}/wrong.opgen --only case0")
-    assert status == 1 and re.search(r"first to differ is step 2 \(\w+\) in 4, \w+\.py line \d+", output), output
+    step = 3 if dtype else 2  # The first step rounds the input.
+    assert status == 1 and re.search(rf"first to differ is step {step} \(\w+\) in 4, \w+\.py line \d+", output), output
 
 
 @pytest.mark.slow

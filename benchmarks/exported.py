@@ -11,6 +11,7 @@ turns, and each figure is a median.
 
 import argparse
 import contextlib
+import functools
 import inspect
 import json
 import statistics
@@ -161,7 +162,7 @@ def compare(name: str, case: Case, options: argparse.Namespace) -> None:
             error = ask(f"error {title}")
             first = f", first answer after {time.perf_counter() - start:.2f} s" * (not place)
             timers = {"opgen": lambda: ask(title)}  # noqa: B023
-            timers |= {it: lambda call=peer(title): median_seconds(call) for it, peer in peers.items()}
+            timers |= {it: functools.partial(median_seconds, peer(title)) for it, peer in peers.items()}
             rounds = [[time.sleep(SETTLE_SECONDS) or it() for it in timers.values()] for _ in range(options.rounds)]
             ours, *theirs = map(statistics.median, zip(*rounds)) if rounds else [np.nan] * len(timers)
             times = "".join(f"; {peer} {it * 1e3:.2f} ms ({ours / it:.2f})" for peer, it in zip(peers, theirs))

@@ -236,7 +236,7 @@ class Ensemble:
         if it.op == "scatter":
             args = (self._at(arg, _along(_within(box, arg.shape), [it.detail], arg.shape)) for arg in it.args)
             kept = (*[slice(None)] * it.detail, _slices(box)[it.detail])
-            return [scattered(*run, it.detail)[kept] for run in _together([*args])]
+            return [scattered(x, at, values, it.detail)[kept] for x, at, values in _together([*args])]
         if it.op == "attention":
             return self._attended(it, box)
         if it.op in PRODUCTS:

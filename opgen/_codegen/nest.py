@@ -334,7 +334,7 @@ class Nest(abc.ABC):
         self.fetch(list(stores.values()), items)
         computed = [self.evaluate(list(stores.values()), item, state) for item in items]
         # Unlike a subclass's, these values keep a single lane if all lanes share them.
-        placements = [
+        placements: list[tuple] = [
             (operand, item, value, *Nest.evaluate(self, self.arithmetic.placements[operand], item))
             for item, values in zip(items, computed)
             for operand, value in zip(stores, values)

@@ -12,6 +12,8 @@ from opgen_runtime._graph import Written, graph_of, write
 from opgen_runtime._launch import make_plan
 from opgen_runtime._ops import explanation_of
 from opgen_runtime._partition import STRATEGIES, Request, partition
+from opgen_runtime._verify import fused_problem
+from opgen_runtime._verify.fused_problem import check_problem
 
 RANDOM = np.random.default_rng(0)
 PLAIN = "scatter(x0, x1, x2 * 2, {})"
@@ -167,3 +169,17 @@ def test_it_compiles_for(target, tmp_path):
     program = opgen.export(lambda x, i, v: function(x, i, v), arrays, dynamic_shapes=(None, {0: rows}, {0: rows}))
     (variant,) = program.program_on(resolve_target(target)).variants
     assert len(variant.steps) == 2 and opgen.save({"f": program}, tmp_path / "f.opgen", [target]).exists()
+
+
+@pytest.mark.slow_cases(".", but="tokens")
+@pytest.mark.parametrize("name", SHAPES)
+def test_verify_judges_a_scattering_kernel(name, monkeypatch):
+    shape, indices, written, axis = SHAPES[name]
+    arrays = [values(*shape), distinct(indices, axis, shape[axis]), values(*written)]
+    (problem,) = plan_of(PLAIN.format(axis), arrays, ((0, 0),)).problems
+    assert check_problem(opgen._operators, problem, "cpu").status == "passed"
+    staged = fused_problem.staged(problem)
+    scalars = [it._replace(value=it.value - (it.dtype == "u64")) for it in staged.problem.scalars]  # A shorter axis.
+    spoilt = staged._replace(problem=staged.problem._replace(scalars=tuple(scalars)))
+    monkeypatch.setattr(fused_problem, "staged", lambda *arguments: spoilt)
+    assert check_problem(opgen._operators, problem, "cpu").status == "failed"

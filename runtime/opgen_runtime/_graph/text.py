@@ -71,6 +71,15 @@ def _top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple:
     return tuple(map(x.trace.wrap, shapes.top_k(x.node, k, axis, bool(largest))))
 
 
+def _gather(x: Any, indices: Any, axis: int) -> Any:
+    """As `take_along_axis`, but with no check."""
+    trace = _trace_of(x, indices)
+    table, at = map(trace.node, (x, indices))
+    if at.dtype.kind not in "iu" or len(at.shape) != len(table.shape):
+        raise ValueError("gather takes integer indices of the array's rank")
+    return trace.wrap(shapes.gather(table, at, axis_of(axis, len(table.shape))))
+
+
 def _scatter(x: Any, indices: Any, values: Any, axis: int) -> Any:
     trace = _trace_of(x, indices, values)
     into, at, new = map(trace.node, (x, indices, values))
@@ -104,6 +113,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),
     "unrounded": unrounded,
     "top_k": _top_k,
+    "gather": _gather,
     "scatter": _scatter,
     "attention": attention,
     "matmul": np.matmul,

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._arrays import dtype_name, is_float
+from .._faults import FAULTS
+from .._revisions import in_force
 from .nodes import PRODUCTS, REDUCERS, Node, constant_value, postorder
 from .operations import COMMUTATIVE
 from .promotion import is_fixed
-from .shapes import as_slices
+from .shapes import as_slices, viewed
 from .tracing import Results
 
 # Deeper expressions get names, since Python's parser gives up at 200 brackets.
@@ -56,6 +58,8 @@ def _call(it: Node, operands: Sequence[str]) -> str:
             return f"sliding_window_view({x}, {it.shape[-1]}, {it.detail})"
         case "concatenate":
             return f"concatenate([{', '.join(operands)}], {it.detail})"
+        case "gather" if viewed(it.args[1]).op not in FAULTS and in_force("kernels check their data"):
+            return f"gather({x}, {operands[1]}, {it.detail})"
         case "gather":
             return f"take_along_axis({x}, {operands[1]}, {it.detail})"
         case "scatter":

@@ -11,7 +11,20 @@ from .._devices import get_device
 from .._errors import Unimplemented
 from .._extents import ceil_div, round_up
 from .._faults import FAULTS, STATUS_BYTES
-from .._graph import PRODUCTS, REDUCERS, Bounded, Expected, Node, evaluate, held_as, input_node, node, shapes
+from .._graph import (
+    PRODUCTS,
+    REDUCERS,
+    SCATTERS,
+    Bounded,
+    Expected,
+    Node,
+    constant,
+    evaluate,
+    held_as,
+    input_node,
+    node,
+    shapes,
+)
 from .._ops import Operators, expected_values, moderate_values
 from .._problems import Binding, Lookup, Plan, Problem, Scalar, graph_operation
 from .._program import STATUS
@@ -50,9 +63,11 @@ def _own(view: View) -> View:
     return view._replace(shape=tuple(extent if stride else 1 for extent, stride in zip(view.shape, view.strides)))
 
 
-def _written(problem: Problem, slot: int) -> View:
-    """A tally has a row for each band."""
+def _written(problem: Problem, slot: int, expected: Expected) -> View:
+    """A tally has a row for each band, and a scatter's output is all that its indices may reach."""
     view = _own(problem.views[slot])
+    if problem.formula.scatters:
+        return dense(np.shape(expected.value), view.dtype)._replace(offset=view.bounds()[0])
     if problem.formula.slots[slot].role != "tally":
         return view
     bands = ceil_div(math.prod(problem.shape) // view.size, problem.band)
@@ -63,6 +78,12 @@ def _addresses(view: View) -> np.ndarray:
     """Of each element, in elements."""
     steps = (at * stride for at, stride in zip(np.indices(_own(view).shape, sparse=True), view.strides))
     return np.asarray(sum(steps, view.offset) // view.dtype.itemsize)
+
+
+def _span(view: View) -> int:
+    """In elements, rounded up so that any vector stays aligned."""
+    low, high = view.bounds()
+    return round_up((high - low) // view.dtype.itemsize, _TABLE_STRIDE)
 
 
 class _Trial:
@@ -76,6 +97,10 @@ class _Trial:
         self.arrays: list[np.ndarray] = []
         self.views, self.memory, self.scalars = list(problem.views), dict[int, np.ndarray](), dict[str, Any]()
         self.nodes: list[Node] = []
+        # A scatter's indices all differ, and some are out of range. Its outputs' earlier contents must survive.
+        self._places = max(map(_span, problem.views)) if problem.formula.scatters else 0
+        self._indices = max((_own(it).size for it in problem.views if it.dtype.kind in "iu"), default=1)
+        self.contents: dict[int, np.ndarray] = {}
         for number, step in enumerate(self._steps):
             self.nodes.append(self._node(number, *step))
         self._evaluate()
@@ -85,6 +110,8 @@ class _Trial:
         return input_node(len(self.arrays) - 1, array.dtype, array.shape)
 
     def _values(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if dtype.kind in "iu" and self._places:
+            return self._random.permutation(math.prod(shape)).reshape(shape).astype(dtype)
         if dtype.kind in "iu" and self._problem.lookups:
             return self._random.integers(0, _INDICES, shape).astype(dtype)
         if self._style == "whole":
@@ -98,8 +125,12 @@ class _Trial:
 
     def _scalar(self, number: int, dtype: np.dtype) -> Any:
         users = [step for step in self._steps if number in step[2:]]
+        if any(step[0] in SCATTERS and number in self._steps[step[3]][2:] for step in self._steps):
+            return self._places
         if not is_float(dtype):
             is_stride = self._problem.lookups and any(step[0] == "multiply" for step in users)
+            if self._places and not is_stride:
+                return self._indices - self._indices // 8
             return _TABLE_STRIDE if is_stride else self._random.integers(_INDICES, 2 * _INDICES)
         is_count = any("divide" in op and self._steps[args[0]][0] == "sum" for op, _, *args in users)  # type: ignore[index]
         return self._length if is_count else 0.5 if self._style == "whole" else self._random.uniform(0.25, 1)
@@ -124,6 +155,15 @@ class _Trial:
         at = node("add", shapes.INDEX, self._input(_addresses(view)), distance)
         return shapes.reshape(shapes.gather(self._input(table), shapes.reshape(at, (at.size,)), 0), at.shape)
 
+    def _scattered(self, slot: int, value: Node, distance: Node, inside: Node) -> Node:
+        view, size = self.views[slot], math.prod(self._problem.shape)
+        at = node("add", shapes.INDEX, self._input(_addresses(view.rebased())), distance)
+        at = node("where", shapes.INDEX, inside, at, constant(-1, shapes.INDEX))
+        (reached,) = evaluate([at], self.arrays, ())
+        self.contents[slot] = moderate_values((int(reached.value.max()) + _TABLE_MARGIN,), view.dtype, self._random)
+        flat = (shapes.reshape(shapes.broadcast(it, self._problem.shape), (size,)) for it in (at, value))
+        return shapes.scatter(self._input(self.contents[slot]), *flat, 0)  # type: ignore[call-arg, arg-type]
+
     def _reduction(self, op: str, term: Node, position: Node | None = None) -> Node:
         shape, axes = self._problem.shape, self._problem.reduced
         result = shapes.reduced(op, shapes.broadcast(term, shape), axes)
@@ -139,6 +179,8 @@ class _Trial:
         dtype, args = DTYPES[kind], [self.nodes[it] for it in given if isinstance(it, int)]
         if op == "constant":
             return node(op, dtype, detail=given[0])
+        if op in SCATTERS:
+            return self._scattered(self._slots[f"y{self._problem.formula.options.results.index(number)}"], *args)
         if op == "scalar":
             # A call's numbers are rounded to their own type, on which tensor cores rely.
             own = dtype if self._problem.formula.multiplies else held_as(dtype)
@@ -172,7 +214,10 @@ class _Trial:
         problem, results = self._problem, {}
         rows = tuple(range(len(problem.shape) - len(problem.reduced)))
         for place, number in enumerate(problem.formula.options.results):
-            slot, result = self._slots[f"y{place}"], shapes.broadcast(self.nodes[number], problem.shape)
+            if (slot := self._slots[f"y{place}"]) in self.contents:
+                results[slot] = self.nodes[number]
+                continue
+            result = shapes.broadcast(self.nodes[number], problem.shape)
             result = shapes.reduced("sum", result, rows) if problem.formula.slots[slot].role == "tally" else result
             results[slot] = shapes.sliced(result, shapes.whole(_own(self.views[slot]).shape))
         exponents = [self.nodes[step[2]] for step in self._steps if step[0] == "exp_nonpositive"]
@@ -193,7 +238,7 @@ class _Trial:
         return found
 
     def expected(self) -> dict[int, Expected]:
-        views = [_own(self.views[slot]) for slot in self.stored]
+        views = [self.contents.get(slot, _own(self.views[slot])) for slot in self.stored]
         values = expected_values([*self.stored.values()], [it.dtype for it in views], [it.shape for it in views])
         return dict(zip(self.stored, values))
 
@@ -219,14 +264,16 @@ def staged(problem: Problem, seed: int = 0, tuples: Tuples | None = None) -> Sta
     bases = {it.operand: it.base for it in tuples.members} if tuples else {}
     owners = [bases.get(slot, slot) for slot in range(len(slots))]
     tables = [step[2] for step in problem.formula.options.steps if step[0] == "lookup"]
+    tables += [it.name for it in slots if it.role == "output" and problem.formula.scatters]
     strides = {n: _TABLE_STRIDE * problem.views[n].dtype.itemsize for n, it in enumerate(slots) if it.name in tables}
     problem = problem._replace(lookups=tuple(Lookup(n, 2 * _INDICES, stride) for n, stride in strides.items()))
     with np.errstate(all="ignore"):
         trial = _best_trial(problem, random, owners)
         expected = trial.expected()
         for slot, wanted in expected.items():
-            view = _written(problem, slot)
-            strided_array(view, trial.memory_of(slot, view))[...] = poison(wanted, view.dtype)
+            view = _written(problem, slot, wanted)
+            contents = trial.contents.get(slot, poison(wanted, view.dtype))
+            strided_array(view, trial.memory_of(slot, view))[...] = contents
     buffers = [np.zeros(STATUS_BYTES * (it.array == STATUS), np.uint8) for it in problem.bindings]
     for owner, memory in trial.memory.items():
         binding, gap = slots[owner].binding or 0, round_up(memory.size, GUARD_BYTES) - memory.size
@@ -258,7 +305,7 @@ def check_problem(
     after, complaints = zip(*(it.read_output() for it in guarded))
     verdict, allowed = Verdict(), [it.copy() for it in buffers]
     for slot, wanted in expected.items():
-        view, binding = _written(problem, slot), slots[slot].binding or 0
+        view, binding = _written(problem, slot, wanted), slots[slot].binding or 0
         strided_array(view, allowed[binding])[...] = values = strided_array(view, after[binding])
         if slots[slot].role == "tally":  # Which rows form a band is the kernel's affair.
             values = values.sum(0, np.longdouble).astype(view.dtype)

@@ -32,6 +32,8 @@ CHANGES: dict[str, int] = {
     "a vector that a matrix multiplies is stored": 1,
     "short rows of all pairs are spelt out": 1,
     "views that a broadcast hides are not counted": 1,
+    "an image that is looked up keeps the order of its axes": 1,
+    "resampled lines are stored": 1,
     # Matrix products
     # The torch.compile back end
     "numbers that do not fit stay with torch": 1,
@@ -40,6 +42,11 @@ CHANGES: dict[str, int] = {
     "gradients read unrounded statistics and powers": 1,
     "values stored for broadcasting are not rounded": 1,
     "writes at indices": 1,
+    "pooling and upsampling": 1,
+    "inputs are updated in place": 1,
+    "foreach operators and fma": 1,
+    "group norm is the same on every device": 1,
+    "channels last around convolutions": 1,
 }
 
 _revision = ContextVar("revision", default=NEWEST)

@@ -186,6 +186,29 @@ def test_out_may_be_an_input(function, kernels, device):
     check(function, [x], held.numpy())
 
 
+@pytest.mark.slow_cases("vulkan|0")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_running_mean_is_updated_by_the_kernel_that_reduces(axis, device):
+    def step(x, mean):
+        return 0.9 * mean + 0.1 * x.mean(axis)
+
+    x = normal(50, 96)
+    mean = normal(x.shape[1 - axis])
+    held, fused = opgen.asarray(mean.copy(), device), opgen.fuse(step)
+    assert len(fused.explain(x, held, out=held).kernels) == 1
+    check(step, [x, mean], fused(x, held, out=held).numpy())
+
+
+@pytest.mark.no_compile
+def test_each_of_many_updates_in_place_stays_in_one_kernel():
+    def step(weights, speeds, slopes):
+        speeds = [0.9 * speed + slope for speed, slope in zip(speeds, slopes)]
+        return *speeds, *(weight - 0.1 * speed for weight, speed in zip(weights, speeds))
+
+    weights, speeds, slopes = ([normal(64) for _ in range(8)] for _ in range(3))
+    assert len(opgen.fuse(step).explain(weights, speeds, slopes, out=(*speeds, *weights)).kernels) == 4
+
+
 def test_outputs_that_swap_their_inputs_or_have_gaps():
     a, b = normal(2, 1000)
     wanted, room = (b.copy(), a.copy()), np.zeros((1000, 2), F32)

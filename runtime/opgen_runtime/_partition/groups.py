@@ -79,6 +79,11 @@ class Group(Unit):
     def loads(self) -> list[Node]:
         return [it for it in self.nodes if it.op == "load"]
 
+    @property
+    def arrays(self) -> set[int | Node]:
+        """The owners of what it reads and writes."""
+        return {*(it.detail[0] for it in self.loads), *(target.owner for _, target, _ in self.stores)}
+
     def _pass_of(self, reduction: Node) -> tuple[int, tuple[str, Node] | None]:
         form = stable_form(reduction)
         if form and form[0] == "centred_squares" and reduction.args[0].args[0].args[1].args[1].detail != self.length:
@@ -205,6 +210,11 @@ class Group(Unit):
             and len(loads) + len(targets) - reductions <= 3 * MAX_LOADS // 2
             and self._cost_with(task) <= 3 * MAX_COST // 2
         )
+
+    def reads_only_for(self, result: Node, source: Node) -> bool:
+        """Whether nothing else needs the source. Then only the thread that stores a row's result uses what it read."""
+        others = [*self.passes, *(value for value, _, per_row in self.stores if not per_row or value is not result)]
+        return not self.multiplies and all(it.detail[0] is not source for it in loads_of(others))
 
     def stores_any(self, loads: Sequence[Node]) -> bool:
         """Whether one of them reads what this group writes to memory, which only a later kernel may."""

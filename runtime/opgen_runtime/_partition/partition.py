@@ -11,12 +11,13 @@ from .._arrays import View, bits_dtype, dense, dtype_name, shape_text
 from .._errors import InvalidArgument
 from .._graph import REDUCERS, SCATTERS, Node, fields, held_as, input_node, node, postorder, shapes
 from .._problems import POSITION, Fallback, Operand, Plan, Problem, problem
+from .._revisions import in_force
 from .checks import with_checks_placed
 from .expansion import expanded, selected
 from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
-from .joining import awaited, join
+from .joining import awaited, join, updates_together
 from .scatters import Homes, StillRead
 from .standalone import Standalone, attention_unit, attention_view, has_whole_strides, made_with, standalone_problems
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
@@ -186,6 +187,9 @@ class _Partition:
         values = folded(expanded(values), fold) if fold else expanded(values)
         pairs = list(zip(values if self._request.strategy == "stepwise" else selected(values), targets))
         beneath = shapes.beneath_windows([value for value, _ in pairs])
+        if in_force("an image that is looked up keeps the order of its axes"):
+            looked_up = (it.args[0] for it in postorder(value for value, _ in pairs) if it.op == "pick")
+            beneath |= {shapes.viewed(it) for it in looked_up if len(it.shape) > 3}
         self._windowed = {it for it in beneath if it.op not in REDUCERS and self._request.strategy != "stepwise"}
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
         in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
@@ -298,8 +302,10 @@ class _Partition:
                     work.needs |= {maker, *maker.needs}
                 self._units.append(work)
                 self._makers |= {each: [work] for each in made_with(it)}
-        for task in last:
-            join(task, self._units, self._makers, early, strategy)
+        updated = {it for array in self._output_numbers for it in self._aliases_of(array)}
+        is_ordered = len(updated) > 1 and in_force("inputs are updated in place")
+        for task, arrays in updates_together(last, updated) if is_ordered else ((it, set()) for it in last):
+            join(task, self._units, self._makers, early, strategy, arrays=arrays)
         readers: dict[Node, set[Unit]] = {}
         for unit in self._units if self._overwritten else ():
             for source, _ in self._reads(unit):
@@ -314,9 +320,14 @@ class _Partition:
         """Each element must be read for the last time by the thread that then overwrites it."""
         shift, is_written = self._arrays[output].offset - self._arrays[array].offset, False
         for unit in self._units:
-            reads = {walk for it, walk in self._reads(unit) if it.op == "input" and self._read[it.detail[0]] == array}
+            found = [it for it in self._reads(unit) if it[0].op == "input" and self._read[it[0].detail[0]] == array]
+            reads = {walk for _, walk in found}
             stores = [it for it in getattr(unit, "stores", ()) if it[1].owner == output]
-            own = {it.walk._replace(offset=it.walk.offset - shift) for _, it, per_row in stores if not per_row}
+            own = {
+                target.walk._replace(offset=target.walk.offset - shift)
+                for value, target, per_row in stores
+                if not per_row or all(cast(Group, unit).reads_only_for(value, it) for it, _ in found)
+            }
             if reads and (is_written or (stores and (self._arrays[array].dtype.names or not reads <= own))):
                 return False
             is_written = is_written or bool(stores)

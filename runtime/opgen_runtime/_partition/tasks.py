@@ -31,6 +31,7 @@ from .._graph import (
 from .._revisions import in_force
 from .expansion import BOOL, INDEX, UNSIGNED, number
 from .factors import stored_factors
+from .resampling import resampled_lines
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
 from .vectors import multiplied_vectors
 
@@ -160,6 +161,8 @@ class Tasks:
         """What is reduced and also used again would be computed in each sweep, so a long chain is stored."""
         if in_force("a vector that a matrix multiplies is stored"):
             self._cuts |= multiplied_vectors(values, lambda it: self._is_loaded(it, None))
+        if in_force("resampled lines are stored"):
+            self._cuts |= resampled_lines(values, lambda it: self._is_loaded(it, None), self._view_of)
         self._cuts |= stored_factors(values, lambda it: self._is_loaded(it, None))
         order = list(postorder(values))
         users = collections.Counter(arg for it in order for arg in set(it.args))

@@ -50,9 +50,9 @@ MODELS = {
     "bert": lambda: language_model("bert", **WIDE),
     "gemma2": lambda: language_model("gemma2", num_key_value_heads=2, head_dim=16, **WIDE),
     "vit": lambda: classifier("vit", image_size=32, patch_size=8, **WIDE),
-    "resnet": lambda: classifier("resnet", 64, embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1]),
+    "resnet": lambda: classifier("resnet", 64, embedding_size=16, hidden_sizes=[16, 48], depths=[1, 1]),
     "convnext": lambda: classifier(
-        "convnext", num_stages=2, hidden_sizes=[16, 32], depths=[1, 1], layer_scale_init_value=0.5
+        "convnext", num_stages=2, hidden_sizes=[16, 48], depths=[1, 1], layer_scale_init_value=0.5
     ),
     "timm_vit": lambda: timm_model("vit_tiny_patch16_224", img_size=32, patch_size=8, embed_dim=48, depth=2),
     "timm_resnet": lambda: timm_model("resnet10t", channels=(16, 16, 32, 32), zero_init_last=False, side=64),

@@ -77,3 +77,24 @@ def test_a_bundle_loaded_for_vulkan_is_refused():
         with_gradients(from_bundle(function, loaded))
     with pytest.raises(opgen.InvalidArgument, match="loaded for Vulkan"):
         _ = loaded.torch
+
+
+@pytest.mark.slow
+def test_writes_in_place_and_pooling_run_from_a_bundle_that_verifies(tmp_path, monkeypatch, command):
+    def step(cache, positions, image):
+        cache[:, :, positions] = torch.nn.functional.max_pool2d(image, 3, 2, 1)
+        return torch.nn.functional.interpolate(image, scale_factor=2)
+
+    def outcome(function):
+        torch.manual_seed(0)
+        arguments = torch.randn(2, 3, 40, 16), torch.tensor([7, -1, 0]), torch.randn(2, 3, 6, 32)
+        return function(*arguments), *arguments
+
+    torch.compiler.reset()
+    with opgen.record() as calls:
+        outcome(torch.compile(step, backend="opgen"))
+    calls.save(tmp_path / "step.toml", targets=["cpu"])
+    bundle = opgen.build(tmp_path / "step.toml", tmp_path / "step.opgen")
+    assert command(f"verify {bundle}")[0] == 0
+    monkeypatch.setattr(opgen._operators, "_source", None)
+    torch.testing.assert_close(outcome(from_bundle(step, bundle)), outcome(step))

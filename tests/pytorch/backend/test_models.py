@@ -7,8 +7,7 @@ from compiling import CUDA, HOMES, compiled, device_of, torch
 from small_models import MODELS
 
 # What a model may leave to torch, beside matrix products, convolutions and attention.
-LEFT = {"embedding_dense_backward", "max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
-LEFT |= {"avg_pool2d", "avg_pool2d_backward", "as_strided", "as_strided_scatter"}
+LEFT = {"embedding_dense_backward", "as_strided", "as_strided_scatter"}
 QUICK = ("llama", "resnet")
 
 

@@ -23,6 +23,7 @@ _TYPES = "float32 bfloat16 int32 bool float64 float16 uint8 int64"
 SAMPLES = int(os.environ.get("OPGEN_TEST_SAMPLES", "1000"))
 TYPES = [getattr(torch, it) for it in os.environ.get("OPGEN_TEST_TYPES", _TYPES).split()]
 QUICK = ("div.floor_rounding", "clamp", "where", "nn.functional.layer_norm", "nn.functional.nll_loss", "topk", "cumsum")
+MASKED = ("__getitem__", "index_put")
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -92,7 +93,7 @@ def check(op, sample, home):
     except RuntimeError:  # It reads its data while it is traced.
         return False
     # By default Dynamo ends a graph at an index that is a mask, and this test goes round Dynamo.
-    if not is_ours(module) or (op.name == "__getitem__" and any(it.dtype is torch.bool for it in tensors[1:])):
+    if not is_ours(module) or (op.name in MASKED and any(it.dtype is torch.bool for it in tensors[1:])):
         return False
     wanted = outcome(call, tensors)
     precise = functools.cache(lambda: [*itertools.chain(*outcome(call, tensors, widen=True))])

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opgen
 from opgen_runtime._arrays import view_of
-from opgen_runtime._graph import evaluate, first_fault, graph_of, is_traced
+from opgen_runtime._graph import Written, evaluate, first_fault, graph_of, is_traced, write
 from opgen_runtime._launch import make_plan
 from opgen_runtime._partition import Request, partition
 from opgen_runtime.torch._backend.aten import TRANSLATIONS, Site
@@ -48,6 +48,9 @@ def check(target, arguments, *arrays):
     assert_same(
         found, in_eager(target, arguments, arrays), (target, [it.shape for it in arrays], arguments(*arrays)[1:])
     )
+    # A recording holds it as text. Reading that must add no check of the indices that padding leaves out of range.
+    reread = graph_of(Written(write(graph.results, graph.scalars, ())), arrays)
+    assert first_fault(reread.results, arrays, reread.scalars) is None
     views = tuple(map(view_of, arrays))
     return len(make_plan(partition, Request(graph.results), views, (None,) * len(found)).problems)
 
@@ -59,7 +62,10 @@ def image(*shape, odd=False):
     return np.where(x == 1, np.float32("nan"), np.where(x < 0.2, np.float32("-inf"), x)) if odd else x
 
 
-def settings(*options, count=40):
+some_and_many = pytest.mark.parametrize("count", [2, pytest.param(40, marks=pytest.mark.slow)])
+
+
+def settings(*options, count):
     everything = [*itertools.product(*options)]
     return [everything[it] for it in np.random.default_rng(0).permutation(len(everything))[:count]]
 
@@ -69,8 +75,9 @@ IMAGES = [(2, 3, 11, 16), (2, 12, 11)]
 
 
 @pytest.mark.no_compile
-def test_max_pooling():
-    for window, dilation, ceil_mode, shape in settings(WINDOWS, [1, [2, 1]], [False, True], IMAGES):
+@some_and_many
+def test_max_pooling(count):
+    for window, dilation, ceil_mode, shape in settings(WINDOWS, [1, [2, 1]], [False, True], IMAGES, count=count):
         for x in (image(*shape), image(*shape, odd=True)):
             check(aten.max_pool2d_with_indices.default, lambda x: (x, *window, dilation, ceil_mode), x)  # noqa: B023
     check(aten.max_pool2d.default, lambda x: (x, [3], [2], [1]), (image(2, 9, 8) * 128 - 1).astype(np.int32))
@@ -79,16 +86,18 @@ def test_max_pooling():
 
 
 @pytest.mark.no_compile
-def test_average_pooling():
-    for window, *others, shape in settings(WINDOWS, [False, True], [False, True], [None, None, 7], IMAGES):
+@some_and_many
+def test_average_pooling(count):
+    for window, *others, shape in settings(WINDOWS, [False, True], [False, True], [None, None, 7], IMAGES, count=count):
         check(aten.avg_pool2d.default, lambda x: (x, *window, *others), image(*shape))  # noqa: B023
     check(aten.avg_pool1d.default, lambda x: (x, [4], [3], [0], True), np.float32([[1, 2, 3, 4, 5, 6]]))
 
 
 @pytest.mark.no_compile
 @pytest.mark.parametrize("target", [aten._adaptive_avg_pool2d.default, aten.adaptive_max_pool2d.default], ids=str)
-def test_adaptive_pooling(target):
-    for *size, shape in settings([1, 2, 6, 11, 17], [1, 4, 7, 16], IMAGES, count=25):
+@some_and_many
+def test_adaptive_pooling(target, count):
+    for *size, shape in settings([1, 2, 6, 11, 17], [1, 4, 7, 16], IMAGES, count=count):
         check(target, lambda x: (x, size), image(*shape))  # noqa: B023
 
 
@@ -96,9 +105,10 @@ SIZES = [([22, 32], None), ([7, 40], None), ([1, 16], None), (None, [2, 3]), (No
 
 
 @pytest.mark.no_compile
-def test_upsampling():
+@some_and_many
+def test_upsampling(count):
     x = image(2, 3, 11, 16)
-    for size, factors in SIZES:
+    for size, factors in SIZES[-(count // 2) :]:
         for target in (aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec):
             check(target, lambda x: (x, size, factors), x)  # noqa: B023
         for target, aligns in itertools.product(
@@ -108,18 +118,52 @@ def test_upsampling():
     check(aten.upsample_bilinear2d.default, lambda x: (x, [17, 20], False, 1.6, None), x)
     check(aten.upsample_linear1d.default, lambda x: (x, [40], True), x[0])
     check(aten.upsample_nearest3d.vec, lambda x: (x, None, [2, 1.5, 1]), x[None])
-    for factor in range(2, 17):
+    for factor in range(2, min(count, 17)):
         check(aten.upsample_nearest1d.default, lambda x: (x, [3000 * factor]), image(1, 1, 3000))  # noqa: B023
 
 
 @pytest.mark.no_compile
-def test_common_layers_take_one_kernel():
+def test_common_layers_take_few_kernels():
     x = image(2, 16, 12, 12)
     assert check(aten.max_pool2d_with_indices.default, lambda x: (x, [3], [2], [1]), x) == 1
     assert check(aten.avg_pool2d.default, lambda x: (x, [3], [1], [1], False, False), x) == 1
     assert check(aten._adaptive_avg_pool2d.default, lambda x: (x, [1, 1]), x) == 1
     assert check(aten.upsample_nearest2d.vec, lambda x: (x, None, [2, 2]), x) == 1
-    assert check(aten.upsample_bilinear2d.vec, lambda x: (x, None, False, [2, 2]), x) == 1
+    channels_last = np.moveaxis(image(2, 12, 12, 16), 3, 1)
+    assert check(aten.upsample_bilinear2d.vec, lambda x: (x, None, False, [2, 2]), channels_last) == 1
+    assert check(aten.upsample_bilinear2d.vec, lambda x: (x, None, False, [2, 2]), x) == 2
+
+
+@pytest.mark.no_compile
+@some_and_many
+def test_gradients_of_pooling(count):
+    def forward(target, x, *settings):
+        results = in_eager(target, lambda x: (x, *settings), [x])
+        return image(*results[0].shape) + 3, x, *results[1:]
+
+    for window, ceil_mode, option, shape in settings(
+        WINDOWS, [False, True], [False, True], [(2, 12, 12), (1, 2, 24, 12)], count=count
+    ):
+        options = (*window, [2, 1] if option else 1, ceil_mode)
+        arrays = forward(aten.max_pool2d_with_indices.default, image(*shape), *options)
+        check(aten.max_pool2d_with_indices_backward.default, lambda dy, x, at: (dy, x, *options, at), *arrays)  # noqa: B023
+        options = (*window, ceil_mode, option, None)
+        check(
+            aten.avg_pool2d_backward.default,
+            lambda dy, x: (dy, x, *options),  # noqa: B023
+            *forward(aten.avg_pool2d.default, image(*shape), *options),
+        )
+    arrays = forward(aten.avg_pool2d.default, np.float32([[[1, 2, 3, 4, 5, 6]]]), [1, 4], [1, 3], 0, True)
+    check(aten.avg_pool2d_backward.default, lambda *arrays: (*arrays, [1, 4], [1, 3], 0, True, True, None), *arrays)
+
+
+@pytest.mark.no_compile
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.slow_cases("near|cubic")
+def test_gradients_of_upsampling(mode):
+    for (size, factors), aligns in itertools.product(SIZES[:2] + SIZES[3:4] + SIZES[5:], {False, "near" not in mode}):
+        dy = image(*torch.nn.functional.interpolate(torch.empty(IMAGES[0]), size, factors).shape)
+        check(torch.ops.opgen.upsample_backward.default, lambda dy: (dy, IMAGES[0], mode, aligns, factors), dy)  # noqa: B023
 
 
 AT = np.array([3, 0, 4])
@@ -135,6 +179,8 @@ WRITES = {
     "adjacent": (aten.index_put.default, lambda x, i, v: (x, [None, i[:2, None], i], v[:, :2, :3]), AT),
     "apart": (aten.index_put.default, lambda x, i, v: (x, [None, i[:2], None, i[1:]], v[:, :2, :, 0]), AT),
     "each row's own": (aten.index_put.default, lambda x, i, v: (x, [i[1:2], None, i], v[0, :3, :4]), AT),
+    "sums": (aten.scatter_add.default, lambda x, i, v: (x, 3, i, v), np.tile([3, 0, 3], (1, 3, 2, 1))),
+    "sums apart": (aten.index_put.default, lambda x, i, v: (x, [i[:1], None, i], v[0, :3, :4], True), AT // 4),
     "mask": (aten.index_put.default, lambda x, i, v: (x, [None, i], v[0, 0, 0, 0, ...]), np.arange(4) > 1),
 }
 

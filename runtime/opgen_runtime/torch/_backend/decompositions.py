@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch._inductor import inductor_prims
 
 from ..._revisions import in_force, revision_cache
 from .aten import why_overflows
+from .foreach import foreach_decompositions
 
 aten = torch.ops.aten
 
@@ -83,6 +85,26 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = Non
     return (losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()).to(x.dtype)
 
 
+def _group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    inner: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    """On the CPU, torch's own folds the weights into the statistics with `as_strided`, which would end a region."""
+    rows = x.to(torch.promote_types(x.dtype, torch.float32)).reshape(batch, groups, channels // groups, inner)
+    variance, mean = torch.var_mean(rows, (2, 3), correction=0, keepdim=True)
+    scale, per_channel = torch.rsqrt(variance + eps), (channels, *[1] * (x.dim() - 2))
+    y = ((rows - mean) * scale).view(x.shape)
+    y = y if weight is None else y * weight.view(per_channel)
+    y = y if bias is None else y + bias.view(per_channel)
+    return y.to(x.dtype), *(it.to(x.dtype).squeeze((2, 3)) for it in (mean, scale))
+
+
 @revision_cache(None)
 def decompositions() -> dict[Any, Callable[..., Any]]:
     names = [*_OTHERS.split(), *(name + end for name in _WITH_GRADIENTS.split() for end in ("", "_backward"))]
@@ -90,4 +112,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {target: functools.partial(_if_numbers_fit, target, it) for target, it in table.items()}
     if in_force("kernels check their data"):
         table[aten.binary_cross_entropy.default] = _binary_cross_entropy
+    if in_force("group norm is the same on every device"):
+        table[aten.native_group_norm.default] = _group_norm
+    if in_force("foreach operators and fma"):
+        table |= foreach_decompositions() | {inductor_prims.fma: lambda a, b, c: a * b + c}
     return table | dict.fromkeys((aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), _nll_loss_backward)

@@ -15,9 +15,11 @@ from torch.fx import GraphModule, Node
 from ..._devices import get_device
 from ..._launch import Scheduled
 from ..._ops import observers
-from ..._revisions import at_own_revision, planning_as
+from ..._revisions import at_own_revision, in_force, planning_as
 from .decompositions import decompositions
+from .interpolation import keep_interpolations_whole
 from .kinds import Kinds
+from .layouts import put_channels_last
 from .options import Options, read_options
 from .padding import pad_products
 from .program import CompiledGraph
@@ -27,6 +29,7 @@ from .rewrites import merge_repeats, tidy
 from .rounding import spare_roundings
 from .schedule import schedule
 from .transforms import keeping_tangents, taking_any_cotangents
+from .updates import set_updates_aside
 from .values import tensors_of, value_of
 
 
@@ -68,13 +71,15 @@ class _Compiled:
     def __init__(self, module: GraphModule, kind: str, options: Options) -> None:
         self._graph, self._kind, self._options = module.graph, kind, options
         self._revision = options.source.operators._revision
+        if kind != "backward":
+            set_updates_aside(module.graph)
         tidy(module.graph)
         self._kinds = Kinds(module.graph)
         donated = _donated(module) if kind == "backward" else set()
         self._is_donated = [it in donated for it in module.graph.find_nodes(op="placeholder")]
         items = schedule(module.graph, self._kinds)
         self._program = CompiledGraph(
-            module, self._kinds, items, options.source, () if options.cuda_graphs else donated
+            module, self._kinds, items, options.source, () if options.cuda_graphs else donated, kind * options.check
         )
         self._run: Callable[[list], Any] | None = None
 
@@ -109,6 +114,7 @@ def _split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModul
     number_calls(joint.graph)
     merge_repeats(joint.graph)
     pad_products(joint.graph)
+    put_channels_last(joint.graph)
     spare_roundings(joint.graph)
     with config.patch(cse=False):
         return min_cut_rematerialization_partition(joint, inputs, **keywords)
@@ -129,6 +135,7 @@ def compile_graph(
         if kind == "inference":
             number_calls(module.graph)
             pad_products(module.graph)
+            put_channels_last(module.graph)
         with planning_as(revision):  # A backward graph is compiled at its first use, perhaps in another thread.
             compiled = _Compiled(module, kind, chosen)
         run: Any = graphs.captured(compiled, module, inputs, kind) if graphs else compiled
@@ -139,11 +146,13 @@ def compile_graph(
 
     # Otherwise torch drops a draw whose result is unused, and the later ones differ from eager's.
     with inductor_config.patch(fallback_random=True), planning_as(revision):
+        keep_interpolations_whole(module)
         to_aten = aot_autograd(
             inference_compiler=functools.partial(compile_aten, "inference"),
             fw_compiler=functools.partial(compile_aten, "forward"),
             bw_compiler=functools.partial(compile_aten, "backward"),
             decompositions=decompositions(),
             partition_fn=_split,
+            keep_inference_input_mutations=in_force("inputs are updated in place") and not graphs,
         )
         return keeping_tangents(to_aten(module, inputs), module)

@@ -13,13 +13,14 @@ from ..._ops import Operators
 from .._dispatch import COMPILER, operators_of, refuse_vulkan
 from .regions import Provider
 
-_DEFAULTS = {"bundle": None, "missing": "error", "cuda_graphs": False, "report": None}
+_DEFAULTS = {"bundle": None, "missing": "error", "cuda_graphs": False, "report": None, "check": False}
 
 
 class Options(NamedTuple):
     source: Provider
     cuda_graphs: bool
     report: Callable[[Any], Any] | None
+    check: bool
 
 
 @functools.lru_cache(8)
@@ -57,6 +58,7 @@ def read_options(mode: str | None, options: Mapping[str, Any] | None) -> Options
     refuse_vulkan(operators := _operators(given["bundle"]))
     return Options(
         Provider(operators, given["missing"] == "eager"),
-        bool(given["cuda_graphs"]),
+        bool(given["cuda_graphs"]) and not given["check"],  # A replay would run none of the comparisons.
         functools.partial(print, file=sys.stderr) if report is True else report or None,
+        bool(given["check"]),
     )

@@ -9,10 +9,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..._graph import postorder
+from .checking import Checked
 from .kinds import Kinds, is_host_scalar, memory_order
 from .regions import Outline, Output, Provider, Region, Remembering, ViewChain, keeps_graph, reinterpret
+from .rewrites import sharing_memory
 from .schedule import Cut
 from .steps import steps_of
+from .updates import results_and_updates
 from .values import hints, identity, is_static, origin, tensors_of, value_of
 
 aten = torch.ops.aten
@@ -48,7 +51,10 @@ def _title(cut: Cut, kinds: Kinds) -> str:
 
 
 class CompiledGraph:
-    """`donated` has the inputs that may be overwritten, unless autograd keeps its graph."""
+    """`donated` has the inputs that may be overwritten, unless autograd keeps its graph.
+
+    `checked_as` names the kind of graph, if its regions are to be compared with eager.
+    """
 
     def __init__(
         self,
@@ -57,6 +63,7 @@ class CompiledGraph:
         items: Sequence[Node | Cut],
         source: Provider,
         donated: Collection[Node],
+        checked_as: str = "",
     ) -> None:
         self._module, self._kinds, self._source, self._donated = module, kinds, source, donated
         self.launches: list[RegionCall] = []
@@ -65,7 +72,9 @@ class CompiledGraph:
         self._names: dict[int, str] = {}
         self._lines: list[tuple[str, list[Node], Sequence[Node]]] = []  # The text, what it reads, and what it sets.
         self._viewed: set[Node] = set()
+        self._checked_as, (self._results, self._updates) = checked_as, results_and_updates(module.graph)
         self._dead = self._dead_inputs(items)
+        self._in_place = self._updated_in_place()
         inputs = module.graph.find_nodes(op="placeholder")
         self._lines.append((f"[{', '.join(map(_variable, inputs))}] = inputs; inputs.clear()", [], inputs))
         for item in items:
@@ -85,7 +94,7 @@ class CompiledGraph:
 
     def _dead_inputs(self, items: Sequence[Node | Cut]) -> dict[Node, Node]:
         """For memory that is the graph's own, the first output of the region that reads it last."""
-        owned, last = set(self._donated), dict[Node, Node | None]()
+        owned, last = {*self._donated, *self._updates}, dict[Node, Node | None]()
         for item in items:
             if isinstance(item, Cut):
                 owned.update(item.outputs)
@@ -96,6 +105,18 @@ class CompiledGraph:
                 owned.difference_update(() if _keeps_memory_private(item) else bases)
                 owned.update([item] * (item.target in _FRESH))
         return {node: reader for node, reader in last.items() if reader is not None and node in owned}
+
+    def _updated_in_place(self) -> dict[Node, tuple[Node, Node]]:
+        """The new values that may take their inputs' memory, which is otherwise spent on nothing else.
+
+        The region must be the last to read the input, and the caller must not get the value as well.
+        """
+        returned, places = sharing_memory(self._results), {}
+        for changed, value in self._updates.items():
+            reader = self._dead.pop(changed, None)
+            if reader is not None and value not in returned and changed not in returned:
+                places[value] = changed, reader
+        return places
 
     def _constant(self, value: Any, stem: str = "constant") -> str:
         name = self._names.setdefault(id(value), f"{stem}_{len(self._names)}")
@@ -152,7 +173,10 @@ class CompiledGraph:
         if node.op == "placeholder":
             return
         if node.op == "output":
-            self._lines.append((f"return {self._spelt(node.args[0])}", node.all_input_nodes, []))
+            for changed, value in self._updates.items():
+                old, new = map(self._spelt, (changed, value))
+                self._lines.append((f"{new} is {old} or {old}.copy_({new})", [changed, value], []))
+            self._lines.append((f"return {self._spelt(self._results)}", node.all_input_nodes, []))
             return
         if node.op == "get_attr":
             text = self._constant(operator.attrgetter(target)(self._module))
@@ -173,8 +197,10 @@ class CompiledGraph:
         dead = [it for it in tensors if self._dead.get(it) is cut.outputs[0] and value_of(it).element_size() in sizes]
         saved = tuple(places[it] for it in dead if it in self._donated)
         count = sum(not is_host_scalar(value_of(it), device) for it in tensors)
+        in_place = ((output, *self._in_place[it]) for output, it in enumerate(cut.outputs) if it in self._in_place)
+        updates = tuple((output, places[old]) for output, old, reader in in_place if reader is cut.outputs[0])
         outline = Outline(
-            steps_of(cut.nodes, arguments), outputs, device, count, tuple(places[it] for it in dead), saved
+            steps_of(cut.nodes, arguments), outputs, device, count, tuple(places[it] for it in dead), saved, updates
         )
 
         def make() -> Region:
@@ -182,8 +208,11 @@ class CompiledGraph:
 
         region, found = self._lookup(outline, make, arguments, "keeps_graph()" * bool(saved))
         self.launches.append(RegionCall(region, cut, arguments))
-        text = f"[{', '.join(map(_variable, cut.outputs))}] = {found}({', '.join(map(_variable, tensors))})"
-        self._lines.append((text, arguments, cut.outputs))
+        call = f"{found}({', '.join(map(_variable, tensors))})"
+        if self._checked_as:
+            check = self._constant(Checked(region, cut, self._checked_as), "checked")
+            call = f"{check}({', '.join([found, *map(_variable, arguments)])})"
+        self._lines.append((f"[{', '.join(map(_variable, cut.outputs))}] = {call}", arguments, cut.outputs))
 
     def _text(self) -> str:
         """Each variable is deleted after the line that reads it last."""

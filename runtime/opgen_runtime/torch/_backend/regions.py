@@ -6,18 +6,19 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..._arrays import View, dense, never_free
 from ..._devices import get_device
 from ..._errors import KernelNotFound
-from ..._graph import Graph, Trace, Traced, flattened, guarded, input_node
+from ..._graph import Graph, Trace, Traced, evaluate, flattened, guarded, held_as, input_node
 from ..._launch import make_plan
 from ..._ops import Operators, announce
 from ..._partition import Request, partition
 from ..._problems import Plan
 from ..._revisions import at_own_revision, revision_cache
-from ..._tensors import library_named
+from ..._tensors import as_array, library_named
 from .aten import Declined, element_type
 from .steps import AtenCall, run_steps
 from .values import hint, hints
@@ -84,7 +85,8 @@ class Outline(NamedTuple):
     """Regions with equal outlines are one. The inputs are `tensors`, then tensors of rank 0 on the host, then numbers.
 
     `dead` has the places of the tensors that nothing reads afterwards, and `saved` of those among them that autograd
-    may have been asked to keep.
+    may have been asked to keep. `updates` pairs outputs with the tensors whose new values they are, and whose memory
+    they may take.
     """
 
     steps: list[AtenCall]
@@ -93,6 +95,7 @@ class Outline(NamedTuple):
     tensors: int
     dead: tuple[int, ...]
     saved: tuple[int, ...]
+    updates: tuple[tuple[int, int], ...]
 
 
 class Provider(NamedTuple):
@@ -146,18 +149,36 @@ class Region(Remembering):
         )
 
     @at_own_revision
-    def _traced(self, signature: _Signature) -> _Call:
-        if signature in self._planned:
-            return self._planned[signature][0]
-        outline, (inputs, on_host, numbers) = self.outline, signature
+    def _translated(self, signature: _Signature) -> tuple[Trace, list]:
+        """With the inputs and each step's result."""
+        (inputs, on_host, numbers), stored = signature, {it.place for it in self.outline.outputs}
         trace = Trace(Traced, [], len(inputs))
         values = [trace.wrap(input_node(place, it.dtype, it.shape)) for place, it in enumerate(inputs)]
         values += (*(trace.run_time_number(1, dtype) for dtype in on_host), *numbers)
-        for step, name in zip(outline.steps, self._names):
+        for step, name in zip(self.outline.steps, self._names):
             values.append(step.translate(trace, values, name))
             # The region's own readers get the rounded value too, as later ones do.
-            if any(it.place == len(values) - 1 for it in outline.outputs):
+            if len(values) - 1 in stored:
                 values[-1] = values[-1].astype(values[-1].dtype)
+        return trace, values
+
+    def evaluated(self, arguments: Sequence[Any], place: int) -> list[torch.Tensor]:
+        """By NumPy: a step's result, how far roundings may move it, and where they may change it altogether."""
+        trace, values = self._translated(signature := self._signature(arguments))
+        count, on_host = len(signature.inputs), len(signature.on_host)
+        arrays = [np.asarray(as_array("an input", it.detach().cpu())) for it in arguments[:count]]
+        scalars = [*(it.item() for it in arguments[count : count + on_host]), *trace.scalars[on_host:]]
+        scalars[:on_host] = (held_as(dtype).type(it) for dtype, it in zip(signature.on_host, scalars))
+        ((value, low, high, unsure),) = evaluate([values[place].node], arrays, scalars)
+        with np.errstate(all="ignore"):
+            room = np.nan_to_num(np.subtract(high, low, dtype=np.float64))
+        return [torch.from_numpy(np.array(it)).to(self.outline.device) for it in (value, room, unsure)]
+
+    @at_own_revision
+    def _traced(self, signature: _Signature) -> _Call:
+        if signature in self._planned:
+            return self._planned[signature][0]
+        outline, inputs, (trace, values) = self.outline, signature.inputs, self._translated(signature)
         results = guarded([values[it.place].node for it in outline.outputs], trace.checks)
         outputs = tuple(
             dense(result.shape, result.dtype, order) if strides is None else _view(result.shape, result.dtype, strides)
@@ -169,7 +190,7 @@ class Region(Remembering):
         """Ahead of a call, which then uses the same trace."""
         if (signature := self._signature(arguments)) not in self._planned:
             graph, inputs, outputs = call = self._traced(signature)
-            request, device = Request(graph.results), get_device(self.device)
+            request, device = self._updating(call) or Request(graph.results), get_device(self.device)
             self._planned[signature] = (
                 call,
                 self._source.operators.plan_for(_partition, request, inputs, outputs, device),
@@ -178,6 +199,15 @@ class Region(Remembering):
 
     def announce(self, arguments: Sequence[Any], miss: KernelNotFound | None = None) -> None:
         announce(self._source.operators, *self._traced(self._signature(arguments)), self.device, miss)
+
+    def _updating(self, call: _Call) -> Request | None:
+        """One that writes new values over their inputs, if any lie alike and there are kernels for it."""
+        pairs = tuple(it for it in self.outline.updates if _lie_alike(call.outputs[it[0]], call.inputs[it[1]]))
+        if not pairs:
+            return None
+        request, device, operators = Request(call.graph.results, pairs), get_device(self.device), self._source.operators
+        plan = operators.plan_for(_partition, request, call.inputs, call.outputs, device)
+        return request if operators._source.serves(plan.problems, device.targets) else None
 
     def _reuses(self, call: _Call) -> Iterator[tuple[int, int]]:
         """The largest output, with each dead input that could hold it."""
@@ -199,6 +229,9 @@ class Region(Remembering):
             return self._source.operators.bind(_partition, request, inputs, outputs, self.outline.device, graph.scalars)
 
         plain = Request(graph.results)
+        if updating := self._updating(call):
+            mask, apart = get_device(self.device).alignment - 1, functools.cache(lambda: bind(plain))
+            return functools.partial(_update, bind(updating), updating.aliases, mask, apart)
         for output, place in self._reuses(call):
             if formulas(request := Request(graph.results, ((output, place),))) == formulas(plain):
                 shape, dtype, strides, *_ = outputs[output]
@@ -239,6 +272,20 @@ class Region(Remembering):
 
 def _overwrite(bound: Callable[..., list], output: int, place: int, view: tuple, *tensors: Any, **named: Any) -> list:
     return bound(*tensors, given={output: reinterpret(tensors[place], *view)}, **named)
+
+
+def _lie_alike(a: View, b: View) -> bool:
+    strides = ((first, second) for extent, first, second in zip(a.shape, a.strides, b.strides) if extent > 1)
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(first == second for first, second in strides)
+
+
+def _update(
+    bound: Callable[..., list], pairs: tuple, mask: int, apart: Callable[[], Any], *tensors: Any, **named: Any
+) -> list:
+    """Only a call on aligned tensors can be given its outputs, and a write in place leaves the rest of a fresh one."""
+    if any(it.data_ptr() & mask for it in tensors):
+        return apart()(*tensors, **named)
+    return bound(*tensors, given={output: tensors[place] for output, place in pairs}, **named)
 
 
 def _nesting(count: int) -> Any:

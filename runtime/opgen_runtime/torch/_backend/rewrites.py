@@ -30,18 +30,33 @@ def _may_alias(node: Node) -> bool:
     return node.target in VIEWS or schema is None or any(it.alias_info for it in schema.returns)
 
 
+def sharing_memory(values: Any) -> set[Node]:
+    """The nodes among nested values, and those whose memory they may share."""
+    nodes: list[Node] = []
+    map_arg(values, nodes.append)
+    return set(postorder(nodes, lambda it: it.all_input_nodes if _may_alias(it) else ()))
+
+
 def returned_nodes(graph: Graph) -> set[Node]:
     """The nodes whose memory the caller may get."""
-    return set(postorder([graph.output_node()], lambda it: it.all_input_nodes if _may_alias(it) else ()))
+    return sharing_memory(graph.output_node().args)
 
 
 def _is_pure(graph: Graph) -> bool:
     return not any(is_mutating(it) or it.target in _PRYING for it in graph.nodes)
 
 
+def _before_updates(graph: Graph) -> list[Node]:
+    """Without the copies into inputs with which it ends."""
+    nodes = [it for it in graph.nodes if it.op != "output"]
+    while nodes and nodes[-1].target is aten.copy_.default and nodes[-1].all_input_nodes[0].op == "placeholder":
+        nodes.pop()
+    return nodes
+
+
 def merge_repeats(graph: Graph) -> None:
     """Compute equal nodes once. torch's own pass would also merge some random draws."""
-    if any(map(is_mutating, graph.nodes)):
+    if any(map(is_mutating, _before_updates(graph))):
         return
     returned, first = returned_nodes(graph), dict[str, Node]()
     for node in list(graph.nodes):
@@ -130,7 +145,7 @@ def tidy(graph: Graph) -> None:
 
 def added(graph: Graph, like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     """A new node before `like`, with its fake value."""
-    with graph.inserting_before(like), value_of(like).fake_mode:
+    with graph.inserting_before(like), tensors_of(like)[0].fake_mode:  # type: ignore[attr-defined]
         node = graph.call_function(target, args, kwargs)
         node.meta = like.meta | {"val": target(*map_arg(args, value_of), **kwargs)}
     node.meta.pop("tensor_meta", None)

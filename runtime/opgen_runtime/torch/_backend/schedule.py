@@ -4,6 +4,7 @@ A node is computed when something needs it in memory. Its region takes along the
 could run by then. torch's calls keep their order, and so do its random draws.
 """
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,8 +13,11 @@ from torch.fx import Graph, Node
 
 from ..._graph import postorder
 from .aten import COSTLY, REDUCTIONS
+from .choices import is_written_in_parts, reads_repeatedly
+from .foreach import is_from_foreach
 from .kinds import Kinds
 from .rounding import widened
+from .updates import results_and_updates
 from .values import is_mutating, nominal_bytes, nominal_size, tensors_of
 
 # Work is moved up past at most this many of torch's calls, since its results then live longer.
@@ -22,6 +26,8 @@ _NODES_AHEAD = 600
 # A costly value that is broadcast this many times is stored first.
 _REPEATS = 8
 _MAX_RECOMPUTED = 24
+# The unrelated updates of so many tensors, or numbers, share a region, which is one submission.
+_BATCH_OF_TENSORS, _BATCH_OF_NUMBERS = 8, 48
 
 
 class Cut(NamedTuple):
@@ -34,6 +40,14 @@ class Cut(NamedTuple):
 
 def _is_reduction(node: Node) -> bool:
     return node.target in REDUCTIONS or node.target is operator.getitem
+
+
+def _is_number(node: Node) -> bool:
+    return nominal_size(node) == 1
+
+
+def _device(node: Node) -> object:
+    return tensors_of(node)[0].device
 
 
 def _reads_all(node: Node, source: Node) -> bool:
@@ -58,7 +72,15 @@ class _Scheduler:
         self._stored: set[Node] = set()
         self._done: set[Node] = set()  # Computed by some region, if only in registers.
         self._early = self._costly_broadcasts() if early is None else early
-        self._needed = {it for it in self._fused if it in self._early or self._leaves_opgen(it)}
+        # What windows slide over is stored first too.
+        windowed = {self._sources[it][0] for it in self._fused if reads_repeatedly(it)} & self._fused
+        self._awaited = self._early | windowed | {*filter(is_written_in_parts, self._fused)}
+        self._needed = {it for it in self._fused if it in self._awaited or self._leaves_opgen(it)}
+        self._foreach = {it for it in self._fused if is_from_foreach(it)}
+        updates = {*results_and_updates(graph)[1].values()} & self._fused
+        # Such as an optimiser's corrections of bias. Once they are known, each tensor's update is one pass.
+        self._first = {it for it in self._early if updates and _is_number(it)}
+        self._batched = self._foreach | updates | self._first
         self._wanted = self._needed | {it for it in self._fused if _is_reduction(it)}
 
     def _sources_of(self, node: Node) -> list[Node]:
@@ -87,17 +109,17 @@ class _Scheduler:
 
     def _ready(self, start: int) -> list[Node]:
         """The wanted nodes from here on that wait for no call of torch's."""
-        ready, waiting, calls = [], set[Node](), 0
-        for node in self._nodes[start : start + _NODES_AHEAD]:
-            calls += node in self._kinds.left
-            if calls > _CALLS_AHEAD or is_mutating(node):
+        ready, waiting, calls, seen = [], set[Node](), 0, 0
+        for node in itertools.islice(self._nodes, start, None):
+            calls, seen = calls + (node in self._kinds.left), seen + (node not in self._foreach)
+            if calls > _CALLS_AHEAD or seen > _NODES_AHEAD or is_mutating(node):
                 break
             if node in self._stored or node in self._done:
                 continue
             is_ready = node in self._fused and waiting.isdisjoint(self._sources[node])
             if is_ready and node in self._wanted:
                 ready.append(node)
-            if not is_ready or node in self._early:
+            if not is_ready or node in self._awaited:
                 waiting.add(node)
         return ready
 
@@ -109,11 +131,17 @@ class _Scheduler:
                 if source not in self._stored or _reads_all(node, source):
                     neighbours[node].append(source)
                     neighbours.setdefault(source, []).append(node)
-        found, fresh = {seed}, [seed]
-        while fresh:
-            new = set(neighbours[fresh.pop()]) - found
-            found |= new
-            fresh += new
+        found = set[Node]()
+        batch = [it for it in candidates if it in self._batched and _is_number(it) == _is_number(seed)]
+        others = (it for it in batch if seed in self._batched and it not in found and _device(it) == _device(seed))
+        most = _BATCH_OF_NUMBERS if _is_number(seed) else _BATCH_OF_TENSORS
+        for first in itertools.islice(itertools.chain([seed], others), most):
+            found.add(first)
+            fresh = [first]
+            while fresh:
+                new = set(neighbours[fresh.pop()]) - found
+                found |= new
+                fresh += new
         return found - self._stored
 
     def _is_worth_storing(self, node: Node) -> bool:
@@ -127,8 +155,7 @@ class _Scheduler:
     def _is_read_later(self, node: Node) -> bool:
         return not self._done.issuperset(self._readers[node])
 
-    def _cut(self, start: int) -> Cut:
-        seed = self._nodes[start]
+    def _cut(self, start: int, seed: Node) -> Cut:
         members = self._connected(seed, self._ancestors(self._ready(start)))
         members |= {
             user for it in members for user in it.users if user.target is operator.getitem and user in self._fused
@@ -159,7 +186,10 @@ class _Scheduler:
                 items.append(node)
                 self._stored.add(node)
             elif node in self._wanted and node not in self._done:
-                items.append(self._cut(place))
+                while self._first and (first := next(filter(self._first.__contains__, self._ready(place)), None)):
+                    items.append(self._cut(place, first))
+                if node not in self._done:
+                    items.append(self._cut(place, node))
         return items
 
 

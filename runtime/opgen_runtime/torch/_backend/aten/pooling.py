@@ -11,7 +11,16 @@ import numpy as np
 from ...._arrays import is_float
 from ...._graph import held_as, in_pairs
 from .site import Declined, Site, Table
-from .windows import INDEX, Windows, adaptive, number, shifted, sliding, stages, taps_of
+from .windows import (
+    INDEX,
+    Windows,
+    adaptive,
+    number,
+    shifted,
+    sliding,
+    stages,
+    taps_of,
+)
 
 TABLE = Table()
 
@@ -21,7 +30,7 @@ def _for_each_axis(setting: Any, rank: int) -> list[int]:
     return listed * (rank // len(listed))
 
 
-def _sliding(
+def sliding_windows(
     site: Site, shape: Sequence[int], rank: int, taps: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> list[Windows]:
     settings = zip(*(_for_each_axis(it, rank) for it in (taps, stride or taps, padding, dilation)))
@@ -32,7 +41,7 @@ def _adaptive(site: Site, shape: Sequence[int], rank: int, counts: Any) -> list[
     return [adaptive(site, shape, *it) for it in enumerate(_for_each_axis(counts, rank), len(shape) - rank)]
 
 
-def _flat(places: Sequence[Any], extents: Sequence[Any]) -> Any:
+def flat_index(places: Sequence[Any], extents: Sequence[Any]) -> Any:
     """As one index into the pooled axes."""
     flat = places[0]
     for at, extent in zip(places[1:], extents[1:]):
@@ -59,9 +68,9 @@ def _maxima(site: Site, x: Any, windows: Sequence[Windows]) -> tuple[Any, Any]:
     """With their indices. As in torch, the first of equal elements wins, but the last NaN."""
     x, lowest = x.astype(x.dtype), site.fixed(-math.inf if is_float(x.dtype) else np.iinfo(x.dtype).min, x.dtype)
     taps, extents = taps_of(site, x, windows), [number(site, it.extent) for it in windows]
-    top, place = lowest, _flat([_first_inside(site, it) for it in windows], extents)
+    top, place = lowest, flat_index([_first_inside(site, it) for it in windows], extents)
     if axes := taps[0].axes:
-        values, at = taps[0].padded(lowest), _flat(taps[0].at, extents)
+        values, at = taps[0].padded(lowest), flat_index(taps[0].at, extents)
         top = values.max(axes, keepdims=True)
         # The least of these is the last NaN's, or else the first maximum's.
         ranks = np.where(values != values, ~at, np.where(values == top, at, site.fixed(2**62, INDEX))).min(axes)
@@ -69,7 +78,7 @@ def _maxima(site: Site, x: Any, windows: Sequence[Windows]) -> tuple[Any, Any]:
         return _combined(site, x, windows, np.maximum, lowest), place
     for tap in taps:
         value = tap.padded(lowest)
-        place = np.where((value > top) | (value != value), _flat(tap.at, extents), place)
+        place = np.where((value > top) | (value != value), flat_index(tap.at, extents), place)
         top = value if top is lowest else np.maximum(top, value)
     return top, place
 
@@ -84,7 +93,7 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> tuple[Any, Any]:
-    return _maxima(site, x, _sliding(site, x.shape, rank, kernel_size, stride, padding, dilation, ceil_mode))
+    return _maxima(site, x, sliding_windows(site, x.shape, rank, kernel_size, stride, padding, dilation, ceil_mode))
 
 
 def _adaptive_max_pool(rank: int, site: Site, x: Any, output_size: Any) -> tuple[Any, Any]:
@@ -102,15 +111,15 @@ def _length(site: Site, it: Windows, counts_padding: bool) -> Any:
     return end - (it.starts if margin == it.padding else np.maximum(it.starts, site.fixed(0, INDEX)))
 
 
-def _divisor(site: Site, windows: Sequence[Windows], counts_padding: bool = True, given: int | None = None) -> Any:
+def divisor_of(site: Site, windows: Sequence[Windows], counts_padding: bool = True, given: int | None = None) -> Any:
     if not is_float(site.dtype):
         raise Declined("an average of integers")
     lengths = [_length(site, it, counts_padding) for it in windows] if given is None else [given]
     return site.trace.value(functools.reduce(operator.mul, lengths), held_as(site.dtype))
 
 
-def _averages(site: Site, x: Any, windows: Sequence[Windows], *counting: Any) -> Any:
-    divisor = _divisor(site, windows, *counting)
+def _averages(site: Site, x: Any, windows: Sequence[Windows], *counted: Any) -> Any:
+    divisor = divisor_of(site, windows, *counted)
     return _combined(site, x, windows, np.add, site.fixed(0, divisor.dtype)) / divisor
 
 
@@ -125,7 +134,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    windows = _sliding(site, x.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
+    windows = sliding_windows(site, x.shape, rank, kernel_size, stride, padding, 1, ceil_mode)
     return _averages(site, x, windows, count_include_pad, divisor_override)
 
 

@@ -6,17 +6,31 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...._arrays import DTYPES, is_float
 from ...._extents import is_symbolic, largest
 from ...._graph import held_as, in_pairs, shapes
 from .site import Declined, Site, Table
-from .windows import INDEX, counting, number, shifted, taken
+from .windows import INDEX, UNSIGNED, counting, is_within, number, shifted, taken
 
 TABLE = Table()
+# torch's operator for each mode of `F.interpolate`, given the number of axes.
+MODES = {
+    "nearest": "upsample_nearest{}d",
+    "nearest-exact": "_upsample_nearest_exact{}d",
+    **{it: f"upsample_{it}{{}}d" for it in ("linear", "bilinear", "trilinear", "bicubic")},
+}
+# For torch.compile. `shape` is that of the result.
+for _name in ("upsample", "upsample_backward"):
+    torch.library.define(
+        f"opgen::{_name}", "(Tensor x, SymInt[] shape, str mode, bool aligns, float[]? factors) -> Tensor"
+    )
 # Up to this factor, torch's floats pick the same elements as whole numbers do.
 _MOST_REPEATS = 16
 _CUBIC = -0.75
+# Of the results that one element of an axis goes into.
+_MOST_READERS = 20
 
 
 class Resizing(NamedTuple):
@@ -24,7 +38,7 @@ class Resizing(NamedTuple):
 
     axis: int
     extent: int
-    count: int
+    count: int  # type: ignore[assignment]
     factor: float | None
     aligns_corners: bool = False
 
@@ -94,7 +108,12 @@ def cubic_terms(site: Site, results: Any, it: Resizing) -> Terms:
 
 def _nearest(is_centred: bool, site: Site, x: Any, axes: Sequence[Resizing]) -> Any:
     for it in axes:
-        if it.repeats:
+        if it.repeats == 1:
+            continue
+        if it.repeats and it.axis == x.ndim - 1:  # As a view, it would make lines of a few elements.
+            places = counting(site, x.ndim, it.axis, it.count).astype(UNSIGNED) // site.fixed(it.repeats, UNSIGNED)
+            x = taken(x, places, it.axis)
+        elif it.repeats:
             spread = shapes.replaced(x.shape, it.axis, it.extent, it.repeats)
             x = np.broadcast_to(np.expand_dims(x, it.axis + 1), spread)
             x = x.reshape(*spread[: it.axis], it.count, *spread[it.axis + 2 :])
@@ -110,6 +129,47 @@ def _interpolated(terms_of: Callable[..., Terms], site: Site, x: Any, axes: Sequ
         terms = terms_of(site, counting(site, x.ndim, it.axis, it.count), it)
         x = in_pairs(np.add, [site.wide(taken(x, at, it.axis)) * weight for at, weight in terms])
     return x
+
+
+def _readers(site: Site, elements: Any, it: Resizing, mode: str) -> list[Any]:
+    """For each element, a run of results that takes in all which read it."""
+    step = (it.extent - 1) / max(it.count - 1, 1) if it.aligns_corners else 1 / (it.factor or it.count / it.extent)
+    if it.factor and it.count in (it.extent, 2 * it.extent) and it.count != it.extent * it.factor:
+        raise Declined("a factor that torch disregards on some devices")
+    centre = 0 if it.aligns_corners or mode == "nearest" else 0.5
+    below, width = (0, 1) if "nearest" in mode else (2 - centre, 4) if mode == "bicubic" else (1 - centre, 2)
+    # Unless floats hold the places exactly, the run is longer by a margin at both ends.
+    margin = 0 if step and math.log2(step).is_integer() and "nearest" not in mode else 0.25
+    if not step or (count := math.ceil(width / step + 2 * margin)) > _MOST_READERS:
+        raise Declined("an upsampling by a large factor")
+    dtype = DTYPES["f32"]
+    rate, start = (site.trace.run_time_number(n, dtype) for n in (1 / step, 1 - below / step - centre - margin))
+    first = _whole(np.floor(elements.astype(dtype) * rate + start))
+    return [shifted(site, first, tap) for tap in range(count)]
+
+
+def _gradient_along(site: Site, dy: Any, it: Resizing, mode: str) -> Any:
+    """Each element works out again how the results near it were made, so nothing is added at an index."""
+    zero = site.fixed(0, held_as(site.dtype))
+    if "nearest" in mode and it.repeats:
+        parts = (shapes.along(dy.node, it.axis, range(first, it.count, it.repeats)) for first in range(it.repeats))
+        return in_pairs(np.add, [site.wide(site.trace.wrap(part)) for part in parts])
+    elements, shares = counting(site, dy.ndim, it.axis, it.extent), []
+    for at in _readers(site, elements, it, mode):
+        slope, inside = site.wide(taken(dy, at, it.axis)), is_within(at, it.count)
+        if "nearest" in mode:
+            shares.append(np.where(inside & (nearest_places(site, at, it, mode != "nearest") == elements), slope, zero))
+            continue
+        terms = (cubic_terms if mode == "bicubic" else linear_terms)(site, at, it)
+        weight = in_pairs(np.add, [np.where(index == elements, own, zero) for index, own in terms])
+        shares.append(np.where(inside & (weight != zero), slope * weight, zero))
+    return in_pairs(np.add, shares)
+
+
+def _gradient(site: Site, dy: Any, shape: Sequence[int], mode: str, aligns_corners: bool, factors: Any) -> Any:
+    for it in resizings(shape, dy.shape[2:], aligns_corners, factors):
+        dy = _gradient_along(site, dy, it, mode)
+    return dy
 
 
 def _count(extent: int, factor: float) -> int:
@@ -142,3 +202,11 @@ _KINDS = {
 }
 for _name, _resize in _KINDS.items():
     TABLE.add(_name, f"{_name}.vec")(functools.partial(_upsample, _resize))
+
+
+def _upsample_in_mode(site: Site, x: Any, shape: Sequence[int], mode: str, *settings: Any) -> Any:
+    return _upsample(_KINDS[MODES[mode].format(x.ndim - 2)], site, x, shape[2:], *settings)
+
+
+TABLE[torch.ops.opgen.upsample.default] = _upsample_in_mode
+TABLE[torch.ops.opgen.upsample_backward.default] = _gradient

@@ -62,7 +62,7 @@ class Windows(NamedTuple):
 
     axis: int
     extent: int
-    count: int
+    count: int  # type: ignore[assignment]
     taps: int
     starts: Any
     stride: int = 0

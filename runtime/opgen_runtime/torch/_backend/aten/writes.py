@@ -1,16 +1,19 @@
-"""Operators that write at indices. Where an index occurs twice, any of its values may win, as in torch."""
+"""Operators that write at indices. Where an index occurs twice, any of its values may win, as in torch.
+
+Sums at indices compare each index with each place. That is slow for large arrays, but always gives the same bits.
+"""
 
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...._arrays import DTYPES
-from ...._extents import span
+from ...._extents import example, span
 from ...._graph import SCATTERS, checked, common_shape, is_index, shapes
 from ...._revisions import in_force
 from . import movement
@@ -20,6 +23,7 @@ aten = torch.ops.aten
 
 TABLE = Table()
 INDEX = shapes.INDEX
+_MOST_COMPARISONS = 2**32
 
 
 def _checked(index: Any, extent: int) -> Any:
@@ -29,6 +33,16 @@ def _checked(index: Any, extent: int) -> Any:
 
 def _put(site: Site, x: Any, at: Any, values: Any, axis: int) -> Any:
     return site.trace.wrap(shapes.scatter(x.node, at.node, site.loose(values).node, axis))
+
+
+def _add(site: Site, x: Any, at: Any, values: Any, axis: int) -> Any:
+    if example(x.size * at.shape[axis]) > _MOST_COMPARISONS:
+        raise Declined(f"a sum of {example(at.shape[axis]):,} values at indices into {example(x.shape[axis]):,} places")
+    places = site.trace.wrap(shapes.positions(x.shape, axis))
+    hits, terms = np.expand_dims(at, axis + 1) == np.expand_dims(places, axis), site.wide(values)
+    return site.wide(x) + np.where(hits, np.expand_dims(terms, axis + 1), site.fixed(0, terms.dtype)).sum(
+        axis, terms.dtype
+    )
 
 
 @TABLE.add("index_copy")
@@ -50,16 +64,17 @@ def _is_a_choice(x: Any, dim: int, index: Any) -> bool:
     return has_one_index_to_a_row(x.shape, dim, index.shape) and not may_be_a_cache
 
 
-def _along_axis(site: Site, x: Any, dim: int, index: Any, values: Any) -> Any:
+def _along_axis(site: Site, x: Any, dim: int, index: Any, values: Any, write: Callable[..., Any] = _put) -> Any:
     """Along the other axes the indices may cover only a part of x."""
     if not index.size:
         return x
-    into, axis = np.atleast_1d(x), axis_of(x, dim)
-    at, values = _checked(np.atleast_1d(index), into.shape[axis]), np.atleast_1d(values)
+    (into, index, values), axis = (it.reshape(it.shape or 1) for it in (x, index, values)), axis_of(x, dim)
+    at = _checked(index, into.shape[axis])
     ranges = shapes.replaced(shapes.whole(at.shape), axis, span(into.shape[axis]))
     part = site.trace.wrap(shapes.sliced(into.node, ranges))
     values = site.trace.wrap(shapes.sliced(values.node, shapes.whole(at.shape)))
-    return site.trace.wrap(shapes.updated(into.node, ranges, _put(site, part, at, values, axis).node)).reshape(x.shape)
+    written = site.loose(write(site, part, at, values, axis))
+    return site.trace.wrap(shapes.updated(into.node, ranges, written.node)).reshape(x.shape)
 
 
 @TABLE.add("scatter.src")
@@ -74,6 +89,13 @@ def _scatter_value(site: Site, x: Any, dim: int, index: Any, value: Any) -> Any:
     if _is_a_choice(x, dim, index):
         return movement.TABLE[aten.scatter.value](site, x, dim, index, value)
     return _along_axis(site, x, dim, index, np.broadcast_to(site.exact(value), index.shape))
+
+
+@TABLE.add("scatter_add")
+def _scatter_add(site: Site, x: Any, dim: int, index: Any, src: Any) -> Any:
+    if has_one_index_to_a_row(x.shape, dim, index.shape):
+        return movement.TABLE[aten.scatter_add.default](site, x, dim, index, src)
+    return _along_axis(site, x, dim, index, src, _add)
 
 
 def _counted(site: Site, index: Any, extent: int) -> tuple[Any, Any]:
@@ -93,11 +115,11 @@ def _masked_put(site: Site, x: Any, indices: Sequence[Any], values: Any) -> Any:
 @TABLE.add("index_put", "_unsafe_index_put")
 def _index_put(site: Site, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     """The axes from the first indexed one to the last are taken for one, which a dense array's strides allow."""
-    if accumulate:
-        raise Declined("a sum at indices")
     arrays = {axis: it for axis, it in enumerate(indices) if it is not None}
     first, last = min(arrays), max(arrays)
     if any(it.dtype.kind != "i" for it in arrays.values()):
+        if accumulate:
+            raise Declined("a sum at a mask")
         return _masked_put(site, x, indices[: last + 1], values)
     picked, between = common_shape(it.shape for it in arrays.values()), [*range(first, last + 1)]
     between = [axis for axis in between if axis not in arrays]
@@ -123,4 +145,5 @@ def _index_put(site: Site, x: Any, indices: Sequence[Any], values: Any, accumula
         values = np.moveaxis(values, tuple(range(len(picked))), tuple(range(first, first + len(picked))))
     count, merged = math.prod(middle), x.reshape(*before, math.prod(x.shape[first : last + 1]), *after)
     at = at.reshape(*[1] * first, count, *[1] * len(after))
-    return _put(site, merged, at, values.reshape(*before, count, *after), first).reshape(x.shape)
+    write = _add if accumulate else _put
+    return write(site, merged, at, values.reshape(*before, count, *after), first).reshape(x.shape)

@@ -1,0 +1,125 @@
+"""Convolutional models: their layout, pooling, upsampling and group norm."""
+
+import pytest
+from compiling import HOMES, compiled, device_of, telling_strides, torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+
+class Convolutions(TorchDispatchMode):
+    """Notes whether each image that a convolution gets has its channels last."""
+
+    def __init__(self):
+        super().__init__()
+        self.layouts = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        images = {aten.convolution.default: args[:1], aten.convolution_backward.default: args[:2]}.get(function, ())
+        self.layouts += [it.is_contiguous(memory_format=torch.channels_last) for it in images]
+        return function(*args, **kwargs or {})
+
+
+def network(x, w, depthwise, scale):
+    first = functional.conv2d(x, w, padding=1)
+    y = functional.max_pool2d(functional.group_norm(first, 4, scale, scale).relu(), 3, 2, 1)
+    y = functional.conv2d(y, depthwise, padding=1, groups=48) + y
+    y = functional.interpolate(functional.avg_pool2d(y, 2), scale_factor=2, mode="bilinear")
+    return y, y.view(y.shape[0], -1), y[:, 1:].mT * 2, first.flatten(1).sum(1)
+
+
+def odd_readers(x, w, depthwise, scale):
+    y = functional.conv2d(x, w)
+    pried = (y + 1).as_strided((3, 5), (7, 2), 11) * scale[:5]
+    z = functional.conv2d(functional.dropout(y), depthwise, groups=48)
+    return pried, z, z[1:, ::2], z.permute(0, 2, 3, 1), torch.fft.rfft(z).real, functional.adaptive_max_pool2d(z, 2)
+
+
+def outcome(function, home, batch=2, size=8):
+    torch.manual_seed(0)
+    shapes = (batch, 3, size, size), (48, 3, 3, 3), (48, 1, 3, 3), (48,)
+    tensors = [torch.randn(it, device=device_of(home), requires_grad=True) for it in shapes]
+    results = function(*tensors)
+    return *results, *torch.autograd.grad(sum((it * 0.01).sin().sum() for it in results), tensors)
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=2e-4, atol=2e-4)
+    assert [*map(telling_strides, found)] == [*map(telling_strides, wanted)]
+    storages = [[it.untyped_storage().data_ptr() for it in each] for each in (found, wanted)]
+    assert [*map(storages[0].index, storages[0])] == [*map(storages[1].index, storages[1])]
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.slow_cases("odd")
+@pytest.mark.parametrize("home", HOMES)
+@pytest.mark.parametrize("function", [network, odd_readers])
+def test_convolutions_get_channels_last_and_the_caller_gets_eagers_strides(function, home):
+    ours, reports = compiled(function, home, check=True)
+    assert_same(outcome(ours, home), outcome(function, home))
+    with Convolutions() as seen:
+        outcome(ours, home)
+    assert seen.layouts == [True] * 6
+    assert function is odd_readers or {reason for it in reports for _, reason in it.left} == {"a convolution"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [network, odd_readers])
+def test_with_changing_extents(function):
+    ours, reports = compiled(function, "evaluator", dynamic=True)
+    for extents in ((2, 12), (5, 16)):
+        assert_same(outcome(ours, "evaluator", *extents), outcome(function, "evaluator", *extents))
+    assert len(reports) == 2 or function is odd_readers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": (9, 30)},
+        {"scale_factor": 1.5, "mode": "nearest-exact"},
+        {"scale_factor": (2.3, 0.7), "mode": "bicubic", "recompute_scale_factor": True},
+        {"scale_factor": 1.05, "mode": "bilinear"},
+        {"scale_factor": 16, "mode": "bilinear", "align_corners": True},
+        {"size": 1, "mode": "bilinear", "align_corners": True},
+        {"size": 3, "mode": "area"},
+        {"size": 3, "mode": "bilinear", "antialias": True},
+    ],
+    ids=str,
+)
+def test_interpolation(options):
+    def function(x, *others):
+        return (functional.interpolate(x.permute(0, 3, 1, 2), **options), *(it * 2 for it in others))
+
+    found, wanted = (outcome(it, "cpu") for it in (compiled(function, "evaluator")[0], function))
+    torch.testing.assert_close(found, wanted)
+    assert telling_strides(found[0]) == telling_strides(wanted[0])
+
+
+@pytest.mark.slow
+def test_group_norm_is_one_kernel():
+    ours, reports = compiled(lambda x, w: functional.silu(functional.group_norm(x, 4, w, w)), "evaluator")
+    ours(torch.randn(64, 16, 9, 9), torch.randn(16))
+    assert (reports[0].kernels, reports[0].left) == (1, {})
+
+
+@pytest.mark.slow
+def test_under_a_checkpoint_under_autocast_and_without_gradients():
+    def saving_memory(*tensors):
+        return torch.utils.checkpoint.checkpoint(network, *tensors, use_reentrant=False)
+
+    assert_same(outcome(compiled(saving_memory, "evaluator")[0], "cpu"), outcome(network, "cpu"))
+    tensors = [it.detach() for it in outcome(network, "cpu")[-4:]]
+    with torch.autocast("cpu"):
+        found, wanted = compiled(network, "evaluator", check=True)[0](*tensors), network(*tensors)
+    assert [(it.dtype, telling_strides(it)) for it in found] == [(it.dtype, telling_strides(it)) for it in wanted]

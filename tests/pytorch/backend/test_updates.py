@@ -1,0 +1,108 @@
+"""Graphs that change their inputs: optimisers and caches."""
+
+import functools
+
+import pytest
+from compiling import CUDA, HOMES, compiled, device_of, torch
+
+OPTIMISERS = {
+    "AdamW": functools.partial(torch.optim.AdamW, foreach=True),
+    "Adam, one by one": functools.partial(torch.optim.Adam, amsgrad=True, foreach=False),
+    "Adam, a tensor rate": lambda it: torch.optim.Adam(it, torch.tensor(0.01), foreach=False),
+    "SGD": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1, nesterov=True, foreach=True),
+    **{it: functools.partial(getattr(torch.optim, it), foreach=True) for it in ("RMSprop", "Adamax", "RAdam")},
+}
+SHAPES = [(3, 40), (17,), (2, 3, 4)]
+
+
+def stepped(name, home, compile):
+    torch.manual_seed(0)
+    weights = [torch.randn(it, device=device_of(home), requires_grad=True) for it in SHAPES]
+    optimiser, addresses = OPTIMISERS[name](weights), [it.data_ptr() for it in weights]
+    step = compile(optimiser.step)
+    for number in range(3):
+        for it in weights:
+            it.grad = torch.randn_like(it)
+        (step if number else optimiser.step)()
+    assert addresses == [it.data_ptr() for it in weights]
+    return weights, [optimiser.state[it] for it in weights]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("home", HOMES)
+@pytest.mark.parametrize("name", OPTIMISERS)
+def test_an_optimiser_steps_as_in_eager(name, home):
+    graphs = []
+
+    def compile(step):
+        step, reports = compiled(step, home)
+        graphs.append(reports)
+        return step
+
+    torch.testing.assert_close(stepped(name, home, compile), stepped(name, home, lambda it: it), check_device=False)
+    report = graphs[0][-1]
+    # One kernel for each tensor, and a few for the steps' counts and what follows from them.
+    assert not report.left and report.kernels <= len(SHAPES) + 2 and report.regions <= 2
+
+
+def decode(keys, values, position, token):
+    keys.index_copy_(2, position, token * 2)
+    values[:, :, position] = token + 1
+    position += 1
+    return (keys @ token.mT).softmax(2).mT @ values
+
+
+def read_late(keys, values, position, token):
+    new = keys * 2
+    result = (new @ token.mT) + keys[..., :1]
+    keys.copy_(new)
+    return result
+
+
+def returned_too(keys, values, position, token):
+    new, old = keys + values, values.clone()
+    keys.copy_(new)
+    values.mul_(3)
+    return new, old, values
+
+
+@pytest.mark.slow_cases(".", but="decode-0-cpu")
+@pytest.mark.parametrize("home", ["cpu", CUDA])
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("function", [decode, read_late, returned_too])
+def test_inputs_end_up_as_in_eager(function, offset, home):
+    (ours, reports), outcomes = compiled(function, home), []
+    for each in (ours, function):
+        torch.manual_seed(0)
+        keys, values = (torch.randn(2 * 3 * 50 * 16 + 1, device=home)[offset:][:4800].view(2, 3, 50, 16) for _ in "kv")
+        arguments = keys, values, torch.tensor([4], device=home), torch.randn(2, 3, 1, 16, device=home)
+        versions = keys._version
+        outcomes.append([each(*arguments), each(*arguments), *arguments])
+        assert keys._version > versions
+    torch.testing.assert_close(*outcomes)
+    assert function is not decode or reports[0].bytes_moved < keys.nbytes
+
+
+@pytest.mark.slow
+def test_a_language_model_decodes_into_a_static_cache():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
+    model, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(50, (1, 6))
+    (ours, reports), outcomes = compiled(model, "cpu", check=True), []
+    for each in (ours, model):
+        cache = transformers.StaticCache(config, max_cache_len=16)
+        with torch.no_grad():
+            model(tokens[:, :3], past_key_values=cache)
+            outcomes.append([each(tokens[:, it, None], past_key_values=cache).logits for it in range(3, 6)])
+        outcomes[-1] += [it.keys for it in cache.layers]
+    torch.testing.assert_close(*outcomes)
+    assert reports[-1].fused["index_copy"] == 4
+
+
+@pytest.mark.slow
+def test_a_position_past_the_cache_is_an_error():
+    caches = torch.zeros(2, 2, 3, 50, 16).clone().unbind()
+    with pytest.raises(IndexError):
+        compiled(decode, "cpu")[0](*(it.clone() for it in caches), torch.tensor([50]), torch.ones(2, 3, 1, 16))

@@ -23,3 +23,6 @@ def _examples(op: str, dtype: str) -> Iterator[Case]:
 def checks(kind: str) -> Iterator[Check]:
     for op, dtype in itertools.product(OPERATORS, DTYPES):
         yield from map(case_check, itertools.islice(_examples(op, dtype), 1))
+    for dtype in ("f32", "f16", "bf16", "f64"):
+        entry = {"op": "fuse", "function": "x0 @ x1", "dtype": dtype, "shape": "40x72", "inputs": [{}, "72x56"]}
+        yield case_check(Case.from_entry(entry), f"matmul {dtype}")

@@ -9,7 +9,7 @@ import re
 
 import ml_dtypes
 import numpy as np
-from simulator import Finding, Workgroups, bits_of, dispatches_of, signed, simulate
+from simulator import NOBODY, Finding, Workgroups, bits_of, dispatches_of, signed, simulate
 
 from opgen._jit.compiler import Compiler
 from opgen_runtime._devices import get_device, parse_target
@@ -170,6 +170,41 @@ class Computing(Workgroups):
         (owner, thread), number = np.divmod(np.arange(active.size), 128), np.arange(len(sums))[:, None]
         row, column = thread // 32 * 16 + thread % 32 // 4 + number // 2 % 2 * 8, number // 4 * 8 + thread % 4 * 2
         return [*as_bits(floats(np.stack(sums), "f32") + (left @ right.mT)[owner, row, column + number % 2], "f32")]
+
+    def subgroup_barrier(self, op, active):
+        """Whatever a lane of the subgroup has touched is now the others' too."""
+        if (active.reshape(-1, 32).any(1) != active.reshape(-1, 32).all(1)).any():
+            raise Finding("only some threads of a subgroup reach its barrier")
+        arrived, groups = active.reshape(self.groups, -1), np.arange(self.groups)[:, None]
+        for _, *users in self._arrays.values():
+            for it in users:
+                it[(it >= 0) & arrived[groups, it]] = NOBODY
+
+    def zero_matrix(self, op, active, zero):
+        """A square of 16 is dealt to the lanes row by row."""
+        return np.stack([zero] * 8)
+
+    def load_matrix(self, op, active, memory, first, after):
+        lane, ((words, writers, _),) = np.arange(active.size) % 32, self._arrays.values()
+        at = self._group, (first.astype(np.int64) + lane // 2 * op.attr[0] + lane % 2)
+        if (writers[at][active] != NOBODY).any():
+            raise Finding("a matrix is loaded before its barrier")
+        squares = halves(words[(slice(None), *at)], "f16").T.reshape(-1, 16, 16)
+        return as_bits((squares.mT if op.attr[1] else squares).reshape(-1, 8).T, "f64")
+
+    def multiply_matrices(self, op, active, *matrices):
+        a, b, sums = (floats(it, "f64").T.reshape(-1, 16, 16) for it in matrices)
+        return as_bits((a @ b + sums).astype(np.float32).reshape(-1, 8).T, "f64")
+
+    def store_matrix(self, op, active, sums, memory, first):
+        lane, words = np.arange(active.size) % 32, as_bits(floats(sums, "f64"), "f32")
+        for half in range(2):
+            unit = first + (lane // 2 * op.attr + lane % 2 * 2 + half).astype(np.uint64)
+            array, at = self._in_workgroup(memory, unit, active, True)
+            array[at] = words[4 * half : 4 * half + 4, active]
+
+    def wrapped(self, value, type):
+        return value if "mma_matrix" in type else super().wrapped(value, type)
 
     def amd_matrix(self, op, active, a, b, sums):
         (wave, lane), type = np.divmod(np.arange(active.size), 256 // len(sums)), re.search(r"b?f\d+", op.attr[1])[0]

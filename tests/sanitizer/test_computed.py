@@ -83,6 +83,12 @@ def test_attention(target):
     assert kernel_that_passes(target, entry).fragment
 
 
+def test_cooperative_matrices():
+    assert kernel_that_passes("vulkan:nvidia", product(50, 72, 136) | {"dtype": "f16"}).uses_matrices
+    entry = {"op": "attention", "shape": "1x2x35x72", "k": "1x1x70x72", "dtype": "f16", "mask": "35x70"}
+    assert kernel_that_passes("vulkan:nvidia", entry).uses_matrices
+
+
 @pytest.mark.parametrize("open_keys", [slice(0, 0), slice(0, 1), slice(130, 200), slice(699, 700)], ids=str)
 def test_a_query_reads_only_the_open_part_of_its_cache(open_keys):
     """The hidden blocks hold NaN, which any product with their values would show."""

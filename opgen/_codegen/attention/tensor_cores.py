@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opgen_runtime._problems import MASK
-from opgen_runtime._schedule import FRAGMENT_ROWS, block_keys
+from opgen_runtime._schedule import FRAGMENTS, block_keys
 
 from ..._lower import Value, call, maximum, minimum, narrow_word, pack, select, unpack
 from ..statements import Values
@@ -124,7 +124,7 @@ class TensorCoreAttention(GpuAttention):
         return unit._replace(begin=begin, end=minimum(end, unit.end))
 
     def attend(self) -> None:
-        share, own_rows = self.share, FRAGMENT_ROWS * self.schedule.unroll
+        share, own_rows = self.share, FRAGMENTS[self.kernel.fragment].rows * self.schedule.unroll
         self.keys, self.tile_rows = block_keys(self.kernel), self.schedule.threads // self.target.lanes * own_rows
         self.first_row, self.step = self.thread // self.target.lanes * own_rows, self.key_step(self.keys)
         self._first_column, columns = (share.group * share.run).to(self.index_type), share.columns(self.keys)

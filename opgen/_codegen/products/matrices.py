@@ -3,14 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from ..._lower import Value, constant
-from ..gpu_memory import as_index
+from ..._lower import Value
 from ..statements import Values
-from . import amd
+from . import amd, cooperative
 from .multipliers import Multiplier, Run
 from .staging import Staged
-
-_SUMS = '!gpu.mma_matrix<16x16xf32, "COp">'
 
 
 class AmdMatrix(Multiplier):
@@ -51,27 +48,14 @@ class Cooperative(Multiplier):
     """Vulkan does not say which lane holds which sum, so they pass through workgroup memory, 16 rows at a time."""
 
     def zeros(self) -> Values:
-        return [Value("zero_matrix", (constant(0, "f32"),), _SUMS)] * (self.rows // 16 * self.columns // 16)
-
-    def _square(self, staged: Staged, first: Value, own: int, term: int, operand: str) -> Value:
-        layout, zero = staged.layout, constant(0, "u32")
-        unit = (
-            staged.unit(first, 0, own, term // 8)
-            if layout.along_depth
-            else staged.unit(zero, first // 8, term, own // 8)
-        )
-        type, attr = (
-            f'!gpu.mma_matrix<16x16xf16, "{operand}Op">',
-            (layout.pitch, layout.along_depth == (operand == "B")),
-        )
-        return Value("load_matrix", (self.memory.memref, as_index(unit), staged.ready), type, attr)
+        return [cooperative.zeros(16)] * (self.rows // 16 * self.columns // 16)
 
     def step(self, left: Staged, right: Staged, sums: Values) -> Values:
         for term in range(0, self.tile.depth, 16):
-            rows = [self._square(left, self.top, it, term, "A") for it in range(0, self.rows, 16)]
-            columns = [self._square(right, self.left, it, term, "B") for it in range(0, self.columns, 16)]
+            rows = [cooperative.load(16, left, self.top, it, term, "A") for it in range(0, self.rows, 16)]
+            columns = [cooperative.load(16, right, self.left, it, term, "B") for it in range(0, self.columns, 16)]
             pairs = zip(itertools.product(rows, columns), sums)
-            sums = [Value("multiply_matrices", (a, b, it), _SUMS) for (a, b), it in pairs]
+            sums = [cooperative.multiplied(a, b, it) for (a, b), it in pairs]
         return sums
 
     def runs(self, sums: Values) -> Iterator[Run]:
@@ -81,9 +65,7 @@ class Cooperative(Multiplier):
         for band in range(self.rows // 16):
             self.builder.barrier()
             for number, square in enumerate(sums[band * squares :][:squares]):
-                self.builder.effect(
-                    "store_matrix", square, self.memory.memref, as_index(start + 4 * number), attr=pitch
-                )
+                cooperative.store(self.builder, square, self.memory, start + 4 * number, pitch)
             ready = self.builder.barrier()
             for more in range(0, 16, self.fragment.lanes // units):
                 words = self.memory.read(start + (line + more) * pitch + place, ready)

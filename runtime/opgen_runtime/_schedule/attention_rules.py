@@ -23,7 +23,7 @@ from .kernel import NARROW_REACH, Access, Kernel, Schedule, itemsize
 from .traffic import Spread
 
 # The tensor cores for which there is a kernel.
-_INSTRUCTIONS = ("mma.sync", "mfma", "wmma")
+_INSTRUCTIONS = ("mma.sync", "mfma", "wmma", "cooperative")
 
 HEAD_SIZES = (32, 64, 128, 256)
 FRAGMENT_ROWS = 16
@@ -102,7 +102,7 @@ def _best_cpu_schedule(formula: Formula, geometry: Geometry, head_size: int, tar
 
 def _team_schedule(formula: Formula, rows: int, head_size: int, width: int, target: Target) -> Schedule:
     most = 256 * team_size(formula, head_size, target) // (head_size * computing_size(formula))
-    most = min(most, 2 if target.kind == "rocm" and target.lanes == 32 else 4)  # RDNA's registers are half of CDNA's.
+    most = min(most, 2 if target.kind == "rocm" else 4)  # There four would need over 256 registers.
     unroll = min(most, target.lanes // 4, 4 if rows > 2 else 2 if rows > 1 else 1)
     return Schedule("stream", False, 64, width, unroll, ragged=True)
 
@@ -110,8 +110,8 @@ def _team_schedule(formula: Formula, rows: int, head_size: int, width: int, targ
 def _tensor_schedules(formula: Formula, geometry: Geometry, head_size: int, target: Target) -> list[tuple[int, int]]:
     """The subgroups of a workgroup and the fragments of each, best first."""
     sets, rows = sets_and_rows(geometry)
-    if target.kind != "cuda":
-        return [(4, 1)]
+    if target.kind != "cuda":  # Cooperative matrices hold the queries, and larger ones would leave the sums no room.
+        return [(4, 1)] * (target.kind == "rocm" or head_size <= 128)
     if rows <= FRAGMENT_ROWS:
         return [(1, 1), (4, 1)]
     # The values of a mask that differs from row to row take the registers of a second fragment.
@@ -176,6 +176,8 @@ def general_attention_kernel(formula: Formula, geometry: Geometry, target: Targe
 
 def why_not_attended(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
     schedule, accesses = kernel.schedule, kernel.accesses
+    if not kernel.runs_on(target):
+        return "the device lacks its matrix instructions"
     if len(geometry.kept) > kernel.kept_rank:
         return "the call has more axes that cannot be merged"
     if not kernel.wide and geometry.reach > NARROW_REACH:
@@ -203,7 +205,7 @@ def unit_tile(kernel: Kernel, key_teams: int, target: Target) -> tuple[int, int]
     if not target.is_gpu:
         return schedule.unroll * (schedule.width if schedule.column else 1), CPU_KEYS
     if kernel.fragment:
-        return schedule.threads // target.lanes * schedule.unroll * FRAGMENT_ROWS, block_keys(kernel)
+        return schedule.threads // target.lanes * schedule.unroll * FRAGMENTS[kernel.fragment].rows, block_keys(kernel)
     teams = target.lanes // team_size(kernel.formula, kernel.head_size, target)
     return teams // key_teams * schedule.unroll, key_teams * TEAM_KEYS
 

@@ -151,7 +151,8 @@ class Kernel(NamedTuple):
     @property
     def uses_matrices(self) -> bool:
         """Whether it needs matrix instructions that some of its target's devices lack."""
-        return self.tiling is not None and FRAGMENTS[self.tiling.fragment].is_optional
+        name = self.tiling.fragment if self.tiling else self.fragment
+        return bool(name) and FRAGMENTS[name].is_optional
 
     def runs_on(self, target: Target) -> bool:
         return (target.has_clusters or self.schedule.cluster == 1) and (target.matrices_fit or not self.uses_matrices)

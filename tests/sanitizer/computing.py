@@ -4,6 +4,7 @@ NVIDIA's layouts are those of the PTX manual, and kernels that have run on an H1
 those of `getSingleSubgroupLayout` in IREE's IREEGPUAttrs.cpp. A copy that has not been waited for reads as NaN.
 """
 
+import ctypes
 import functools
 import re
 
@@ -13,6 +14,7 @@ from simulator import NOBODY, Finding, Workgroups, bits_of, dispatches_of, signe
 
 from opgen._jit.compiler import Compiler
 from opgen_runtime._devices import get_device, parse_target
+from opgen_runtime._faults import STATUS_BYTES
 from opgen_runtime._launch import Scheduled, variant_of
 from opgen_runtime._ops import Operators
 from opgen_runtime._program import fixed_commands
@@ -220,6 +222,12 @@ class Computing(Workgroups):
         return as_bits(floats(sums, "f32") + (factors[0] @ factors[1].mT)[wave, row, line], "f32")
 
 
+def bytes_of(memory):
+    """A CPU gives the status of faults as an address."""
+    is_status = isinstance(memory, int)
+    return np.frombuffer((ctypes.c_char * STATUS_BYTES).from_address(memory) if is_status else memory, np.uint8)
+
+
 class Simulated(Operators):
     """Operators on the host's arrays, which a target's kernels work out in the simulator."""
 
@@ -242,7 +250,7 @@ class Simulated(Operators):
     def _play_all(self, commands, memories):
         for kernel, bindings, numbers in commands:
             self.kernels.append(kernel)
-            self.launch(kernel, [np.frombuffer(memories[number], np.uint8)[at:] for number, at in bindings], numbers)
+            self.launch(kernel, [bytes_of(memories[number])[at:] for number, at in bindings], numbers)
 
     def launch(self, kernel, buffers, numbers):
         simulate(dispatches_of(kernel, self.target), kernel.schedule.threads, buffers, numbers, Computing)

@@ -55,9 +55,9 @@ def why_not_in_tuples(kernel: Kernel, tuples: Tuples, geometry: Geometry, target
     for operand, base, _, step in tuples.members:
         if steps[operand] != step or walks[operand] != walks[base] or walks[operand][-1] != size:
             return f"{names[operand]} does not lie in tuples of {size}"
-        access = math.gcd(ACCESS_BYTES // itemsize(kernel.formula, operand), kernel.schedule.width * size)
-        if target.is_gpu and any(it % access for it in walks[operand][:-1]):
-            return f"{names[operand]} is not aligned to {access} elements"
+        piece = math.gcd(ACCESS_BYTES // itemsize(kernel.formula, operand), kernel.schedule.width * size)
+        if target.is_gpu and any(it % piece for it in walks[operand][:-1]):
+            return f"{names[operand]} is not aligned to {piece} elements"
     for operand, (step, access) in enumerate(zip(steps, kernel.accesses)):
         if operand in tuples.moving:
             if target.is_gpu and access.lanes == "vector" and step % kernel.schedule.width:

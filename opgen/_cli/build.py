@@ -80,8 +80,8 @@ def build(
     path = None if dry_run else check_output(output or recipe.with_suffix(".opgen"), recipe)
     models: dict[str, Exported] = {}
     if not source and is_model_file(recipe):
-        for it in more or () if path else ():
-            check_output(path, it)
+        for it in more or ():
+            path = path and check_output(path, it)
         read = Recipe(read_targets(targets or EVERY_VENDOR), [])
         models = export_files([recipe, *(more or ())], dtype)
     elif more or dtype:

@@ -243,10 +243,10 @@ class Symbolic:
 
     # What torch's guards call in place of `float` and `math.sqrt`.
     def __sym_float__(self) -> Any:
-        return self * 1.0
+        return _multiply(self, 1.0)
 
     def __sym_sqrt__(self) -> Any:
-        return self**0.5
+        return _power(self, 0.5)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(pinned(self), dtype)

@@ -101,7 +101,7 @@ class Function:
         self.stored, signature = stored, stored.signature
         self.name = identifier(stored.name)
         self.name += "_" * (self.name in _OWN_NAMES)
-        if not self.name or self.name.startswith("og_"):
+        if not self.name or self.name.partition("_")[0] == "og":
             raise InvalidArgument(f"the name of the program {stored.name!r} gives none that C can have; rename it")
         axes = (axis for it in signature.inputs for axis in it.shape if isinstance(axis, Axis))
         extents = [*dict.fromkeys(it.extent for it in axes)]

@@ -37,8 +37,17 @@ def run(*command, **environment):
     return done.stdout + done.stderr
 
 
+def need_vulkans_headers():
+    if subprocess.run(
+        ["cc", "-E", "-include", "vulkan/vulkan_core.h", "-xc", os.devnull], capture_output=True
+    ).returncode:
+        pytest.skip("Vulkan's headers are not installed")
+
+
 def compile_with(folder, output, *more, compiler="cc"):
     sources = sorted(Path(folder).glob("*.c"))
+    if any(it.name.endswith("-vulkan.c") for it in sources):
+        need_vulkans_headers()
     assert not run(compiler, "-std=c11", *WARNINGS, f"-I{folder}", *more, *sources, "-o", output, *LIBRARIES)
     return output
 

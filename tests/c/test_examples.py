@@ -1,5 +1,6 @@
 """The examples in C and C++, built as their own instructions say."""
 
+import re
 import runpy
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from from_c import FOLDER, compile_with, needs, run
+from from_c import FOLDER, compile_with, need_vulkans_headers, needs, run
 
 from opgen_runtime._devices import get_device
 
@@ -20,9 +21,23 @@ def example(tmp_path, monkeypatch):
     return lambda name: monkeypatch.chdir(shutil.copytree(FOLDER.parents[1] / "examples" / name, tmp_path / name))
 
 
+@needs("c++")
+def test_the_manuals_page_leads_to_a_linked_program(tmp_path, monkeypatch, command):
+    page = (FOLDER.parents[1] / "docs/c.md").read_text(encoding="utf-8")
+    recipe, generating, declaration, source, linking = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:5]
+    monkeypatch.chdir(tmp_path)
+    Path("ops.toml").write_text(recipe.replace("x86-64-v3", get_device("cpu").targets[0].arch))
+    Path("main.cpp").write_text(source)
+    assert all(command(it.removeprefix("opgen "))[0] == 0 for it in generating.splitlines())
+    assert declaration in Path("out/ops.h").read_text()
+    assert f"It prints `{run('bash', '-ec', linking).strip()}`." in page
+
+
 @needs("cmake", "make", "c++")
 def test_softmax_and_prelu_from_cpp(example, command, device):
     example("cpp_operators")
+    if device == "vulkan":
+        need_vulkans_headers()
     assert command("build ops.toml --dry-run")[0] == 0
     assert command(f"build ops.toml --target {get_device(device).targets[0]}")[0] == 0
     assert command("emit-c ops.opgen -o out")[0] == 0

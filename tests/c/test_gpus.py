@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 import pytest
-from from_c import MOCK, Failure, Library, needs
+from from_c import FOLDER, MOCK, Failure, Library, compile_with, needs, run
 
 import opgen
 import opgen_runtime
@@ -97,6 +97,26 @@ def test_c_makes_pythons_launches(mocked, target, settings, fits):
             mocked.check(name, *arguments)
             assert mock.log == log[len(wanted) :].ctypes.data
             assert [None if own is None else it for it, own in zip(log.tolist(), wanted)] == wanted, (name, extents)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind, name", [("cuda", "libcuda.so.1"), ("rocm", "libamdhip64.so.7")], ids=["nvidia", "amd"])
+def test_a_driver_is_found_under_its_versioned_name(mocked, tmp_path, kind, name):
+    """This is the mock of Python's launchers. It lacks some functions, as an older driver does."""
+    driver = FOLDER.parent / "launch/mock_drivers/driver.c"
+    run("cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", *["-DHIP"] * (kind == "rocm"), driver, "-o", tmp_path / name)
+    (tmp_path / "main.c").write_text("""
+        #include <stdio.h>
+        #include "ops.h"
+        int main(void) {
+          ops_t *m;
+          void *x;
+          int error = ops_open(&m, "auto", NULL) || ops_array_allocate(m, 64, &x) || ops_softmax(m, NULL, 4, 8, x, x);
+          printf("%d %s%s", error, ops_device_name(m), ops_error(m));
+          ops_close(m);
+        }""")
+    program = compile_with(mocked.folder, tmp_path / "main", tmp_path / "main.c")
+    assert run(program, LD_LIBRARY_PATH=str(tmp_path), CUDA_VISIBLE_DEVICES="") == f"0 {kind}:0"
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from from_c import FOLDER, needs, run
+from from_c import FOLDER, need_vulkans_headers, needs, run
 
 import opgen._c
 import opgen_runtime
@@ -35,6 +35,7 @@ ON_WHOLE_NUMBERS = ("floor_divide", "bit_length", "two_to_the", "isqrt")
 @pytest.fixture(scope="module")
 def parts(tmp_path_factory):
     """Its expressions are every operation on whole and real operands, and each type's bits of a number."""
+    need_vulkans_headers()
     tables = Tables()
     numbers = Numbers(tables)
     a, b = numbers.extent(0), numbers.extent(1)

@@ -86,7 +86,7 @@ def scenario(tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["cpu", *MOCKS])
 @pytest.mark.parametrize("name", ON_ANY_DEVICE)
-@pytest.mark.slow_cases("too_little_memory-(nvidia|amd)")
+@pytest.mark.slow_cases("too_little_memory|threads|amd")
 def test_a_scenario(scenario, name, device):
     assert not scenario(name, device)
 
@@ -119,6 +119,13 @@ def test_clangs_sanitizers_find_nothing_either(scenario, name, device):
 @pytest.mark.parametrize("name", ON_ANY_DEVICE)
 def test_a_scenario_on_vulkan(scenario, name, device, tmp_path):
     assert not scenario(name, device, XDG_RUNTIME_DIR=str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["vulkan"], indirect=True)
+def test_vulkan_without_a_driver_says_so(scenario, device):
+    with pytest.raises(AssertionError, match=r"vulkan:0 is not available: starting Vulkan .*no driver is installed"):
+        scenario("results", device, VK_ICD_FILENAMES="absent.json", VK_DRIVER_FILES="absent.json")
 
 
 @pytest.mark.slow

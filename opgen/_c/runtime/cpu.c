@@ -186,7 +186,7 @@ static int load(Handle *h, uint32_t image) {
 }
 
 static int cpu_allocate(Handle *h, uint64_t bytes, Memory *memory) {
-  *memory = (Memory)aligned_alloc(ALIGNMENT, round_up(bytes + !bytes));
+  *memory = (Memory)aligned_alloc(ALIGNMENT, aligned(bytes + !bytes));
   return *memory ? 0 : og_fail(h, OPGEN_OUT_OF_MEMORY, "the host has no memory for %.0f more bytes", (double)bytes);
 }
 

@@ -142,7 +142,7 @@ static int array_allocate(Handle *h, size_t bytes, void **array) {
   Memory memory = 0;
   int error = 0;
   if (h->launcher->is_queued) error = h->launcher->allocate(h, bytes, &memory);
-  else if (bytes < SIZE_MAX / 2) memory = (Memory)aligned_alloc(ALIGNMENT, round_up(bytes + !bytes));
+  else if (bytes < SIZE_MAX / 2) memory = (Memory)aligned_alloc(ALIGNMENT, aligned(bytes + !bytes));
   *array = (void *)memory;
   return error || memory ? error : og_no_memory(h);
 }

@@ -183,7 +183,7 @@ static int add_steps(Planner *p, Steps steps, const Place *arrays) {
 
 static Place temporary(Planner *p, Number size) {
   Place place = {ARENA, p->plan->arena_bytes, bytes_of(p->h, size)};
-  p->plan->arena_bytes = round_up(place.offset + place.bytes);
+  p->plan->arena_bytes = aligned(place.offset + place.bytes);
   p->h->overflowed |= p->plan->arena_bytes > MAX_BYTES;
   return place;
 }
@@ -224,7 +224,7 @@ static int make_plan(Handle *h, Plan *plan, const int64_t *extents) {
   for (uint32_t i = 0; i < program->inputs; i++) TRY(add_conversion(&p, i));
   TRY(add_steps(&p, variant->steps, h->arrays));
   for (uint32_t i = program->inputs; i < variant->passages.count; i++) TRY(add_conversion(&p, i));
-  plan->arena_bytes += round_up(p.workspace_bytes);
+  plan->arena_bytes += aligned(p.workspace_bytes);
   plan->is_parallel = p.shareable_elements >= POOL_ELEMENTS;
   return h->overflowed ? too_large(h) : 0;
 }

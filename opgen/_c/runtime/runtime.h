@@ -31,7 +31,7 @@
 
 enum { ALIGNMENT = 256, MAX_BINDINGS = 64, MAX_CONSTANTS = 64, MAX_THREADS = 1024, STATUS_BYTES = 64 };
 
-static inline uint64_t round_up(uint64_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+static inline uint64_t aligned(uint64_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 /* ---- A call at given extents, as plain numbers. ---- */

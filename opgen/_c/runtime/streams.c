@@ -161,8 +161,7 @@ void og_stream_close(Handle *h) {
 
 int og_stream_allocate(Handle *h, uint64_t bytes, Memory *memory) {
   Gpu *gpu = h->device;
-  VISITING(gpu,
-           bytes > SIZE_MAX / 2 ? DRIVER_OUT_OF_MEMORY : DRIVER(gpu, allocate, (memory, round_up(bytes + !bytes))));
+  VISITING(gpu, bytes > SIZE_MAX / 2 ? DRIVER_OUT_OF_MEMORY : DRIVER(gpu, allocate, (memory, aligned(bytes + !bytes))));
   if (!status) return 0;
   *memory = 0;
   return og_blame(h, og_check_driver(h, status, "allocating"), "%.0f bytes of the device's memory", (double)bytes);

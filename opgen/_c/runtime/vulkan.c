@@ -275,7 +275,7 @@ static int bind_buffer(Handle *h, Vulkan *vk, Buffer *made, uint64_t bytes, Home
 
 /* Many drivers make no buffer of 4 GiB. It ends with a spare stretch, so that an empty array can be bound there. */
 int og_make_buffer(Handle *h, Buffer *made, uint64_t bytes, Home home) {
-  uint64_t padded = round_up(bytes + 1);
+  uint64_t padded = aligned(bytes + 1);
   int error = padded > UINT32_MAX ? og_fail(h, OPGEN_UNIMPLEMENTED, "Vulkan's buffers end at 4 GiB")
                                   : bind_buffer(h, h->device, made, padded, home);
   if (error) og_free_buffer(h->device, made);

@@ -11,12 +11,13 @@
 
 #define VULKAN_FUNCTIONS(F)                                                                                            \
   F(DestroyInstance)                                                                                                   \
-  F(EnumeratePhysicalDevices) F(EnumerateDeviceExtensionProperties) F(GetPhysicalDeviceProperties)                     \
-      F(GetPhysicalDeviceProperties2) F(GetPhysicalDeviceFeatures2) F(GetPhysicalDeviceMemoryProperties)               \
-          F(GetPhysicalDeviceQueueFamilyProperties) F(CreateDevice) F(DestroyDevice) F(GetDeviceQueue) F(QueueSubmit)  \
-              F(CreateFence) F(DestroyFence) F(ResetFences) F(GetFenceStatus) F(WaitForFences) F(CreateBuffer)         \
-                  F(DestroyBuffer) F(GetBufferMemoryRequirements) F(AllocateMemory) F(FreeMemory) F(BindBufferMemory)  \
-                      F(MapMemory) F(CreateShaderModule) F(DestroyShaderModule) F(CreateDescriptorSetLayout)           \
+  F(EnumeratePhysicalDevices)                                                                                          \
+  F(EnumerateDeviceExtensionProperties) F(GetPhysicalDeviceProperties) F(GetPhysicalDeviceProperties2)                 \
+      F(GetPhysicalDeviceFeatures2) F(GetPhysicalDeviceMemoryProperties) F(GetPhysicalDeviceQueueFamilyProperties)     \
+          F(CreateDevice) F(DestroyDevice) F(GetDeviceQueue) F(QueueSubmit) F(CreateFence) F(DestroyFence)             \
+              F(ResetFences) F(GetFenceStatus) F(WaitForFences) F(CreateBuffer) F(DestroyBuffer)                       \
+                  F(GetBufferMemoryRequirements) F(AllocateMemory) F(FreeMemory) F(BindBufferMemory) F(MapMemory)      \
+                      F(CreateShaderModule) F(DestroyShaderModule) F(CreateDescriptorSetLayout)                        \
                           F(DestroyDescriptorSetLayout) F(CreatePipelineLayout) F(DestroyPipelineLayout)               \
                               F(CreateComputePipelines) F(DestroyPipeline) F(CreateDescriptorPool)                     \
                                   F(DestroyDescriptorPool) F(ResetDescriptorPool) F(AllocateDescriptorSets)            \

@@ -154,7 +154,7 @@ static int make_room(Handle *h, Vulkan *vk, const Plan *plan, Recording *it) {
   for (uint32_t i = 0; i < plan->bytes.count; i++) {
     uint64_t *used = i < plan->program->inputs ? &it->input_bytes : &it->output_bytes;
     it->offsets[i] = *used;
-    *used += round_up(plan->bytes.items[i]);
+    *used += aligned(plan->bytes.items[i]);
   }
   TRY(grow(h, vk, &vk->arena, plan->arena_bytes, ON_DEVICE));
   TRY(grow(h, vk, &vk->inputs, it->input_bytes, ON_DEVICE));

@@ -78,7 +78,7 @@ def _number_text(it: Number, names: Mapping[str, str], depth: int = 0) -> str:
     return f"({text})" if depth else text
 
 
-def _sample_outputs(stored: StoredProgram, target: Target) -> list[tuple[dict[str, int], Sequence[View]]]:
+def _sample_outputs(stored: StoredProgram, target: Target) -> list[tuple[dict[str, int], list[View]]]:
     """At the stored cases, which reach each variant, and near the ends of the ranges."""
     ranges = stored.signature.extents
     values = ({min(low + it, high or low + it) for it in (0, 1, 2, 37, 10**6)} for low, high in ranges.values())

@@ -76,6 +76,33 @@ def write_memory(
         builder.effect(f"store_{kind}", bits, *args)
 
 
+def read_masked(place: Place, mask: Value, *after: Value) -> Value:
+    """The bits of adjacent elements, and zeros where the mask is off. It stays in the loops that `after` names."""
+    args = (memref(place), as_index(place.address(0)), mask, *after)
+    return Value("load_masked", args, bits_type(place.dtype), lanes=mask.lanes)
+
+
+def write_masked(builder: Builder, place: Place, mask: Value, value: Value, target: Target) -> None:
+    bits = broadcast(narrow(value, place.dtype, target), mask.lanes)
+    builder.effect("store_masked", bits, memref(place), as_index(place.address(0)), mask)
+
+
+def can_permute(target: Target, width: int) -> bool:
+    return (target.arch, width) in (("x86-64-v3", 8), ("x86-64-v4", 8), ("x86-64-v4", 16))
+
+
+def permuted(low: Value, high: Value, order: Value) -> Value:
+    """The lanes of two vectors of bits that `order` names, counted through both. x86 moves 32 bits at a time."""
+    if low.bits == 64:
+        halves = (permuted((low >> it).to("u32"), (high >> it).to("u32"), order).to(low.type) << it for it in (0, 32))
+        return next(halves) | next(halves)
+    width, first, second = order.lanes, low.to("u32"), high.to("u32")
+    if width == 16:
+        return Value("intrinsic", (first, order, second), "u32", "x86.avx512.vpermi2var.d.512", width).to(low.type)
+    moved = (Value("intrinsic", (it, order), "u32", "x86.avx2.permd", width) for it in (first, second))
+    return select(order < width, *moved).to(low.type)
+
+
 def record_fault(builder: Builder, status: Buffer, fault: int, found: Value) -> None:
     """If any lane of `found` is true."""
     word = Place(status, "u32", "same", lambda lane: constant(fault, "s64"))

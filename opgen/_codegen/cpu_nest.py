@@ -29,6 +29,8 @@ from .statements import Values
 PREFETCH_BYTES = 256
 # The coordinates of a position in the row.
 At = Callable[[Value], Mapping[int, Value]]
+# Works on a line, given its number, its coordinates and the carried values.
+Line = Callable[[Value, Mapping[int, Value], Values], Values | None]
 
 
 class CpuNest(Nest):
@@ -119,6 +121,19 @@ class CpuNest(Nest):
         step = 1 if self.schedule.column else self.schedule.width
         return self.builder.loop(begin, end, step, lambda it, done: turn([self._item(at(it), end - it)], done), carried)
 
+    def each_line(self, first: Value, end: Value, body: Line, carried: Values) -> Values:
+        """Only each plane of lines takes divisions, and the part of the addresses that the slower loops give."""
+        if self.kernel.swept_rank == 2:
+            return self.builder.loop(first, end, 1, lambda line, running: body(line, {-2: line}, running), carried)
+        height = self.extent(-2)
+
+        def one_plane(plane: Value, so_far: Values) -> Values:
+            at, top = self.coordinates(plane, self.swept_loops[:-2]), plane * height
+            low, high = maximum(first - top, 0), minimum(end - top, height)
+            return self.builder.loop(low, high, 1, lambda it, running: body(top + it, at | {-2: it}, running), so_far)
+
+        return self.builder.loop(first // height, (end + height - 1) // height, 1, one_plane, carried)
+
     def sweeps(self, again: bool) -> list[Sweep]:
         (begin, end), row = self._chunk(self.parameter("slots"), "chunk"), self.row_item.at
 
@@ -130,13 +145,13 @@ class CpuNest(Nest):
             line_checks = [it for it in self.arithmetic.checks if is_per_line(it, self.kernel)]
             self._outer_checks += line_checks
 
-            def one_line(line: Value, running: Values) -> Values:
-                at, start = {**row, **self.coordinates(line, self.swept_loops[:-1])}, line * length
+            def one_line(line: Value, within: Mapping[int, Value], running: Values) -> Values:
+                at, start = {**row, **within}, line * length
                 low, high = maximum(begin - start, 0), minimum(end - start, length)
                 self._check(line_checks, [Item(at | {-1: low}, 1)], ())
                 return self._run(low, high, lambda position: at | {-1: position}, turn, running)
 
-            return self.builder.loop(begin // length, (end + length - 1) // length, 1, one_line, carried)
+            return self.each_line(begin // length, (end + length - 1) // length, one_line, carried)
 
         has_lines = self.kernel.swept_rank > 1 and (self.schedule.windows or not self.schedule.column)
         return [by_lines if has_lines else flat]

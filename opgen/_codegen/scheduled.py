@@ -12,6 +12,7 @@ from opgen_runtime._schedule import FRAGMENTS, Kernel, parameter_names, uses_tab
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .attention import Attention, attention_dispatch
+from .band_nest import BandNest
 from .cpu_nest import CpuNest
 from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
 from .crosswise_nest import CrosswiseNest
@@ -30,7 +31,7 @@ from .stash_nest import StashNest
 from .tally_nest import TallyNest
 from .tiled_nest import CpuTiles, GpuTiles
 from .top_k_nest import CpuTopK, GpuTopK
-from .tuples_nest import CpuTuples, GpuTuples
+from .tuples_nest import BandsOfTuples, CpuTuples, GpuTuples
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
 _CLUSTER_CHIP = ("sm_90", "ptx81")
@@ -91,6 +92,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return (GpuCrossedColumns if target.is_gpu else CpuCrossedColumns)(kernel, target, arithmetic, stage)
     if kernel.crossing:
         return (GpuTiles if target.is_gpu else CpuTiles)(kernel, target, arithmetic, stage)
+    if kernel.schedule.windows and not kernel.formula.reduces and kernel.swept_rank > 1 and not target.is_gpu:
+        return (BandsOfTuples if kernel.tuples else BandNest)(kernel, target, arithmetic, stage)
     if kernel.tuples:
         return (GpuTuples if target.is_gpu else CpuTuples)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from opgen_runtime._schedule import Member, Tuples, loop_name
 
 from .._lower import Operand, State, Value, bits_type, broadcast, narrow, pack, unpack, widen
+from .band_nest import BandNest
 from .cpu_nest import CpuNest
 from .gpu_nest import GpuNest
 from .nest import Item, Place
@@ -132,3 +133,7 @@ class CpuTuples(_Tuples, CpuNest):
             bits = [_mixed(first, second, range(2 * first.lanes)) for first, second in pairs]
         order = [n % size * width + n // size for n in range(size * width)]
         return _mixed(bits[0], bits[1], order), bits_type(dtype)
+
+
+class BandsOfTuples(CpuTuples, BandNest):
+    """As in the gradient of a pooling with a stride of two."""

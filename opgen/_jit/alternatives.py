@@ -84,7 +84,7 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         return False
     if not target.is_gpu:
         plain = Schedule(mode, column, 1, width, unroll, flat=flat and not formula.reduces)
-        is_plain = schedule == plain and width in (8, 16, 32, 64)
+        is_plain = schedule in (plain, plain._replace(windows=not flat)) and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
     return (
         (column or (is_staged and interleaved)) == geometry.column

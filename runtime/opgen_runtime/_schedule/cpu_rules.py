@@ -18,6 +18,8 @@ COLUMN_STRETCH = 512
 # The masked end of a longer line costs little.
 FLAT_LINE = 128
 _WINDOW_SIDE = 14
+# Of a map that is walked in bands.
+_LONGEST_LINE, _FEWEST_LINES = 4096, 8
 
 
 def _has_followers(formula: Formula) -> bool:
@@ -38,8 +40,25 @@ def _window_schedule(geometry: Geometry, width: int) -> Schedule:
     return Schedule("stream", True, 1, wide, next((it for it in (2, 3, 5, 7) if line == it), 4), windows=True)
 
 
+def has_taps(formula: Formula, geometry: Geometry, target: Target) -> bool:
+    """Whether a map would read lane by lane, but at the same places in each line: at computed ones, or every other."""
+    *outer, line = geometry.swept
+    inputs = [n for n, it in enumerate(formula.slots) if it.role == "input"]
+    # AVX2 has masked loads only of 32 bits and more, and other chips have none.
+    has_masks = target.lanes >= 16 or (target.arch == "x86-64-v3" and all(itemsize(formula, n) >= 4 for n in inputs))
+    if formula.reduces or formula.scatters or not outer or not has_masks:
+        return False
+    counters = [n for n, it in enumerate(formula.slots) if it.role == "position" and line.strides[n] != 0]
+    is_computed = geometry.lookups and counters and all(it.strides[n] == 0 for it in outer for n in counters)
+    if not is_computed and not any(line.strides[n] == 2 for n in inputs):
+        return False
+    return line.extent <= _LONGEST_LINE and geometry.length >= _FEWEST_LINES * line.extent
+
+
 def _map_schedule(formula: Formula, geometry: Geometry, width: int, wide: int, target: Target) -> Schedule:
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
+    if has_taps(formula, geometry, target):
+        return Schedule("stream", False, 1, width if line > 8 else 8, 1, windows=True)
     if len(geometry.swept) == 2 and line < FLAT_LINE and line % (2 * width):
         flat = Schedule("stream", False, 1, width, 2, flat=True)
         if not why_loops_invalid(kernel_for(formula, geometry, flat, target), geometry, target):

@@ -43,7 +43,8 @@ class Schedule(NamedTuple):
     columns of slabs. A team has threads in each of the `cluster` workgroups that run together. A staged kernel with
     `loads` moves up to that many vectors for each thread, and without them one row for each team. Across columns,
     the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do. A CPU
-    walks columns that are `windows` line by line, and finds them in its cache without a prefetch.
+    walks columns that are `windows` line by line, and finds them in its cache without a prefetch. It walks a map
+    over `windows` in bands of lines, a column of vectors at a time.
     """
 
     mode: Mode

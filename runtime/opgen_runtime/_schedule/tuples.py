@@ -10,7 +10,7 @@ import math
 from .._devices import Target
 from .._extents import example
 from .._problems import Formula, traits_of
-from .cpu_rules import cpu_schedule
+from .cpu_rules import cpu_schedule, has_taps
 from .geometry import Geometry, Loop
 from .gpu_revisit_rules import revisiting_schedule
 from .gpu_spread import ACCESS_BYTES, split_if_few, widest_element
@@ -131,7 +131,8 @@ def _gpu_schedule(formula: Formula, geometry: Geometry, size: int, target: Targe
 def _cpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
     is_split = cpu_schedule(formula, geometry, target).mode == "split"
     width = target.lanes if geometry.swept[-1].extent >= target.lanes else 8
-    return Schedule("split" if is_split else "stream", False, 1, max(8, width), 1)
+    windows = has_taps(formula, geometry, target)
+    return Schedule("split" if is_split else "stream", False, 1, max(8, width), 1, windows=windows)
 
 
 def _takes_any_order(formula: Formula) -> bool:

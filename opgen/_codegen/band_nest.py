@@ -76,7 +76,6 @@ class BandNest(CpuNest):
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
         super().__init__(kernel, target, arithmetic, stage)
         self._spacing: Spacing = "scattered"
-        # The operands that are not read as plain vectors.
         rearranged = (
             {*kernel.tuples.moving, *(it.operand for it in kernel.tuples.members)} if kernel.tuples else set[int]()
         )
@@ -111,23 +110,21 @@ class BandNest(CpuNest):
         is_steady = operand in self._counters and self._spacing != "scattered"
         return super().address(operand, {-1: at[-1]} if is_steady else at, lane)
 
+    def _stride(self, operand: int, loop: int) -> Value:
+        leader = self.kernel.accesses[operand].follows
+        return self.parameter(f"stride_{operand if leader is None else leader}_{loop_name(loop)}")
+
     def _lanes(self, operand: int, item: Item) -> _Lanes:
         assert item.valid is not None
         tap, column, numbers = self._taps[operand], item._replace(at={-1: item.at[-1]}), lane_numbers(item.width)
         steps = {"same": self.index(0), "vector": self.index(1)}
-        step = steps.get(self.kernel.accesses[operand].lanes, self.parameter(f"stride_{operand}_{loop_name(-1)}"))
+        step = steps.get(self.kernel.accesses[operand].lanes, self._stride(operand, -1))
         offsets = sum((it.to("s64") for it in self.evaluate(tap.along, column)), numbers.to("s64") * step)
         return _Lanes(offsets, functools.reduce(operator.and_, self.evaluate(tap.conditions, column), item.valid))
 
     def _lie(self, spacing: Spacing, item: Item) -> Value:
         """Whether all taps lie so in this column."""
-        strides = (
-            self.parameter(f"stride_{n}_{loop_name(loop)}")
-            for n in self._counters
-            for loop in strided_loops(self.kernel, n)
-            if loop != -1
-        )
-        holds = [it.eq(0) for it in strides]
+        holds = [self._stride(n, it).eq(0) for n in self._counters for it in strided_loops(self.kernel, n) if it != -1]
         for lanes in (self._lanes(operand, item) for operand in self._taps):
             spread, room = lanes.offsets, 2 * item.width - 1
             if spacing == "adjacent":

@@ -226,6 +226,9 @@ class Nest(abc.ABC):
     def address(self, operand: int, at: Mapping[int, Value], lane: Operand = 0) -> Value:
         """Slow loops are added first, so that their part is computed outside the fast ones."""
         access, address = self.kernel.accesses[operand], self.parameter(f"offset_{operand}")
+        if access.follows is not None:
+            distance = address - self.parameter(f"offset_{access.follows}")
+            return Nest.address(self, access.follows, at, lane) + distance
         strided = strided_loops(self.kernel, operand)
         if self.kernel.formula.slots[operand].role == "tally":
             address += self.band * self.parameter("length")

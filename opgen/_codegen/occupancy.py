@@ -22,12 +22,12 @@ def _for_lean(schedule: Schedule, inputs: int, is_16_bit: bool) -> int | None:
 
 
 def _is_stencil(kernel: Kernel) -> bool:
-    """A map with one output that reads up to 18 vectors from a few arrays, as a depthwise window of 3 by 3 does."""
+    """A map with one output that reads up to 20 vectors from a few arrays, as a depthwise window of 3 by 3 does."""
     formula, schedule = kernel.formula, kernel.schedule
     inputs = [it.binding for it in formula.slots if it.role == "input"]
-    is_map = not formula.reduces and len(formula.slots) == len(inputs) + 1
+    is_map = not formula.reduces and [it.role for it in formula.slots].count("output") == 1
     return (
-        is_map and 12 < len(inputs) <= 18 and len(set(inputs)) <= 3 and (schedule.threads, schedule.unroll) == (256, 1)
+        is_map and 12 < len(inputs) <= 20 and len(set(inputs)) <= 4 and (schedule.threads, schedule.unroll) == (256, 1)
     )
 
 

@@ -21,6 +21,8 @@ STAGED_UNROLLS = (2, 3, 5, 7, 11, 15, 23)
 # A CPU repeats a periodic operand for up to this many elements. Its stack has room for only a few such operands.
 PERIODIC_SPAN = 512
 MAX_PERIODIC = 6
+# A map with more operands is short of registers for their strides.
+_FEW_OPERANDS = 10
 
 # resident: a row is loaded once and stays in registers; a CPU keeps short columns on its stack instead.
 # staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
@@ -73,13 +75,14 @@ class Access(NamedTuple):
     In a CPU's flat kernel an operand may be the same in every line (`periodic`).
     A `crossed` one has its vectors along another loop.
     A `uniform` operand does not change within a row. `blocks` lists (loop, block size), where swept
-    loops are numbered ..., -2, -1 and kept ones ..., 2, 1.
+    loops are numbered ..., -2, -1 and kept ones ..., 2, 1. An operand that `follows` an earlier one has its strides.
     """
 
     lanes: Lanes
     uniform: bool = False
     bytewise: bool = False
     blocks: tuple[tuple[int, int], ...] = ()
+    follows: int | None = None
 
 
 class Crossing(NamedTuple):
@@ -274,6 +277,10 @@ def row_slots(geometry: Geometry, schedule: Schedule) -> int:
     return geometry.length // line * (column_items(line, schedule) if schedule.interleaved else line // schedule.width)
 
 
+def _have_equal_strides(geometry: Geometry, first: int, second: int) -> bool:
+    return all(loop.strides[first] == loop.strides[second] for loop in geometry.kept + geometry.swept)
+
+
 def _why_invalid_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str | None:
     access, column = kernel.accesses[operand], kernel.schedule.column
     inner = geometry.inner(column)
@@ -281,6 +288,8 @@ def _why_invalid_operand(kernel: Kernel, geometry: Geometry, operand: int) -> st
         return "has other blocks"
     if access.bytewise != geometry.bytewise[operand]:
         return "has strides that are no multiple of its element size" if geometry.bytewise[operand] else "is plain"
+    if access.follows is not None and not _have_equal_strides(geometry, operand, access.follows):
+        return f"has other strides than {kernel.formula.slots[access.follows].name}"
     if access.uniform and not is_uniform(geometry, operand):
         return "changes within a row"
     if access.lanes == "same" and (inner.strides[operand] or inner.jumps[operand]):
@@ -370,6 +379,18 @@ def _inverting(kernel: Kernel, target: Target) -> Kernel:
     return kernel._replace(inverts=pays and not kernel.wide and traits_of(kernel.formula).kind == "nest")
 
 
+def _following(formula: Formula, geometry: Geometry, accesses: tuple[Access, ...]) -> tuple[Access, ...]:
+    """The taps of a window lie at fixed distances from each other, so one address serves them all."""
+    kinds = [(slot.role, slot.binding, access) for slot, access in zip(formula.slots, accesses)]
+
+    def leader(n: int) -> int | None:
+        is_plain = formula.slots[n].role != "output" and not accesses[n].blocks and not accesses[n].bytewise
+        alike = (it for it in range(n * is_plain) if kinds[it] == kinds[n] and _have_equal_strides(geometry, it, n))
+        return next(alike, None)
+
+    return tuple(it._replace(follows=leader(n)) for n, it in enumerate(accesses))
+
+
 def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Kernel:
     """The kernel that makes the most of this geometry under the schedule."""
     operands = range(len(formula.slots))
@@ -404,6 +425,8 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
     kept_rank = max(len(geometry.kept), 2 if schedule.column else 1)
     wide = geometry.reach > NARROW_REACH
     accesses = tuple(map(access, operands))
+    if not formula.reduces and schedule.mode == "stream" and not schedule.flat and len(operands) > _FEW_OPERANDS:
+        accesses = _following(formula, geometry, accesses) if len(geometry.swept) > 1 else accesses
     return _inverting(Kernel(formula, schedule, kept_rank, len(geometry.swept), accesses, wide), target)
 
 

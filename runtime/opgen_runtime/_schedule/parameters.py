@@ -59,7 +59,8 @@ def parameter_names(kernel: Kernel) -> list[str]:
     names += [f"{part}_{loop_name(loop)}" for loop in inverted_loops(kernel) for part in ("inverse", "shift")]
     for operand, access in enumerate(kernel.accesses):
         names.append(f"offset_{operand}")
-        names += [f"stride_{operand}_{loop_name(loop)}" for loop in strided_loops(kernel, operand)]
+        if access.follows is None:
+            names += [f"stride_{operand}_{loop_name(loop)}" for loop in strided_loops(kernel, operand)]
         names += [f"jump_{operand}_{loop_name(loop)}_{block}" for loop, block in access.blocks]
     names += [f"stride_{operand}_unrolled" for operand in (kernel.tuples.moving if kernel.tuples else ())]
     return names

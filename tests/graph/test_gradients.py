@@ -56,7 +56,9 @@ def test_ties_zeros_and_indices(function, x, wanted):
     np.testing.assert_array_equal(traced_gradients(function, np.float64(x))[0], wanted)
 
 
-@pytest.mark.parametrize("name", [name for name, it in OPERATIONS.items() if it.slopes and name != "scale"])
+@pytest.mark.parametrize(
+    "name", [name for name, it in OPERATIONS.items() if it.slopes and name not in ("scale", "weigh")]
+)
 def test_each_operations_slopes_match_central_differences(name):
     special = pytest.importorskip("scipy.special") if not hasattr(np, name) else np
     ufunc = getattr(special, name)

@@ -15,7 +15,8 @@ from opgen_runtime._ops.cases import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-EXACT = [name for name in (*OPERATIONS, "logical_xor", "logical_not", "fabs") if name not in (*APPROXIMATE, "scale")]
+INEXACT = (*APPROXIMATE, "scale", "weigh")
+EXACT = [name for name in (*OPERATIONS, "logical_xor", "logical_not", "fabs") if name not in INEXACT]
 # Vulkan does not promise these correctly rounded, and NumPy's degrees are not.
 NEARLY_EXACT = ("divide", "reciprocal", "sqrt", "deg2rad", "rad2deg")
 MOST_OUTPUTS = 12

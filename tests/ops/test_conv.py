@@ -48,8 +48,9 @@ def test_the_reference_is_pytorchs(x, w, keywords):
 def test_windows_are_not_stored_and_the_layout_is_kept(layout, groups, padding):
     plan = plan_of(shape="8x64x30x30", dtype="bf16", layout=layout, groups=groups, padding=padding, bias="64")
     images = [it for it in plan.temporaries if it.size > plan.inputs[1].size]
-    assert len(plan.problems) == 1 + padding + (groups > 1)
-    assert [it.nbytes for it in images] == [8 * 64 * 32 * 32 * 2] * padding
+    copies = padding * (groups == 1)
+    assert len(plan.problems) == 1 + copies + (groups > 1)
+    assert [it.nbytes for it in images] == [8 * 64 * 32 * 32 * 2] * copies
     assert {it.order() for it in (*plan.outputs, *images)} == {plan.inputs[0].order()}
 
 

@@ -31,7 +31,9 @@ def operation(steps: Sequence[tuple], step: tuple, values: Sequence[Value]) -> V
     if op == "scale":
         use = [it for it in steps if it[:3] == step[:3]].index(step)
         return call("scale", *operands, use + 1)
-    if op == "add" and (scaled := [n for n, arg in enumerate(args) if steps[arg][0] == "scale"]):
+    if op == "weigh":
+        return ufuncs.apply("multiply", *operands)
+    if op == "add" and (scaled := [n for n, arg in enumerate(args) if steps[arg][0] in ("scale", "weigh")]):
         return accumulated(operands[1 - scaled[-1]], operands[scaled[-1]])
     if op == "logaddexp" and steps[args[0]][::2] == ("constant", "0.0"):  # No difference has to be rounded.
         return call("softplus", operands[1])

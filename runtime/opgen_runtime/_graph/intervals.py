@@ -13,7 +13,7 @@ from .bounds import Precision, subnormals_are_kept
 from .nodes import Node, held_as, is_narrow_float
 from .operations import OPERATIONS
 
-_PRODUCTS = ("multiply", "square", "scale")
+_PRODUCTS = ("multiply", "square", "scale", "weigh")
 
 
 class Bounded(NamedTuple):
@@ -96,6 +96,8 @@ def numpy_function(op: str, floats: bool) -> Callable[..., Any]:
         return lambda x: np.vectorize(math.erf, otypes=[float])(x.astype(float)).astype(x.dtype)
     if op == "scale":
         return lambda g, slope: np.where(g == 0, g, g * slope)
+    if op == "weigh":
+        return np.multiply
     if op == "expit":
         return lambda x: np.exp(-np.logaddexp(0, -x))
     if op == "power" and not floats:

@@ -62,7 +62,7 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 _STEPS = ("sign", "signbit", "floor", "ceil", "trunc", "rint", "isnan", "isinf", "isfinite")
 _BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
 
-# SciPy has erf and expit, and NumPy all the others but scale.
+# SciPy has erf and expit, and NumPy all the others but scale and weigh.
 OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys((*COMPARISONS, *_STEPS, *_BITS), _exact()),
     "bitwise_count": _exact(cost=12),
@@ -71,6 +71,8 @@ OPERATIONS: dict[str, Operation] = {
     "multiply": _rounded(1, lambda y, a, b: b, lambda y, a, b: a),
     # A cotangent times a slope. It is zero wherever the cotangent is, whatever the slope.
     "scale": Operation(1, 2, (lambda y, g, slope: slope, lambda y, g, slope: g)),
+    # A product that need not be rounded on its way into a sum.
+    "weigh": Operation(1, 2, (lambda y, a, b: b, lambda y, a, b: a)),
     "square": _rounded(1, lambda y, x: x * 2),
     "divide": _rounded(3, lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
     "reciprocal": _rounded(3, lambda y, x: -(y * y)),

@@ -111,6 +111,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: lambda x, name=name: x.trace.apply(np.tanh, x, op=name) for name in ("erf", "expit")},
     "view": lambda x, dtype: x.view(parse_dtype(dtype)),
     "scale": lambda g, slope: _trace_of(g, slope).apply(np.multiply, g, slope, op="scale"),
+    "weigh": lambda a, b: _trace_of(a, b).apply(np.multiply, a, b, op="weigh"),
     "unrounded": unrounded,
     "top_k": _top_k,
     "gather": _gather,

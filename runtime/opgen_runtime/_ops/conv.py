@@ -1,9 +1,10 @@
 """Convolution in one and two dimensions: a product whose one factor is a view of the input's windows."""
 
+import functools
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,10 @@ _TYPES = ("f16", "bf16", "f32", "f64")
 _MOST_SHIFTS, _FEW_RESULTS = 64, 4
 # A map of more would be cut into several kernels.
 _SHIFTS_IN_A_KERNEL = 15
+# So would one of more that each have their own padding.
+_PADDED_SHIFTS = 9
+# So many terms are added one after another, each by one instruction, within the accuracy rule.
+_CHAIN = 9
 
 
 def _setting(name: str, value: Any, least: int) -> Shape:
@@ -76,18 +81,66 @@ def _check(x: Any, w: Any, bias: Any, groups: int) -> None:
         raise _refusal("the bias must have the type of w, and its first extent", bias=bias, w=w)
 
 
-def _weighted(windows: Any, w: Any) -> Any:
-    """Both have an axis of groups. A small depthwise window is a map of shifted copies, which keeps vectors whole."""
-    _, results, channels, *taps = w.shape
+class _Axis(NamedTuple):
+    """How windows slide along an axis, which is counted from the end."""
+
+    axis: int
+    taps: int
+    stride: int
+    padding: tuple[int, int]
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+
+def _windows(x: Any, axes: Sequence[_Axis]) -> Any:
+    padded: Any = np.pad(x, [(0, 0)] * (x.ndim - len(axes)) + [it.padding for it in axes])
+    padded = x.trace.wrap(shapes.rounded(padded.node))  # As tensor cores need it.
+    windows: Any = np.lib.stride_tricks.sliding_window_view(
+        padded, [it.span for it in axes], tuple(it.axis for it in axes)
+    )
+    steps = [*(it.stride for it in axes), *(it.dilation for it in axes)]
+    return windows[(..., *(slice(None, None, it) for it in steps))]
+
+
+def _shifted(x: Any, it: _Axis, tap: int) -> Any:
+    """One place of each window. It gets only the padding that it reaches, so that no padded image is stored."""
+    before, after = min(tap * it.dilation, it.padding[0]), min(it.span - 1 - tap * it.dilation, it.padding[1])
+    pads = shapes.replaced(((0, 0),) * x.ndim, x.ndim + it.axis, (it.padding[0] - before, it.padding[1] - after))
+    windows: Any = np.lib.stride_tricks.sliding_window_view(np.pad(x, pads), it.span - before - after, it.axis)
+    return windows[(..., slice(None, None, it.stride), *[slice(None)] * ~it.axis, tap * it.dilation - before)]
+
+
+def _weighted(x: Any, w: Any, axes: Sequence[_Axis]) -> Any:
+    """The result and `w` have an axis of groups. A small depthwise window is a map of shifted copies."""
+    groups, results, channels, *taps = w.shape
+
+    def grouped(it: Any) -> Any:
+        axis = x.ndim - len(taps) - 1
+        return it.reshape(*it.shape[:axis], groups, channels, *it.shape[axis + 1 :])
+
     places, within, count = "hw"[: len(taps)], "ij"[: len(taps)], math.prod(taps)
     is_depthwise = channels == 1 and not is_symbolic(count * results) and results <= _FEW_RESULTS
     if is_depthwise:  # What is used at many places is stored, and this copy has neighbouring channels side by side.
         copy = np.positive(np.moveaxis(w, (0, 1), (-2, -1)))
         w = np.moveaxis(w.trace.wrap(shapes.rounded(copy.node)), (-2, -1), (0, 1))
     if not is_depthwise or count > (_SHIFTS_IN_A_KERNEL if results == 1 else _MOST_SHIFTS):
-        return np.einsum(f"...gc{places}{within},goc{within}->...go{places}", windows, w)
+        return np.einsum(f"...gc{places}{within},goc{within}->...go{places}", grouped(_windows(x, axes)), w)
     w = w.reshape(*w.shape[:2], *[1] * len(taps), *taps)
-    return in_pairs(np.add, [windows[(..., *it)] * w[(..., *it)] for it in itertools.product(*map(range, taps))])
+    in_window = list(itertools.product(*map(range, taps)))
+    if count <= _PADDED_SHIFTS:
+        copies = [x.trace.wrap(shapes.rounded(x.node))]
+        for along in axes:
+            copies = [_shifted(it, along, tap) for it in copies for tap in range(along.taps)]
+    else:
+        windows = _windows(x, axes)
+        copies = [windows[(..., *it)] for it in in_window]
+    terms = [
+        x.trace.apply(np.multiply, grouped(copy), w[(..., *it)], op="weigh") for copy, it in zip(copies, in_window)
+    ]
+    return in_pairs(np.add, [functools.reduce(np.add, terms[it : it + _CHAIN]) for it in range(0, count, _CHAIN)])
 
 
 @with_constants
@@ -97,16 +150,11 @@ def traced_conv(
     (x, w, bias), (groups,) = traced_arrays(x, w, bias), _for_each_axis("groups", groups, 1, 1)
     _check(x, w, bias, groups)
     taps, batch = w.shape[2:], x.shape[: x.ndim + 1 - w.ndim]
-    strides, pads, dilations = _steps(taps, stride, padding, dilation)
-    spans = [apart * (count - 1) + 1 for apart, count in zip(dilations, taps)]
-    padded: Any = np.pad(x, [(0, 0)] * (len(batch) + 1) + pads)
-    padded, w = (x.trace.wrap(shapes.rounded(it.node)) for it in (padded, w))  # As tensor cores need them.
-    if 0 in taps or any(span > extent for span, extent in zip(spans, padded.shape[-len(taps) :])):
+    axes = [_Axis(*it) for it in zip(range(-len(taps), 0), taps, *_steps(taps, stride, padding, dilation))]
+    w = x.trace.wrap(shapes.rounded(w.node))
+    if 0 in taps or any(it.span > x.shape[it.axis] + sum(it.padding) for it in axes):
         raise _refusal("the dilated window must not be empty, and must fit the padded input", x=x, w=w)
-    windows: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(-len(taps), 0)))
-    windows = windows[(..., *(slice(None, None, it) for it in (*strides, *dilations)))]
-    windows = windows.reshape(*batch, groups, w.shape[1], *windows.shape[len(batch) + 1 :])
-    y = _weighted(windows, w.reshape(groups, w.shape[0] // groups, *w.shape[1:]))
+    y = _weighted(x, w.reshape(groups, w.shape[0] // groups, *w.shape[1:]), axes)
     y = y.reshape(*batch, w.shape[0], *y.shape[-len(taps) :])
     return y if bias is None else y + bias.reshape(w.shape[0], *[1] * len(taps))
 

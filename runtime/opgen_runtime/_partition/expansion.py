@@ -95,7 +95,9 @@ def _selection(it: Node, is_windowed: bool) -> Node:
     for part, own in zip(reversed(it.args), reversed(ranges)):
         start, count = own.start // block, count_of(own) // block
         part = shapes.reshape(part, shapes.replaced(part.shape, axis, count, *inner))
-        if it.shape[axis] != block * len(ranges):
+        if shapes.viewed(part).op in ("constant", "scalar") and in_force("padding needs no index"):
+            part = shapes.broadcast(shapes.viewed(part), shapes.replaced(it.shape, axis, at.shape[axis], *inner))
+        elif it.shape[axis] != block * len(ranges):
             within = node("maximum", INDEX, node("subtract", INDEX, at, number(start)), constant(0, INDEX))
             part = _pick(part, node("minimum", INDEX, within, number(count - 1)), axis)
         chosen = part if chosen is None else _where(_less(at, number(start + count)), part, chosen)

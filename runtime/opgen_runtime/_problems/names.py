@@ -12,7 +12,7 @@ _REDUCTIONS = ("sum", "prod", "min", "max", "argmin", "argmax")
 _WORDS = {
     **{it: it for it in (*_REDUCTIONS, "where")},
     **dict.fromkeys(PRODUCTS, "dot"),
-    **dict.fromkeys(("multiply", "scale"), "mul"),
+    **dict.fromkeys(("multiply", "scale", "weigh"), "mul"),
     "divide": "div",
     "subtract": "sub",
     "negative": "neg",

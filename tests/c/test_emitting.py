@@ -163,7 +163,6 @@ def test_a_processor_without_the_features_is_refused(saved, tmp_path):
 
 
 @needs("cc")
-@pytest.mark.slow
 def test_verify_finds_a_wrong_kernel_that_no_case_would_choose(tmp_path, monkeypatch):
     """The last alternative serves only huge arrays. Here it is another function's."""
     shapes = {"dynamic_shapes": ({0: opgen.Dim("n", min=1)},)}

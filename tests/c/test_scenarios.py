@@ -11,7 +11,7 @@ from opgen import Dim
 from opgen._c import emit_c
 from opgen_runtime._devices import get_device
 
-pytestmark = needs("gcc")
+pytestmark = [needs("gcc"), pytest.mark.slow]
 
 TABLE = np.arange(640, dtype=np.float32).reshape(10, 64)
 COUNTED = [f"-D{it}=counted_{it}" for it in ("malloc", "calloc", "realloc", "aligned_alloc")]
@@ -86,7 +86,6 @@ def scenario(tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["cpu", *MOCKS])
 @pytest.mark.parametrize("name", ON_ANY_DEVICE)
-@pytest.mark.slow_cases("too_little_memory|threads|amd")
 def test_a_scenario(scenario, name, device):
     assert not scenario(name, device)
 
@@ -99,7 +98,6 @@ def test_a_scenario_of_one_device(scenario, name, device):
     assert not scenario(name, device)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", *MOCKS])
 @pytest.mark.parametrize("name", ["threads", "repeated_calls"])
 def test_no_threads_race(scenario, name, device):
@@ -107,28 +105,24 @@ def test_no_threads_race(scenario, name, device):
 
 
 @needs("clang")
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "nvidia"])
 @pytest.mark.parametrize("name", ON_ANY_DEVICE[:4])
 def test_clangs_sanitizers_find_nothing_either(scenario, name, device):
     assert not scenario(name, device, compiler="clang")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["vulkan"], indirect=True)
 @pytest.mark.parametrize("name", ON_ANY_DEVICE)
 def test_a_scenario_on_vulkan(scenario, name, device, tmp_path):
     assert not scenario(name, device, XDG_RUNTIME_DIR=str(tmp_path))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["vulkan"], indirect=True)
 def test_vulkan_without_a_driver_says_so(scenario, device):
     with pytest.raises(AssertionError, match=r"vulkan:0 is not available: starting Vulkan .*no driver is installed"):
         scenario("results", device, VK_ICD_FILENAMES="absent.json", VK_DRIVER_FILES="absent.json")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["vulkan"], indirect=True)
 @pytest.mark.parametrize("name", ["results", "bad_index", "repeated_calls"])
 def test_vulkans_validation_finds_no_wrong_call_and_no_missing_barrier(scenario, name, device, tmp_path):

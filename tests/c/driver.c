@@ -38,6 +38,7 @@ typedef struct {
   int device;
   Entry *entry;
   unsigned constants, bindings;
+  const void *module;
 } Function;
 typedef struct {
   void *library;
@@ -259,7 +260,10 @@ BOTH(cuModuleLoadData, hipModuleLoadData, (Module * *module, const char *image),
   return 0;
 }
 BOTH(cuModuleUnload, hipModuleUnload, (Module * module), (module)) {
-  assert(!mock_queued());
+  pthread_mutex_lock(&lock);
+  for (int i = 0; i < STREAMS; i++)
+    for (Work *it = streams[i].queued.first; it; it = it->next) assert(it->function.module != module);
+  pthread_mutex_unlock(&lock);
   if (module->library) dlclose(module->library);
   free(module);
   mock.live--;
@@ -272,7 +276,8 @@ BOTH(cuModuleGetFunction, hipModuleGetFunction, (Function * *it, Module *module,
   *it = &module->functions[n];
   **it = (Function){.device = device()};
   if (exports)
-    **it = (Function){device(), exports->entries[n], exports->attributes[n].constants, exports->attributes[n].bindings};
+    **it = (Function){device(), exports->entries[n], exports->attributes[n].constants, exports->attributes[n].bindings,
+                      module};
   return 0;
 }
 

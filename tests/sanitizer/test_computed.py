@@ -11,7 +11,7 @@ from opgen._jit import Compiler, candidates
 from opgen._tune.tuner import Forcing
 from opgen_runtime._devices import parse_target
 from opgen_runtime._ops import Case
-from opgen_runtime._schedule import geometry_of
+from opgen_runtime._schedule import geometry_of, why_invalid
 from opgen_runtime._verify import check_case
 from opgen_runtime._verify.suites import attention, conv, products
 
@@ -81,6 +81,17 @@ def test_every_candidate_of_the_tuner(entry):
 def test_attention(target):
     entry = {"op": "attention", "shape": "1x2x35x24", "k": "1x1x70x24", "dtype": "bf16", "is_causal": True}
     assert kernel_that_passes(target, entry).fragment
+
+
+def test_the_taps_of_a_depthwise_window_share_strides_only_while_those_are_equal():
+    entry = {"op": "conv", "shape": "2x16x5x6", "layout": "acdb", "dtype": "bf16", "groups": 16, "padding": 1}
+    kernel = kernel_that_passes("cuda:sm_90", entry)
+    follower = max(n for n, it in enumerate(kernel.accesses) if it.follows is not None)
+    geometry = geometry_of(Case.from_entry(entry).planned()[0].problems[-1])
+    slowest, *others = geometry.swept
+    strides = tuple(it + 16 * (n == follower) for n, it in enumerate(slowest.strides))
+    moved = geometry._replace(swept=(slowest._replace(strides=strides), *others))
+    assert "other strides" in why_invalid(kernel, moved, parse_target("cuda:sm_90"))
 
 
 def test_cooperative_matrices():

@@ -42,7 +42,8 @@ def is_staged_softmax(kernel):
 def test_the_trials_have_every_mode_and_use_every_field_of_a_schedule():
     schedules = [it.schedule for it in trials_by_kernel(parse_target("cuda:sm_90"))]
     assert {it.mode for it in schedules} == set(get_args(Mode))
-    assert [name for name, values in zip(Schedule._fields, zip(*schedules)) if len(set(values)) == 1] == []
+    unused = [name for name, values in zip(Schedule._fields, zip(*schedules)) if len(set(values)) == 1]
+    assert unused == ["windows"]  # Only a CPU has those.
 
 
 def test_staged_kernels_and_the_exchanges_of_a_team():

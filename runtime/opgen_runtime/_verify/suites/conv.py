@@ -24,6 +24,7 @@ ODD: list[dict[str, Any]] = [
     {"shape": "2x4x9x9", "w": "5x4x9x9"},
     {"shape": "3x5x1x2", "w": "10x1x3x2", "groups": 5, "dilation": "2x3", "padding": "5x1", "stride": "3x1"},
     {"shape": "2x6x9x40", "w": "6x1x2x4", "groups": 6, "padding": "same", "dtype": "f16", "out": "x"},
+    {"shape": "2x3x5x250", "w": "3x1x3x3", "groups": 3, "padding": "1x0", "dtype": "bf16"},
     {"shape": "2x6x70", "w": "6x1x9", "groups": 6, "padding": 4, "dtype": "f64"},
     {"shape": "2x70x9x12", "w": "70x1x7x6", "groups": 70, "padding": 3, "stride": "1x2", "layout": "acdb"},
     {"shape": "2x4x9x9", "strides": "-900x200x-20x2", "padding": 1},

@@ -223,6 +223,12 @@ def has_channels_last(graph: AtenGraph, convolution: Node) -> bool:
     return _shown(x) not in graph.inputs and hint(value_of(x).shape[1]) > _COLOURS
 
 
+def _with_channels_last(weights: torch.Tensor) -> torch.Tensor:
+    """A filter has its terms in the order of its image's. A depthwise one's channels are its first axis."""
+    axis = int(weights.shape[1] > 1)
+    return packed(weights.movedim(axis, -1)).movedim(-1, axis)
+
+
 def fold(graph: AtenGraph) -> None:
     _fold_constants(graph)
     for node in _nodes_of(graph, aten.mm.default, aten.addmm.default):
@@ -241,5 +247,4 @@ def fold(graph: AtenGraph) -> None:
         _join(graph, projections)
     filters = {it.args[1] for it in _nodes_of(graph, CONVOLUTION) if not it.args[6] and has_channels_last(graph, it)}
     for node, value in graph.constants.items():
-        # A filter has its terms in the order of its image's.
-        graph.constants[node] = packed(value.movedim(1, -1)).movedim(-1, 1) if node in filters else packed(value)
+        graph.constants[node] = _with_channels_last(value) if node in filters else packed(value)

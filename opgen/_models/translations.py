@@ -128,7 +128,7 @@ def _translate_convolution(
             x = _spread(x, axis, step, border, border + more)
         w = np.swapaxes(w.reshape(groups, -1, *w.shape[1:]), 1, 2)
         w, stride, padding = np.flip(w.reshape(-1, *w.shape[2:]), tuple(range(2, 2 + rank))), [1], [0]
-    y = traced_conv(x, w, None, stride, padding, dilation, groups)
+    y = traced_conv(x, w, None, stride, padding, dilation, groups, is_laid_out=not transposed)
     return y if bias is None else site.wide(y) + site.wide(bias).reshape(-1, *[1] * rank)
 
 

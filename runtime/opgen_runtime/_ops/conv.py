@@ -113,7 +113,7 @@ def _shifted(x: Any, it: _Axis, tap: int) -> Any:
     return windows[(..., slice(None, None, it.stride), *[slice(None)] * ~it.axis, tap * it.dilation - before)]
 
 
-def _weighted(x: Any, w: Any, axes: Sequence[_Axis]) -> Any:
+def _weighted(x: Any, w: Any, axes: Sequence[_Axis], is_laid_out: bool) -> Any:
     """The result and `w` have an axis of groups. A small depthwise window is a map of shifted copies."""
     groups, results, channels, *taps = w.shape
 
@@ -123,7 +123,8 @@ def _weighted(x: Any, w: Any, axes: Sequence[_Axis]) -> Any:
 
     places, within, count = "hw"[: len(taps)], "ij"[: len(taps)], math.prod(taps)
     is_depthwise = channels == 1 and not is_symbolic(count * results) and results <= _FEW_RESULTS
-    if is_depthwise:  # What is used at many places is stored, and this copy has neighbouring channels side by side.
+    if is_depthwise and not is_laid_out:
+        # What is used at many places is stored, and this copy has neighbouring channels side by side.
         copy = np.positive(np.moveaxis(w, (0, 1), (-2, -1)))
         w = np.moveaxis(w.trace.wrap(shapes.rounded(copy.node)), (-2, -1), (0, 1))
     if not is_depthwise or count > (_SHIFTS_IN_A_KERNEL if results == 1 else _MOST_SHIFTS):
@@ -145,8 +146,17 @@ def _weighted(x: Any, w: Any, axes: Sequence[_Axis]) -> Any:
 
 @with_constants
 def traced_conv(
-    x: Any, w: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    is_laid_out: bool = False,
 ) -> Any:
+    """`is_laid_out` says that `w` already lies as the kernel reads it best, as an exported model's filters do."""
     (x, w, bias), (groups,) = traced_arrays(x, w, bias), _for_each_axis("groups", groups, 1, 1)
     _check(x, w, bias, groups)
     taps, batch = w.shape[2:], x.shape[: x.ndim + 1 - w.ndim]
@@ -154,7 +164,7 @@ def traced_conv(
     w = x.trace.wrap(shapes.rounded(w.node))
     if 0 in taps or any(it.span > x.shape[it.axis] + sum(it.padding) for it in axes):
         raise _refusal("the dilated window must not be empty, and must fit the padded input", x=x, w=w)
-    y = _weighted(x, w.reshape(groups, w.shape[0] // groups, *w.shape[1:]), axes)
+    y = _weighted(x, w.reshape(groups, w.shape[0] // groups, *w.shape[1:]), axes, is_laid_out)
     y = y.reshape(*batch, w.shape[0], *y.shape[-len(taps) :])
     return y if bias is None else y + bias.reshape(w.shape[0], *[1] * len(taps))
 

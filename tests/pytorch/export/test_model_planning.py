@@ -25,6 +25,12 @@ def weight_bytes(program):
     return sum(it.nbytes for it in program.captured.values())
 
 
+def test_a_depthwise_layer_is_one_step():
+    layers = nn.Conv2d(4, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1, groups=16), nn.ReLU(), nn.Conv2d(16, 4, 1)
+    ((_, planned),) = opgen.export(nn.Sequential(*layers).eval(), (torch.randn(2, 4, 6, 7),)).plans
+    assert len(planned.plan.problems) == 3
+
+
 def test_a_batch_norm_is_folded_into_its_convolution():
     model = nn.Sequential(nn.Conv2d(4, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU()).eval()
     model[1].running_mean.normal_(), model[1].running_var.uniform_(1, 2)

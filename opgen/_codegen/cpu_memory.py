@@ -49,16 +49,16 @@ def _lane_addresses(place: Place, width: int, active: Value | None) -> list[Valu
     return [as_index(place.address(lane)) for lane in lanes]
 
 
-def read_memory(place: Place, width: int, active: Value | None) -> Value:
-    """The bits. Only the first `active` lanes touch memory."""
+def read_memory(place: Place, width: int, active: Value | None, after: tuple[Value, ...] = ()) -> Value:
+    """The bits. Only the first `active` lanes touch memory. `after` has marks that the read must follow."""
     type = bits_type(place.dtype)
     if place.lanes == "same":
-        return Value("load", (memref(place), as_index(place.address(0))), type)
+        return Value("load", (memref(place), as_index(place.address(0)), *after), type)
     if place.lanes != "vector":
-        loads = tuple(Value("load", (memref(place), it), type) for it in _lane_addresses(place, width, active))
+        loads = tuple(Value("load", (memref(place), it, *after), type) for it in _lane_addresses(place, width, active))
         return Value("vector", loads, type, lanes=width)
     kind, args = _vector_access(place, width, active)
-    return Value(f"load_{kind}", args, type, lanes=width)
+    return Value(f"load_{kind}", (*args, *after), type, lanes=width)
 
 
 def write_memory(

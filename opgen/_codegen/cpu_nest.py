@@ -134,6 +134,18 @@ class CpuNest(Nest):
 
         return self.builder.loop(first // height, (end + height - 1) // height, 1, one_plane, carried)
 
+    def _line_sweep(self, turn: Turn, part: Callable[[Value], Values]) -> Line:
+        """The body of a loop over lines. `part` gives where the work in one begins and ends."""
+        line_checks = [it for it in self.arithmetic.checks if is_per_line(it, self.kernel)]
+        self._outer_checks += line_checks
+
+        def one_line(line: Value, within: Mapping[int, Value], running: Values) -> Values:
+            at, (low, high) = {**self.row_item.at, **within}, part(line)
+            self._check(line_checks, [Item(at | {-1: low}, 1)], ())
+            return self._run(low, high, lambda position: at | {-1: position}, turn, running)
+
+        return one_line
+
     def sweeps(self, again: bool) -> list[Sweep]:
         (begin, end), row = self._chunk(self.parameter("slots"), "chunk"), self.row_item.at
 
@@ -142,15 +154,9 @@ class CpuNest(Nest):
 
         def by_lines(turn: Turn, carried: Values) -> Values:
             length = self.extent(-1)
-            line_checks = [it for it in self.arithmetic.checks if is_per_line(it, self.kernel)]
-            self._outer_checks += line_checks
-
-            def one_line(line: Value, within: Mapping[int, Value], running: Values) -> Values:
-                at, start = {**row, **within}, line * length
-                low, high = maximum(begin - start, 0), minimum(end - start, length)
-                self._check(line_checks, [Item(at | {-1: low}, 1)], ())
-                return self._run(low, high, lambda position: at | {-1: position}, turn, running)
-
+            one_line = self._line_sweep(
+                turn, lambda line: (maximum(begin - line * length, 0), minimum(end - line * length, length))
+            )
             return self.each_line(begin // length, (end + length - 1) // length, one_line, carried)
 
         has_lines = self.kernel.swept_rank > 1 and (self.schedule.windows or not self.schedule.column)

@@ -115,6 +115,24 @@ def write_global(builder: Builder, place: Place, width: int, value: Value, targe
         store_at(builder, stored, memory, first + piece)
 
 
+def add_to_global(builder: Builder, place: Place, values: Sequence[Value], target: Target, has_vectors: bool) -> None:
+    """Atomically: one element, or 16 bytes. A CUDA chip that `has_vectors` can add narrow floats too."""
+    dtype, cut = place.dtype, _Cut.of(place.dtype, len(values))
+    if len(values) > 1:
+        words = [
+            narrow_word(values[at : at + cut.per_word], dtype, target) for at in range(0, len(values), cut.per_word)
+        ]
+        builder.effect("cuda_accumulate", byte_address(place), *words, attr=dtype)
+        return
+    bits = narrow(values[0], dtype, target)
+    if target.kind == "vulkan":
+        builder.effect("vulkan_accumulate", _global(place.buffer, bits.type), as_index(place.address(0)), bits)
+    elif target.kind == "cuda" and (has_vectors or DTYPES[dtype].itemsize > 2):
+        builder.effect("cuda_accumulate", byte_address(place), bits, attr=dtype)
+    else:
+        builder.effect("llvm_accumulate", byte_address(place), bits, attr=(dtype, target.kind))
+
+
 def record_fault(builder: Builder, status: Buffer, fault: int, target: Target) -> None:
     """As `opgen_runtime._faults` describes. The status may lie on the host, so nothing of it is read earlier."""
     memory = _global(status, "u32")

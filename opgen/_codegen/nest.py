@@ -301,9 +301,10 @@ class Nest(abc.ABC):
             self.write(place, item, bits >> 8 * byte)
 
     def scatter(self, operand: int, item: Item, value: Value, distance: Value, inside: Value) -> None:
-        """Lanes that share their distance are still written as one vector."""
+        """Lanes that share their distance are still written as one vector. To be added, they must not meet either."""
         (place,), distance = self.places(operand, item), distance.to(self.index_type)
-        if distance.lanes == inside.lanes == 1 and (place.lanes != "same" or item.width == 1):
+        are_apart = place.lanes == "vector" if self.kernel.formula.accumulates else place.lanes != "same"
+        if distance.lanes == inside.lanes == 1 and (are_apart or item.width == 1):
             moved = place._replace(address=lambda lane: place.address(lane) + distance)
             self.builder.when(inside, lambda: self.write(moved, item, value))
             return

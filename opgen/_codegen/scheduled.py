@@ -8,9 +8,10 @@ from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
 from opgen_runtime._problems import WRITTEN, KernelKind, name_of, traits_of
 from opgen_runtime._program import scalar_words
-from opgen_runtime._schedule import FRAGMENTS, Kernel, parameter_names, uses_table, word_count
+from opgen_runtime._schedule import FRAGMENTS, Kernel, atomic_width, parameter_names, uses_table, word_count
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
+from .accumulating_nest import CpuAccumulating, GpuAccumulating
 from .attention import Attention, attention_dispatch
 from .band_nest import BandNest
 from .cpu_nest import CpuNest
@@ -34,7 +35,7 @@ from .top_k_nest import CpuTopK, GpuTopK
 from .tuples_nest import BandsOfTuples, CpuTuples, GpuTuples
 
 _DEVICES = {"cpu": "local", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan"}
-_CLUSTER_CHIP = ("sm_90", "ptx81")
+_HOPPER_CHIP = ("sm_90", "ptx81")
 _WGMMA_CHIP = ("sm_90a", "ptx81")
 # By the kind of kernel, and whether it is for a GPU.
 _OWN_NESTS: dict[tuple[KernelKind, bool], Callable[[Kernel, Target, Arithmetic, Stage], Nest]] = {
@@ -88,6 +89,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return (on_a_gpu if target.is_gpu else on_a_cpu)(kernel, target, arithmetic, stage)
     if own := _OWN_NESTS.get((traits_of(kernel.formula).kind, target.is_gpu)):
         return own(kernel, target, arithmetic, stage)
+    if kernel.formula.accumulates:
+        return (GpuAccumulating if target.is_gpu else CpuAccumulating)(kernel, target, arithmetic, stage)
     if kernel.crossing and kernel.formula.reduces:
         return (GpuCrossedColumns if target.is_gpu else CpuCrossedColumns)(kernel, target, arithmetic, stage)
     if kernel.crossing:
@@ -126,8 +129,9 @@ def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
     """The chip, and for CUDA the version of PTX, if the module must spell out its target."""
     if target.arch in UNNAMED_ROCM_CHIPS:
         return (target.arch,)
-    if kernel.schedule.cluster > 1:
-        return _CLUSTER_CHIP
+    has_wide_atomics = kernel.formula.accumulates and atomic_width(kernel.formula, target) > 1
+    if kernel.schedule.cluster > 1 or has_wide_atomics:
+        return _HOPPER_CHIP
     if kernel.tiling and kernel.tiling.fragment == "wgmma":
         return _WGMMA_CHIP
     stores_float8 = any(it.dtype in FLOAT8S and it.role in WRITTEN for it in kernel.formula.slots)

@@ -155,6 +155,8 @@ class Function(Subject):
             returned = self.function(planner, *arguments, **keywords)
             if not hasattr(planner, "plan"):
                 raise InvalidArgument("the call has no result")
+        if any(it.formula.accumulates for it in planner.plan.problems):
+            raise InvalidArgument("a program cannot hold scatter_add, whose sums have no fixed order on a GPU")
         sources = [numbers.get(id(it), it) for it in planner.arrays]
         pairs = ((sources[a], sources[b]) for a, b in apart)
         both_inputs = tuple((a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int))

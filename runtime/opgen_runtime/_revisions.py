@@ -48,6 +48,10 @@ CHANGES: dict[str, int] = {
     "foreach operators and fma": 1,
     "group norm is the same on every device": 1,
     "channels last around convolutions": 1,
+    "residual streams lie in rows": 1,
+    "sums at indices": 1,
+    "unused results get one zero": 1,
+    "the places of maxima are saved narrow": 1,
 }
 
 _revision = ContextVar("revision", default=NEWEST)

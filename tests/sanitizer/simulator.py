@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 from opgen._codegen import scheduled
+from opgen_runtime._arrays import DTYPES
 
 NOBODY, SEVERAL = -1, -2
 # A pointer has the number of its binding above this bit.
@@ -227,6 +228,24 @@ class Workgroups:
     def hinted_store(self, op, active, address, *words):
         array, at = self._pointed(address, active)
         array[at] = np.stack(words)[:, active]
+
+    def _accumulate(self, active, address, values, dtype):
+        binding, words = int(address[active][0]) >> BINDING_BIT, np.stack(values, 1)[active]
+        terms = np.ascontiguousarray(words, f"u{max(dtype.itemsize, 4 * (len(values) > 1))}").view(dtype).T
+        array, at = self._in_buffer(
+            binding, address % np.uint64(2**BINDING_BIT), active, 8 * dtype.itemsize, len(terms)
+        )
+        np.add.at(array.view(dtype), at, terms)
+
+    def cuda_accumulate(self, op, active, address, *values):
+        self._accumulate(active, address, values, DTYPES[op.attr])
+
+    def llvm_accumulate(self, op, active, address, value):
+        self._accumulate(active, address, [value], DTYPES[op.attr[0]])
+
+    def vulkan_accumulate(self, op, active, memory, index, value):
+        array, at = self._placed(memory, op.args[2].type, index, active, True)
+        np.add.at(array, at, value[active].astype(array.dtype))
 
     def copy_async(self, op, active, target, source, count):
         """It counts as written at once, which misses only a wait that is too short."""

@@ -10,6 +10,7 @@ from opgen._codegen.statements import Builder
 from opgen._jit import Compiler, candidates
 from opgen._tune.tuner import Forcing
 from opgen_runtime._devices import parse_target
+from opgen_runtime._graph import Written
 from opgen_runtime._ops import Case
 from opgen_runtime._schedule import geometry_of, why_invalid
 from opgen_runtime._verify import check_case
@@ -137,3 +138,14 @@ def test_the_small_cases_of_each_suite_in_bf16(target, suite):
     cases = [case for it in suite.checks("vulkan") for case in it.cases if "bf16" in case.flags() and is_small(case)]
     outcomes = {it.flags(): check_case(Simulated(target), it, "cpu") for it in cases}
     assert outcomes and {name: it for name, it in outcomes.items() if it.status != "passed"} == {}
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(1, "f4"), (37, "f4"), (64, "f4"), (64, "f8"), (64, "i8"), (12, "f2"), (64, "bfloat16")]
+)
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90", "rocm:gfx942"])
+def test_sums_at_indices(target, width, dtype):
+    random = np.random.default_rng(0)
+    x, new = (random.integers(-9, 9, (it, width)).astype(dtype) for it in (5, 77))
+    np.add.at(wanted := x.copy(), at := random.integers(0, 5, 77), new)
+    assert np.array_equal(Simulated(target).fuse(Written("scatter_add(x0, x1[:, None], x2, 0)"))(x, at, new), wanted)

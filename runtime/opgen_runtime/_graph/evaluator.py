@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from .._arrays import Shape, is_float
@@ -12,7 +13,7 @@ from .._faults import FAULTS, Fault
 from .attention_bounds import attention_bounds
 from .bounds import Precision
 from .intervals import Bounded, exactly, scalar_operation, span
-from .nodes import PRODUCTS, REDUCERS, VIEWS, Node, constant_value, held_as, postorder
+from .nodes import PRODUCTS, REDUCERS, VIEWS, Node, constant_value, held_as, is_narrow_float, postorder
 from .product_bounds import bounded_product
 from .shapes import as_slices, replaced
 
@@ -76,6 +77,26 @@ def _scattered(it: Node, x: Bounded, indices: Bounded, values: Bounded) -> Bound
     return Bounded(value, low, high, unsure)
 
 
+def _accumulated(it: Node, x: Bounded, indices: Bounded, values: Bounded) -> Bounded:
+    """The terms of a place are added one by one, so each may cost a rounding."""
+    at, axis, extent = indices.value, it.detail, it.shape[it.detail]
+    shape = np.broadcast_shapes(replaced(it.shape, axis, 1), at.shape, values.value.shape)
+    terms = Bounded(*(np.concatenate(parts, axis) for parts in zip(x, _full(values, shape))))
+
+    def add(part: np.ndarray) -> np.ndarray:
+        old, new = np.split(part, [extent], axis)
+        return scattered(old, at, new, axis, np.add)
+
+    unsure = add(terms.unsure) | indices.unsure.any(axis, keepdims=True)
+    roundings = add(np.ones(terms.value.shape))
+    if not is_narrow_float(it.dtype):
+        return _summed(terms, add, unsure, roundings)
+    limits, held = ml_dtypes.finfo(it.dtype), held_as(it.dtype)
+    found = _summed(terms, add, unsure, (roundings - 1) * (float(limits.eps) / float(np.finfo(held).eps)))
+    may_overflow = add(abs(terms.value)) > float(limits.max)
+    return Bounded(*(part.astype(it.dtype).astype(held) for part in found[:3]), found.unsure | may_overflow)
+
+
 def _rows(part: np.ndarray, axes: Shape) -> np.ndarray:
     """With the reduced axes merged into the last."""
     moved = np.moveaxis(part, axes, range(-len(axes), 0))
@@ -127,7 +148,9 @@ def _log_sum_exp(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return top + np.log1p(others), abs(top) + 2 * np.log1p(others) + moments / 8
 
 
-def _summed(x: Bounded, add: Callable[[np.ndarray], np.ndarray], unsure: np.ndarray) -> Bounded:
+def _summed(
+    x: Bounded, add: Callable[[np.ndarray], np.ndarray], unsure: np.ndarray, error: Any = _SUM_ERROR
+) -> Bounded:
     dtype, precision = x.value.dtype, Precision.above(x.value.dtype)
     if not is_float(dtype):
         return span([add(x.value).astype(dtype)], dtype, unsure)
@@ -135,7 +158,7 @@ def _summed(x: Bounded, add: Callable[[np.ndarray], np.ndarray], unsure: np.ndar
     size = add(np.fmax(abs(ends[1]), abs(ends[2])))
     # Whether a partial sum overflows depends on the order.
     unsure = unsure | ((size > np.finfo(dtype).max) & np.isfinite(size))
-    return span([add(end) for end in ends], dtype, unsure, _SUM_ERROR * precision.eps * size)
+    return span([add(end) for end in ends], dtype, unsure, error * precision.eps * size)
 
 
 def _multiplied(x: Bounded, unsure: np.ndarray) -> Bounded:
@@ -187,6 +210,8 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
         return _gathered(it, *args)
     if it.op == "scatter":
         return _scattered(it, *args)
+    if it.op == "scatter_add":
+        return _accumulated(it, *args)
     if it.op == "is_index":
         return exactly(_is_index(args[0].value, it.detail))._replace(unsure=args[0].unsure)
     if it.op == "guarded" or it.op in FAULTS:

@@ -23,7 +23,7 @@ PRODUCTS = ("dot", "scaled_dot")
 # Each keeps its axes, with extent 1.
 REDUCERS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "logsumexp", *PRODUCTS)
 # Each gives its first argument, with the values of its third written at the indices of its second.
-SCATTERS = ("scatter",)
+SCATTERS = ("scatter", "scatter_add")
 
 Item = TypeVar("Item")
 

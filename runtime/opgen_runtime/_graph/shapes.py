@@ -9,6 +9,7 @@ from .._arrays import DTYPES, Shape
 from .._extents import Indices, count_of, is_plural, pinned, span
 from .nodes import SCATTERS, VIEWS, Node, common_shape, constant, is_narrow_float, node, postorder
 
+ACCUMULATED = tuple(DTYPES[it] for it in ("f16", "bf16", "f32", "f64", "s32", "s64"))
 INDEX = DTYPES["s64"]
 Ranges = tuple[Indices, ...]
 
@@ -169,6 +170,15 @@ def scatter(x: Node, indices: Node, values: Node, axis: int) -> Node:
     if 0 in x.shape or 0 in written_shape(x, indices, values, axis):
         return x
     return node("scatter", x.dtype, rounded(x), indices, rounded(values), detail=axis, shape=x.shape)
+
+
+def scatter_add(x: Node, indices: Node, values: Node, axis: int) -> Node:
+    """As `scatter`, but each value is added to its place, and each sum is rounded. A GPU adds in any order."""
+    if x.dtype not in ACCUMULATED:
+        raise ValueError(f"scatter_add takes f16, bf16, f32, f64, s32 or s64, not {x.dtype}")
+    if 0 in x.shape or 0 in written_shape(x, indices, values, axis):
+        return x
+    return node("scatter_add", x.dtype, rounded(x), indices, rounded(values), detail=axis, shape=x.shape)
 
 
 def reduced(op: str, x: Node, axes: Shape, correction: float = 0) -> Node:

@@ -80,7 +80,7 @@ def _gather(x: Any, indices: Any, axis: int) -> Any:
     return trace.wrap(shapes.gather(table, at, axis_of(axis, len(table.shape))))
 
 
-def _scatter(x: Any, indices: Any, values: Any, axis: int) -> Any:
+def _scatter(write: Callable[..., Any], x: Any, indices: Any, values: Any, axis: int) -> Any:
     trace = _trace_of(x, indices, values)
     into, at, new = map(trace.node, (x, indices, values))
     if at.dtype != shapes.INDEX or new.dtype != into.dtype or not len(at.shape) == len(new.shape) == len(into.shape):
@@ -88,7 +88,7 @@ def _scatter(x: Any, indices: Any, values: Any, axis: int) -> Any:
     axis = axis_of(axis, len(into.shape))
     if shapes.replaced(shapes.written_shape(into, at, new, axis), axis, into.shape[axis]) != into.shape:
         raise ValueError("scatter's indices and values must broadcast to the array along its other axes")
-    return trace.wrap(shapes.scatter(into, at, new, axis))
+    return trace.wrap(write(into, at, new, axis))
 
 
 def _checked(op: str, value: Any, condition: Any) -> Any:
@@ -115,7 +115,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "unrounded": unrounded,
     "top_k": _top_k,
     "gather": _gather,
-    "scatter": _scatter,
+    "scatter": functools.partial(_scatter, shapes.scatter),
+    "scatter_add": functools.partial(_scatter, shapes.scatter_add),
     "attention": attention,
     "matmul": np.matmul,
     "sum_of_products": sum_of_products,

@@ -62,8 +62,8 @@ def _call(it: Node, operands: Sequence[str]) -> str:
             return f"gather({x}, {operands[1]}, {it.detail})"
         case "gather":
             return f"take_along_axis({x}, {operands[1]}, {it.detail})"
-        case "scatter":
-            return f"scatter({', '.join(operands)}, {it.detail})"
+        case "scatter" | "scatter_add":
+            return f"{it.op}({', '.join(operands)}, {it.detail})"
         case "is_index":
             return f"is_index({x}, {it.detail})"
         case "cumsum":

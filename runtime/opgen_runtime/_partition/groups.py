@@ -65,8 +65,8 @@ class Group(Unit):
         self.rows, self.length, self.reduces = task.rows, task.length, task.reduces
         # A matrix product shares its kernel only with maps of its sums.
         self.multiplies = task.value.op in PRODUCTS
-        # Scatters share theirs only with each other.
-        self.scatters = task.value.op in SCATTERS
+        # Scatters share theirs only with each other, and one that adds with none.
+        self.scatters, self.accumulates = task.value.op in SCATTERS, task.value.op == "scatter_add"
         self.frames: list[Move] = []
         self.stores: list[tuple[Node, Destination, bool]] = []  # The flag says that there is one value for each row.
         self.members: dict[Node, tuple[Node, Walk]] = {}
@@ -224,6 +224,8 @@ class Group(Unit):
     def joined(self, task: Task, loads: Sequence[Node], strategy: Strategy) -> bool:
         """Add the task if it fits and gains something here."""
         if self.stores_any(loads) or self.scatters != (task.value.op in SCATTERS):
+            return False
+        if self.accumulates or task.value.op == "scatter_add":
             return False
         needs_this = any(it.detail[0] in self.members for it in loads)
         is_alike = any(it == task.frame if task.reduces else it.source == task.frame.source for it in self.frames)

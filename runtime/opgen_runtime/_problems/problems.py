@@ -89,6 +89,11 @@ class Formula(NamedTuple):
         return self.is_fused and self.options.steps[self.options.results[0]][0] in SCATTERS
 
     @property
+    def accumulates(self) -> bool:
+        """Whether it scatters by adding to what is there. It then has one output."""
+        return self.is_fused and self.options.steps[self.options.results[0]][0] == "scatter_add"
+
+    @property
     def tallies(self) -> bool:
         return any(slot.role == "tally" for slot in self.slots)
 

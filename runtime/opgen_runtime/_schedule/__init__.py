@@ -1,5 +1,6 @@
 """From a Problem to a launch on one target: geometry, kernel, spread and parameters."""
 
+from .accumulating import atomic_width
 from .attention_parameters import MERGED_ELEMENTS, stride_name
 from .attention_rules import CPU_KEYS, FRAGMENT_ROWS, TEAM_KEYS, block_keys, team_size
 from .bands import balanced_band
@@ -90,6 +91,7 @@ __all__ = [
     "Tiling",
     "Tuples",
     "Vectors",
+    "atomic_width",
     "balanced_band",
     "block_keys",
     "check_reach",

@@ -6,6 +6,7 @@ from .._devices import Target
 from .._extents import ceil_div, largest, round_up, smallest
 from .._problems import Problem, traits_of
 from .._program import scalar_words
+from .accumulating import disjoint_parts
 from .attention_parameters import attention_launch, attention_parameters
 from .crossed_columns import in_stretches
 from .crossing import tile_extents, tile_grid
@@ -44,6 +45,8 @@ def parameter_names(kernel: Kernel) -> list[str]:
     names = ["zero", "team", "rows", "slots"]
     if kernel.chunked:
         names += ["splits", "chunk"] + ["edge_chunk"] * kernel.schedule.ragged + ["length"] * kernel.schedule.flat
+    if kernel.formula.accumulates:
+        names += ["stretch"]
     if kernel.crossing and kernel.schedule.mode == "tiled":
         parts = ("length", "tile", "tile_inverse", "last_inverse")[: 4 if kernel.schedule.threads > 1 else 2]
         names += [f"{part}_{loop_name(loop)}" for loop in kernel.crossing.order for part in parts]
@@ -187,6 +190,11 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     state_bytes = max(STATE_FIELDS, 2 * sum(map(len, kernel.formula.passes))) * FIELD_BYTES
     if traits_of(kernel.formula).kind == "top_k" and schedule.mode == "split":
         chunk, splits, groups, tiles, state_bytes = block_launch(kernel, rows, slots, spread, target)
+    stretch = 0
+    if kernel.formula.accumulates and not target.is_gpu:
+        chunk, stretch = disjoint_parts(kernel.formula, geometry, spread.splits)
+        splits = ceil_div(geometry.swept[-1].extent, stretch)
+        groups = ceil_div(slots, chunk) * splits
     lines = geometry.length // line_length(geometry, schedule)
     partials = round_up(rows * splits * (schedule.width if schedule.column else 1), 16)
     values = _geometry_parameters(kernel, geometry) | {
@@ -197,6 +205,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "tile_rows": tile_rows,
         "splits": splits,
         "chunk": chunk,
+        "stretch": stretch,
         "edge_chunk": ceil_div(lines, splits) * 2 * schedule.width,
         "length": geometry.length,
         "partials": partials,

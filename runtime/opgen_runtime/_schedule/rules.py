@@ -7,6 +7,7 @@ from .._devices import Target
 from .._errors import Unimplemented
 from .._problems import Formula, KernelKind, traits_of
 from . import attention_rules, top_k_rules
+from .accumulating import accumulating_schedule, why_not_accumulated
 from .cpu_rules import cpu_schedule, cpu_spread
 from .crossed_columns import crossed_columns_kernel, crossed_columns_spread, why_columns_not_crossed
 from .crossing import crossed_kernel, tile_spread, why_not_crossed
@@ -35,6 +36,8 @@ class _Rules(NamedTuple):
 
 
 def _nest_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:
+    if formula.accumulates:
+        return accumulating_schedule(formula, geometry, target)
     return (gpu_schedule if target.is_gpu else cpu_schedule)(formula, geometry, target)
 
 
@@ -43,7 +46,7 @@ def _nest_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
 
 
 _RULES: dict[KernelKind, _Rules] = {
-    "nest": _Rules(_nest_schedule, _nest_spread),
+    "nest": _Rules(_nest_schedule, _nest_spread, why_invalid=lambda kernel, *call: why_not_accumulated(kernel)),
     "scan": _Rules(scan_schedule, scan_spread),
     "top_k": _Rules(
         top_k_rules.top_k_schedule,

@@ -36,6 +36,8 @@ from .guarded import FILLER, GUARD_BYTES, Guarded
 
 # Where a kernel looks up, its integer inputs are indices below this, and its integer scalars are extents above it.
 _INDICES = 6
+# Values that are added at indices go to only so many places, so that they meet.
+_MEETING_PLACES = 8
 # A table's stride in elements, which keeps any vector aligned.
 _TABLE_STRIDE = 16
 # An index that hangs on a rounding may point elsewhere than NumPy's, but it is clamped to well within this.
@@ -100,6 +102,8 @@ class _Trial:
         # A scatter's indices all differ, and some are out of range. Its outputs' earlier contents must survive.
         self._places = max(map(_span, problem.views)) if problem.formula.scatters else 0
         self._indices = max((_own(it).size for it in problem.views if it.dtype.kind in "iu"), default=1)
+        if problem.formula.accumulates:
+            self._indices = _MEETING_PLACES
         self.contents: dict[int, np.ndarray] = {}
         for number, step in enumerate(self._steps):
             self.nodes.append(self._node(number, *step))
@@ -110,6 +114,8 @@ class _Trial:
         return input_node(len(self.arrays) - 1, array.dtype, array.shape)
 
     def _values(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if dtype.kind in "iu" and self._problem.formula.accumulates:
+            return self._random.integers(0, self._indices, shape).astype(dtype)
         if dtype.kind in "iu" and self._places:
             return self._random.permutation(math.prod(shape)).reshape(shape).astype(dtype)
         if dtype.kind in "iu" and self._problem.lookups:
@@ -162,7 +168,8 @@ class _Trial:
         (reached,) = evaluate([at], self.arrays, ())
         self.contents[slot] = moderate_values((int(reached.value.max()) + _TABLE_MARGIN,), view.dtype, self._random)
         flat = (shapes.reshape(shapes.broadcast(it, self._problem.shape), (size,)) for it in (at, value))
-        return shapes.scatter(self._input(self.contents[slot]), *flat, 0)  # type: ignore[call-arg, arg-type]
+        write = shapes.scatter_add if self._problem.formula.accumulates else shapes.scatter
+        return write(self._input(self.contents[slot]), *flat, 0)  # type: ignore[call-arg, arg-type]
 
     def _reduction(self, op: str, term: Node, position: Node | None = None) -> Node:
         shape, axes = self._problem.shape, self._problem.reduced

@@ -180,6 +180,7 @@ WRITES = {
     "apart": (aten.index_put.default, lambda x, i, v: (x, [None, i[:2], None, i[1:]], v[:, :2, :, 0]), AT),
     "each row's own": (aten.index_put.default, lambda x, i, v: (x, [i[1:2], None, i], v[0, :3, :4]), AT),
     "sums": (aten.scatter_add.default, lambda x, i, v: (x, 3, i, v), np.tile([3, 0, 3], (1, 3, 2, 1))),
+    "sums of rows": (aten.index_add.default, lambda x, i, v: (x, 2, i, v[:, :, :3]), AT // 4),
     "sums apart": (aten.index_put.default, lambda x, i, v: (x, [i[:1], None, i], v[0, :3, :4], True), AT // 4),
     "mask": (aten.index_put.default, lambda x, i, v: (x, [None, i], v[0, 0, 0, 0, ...]), np.arange(4) > 1),
 }

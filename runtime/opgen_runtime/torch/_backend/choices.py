@@ -24,13 +24,20 @@ _UPSAMPLINGS = (torch.ops.opgen.upsample.default, torch.ops.opgen.upsample_backw
 _CHANGES: dict[Any, str | None] = dict.fromkeys([*pooling.TABLE, *pooling_gradients.TABLE, *upsampling.TABLE])
 _CHANGES |= dict.fromkeys([*_POOLS, *_POOLS_BACKWARD, *_UPSAMPLINGS], "pooling and upsampling")
 _CHANGES |= dict.fromkeys(writes.TABLE.keys() - _SCATTERS, "writes at indices")
+_CHANGES[aten.index_add.default] = "sums at indices"
 _SMALL_WINDOW, _LARGEST_WINDOW = 4, 9
+_TERMS_TO_WIDEN = 4  # For each element of the array.
 
 
 def is_translated(target: Any) -> bool:
     if target not in _CHANGES:
         return target in TRANSLATIONS
     return (change := _CHANGES[target]) is not None and in_force(change)
+
+
+def may_add_atomically() -> bool:
+    """As torch's own `index_add` and `scatter_add` do on a GPU. Its other sums at indices sort them first."""
+    return in_force("sums at indices") and not torch.are_deterministic_algorithms_enabled()
 
 
 def _area(setting: Any) -> int:
@@ -63,12 +70,25 @@ def _why_pooling_left(node: Node) -> str | None:
     return None
 
 
+def _widens_much(node: Node) -> bool:
+    """Whether a sum at indices would spend more on a copy of its array in 32 bits than on its terms."""
+    x, dim, index, terms = (value_of(it) if isinstance(it, Node) else it for it in node.args[:4])
+    if node.target is aten.index_add.default and writes.adds_rows(hints(x.shape), dim):
+        return False
+    count = math.prod(hints((terms if node.target is aten.index_add.default else index).shape))
+    return x.element_size() < 4 and _TERMS_TO_WIDEN * math.prod(hints(x.shape)) > count
+
+
 def why_left(node: Node) -> str | None:
     """Why torch is to run it, though it has a translation."""
     if node.target in _POOLS + _POOLS_BACKWARD:
         return _why_pooling_left(node)
     if node.target in _PUTS and any([*node.args[3:], node.kwargs.get("accumulate")]):
-        return "a sum at indices"
+        return "a sum at indices in a fixed order"
+    if node.target is aten.scatter_add.default and may_add_atomically() and not _widens_much(node):
+        return None
+    if node.target is aten.index_add.default and _widens_much(node):
+        return "few narrow numbers that are added to many"
     if node.target in writes.TABLE and node.target not in _SCATTERS and torch.are_deterministic_algorithms_enabled():
         return "writes that may collide, under deterministic algorithms"
     if node.target in _SCATTERS:

@@ -25,6 +25,8 @@ def _why_untranslated(node: Node) -> str:
     name = getattr(target, "_opname", "")
     if target in decompositions() and (reason := why_kept_whole(target, *map_arg((node.args, node.kwargs), value_of))):
         return reason
+    if name == "embedding_dense_backward":
+        return "a sum at indices in a fixed order"
     if name in _PRODUCTS:
         return "a matrix product"
     if "convolution" in name:

@@ -9,6 +9,7 @@ from torch.fx import Node
 from ..._errors import OpgenError
 from ..._graph import is_traced
 from .aten import TRANSLATIONS, VIEWS, Declined, Site, element_type, why_overflows, working_type
+from .choices import may_add_atomically
 from .values import is_written, tensors_of
 
 
@@ -52,7 +53,7 @@ class AtenCall(NamedTuple):
             dtype = working_type(self.target, args, self.dtypes[0])
             if reason := why_overflows(self.target, args, kwargs, dtype):
                 raise Declined(reason)
-        site = Site(trace, element_type(self.dtypes[0]), self.is_written)
+        site = Site(trace, element_type(self.dtypes[0]), self.is_written, may_add_atomically())
         try:
             result = TRANSLATIONS[self.target](site, *args, **kwargs)
             if is_traced(result):

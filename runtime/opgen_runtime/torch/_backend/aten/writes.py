@@ -1,6 +1,7 @@
 """Operators that write at indices. Where an index occurs twice, any of its values may win, as in torch.
 
-Sums at indices compare each index with each place. That is slow for large arrays, but always gives the same bits.
+A sum at indices is atomic on a GPU, if torch's is and the site allows it. Any other compares each index with each
+place. That is slow for large arrays, but always gives the same bits.
 """
 
 import functools
@@ -45,11 +46,39 @@ def _add(site: Site, x: Any, at: Any, values: Any, axis: int) -> Any:
     )
 
 
+def _add_in_any_order(site: Site, x: Any, at: Any, values: Any, axis: int, rounds: bool = False) -> Any:
+    """`rounds` adds narrow floats in their own type. Narrow integers wrap alike if they are added as wide ones."""
+    if not site.may_add_atomically:
+        return _add(site, x, at, values, axis)
+    if x.dtype == bool:
+        raise Declined("a sum of booleans at indices")
+    x, values = map(site.loose if rounds else site.wide, (x, values))
+    if x.dtype not in shapes.ACCUMULATED:
+        x, values = (it.astype(INDEX if it.dtype.itemsize > 4 else np.int32) for it in (x, values))
+    return site.trace.wrap(shapes.scatter_add(x.node, at.node, values.node, axis))
+
+
 @TABLE.add("index_copy")
-def _index_copy(site: Site, x: Any, dim: int, index: Any, source: Any) -> Any:
+def _index_copy(site: Site, x: Any, dim: int, index: Any, source: Any, write: Callable[..., Any] = _put) -> Any:
     into, axis = np.atleast_1d(x), axis_of(x, dim)
     at = _checked(index, into.shape[axis]).reshape(shapes.replaced((1,) * into.ndim, axis, index.size))
-    return _put(site, into, at, source.reshape(shapes.replaced(into.shape, axis, index.size)), axis).reshape(x.shape)
+    return write(site, into, at, source.reshape(shapes.replaced(into.shape, axis, index.size)), axis).reshape(x.shape)
+
+
+def adds_rows(shape: Sequence[int], dim: int) -> bool:
+    return bool(shape) and any(example(it) > 1 for it in shape[dim % len(shape) + 1 :])
+
+
+@TABLE.add("index_add")
+def _index_add(site: Site, x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
+    """On every device, torch rounds after each row that it adds. Single elements keep f32 on the CPU."""
+    if not index.size:
+        return x
+    if not (isinstance(alpha, int | float) and alpha == 1):
+        source = site.wide(source) * site.wide(site.exact(alpha))
+    return _index_copy(
+        site, x, dim, index, source, functools.partial(_add_in_any_order, rounds=adds_rows(x.shape, dim))
+    )
 
 
 def has_one_index_to_a_row(shape: Sequence[int], dim: int, index_shape: Sequence[int]) -> bool:
@@ -95,7 +124,7 @@ def _scatter_value(site: Site, x: Any, dim: int, index: Any, value: Any) -> Any:
 def _scatter_add(site: Site, x: Any, dim: int, index: Any, src: Any) -> Any:
     if has_one_index_to_a_row(x.shape, dim, index.shape):
         return movement.TABLE[aten.scatter_add.default](site, x, dim, index, src)
-    return _along_axis(site, x, dim, index, src, _add)
+    return _along_axis(site, x, dim, index, src, _add_in_any_order)
 
 
 def _counted(site: Site, index: Any, extent: int) -> tuple[Any, Any]:

@@ -123,3 +123,23 @@ def test_under_a_checkpoint_under_autocast_and_without_gradients():
     with torch.autocast("cpu"):
         found, wanted = compiled(network, "evaluator", check=True)[0](*tensors), network(*tensors)
     assert [(it.dtype, telling_strides(it)) for it in found] == [(it.dtype, telling_strides(it)) for it in wanted]
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("home", HOMES)
+def test_a_transposed_stream_lies_in_rows_but_its_results_have_eagers_strides(home, dynamic):
+    def layers(channels, weight):
+        x = channels.transpose(1, 2) + 1
+        for _ in range(2):
+            x = x + torch.nn.functional.layer_norm(x, (16,)) @ weight
+        return x, x.transpose(1, 2).view(len(x), -1)
+
+    torch.manual_seed(0)
+    given = [torch.randn(it, device=device_of(home), requires_grad=True) for it in ((2, 16, 10), (16, 16))]
+    steps = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: steps.add((it.shape, it.stride(-1))) or it, lambda it: it):
+        found = compiled(layers, home, dynamic)[0](*given)
+    assert {step for shape, step in steps if shape == (2, 10, 16)} == {1}
+    torch.testing.assert_close(found, wanted := layers(*given), check_stride=True)
+    gradients = (torch.autograd.grad(it[0].sin().sum(), given) for it in (found, wanted))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

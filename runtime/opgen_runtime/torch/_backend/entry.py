@@ -25,10 +25,11 @@ from .padding import pad_products
 from .program import CompiledGraph
 from .regions import Region, Remembering
 from .report import number_calls, report_of
-from .rewrites import merge_repeats, tidy
+from .rewrites import merge_repeats, narrow_places, tidy
 from .rounding import spare_roundings
 from .schedule import schedule
 from .transforms import keeping_tangents, taking_any_cotangents
+from .unused_results import cotangents_of, filling_cotangents, is_worth_sparing, sparing_zeros
 from .updates import set_updates_aside
 from .values import tensors_of, value_of
 
@@ -74,19 +75,23 @@ class _Compiled:
         if kind != "backward":
             set_updates_aside(module.graph)
         tidy(module.graph)
-        self._kinds = Kinds(module.graph)
+        self.kinds = Kinds(module.graph)
         donated = _donated(module) if kind == "backward" else set()
         self._is_donated = [it in donated for it in module.graph.find_nodes(op="placeholder")]
-        items = schedule(module.graph, self._kinds)
+        items = schedule(module.graph, self.kinds)
         self._program = CompiledGraph(
-            module, self._kinds, items, options.source, () if options.cuda_graphs else donated, kind * options.check
+            module, self.kinds, items, options.source, () if options.cuda_graphs else donated, kind * options.check
         )
         self._run: Callable[[list], Any] | None = None
 
     @at_own_revision
-    def _prepare(self) -> None:
+    def _prepare(self, inputs: list) -> None:
         launches, provider = self._program.launches, self._options.source
-        plans = [it.region.plan([*map(value_of, it.arguments)]) for it in launches]
+        given = {it: inputs[place] for place, it in cotangents_of(self._graph).items() if self._kind == "backward"}
+        broadcast = {
+            it: value for it, value in given.items() if isinstance(value, torch.Tensor) and 0 in value.stride()
+        }
+        plans = [it.region.plan([broadcast.get(node, value_of(node)) for node in it.arguments]) for it in launches]
         source, wanted, missed = provider.operators._source, set(), set()
         for key, (region, plan) in {id(plan): (it.region, plan) for it, plan in zip(launches, plans)}.items():
             if source.serves(plan.problems, targets := get_device(region.device).targets):
@@ -96,12 +101,12 @@ class _Compiled:
                 missed.add(key)
         if self._options.report:
             cuts = [(it.cut, None if id(plan) in missed else plan) for it, plan in zip(launches, plans)]
-            self._options.report(report_of(self._kind, self._graph, self._kinds, cuts))
+            self._options.report(report_of(self._kind, self._graph, self.kinds, cuts))
         source.prefetch(wanted)
 
     def __call__(self, inputs: list) -> Any:
         if self._run is None:
-            self._prepare()
+            self._prepare(inputs)
             self._run = self._program.function()
         return (self._program.function(_Heard) if observers else self._run)(inputs)
 
@@ -116,6 +121,7 @@ def _split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModul
     pad_products(joint.graph)
     put_channels_last(joint.graph)
     spare_roundings(joint.graph)
+    narrow_places(joint.graph)
     with config.patch(cse=False):
         return min_cut_rematerialization_partition(joint, inputs, **keywords)
 
@@ -131,6 +137,13 @@ def compile_graph(
 
         graphs = CudaGraphs()
 
+    spares_zeros = False
+
+    def split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
+        nonlocal spares_zeros
+        spares_zeros = not graphs and is_worth_sparing(module.graph, joint.graph)
+        return _split(joint, inputs, **keywords)
+
     def compile_aten(kind: str, module: GraphModule, inputs: Sequence[Any]) -> Callable[[list], Any]:
         if kind == "inference":
             number_calls(module.graph)
@@ -141,6 +154,7 @@ def compile_graph(
         run: Any = graphs.captured(compiled, module, inputs, kind) if graphs else compiled
         if kind == "backward":
             run = taking_any_cotangents(run, compiled.sparing_inputs, module.graph)
+            run = filling_cotangents(run, module.graph, compiled.kinds) if spares_zeros else run
         run._boxed_call = True
         return run
 
@@ -152,7 +166,8 @@ def compile_graph(
             fw_compiler=functools.partial(compile_aten, "forward"),
             bw_compiler=functools.partial(compile_aten, "backward"),
             decompositions=decompositions(),
-            partition_fn=_split,
+            partition_fn=split,
             keep_inference_input_mutations=in_force("inputs are updated in place") and not graphs,
         )
-        return keeping_tangents(to_aten(module, inputs), module)
+        whole = to_aten(module, inputs)
+        return keeping_tangents(sparing_zeros(whole) if spares_zeros else whole, module)

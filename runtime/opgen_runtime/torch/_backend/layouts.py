@@ -1,7 +1,8 @@
-"""Keeping images with their channels last from one convolution to the next.
+"""Keeping the channels last, in images between convolutions and in a residual stream between norms.
 
 cuDNN's tensor cores and oneDNN work in that layout, and otherwise transpose each operand and each result. Here the
-regions around a convolution write and read it instead. The caller, and any operator that may care, get eager's strides.
+regions around a convolution write and read it instead. A stream that starts as a convolution's transposed result would
+stay transposed through every layer. The caller, and any operator that may care, get eager's strides.
 """
 
 import operator
@@ -25,6 +26,8 @@ aten = torch.ops.aten
 _CONVOLUTIONS = {aten.convolution.default: ((0,), 1, 8), aten.convolution_backward.default: ((0, 1), 2, 9)}
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_TOWARDS_STATISTICS = (aten.clone.default, aten._to_copy.default, aten.pow.Tensor_Scalar)
+_STATISTICS = (aten.var_mean.correction, aten.mean.dim)
 # With no more channels than this, both layouts are as quick.
 _FEW_CHANNELS = 32
 
@@ -48,6 +51,27 @@ def _gains(convolutions: list[Node]) -> bool:
     return not is_grouped and any(max(shape[:2]) > _FEW_CHANNELS for shape in shapes)
 
 
+def _is_normalised(node: Node) -> bool:
+    """Along its last axis."""
+    last = ([-1], [value_of(node).dim() - 1])
+    return any(
+        _is_normalised(it)
+        if it.target in _TOWARDS_STATISTICS
+        else it.target in _STATISTICS and it.args[1:] and it.args[1] in last
+        for it in node.users
+    )
+
+
+def _is_transposed_stream(node: Node) -> bool:
+    if node.target is not aten.add.Tensor or not tensors_of(node) or not in_force("residual streams lie in rows"):
+        return False
+    x = value_of(node)
+    is_plain = x.layout is torch.strided and not x.is_nested and x.dtype in _TYPES and x.device.type in ("cpu", "cuda")
+    if not (is_plain and x.dim() > 1 and all(hints(x.shape)) and is_dense(x)):
+        return False
+    return hints(x.shape)[-1] > 1 and hints(x.stride())[-1] > 1 and _is_normalised(node)
+
+
 def _strides(node: Node) -> list[tuple]:
     return [identity(it.stride()) for it in tensors_of(node)]
 
@@ -59,8 +83,8 @@ def _base(node: Node) -> Node | None:
 
 
 class _Relayout:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, turns_images: bool) -> None:
+        self._graph, self._turns_images = graph, turns_images
         # The former values of the nodes that now have other strides, and those nodes' stand-ins with the former ones.
         self._former: dict[Node, Any] = {}
         self._restored: dict[Node, Node] = {}
@@ -117,8 +141,18 @@ class _Relayout:
         if _strides(node) != before or _base(node) in self._former:
             self._former[node] = former
 
+    def _put_in_rows(self, stream: Node) -> None:
+        rows = self._after(stream, aten.clone.default, memory_format=torch.contiguous_format)
+        stream.replace_all_uses_with(rows, lambda it: it is not rows)
+        self._former[rows] = self._former.get(stream, value_of(stream))
+
     def visit(self, node: Node) -> None:
-        if _is_of_images(node):
+        self._follow(node)
+        if _is_transposed_stream(node):
+            self._put_in_rows(node)
+
+    def _follow(self, node: Node) -> None:
+        if self._turns_images and _is_of_images(node):
             for place in _CONVOLUTIONS[node.target][0]:  # type: ignore[index]
                 node.update_arg(place, self._channels_last(node.args[place], node))  # type: ignore[arg-type]
             self._rerun(node)
@@ -132,11 +166,12 @@ class _Relayout:
 
 def put_channels_last(graph: Graph) -> None:
     """Of an inference graph, or of a joint one, whose saved images then keep the layout."""
-    if not in_force("channels last around convolutions") or not _gains([*filter(_is_of_images, graph.nodes)]):
+    turns_images = in_force("channels last around convolutions") and _gains([*filter(_is_of_images, graph.nodes)])
+    if not turns_images and not any(map(_is_transposed_stream, graph.nodes)):
         return
     if any(is_mutating(it) and it.all_input_nodes[0].op != "placeholder" for it in graph.nodes):
         return
-    relayout = _Relayout(graph)
+    relayout = _Relayout(graph, turns_images)
     with enable_python_dispatcher():
         for node in list(graph.nodes):
             relayout.visit(node)

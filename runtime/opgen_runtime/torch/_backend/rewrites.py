@@ -1,5 +1,7 @@
 """Changes to an ATen graph that leave its results, their strides and their aliases as they were."""
 
+import math
+import operator
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from ..._graph import postorder
 from ..._revisions import in_force
 from .aten import VIEWS
-from .choices import is_translated
+from .choices import is_translated, why_left
 from .values import SYMBOLS, identity, is_mutating, is_written, name_of, tensors_of, value_of
 
 aten = torch.ops.aten
@@ -150,3 +152,19 @@ def added(graph: Graph, like: Node, target: Any, *args: Any, **kwargs: Any) -> N
         node.meta = like.meta | {"val": target(*map_arg(args, value_of), **kwargs)}
     node.meta.pop("tensor_meta", None)
     return node
+
+
+def narrow_places(joint: Graph) -> None:
+    """A pooling's gradient reads where each maximum was. Saved as int64, that is four times a bf16 result."""
+    gradients = joint.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default)
+    for gradient in gradients if in_force("the places of maxima are saved narrow") else ():
+        places: Any = gradient.args[-1]
+        if places.target is not operator.getitem or why_left(gradient) or why_left(places.args[0]):
+            continue
+        size = math.prod(value_of(gradient).shape[-2:])
+        dtype = torch.int16 if size <= 2**15 else torch.int32 if size <= 2**31 else torch.int64
+        narrow = added(joint, places, aten._to_copy.default, places, dtype=dtype)
+        places.append(narrow)
+        wide = added(joint, gradient, aten._to_copy.default, narrow, dtype=torch.int64)
+        wide.meta["partitioner_tag"] = "must_be_in_backward"
+        gradient.replace_input_with(places, wide)

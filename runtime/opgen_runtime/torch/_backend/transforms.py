@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from ..._errors import Unimplemented
 from .._batches import by_rows, is_batched
+from .unused_results import cotangents_of
 
 Run = Callable[[list], Any]
 
@@ -30,7 +31,7 @@ def _has_tangent(value: Any) -> bool:
 
 def taking_any_cotangents(plain: Run, repeatable: Run, graph: Graph) -> Run:
     """For a backward graph. `repeatable` leaves its inputs as they are, and gives results that no later call reuses."""
-    places = [place for place, it in enumerate(graph.find_nodes(op="placeholder")) if it.name.startswith("tangents")]
+    places = [*cotangents_of(graph)]
 
     def run(inputs: list) -> Any:
         if forward_ad._current_level >= 0 and any(_has_tangent(inputs[it]) for it in places):

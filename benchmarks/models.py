@@ -112,7 +112,8 @@ def time_row(entrants: list[Entrant], rounds: int, in_detail: bool) -> None:
 
 def run_wave(rows: list[str], options: Any, results: dict[str, Any]) -> None:
     cores, shares = sorted(os.sched_getaffinity(0)), queue.Queue()
-    jobs = min(options.jobs, len(cores))
+    # A CPU's pool of threads keeps the size that it has at the first call.
+    jobs = min(options.jobs, len(cores)) if options.device == "cuda" else 1
     for job in range(jobs):
         shares.put(cores[job::jobs][: len(cores) // jobs])
     # Inductor takes longest, and so starts first.

@@ -13,6 +13,8 @@ from .gpu_nest import GpuNest
 from .nest import Item, Place, Sweep, Turn, both
 from .statements import Values
 
+_LINES_AHEAD = 4
+
 
 class CpuAccumulating(CpuNest):
     """A workgroup has the same stretch of each line in a band."""
@@ -25,10 +27,15 @@ class CpuAccumulating(CpuNest):
         def by_lines(turn: Turn, carried: Values) -> Values:
             one_line = self._line_sweep(turn, lambda line: (low, minimum(low + stretch, length)))
             if self.kernel.swept_rank == 1:
-                return one_line(self.index(0), {}, carried)
+                return one_line(self.index(0), {}, carried) or ()
             return self.each_line(begin // length, end // length, one_line, carried)
 
         return [by_lines]
+
+    def read(self, place: Place, item: Item) -> Value:
+        """The hardware does not follow a stream that leaps from one line's stretch to the next."""
+        self.prefetch(place, item, _LINES_AHEAD * self.extent(-1), "read")
+        return super().read(place, item)
 
     def write(self, place: Place, item: Item, value: Value) -> None:
         so_far = read_memory(place, item.width, item.active, after=(self.builder.mark(),))

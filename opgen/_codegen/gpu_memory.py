@@ -120,7 +120,8 @@ def add_to_global(builder: Builder, place: Place, values: Sequence[Value], targe
     dtype, cut = place.dtype, _Cut.of(place.dtype, len(values))
     if len(values) > 1:
         words = [
-            narrow_word(values[at : at + cut.per_word], dtype, target) for at in range(0, len(values), cut.per_word)
+            narrow_word(tuple(values[at : at + cut.per_word]), dtype, target)
+            for at in range(0, len(values), cut.per_word)
         ]
         builder.effect("cuda_accumulate", byte_address(place), *words, attr=dtype)
         return

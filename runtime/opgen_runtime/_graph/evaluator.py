@@ -94,7 +94,7 @@ def _accumulated(it: Node, x: Bounded, indices: Bounded, values: Bounded) -> Bou
     limits, held = ml_dtypes.finfo(it.dtype), held_as(it.dtype)
     found = _summed(terms, add, unsure, (roundings - 1) * (float(limits.eps) / float(np.finfo(held).eps)))
     may_overflow = add(abs(terms.value)) > float(limits.max)
-    return Bounded(*(part.astype(it.dtype).astype(held) for part in found[:3]), found.unsure | may_overflow)
+    return Bounded._make([*(part.astype(it.dtype).astype(held) for part in found[:3]), found.unsure | may_overflow])
 
 
 def _rows(part: np.ndarray, axes: Shape) -> np.ndarray:

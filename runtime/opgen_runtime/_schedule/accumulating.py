@@ -13,7 +13,7 @@ from .geometry import Geometry, Loop
 from .kernel import Kernel, Schedule, is_adjacent, phase
 
 # A CPU's workgroup takes whole multiples of so many elements from each line, and shorter pieces defeat the prefetcher.
-_STRETCH = 128
+_STRETCH = 256
 
 
 def _output(formula: Formula) -> int:
@@ -24,6 +24,11 @@ def atomic_width(formula: Formula, target: Target) -> int:
     """How many elements one atomic instruction can add."""
     has_vectors = target.kind == "cuda" and int(target.arch.removeprefix("sm_")) >= 90
     return {"f16": 8, "bf16": 8, "f32": 4}.get(formula.slots[_output(formula)].dtype, 1) if has_vectors else 1
+
+
+def as_needed(formula: Formula, geometry: Geometry, target: Target) -> Geometry:
+    """Without the strides of indices, which only tell whether vectors are aligned. A CPU's need not be."""
+    return geometry._replace(lookups=()) if formula.accumulates and not target.is_gpu else geometry
 
 
 def accumulating_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedule:

@@ -7,7 +7,7 @@ from .._devices import Target
 from .._errors import Unimplemented
 from .._problems import Formula, KernelKind, traits_of
 from . import attention_rules, top_k_rules
-from .accumulating import accumulating_schedule, why_not_accumulated
+from .accumulating import accumulating_schedule, as_needed, why_not_accumulated
 from .cpu_rules import cpu_schedule, cpu_spread
 from .crossed_columns import crossed_columns_kernel, crossed_columns_spread, why_columns_not_crossed
 from .crossing import crossed_kernel, tile_spread, why_not_crossed
@@ -90,6 +90,7 @@ def why_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | Non
         return why_not(kernel, kernel.crossing, geometry, target)
     if kernel.head_size:
         return attention_rules.why_not_attended(kernel, geometry, target)
+    geometry = as_needed(kernel.formula, geometry, target)
     return why_loops_invalid(kernel, geometry, target) or _rules(kernel.formula).why_invalid(kernel, geometry, target)
 
 
@@ -112,6 +113,7 @@ def default_kernel(formula: Formula, geometry: Geometry, target: Target) -> Kern
         return next(tiled_kernels(formula, geometry, target))
     if rearranging := _rearranging_kernel(formula, geometry, target):
         return rearranging
+    geometry = as_needed(formula, geometry, target)
     kernel = kernel_for(formula, geometry, default_schedule(formula, geometry, target), target)
     return _rules(formula).adapted(kernel, geometry)
 

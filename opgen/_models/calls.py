@@ -1,10 +1,12 @@
 """Translating one call of an ATen graph, and listing those that cannot be."""
 
 import collections
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.fx import Node as Call
 from torch.fx.node import map_arg
 
@@ -31,6 +33,7 @@ from opgen_runtime.torch._backend import (
     working_type,
 )
 
+from .complex_numbers import has_complex, is_translatable, translated_complex
 from .lowering import AtenGraph
 from .numbers import SYMBOLS
 from .translations import TRANSLATIONS
@@ -46,6 +49,8 @@ def is_number(call: Call) -> bool:
 
 
 def translated(trace: Trace, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if has_complex(call):
+        return translated_complex(trace, call, args, kwargs)
     types = [it.dtype for it in tensors_of(call)] or [torch.bool]
     if call.target not in TRANSLATIONS:
         is_random = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
@@ -67,6 +72,10 @@ def _why_untranslatable(call: Call) -> str | None:
     """The call is tried alone, at the extents of its trace."""
     if call.op != "call_function" or call.target in (*NO_EFFECT, aten._assert_scalar.default):
         return None
+    if isinstance(call.target, HigherOrderOperator):
+        return "control flow, or another operator on functions"
+    if has_complex(call) and call.target is not operator.getitem:
+        return None if is_translatable(call) else "on complex numbers"
     values = [*map(value_of, call.all_input_nodes)]
     if is_number(call):
         is_source = hint(value_of(call)) is None and call.target is aten._local_scalar_dense.default

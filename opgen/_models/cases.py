@@ -1,7 +1,7 @@
 """A model's stored cases: what torch gives at some extents and over a few calls, with a range for each result."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +26,10 @@ from opgen_runtime.torch._backend import element_type, value_of
 from .._cases import exact_ranges
 from .._export import Exported, PlannedCall, at_point
 from .arrays import as_numpy, as_torch
+from .isolating import restoring
 from .lowering import AtenGraph
 from .made_up import MadeUp, filling_of, trial_points
-from .reference import Pair, Runs, leaving_unchanged, results_of_source
+from .reference import Pair, Runs, keeps_hidden_state, results_of_source
 
 # In terms of products, of which torch does some ten thousand million a second on one core. An element counts as many.
 _AFFORDABLE_TERMS, _NEEDED_TERMS, _TERMS_TO_AN_ELEMENT = 2**33, 2**37, 64
@@ -107,9 +108,11 @@ class _Maker:
         prints = np.zeros((max(self._landmarks, default=-1) + 1, FINGERPRINT_LENGTH + 1), FINGERPRINT)
 
         def observe(number: int, pair: Pair) -> None:
-            if number in self._landmarks and isinstance(pair.plain, torch.Tensor):
+            if number in self._landmarks and isinstance(pair.plain, torch.Tensor) and not pair.plain.is_complex():
                 prints[number] = _fingerprint(pair, narrow)
 
+        if not self.cases and keeps_hidden_state(self._model.source, self._model.tensors.values(), tensors):
+            raise _differs(point, "a repeated call gives other results")
         own = results_of_source(self._model.source, tensors)
         pairs, samples, shares = runs.run(graph, tensors, point, observe), list[Samples](), [1.0]
         outputs = tuple(
@@ -133,7 +136,7 @@ class _Maker:
     def add(self, calls: Sequence[_Call], is_made_up: bool) -> None:
         """From fresh state. Made-up calls end with the first that torch fails on."""
         runs = Runs(self._model.tensors, self._model.dtype)
-        with leaving_unchanged(self._model.source, self._model.tensors), np.errstate(all="ignore"):
+        with torch.no_grad(), restoring(self._model.tensors.values()), np.errstate(all="ignore"):
             for place, call in enumerate(calls):
                 try:
                     self.cases.append(self._case(runs, call, place > 0))
@@ -176,7 +179,11 @@ def _real_call(exported: Exported, given: Any) -> _Call:
             f"each of the cases is a tuple of arguments or a dict of keywords, not {type(given).__name__}"
         )
     arguments, keywords = ((), given) if isinstance(given, Mapping) else (given, {})
-    arrays = [as_numpy(as_torch(it)) for it in inputs_of(exported.signature, arguments, keywords)]
+    return _call_with(exported, inputs_of(exported.signature, arguments, keywords))
+
+
+def _call_with(exported: Exported, inputs: Iterable[Any]) -> _Call:
+    arrays = [as_numpy(as_torch(it)) for it in inputs]
     point = extents_of(exported.signature, [dense(it.shape, it.dtype) for it in arrays])
     return _Call(point, tuple(filling_of(it.copy()) for it in arrays))
 
@@ -202,4 +209,7 @@ def stored_cases(exported: Exported, model: Any, given: Sequence[Any]) -> Stored
         maker.add([_Call(it, made_up.inputs(maker.shapes(it))) for it in (point, *following)], is_made_up=True)
     for calls in [real] if has_state else [[it] for it in real]:
         maker.add(calls, is_made_up=False)
+    if not maker.cases:  # The example is never stored, but it can still show whether the trace is right.
+        maker.add([_call_with(exported, model.source.examples.values())], is_made_up=True)
+        maker.cases.clear()
     return StoredCases(maker.cases, maker.obstacle)

@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from opgen_runtime._graph import postorder
 from opgen_runtime.torch._backend import LOOKUPS, VIEWS, hint, identity, is_supported, tensors_of, value_of
 
 from .arrays import memory_of, packed
+from .editing import CONVERSIONS, added, constant, is_map, nodes_of
 from .lowering import AtenGraph
 from .numbers import SYMBOLS
+from .tabulating import tabulate_buckets
 from .translations import TRANSLATIONS
 from .whole_operators import CONVOLUTION, LINEAR
 
@@ -24,7 +27,6 @@ aten = torch.ops.aten
 _SMALL_BYTES = 1 << 20
 _COLOURS = 4
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_CONVERSIONS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _SELECTIONS = (aten.alias.default, aten.slice.Tensor, aten.select.int)
 _SIGNS = {aten.add: 1, aten.sub: -1}
 _POWERS = {aten.mul: 1, aten.div: -1}
@@ -38,24 +40,6 @@ def call(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _bytes(node: Node) -> float:
     shapes = ([extent for extent, stride in zip(it.shape, it.stride()) if stride != 0] for it in tensors_of(node))
     return sum(math.prod(shape) * it.element_size() for shape, it in zip(shapes, tensors_of(node)))
-
-
-def _added(graph: AtenGraph, like: Node, target: Any, *args: Any) -> Node:
-    """A new node before `like`."""
-    with graph.graph.inserting_before(like), tensors_of(like)[0].fake_mode:
-        node = graph.graph.call_function(target, args)
-        node.meta = like.meta | {"val": target(*map_arg(args, value_of))}
-    return node
-
-
-def _constant(graph: AtenGraph, like: Node, value: torch.Tensor | None) -> Node | None:
-    if value is None:
-        return None
-    with graph.graph.inserting_before(like), tensors_of(like)[0].fake_mode:
-        node = graph.graph.placeholder("constant")
-        node.meta["val"] = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
-    graph.constants[node] = value
-    return node
 
 
 def _evaluated(graph: AtenGraph, top: Node) -> Any:
@@ -82,7 +66,7 @@ def _fold_constants(graph: AtenGraph) -> None:
             isinstance(value_of(it), torch.Tensor) and is_supported(value_of(it).dtype) for it in node.all_input_nodes
         )
         if is_small or not is_possible:
-            node.replace_all_uses_with(_constant(graph, node, _evaluated(graph, node)))
+            node.replace_all_uses_with(constant(graph, node, _evaluated(graph, node)))
         else:
             needed.update(node.all_input_nodes)
     for node in [it for it in graph.graph.nodes if it in sources and value_of(it) is None and it.op == "call_function"]:
@@ -94,6 +78,13 @@ def _only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def _as_map(graph: AtenGraph, node: Node) -> None:
+    """An outer product sums nothing. Rotary embeddings have one, whose positions `dtype=` must not round."""
+    a: Any = node.args[0]
+    if statically_known_true(value_of(a).shape[-1] == 1):
+        node.replace_all_uses_with(added(graph, node, aten.mul.Tensor, *node.args))
+
+
 def _as_linear(graph: AtenGraph, node: Node) -> None:
     """A product with a constant matrix gets its rows' own axes back."""
     *bias, x, matrix = node.args
@@ -103,12 +94,12 @@ def _as_linear(graph: AtenGraph, node: Node) -> None:
         or any(value_of(it).shape != value_of(matrix).shape[1:] for it in bias)
     ):
         return
-    weight, last, user = _constant(graph, node, graph.constants[matrix].T), node, _only_user(node)
+    weight, last, user = constant(graph, node, graph.constants[matrix].T), node, _only_user(node)
     if x.target in _RESHAPES and user is not None and user.target in _RESHAPES:
         before, after = identity(value_of(x.args[0]).shape), identity(value_of(user).shape)
         if before[:-1] == after[:-1] and before[-1:] == value_of(matrix).shape[:1]:
             x, last = x.args[0], user
-    last.replace_all_uses_with(_added(graph, node, LINEAR, x, weight, *bias or [None]))
+    last.replace_all_uses_with(added(graph, node, LINEAR, x, weight, *bias or [None]))
 
 
 def _skip_unused_rows(graph: AtenGraph, product: Node) -> None:
@@ -118,9 +109,9 @@ def _skip_unused_rows(graph: AtenGraph, product: Node) -> None:
         rank = value_of(node).dim()
         if user.kwargs or (user.target is not aten.alias.default and (*user.args, 0)[1] % rank == rank - 1):
             break
-        x, node = _added(graph, user, user.target, x, *user.args[1:]), user
+        x, node = added(graph, user, user.target, x, *user.args[1:]), user
     if node is not product and all(it is None or value_of(it).dim() == 1 for it in bias):
-        node.replace_all_uses_with(shorter := _added(graph, node, LINEAR, x, weight, *bias))
+        node.replace_all_uses_with(shorter := added(graph, node, LINEAR, x, weight, *bias))
         shorter.meta["place"] = product.meta.get("place")
 
 
@@ -158,7 +149,7 @@ def _affine_maps(graph: AtenGraph, product: Node) -> Iterator[tuple[Node, torch.
                 return
             factor = value ** _POWERS.get(kind, 0)
             scale, shift = scale * factor, shift * factor + value * _SIGNS.get(kind, 0)
-        elif user.target not in _CONVERSIONS:
+        elif user.target not in CONVERSIONS:
             return
         node, own = user, value_of(user)
         if identity(own.shape) != identity(result.shape) or torch.promote_types(own.dtype, result.dtype) != own.dtype:
@@ -182,14 +173,11 @@ def _fold_affine(graph: AtenGraph, product: Node, tables: set[tuple]) -> None:
         bias = (shift + (0 if bias is None else bias * scale)).expand(len(weight)).to(weight.dtype).contiguous()
     if weight.isfinite().all() and (bias is None or bias.isfinite().all()):
         x, rest = product.args[0], product.args[3:]
-        product.args = (x, _constant(graph, product, weight), _constant(graph, product, bias), *rest)
+        product.args = (x, constant(graph, product, weight), constant(graph, product, bias), *rest)
         last.replace_all_uses_with(product)
 
 
 def _mapped_from(node: Node) -> set[Node]:
-    def is_map(it: Node) -> bool:
-        return it.target in _CONVERSIONS or torch.Tag.pointwise in getattr(it.target, "tags", ())
-
     return set(postorder([node], lambda it: [*filter(is_map, it.users)]))
 
 
@@ -202,15 +190,10 @@ def _join(graph: AtenGraph, projections: Sequence[Node]) -> None:
     (first, *_), (weights, biases) = joined, zip(*(_parameters(graph, it) for it in joined))  # type: ignore[arg-type]
     filled = [weight.new_zeros(len(weight)) if it is None else it for weight, it in zip(weights, biases)]
     bias = torch.cat(filled) if any(it is not None for it in biases) else None
-    constants = _constant(graph, first, torch.cat(weights)), _constant(graph, first, bias)
-    whole, start = _added(graph, first, LINEAR, first.args[0], *constants), 0
+    constants = constant(graph, first, torch.cat(weights)), constant(graph, first, bias)
+    whole, start = added(graph, first, LINEAR, first.args[0], *constants), 0
     for it, weight in zip(joined, weights):
-        it.replace_all_uses_with(_added(graph, it, aten.slice.Tensor, whole, -1, start, start := start + len(weight)))
-
-
-def _nodes_of(graph: AtenGraph, *targets: Any) -> list[Node]:
-    graph.prune()
-    return [it for it in graph.graph.nodes if it.target in targets]
+        it.replace_all_uses_with(added(graph, it, aten.slice.Tensor, whole, -1, start, start := start + len(weight)))
 
 
 def _shown(node: Node) -> Node:
@@ -231,20 +214,23 @@ def _with_channels_last(weights: torch.Tensor) -> torch.Tensor:
 
 def fold(graph: AtenGraph) -> None:
     _fold_constants(graph)
-    for node in _nodes_of(graph, aten.mm.default, aten.addmm.default):
+    tabulate_buckets(graph)
+    for node in nodes_of(graph, aten.mm.default, aten.bmm.default):
+        _as_map(graph, node)
+    for node in nodes_of(graph, aten.mm.default, aten.addmm.default):
         _as_linear(graph, node)
-    for node in _nodes_of(graph, LINEAR):
+    for node in nodes_of(graph, LINEAR):
         _skip_unused_rows(graph, node)
-    looked_up = (graph.constants.get(_shown(it.args[0])) for it in _nodes_of(graph, *LOOKUPS))  # type: ignore[arg-type]
+    looked_up = (graph.constants.get(_shown(it.args[0])) for it in nodes_of(graph, *LOOKUPS))  # type: ignore[arg-type]
     tables = {memory_of(it) for it in looked_up if it is not None}
-    for node in _nodes_of(graph, LINEAR, CONVOLUTION):
+    for node in nodes_of(graph, LINEAR, CONVOLUTION):
         _fold_affine(graph, node, tables)
     by_input = collections.defaultdict(list)
-    for node in _nodes_of(graph, LINEAR):
+    for node in nodes_of(graph, LINEAR):
         if (parameters := _parameters(graph, node)) and memory_of(parameters[0]) not in tables:
             by_input[node.args[0]].append(node)
     for projections in by_input.values():
         _join(graph, projections)
-    filters = {it.args[1] for it in _nodes_of(graph, CONVOLUTION) if not it.args[6] and has_channels_last(graph, it)}
+    filters = {it.args[1] for it in nodes_of(graph, CONVOLUTION) if not it.args[6] and has_channels_last(graph, it)}
     for node, value in graph.constants.items():
         graph.constants[node] = _with_channels_last(value) if node in filters else packed(value)

@@ -1,7 +1,7 @@
 """From a model's ATen graph to opgen's Graph, for inputs whose extents may be open."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,17 +28,19 @@ from opgen_runtime.torch._backend import (
     element_type,
     hint,
     is_supported,
+    tensors_of,
     value_of,
 )
 
 from .._export import Refused
 from .arrays import as_numpy
 from .calls import NO_EFFECT, is_number, refusal, translated
+from .complex_numbers import Complex
 from .folding import has_channels_last
 from .lowering import AtenGraph
-from .numbers import SYMBOLS, evaluated
+from .numbers import Numbers
 from .state import PARTIAL_WRITES, Commit, base_of
-from .storing import computed_factors, outlasting_products
+from .storing import computed_factors, outlasting_products, shared_factors
 from .translations import ALWAYS, as_type
 from .whole_operators import CONVOLUTION, FACTORS
 
@@ -74,7 +76,7 @@ class Translation:
         narrowed: dict[Call, torch.Tensor],
     ) -> None:
         self._graph, self._dtype, self._narrowed, self._first = graph, dtype, narrowed, len(views)
-        self._symbols = {symbol: extents[name] for name, symbol in graph.symbols.items()}
+        self._numbers = Numbers({symbol: extents[name] for name, symbol in graph.symbols.items()})
         self._trace = trace = Trace(Traced, [], len(views))
         self._values = {
             call: trace.wrap(input_node(number, it.dtype, it.shape))
@@ -89,6 +91,7 @@ class Translation:
             )
         self._buffers = {self._values[it].node for it in graph.buffers}
         self._images: set[Shape] = set()
+        self._unrounded: dict[Call, Any] = {}
         self.landmarks: dict[int, Node] = {}
         for number, call in enumerate(graph.graph.nodes):
             try:
@@ -107,34 +110,43 @@ class Translation:
         return self._trace.wrap(input_node(len(self.views) - 1, view.dtype, view.shape))
 
     def _constant(self, call: Call) -> Any:
-        tensor = self._graph.constants[call]
-        if not isinstance(tensor, torch.Tensor) or not is_supported(tensor.dtype):
-            raise Declined(f"the type {getattr(tensor, 'dtype', type(tensor).__name__)}")
+        if (tensor := self._graph.constants.get(call)) is None:
+            raise Declined("control flow that depends on data")
+        if tensor.dtype in (torch.complex64, torch.complex128):
+            parts = self._weight(torch.view_as_real(tensor.resolve_conj()))
+            return Complex(parts[..., 0], parts[..., 1])
+        if not is_supported(tensor.dtype):
+            raise Declined(f"the type {tensor.dtype}")
         dtype = element_type(tensor.dtype)
         if dtype == _BOOL and tensor.all():
             return self._trace.wrap(shapes.broadcast(ALWAYS, tuple(tensor.shape)))
         if tensor.numel() == 1:
             return np.broadcast_to(self._trace.value(as_numpy(tensor).reshape(())[()], dtype), tuple(tensor.shape))
-        array = as_numpy(self._narrowed.get(call, tensor))
-        return self._source(array, View(array.shape, array.dtype, array.strides)).astype(dtype)
+        return self._weight(self._narrowed.get(call, tensor)).astype(dtype)
+
+    def _weight(self, tensor: torch.Tensor) -> Any:
+        array = as_numpy(tensor)
+        return self._source(array, View(array.shape, array.dtype, array.strides))
 
     def _value(self, call: Call) -> Any:
         if call not in self._values and is_number(call):
             number = value_of(call)
             if hint(number) is None:
                 raise Declined("a number that depends on data")
-            self._values[call] = evaluated(number.node.expr, self._symbols) if isinstance(number, SYMBOLS) else number
+            self._values[call] = self._numbers.value(number)
         elif call not in self._values:
             self._values[call] = self._constant(call)
         return self._values[call]
 
     def _with_narrow_factors(self, call: Call, args: list) -> list:
-        """Later readers get the rounded value too, so that it is stored only once."""
-        for place in FACTORS.get(call.target, ()) if self._dtype and value_of(call).is_floating_point() else ():
-            factor, wide = call.args[place], args[place].dtype
+        if not self._dtype or call.target not in FACTORS or not value_of(call).is_floating_point():
+            return args
+        for place in FACTORS[call.target]:
+            factor, wide = cast(Call, call.args[place]), args[place].dtype
             args[place] = self._trace.wrap(as_type(args[place].node, element_type(self._dtype)))
-            if factor.target not in VIEWS:  # type: ignore[union-attr]
-                self._values[factor] = args[place].astype(wide)  # type: ignore[index]
+            if factor in shared_factors(call):
+                self._unrounded.setdefault(factor, self._values[factor])
+                self._values[factor] = args[place].astype(wide)
         return args
 
     def _add(self, number: int, call: Call) -> None:
@@ -154,6 +166,8 @@ class Translation:
             if is_narrow_float(result.dtype) and _is_stored_soon(call):  # As in torch, which halves its bytes.
                 result = self._trace.wrap(shapes.rounded(result.node))
             self.landmarks[number] = result.node
+        if call.target is CONVOLUTION or "pool" in call.name:
+            self._numbers.learn(tensors_of(call)[0].shape, (result if is_traced(result) else result[0]).shape)
         if call.target is CONVOLUTION:
             self._images.add(result.shape)
             if has_channels_last(self._graph, call):
@@ -163,7 +177,9 @@ class Translation:
     def _finish(self) -> None:
         """Equal numbers become one, so that equal work is done once."""
         graph, trace, first = self._graph, self._trace, dict[tuple, Node]()
-        updates = {self._values[old].node: self._value(new).node for old, new in graph.updates.items()}
+        # State keeps all its bits, or a running sum would stall.
+        exact = {it: self._unrounded.get(it, self._value(it)).node for it in graph.updates.values()}
+        updates = {self._values[old].node: exact[new] for old, new in graph.updates.items()}
         results = guarded([self._value(it).node for it in graph.results], trace.checks)
         commit, restated = Commit(trace, updates), dict[Node, Node]()
         for it in postorder([*commit.conditions, *results, *updates.values()]):

@@ -5,6 +5,7 @@ torch's `run_decompositions` will not do: it fails where a cache is a buffer and
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ from torch.utils import _pytree as pytree
 from opgen_runtime._errors import Unimplemented
 from opgen_runtime._extents import Point
 from opgen_runtime._program import Axis, Input, input_shape
-from opgen_runtime.torch._backend import decompositions, hint, hints, value_of
+from opgen_runtime.torch._backend import decompositions, hint, hints, is_supported, value_of
 
 from .arrays import may_overlap, memory_of
 from .sources import Limits, lifted_tensors, tracing_with_torch, user_inputs
@@ -34,6 +35,7 @@ from .whole_operators import DECOMPOSITIONS, KEPT_WHOLE, WRITES
 aten = torch.ops.aten
 
 _BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+_BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_functional.default)
 # With `dtype=`, a buffer of so many axes that the model writes is taken for a cache.
 _CACHE_RANK = 3
 
@@ -68,6 +70,7 @@ def _place_of(node: Node) -> str:
     """The innermost module, and the model's own innermost line."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path]
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [it for it in frames if not it[0].startswith("<")]
     own = [it for it in frames if not re.search(r"[/\\](torch|kernels)[/\\]", it[0])] or frames
     return ", ".join([*paths[-1:], *(f"{os.path.basename(file)} line {line}" for file, line in own[-1:])])
 
@@ -120,6 +123,8 @@ class _Retracing(Interpreter):
         return _Retracing(module, self._places).run
 
     def run_node(self, n: Node) -> Any:
+        if n.target in _BATCH_NORMS and n.args[5] and n.args[3] is not None:
+            raise Unimplemented(f"the batch norm in {_place_of(n)} is in training mode; call eval() on the model")
         if n.target is aten.as_strided.default and hints(self.env[n.args[0]].stride()) != hints(
             value_of(n.args[0]).stride()
         ):
@@ -191,6 +196,8 @@ def _traced(program: ExportedProgram, fakes: Sequence[torch.Tensor], lifted: Map
         for spec, value in zip(program.graph_signature.output_specs, values):
             if spec.kind is not OutputKind.USER_OUTPUT:
                 given[spec.target].copy_(value)
+            elif isinstance(value, str):
+                raise Unimplemented(f"the model returns the text {value!r}, but a program's results are arrays")
             elif value is not None:
                 results.append(value if isinstance(value, torch.Tensor) else torch.full((), value))
         return results
@@ -243,6 +250,11 @@ def lowered(
         if all(type_of(name) == it for name, it in types.items()):
             break
     _check_apart({name: tensors[name] for name in state}, tensors)
+    for name in (it for it in state if not is_supported(tensors[it].dtype)):
+        raise Unimplemented(f"the model writes into {name}, whose type {tensors[name].dtype} state cannot have")
+    results = (value_of(it).dtype for it in module.graph.output_node().all_input_nodes)
+    for unsupported in itertools.filterfalse(is_supported, results):
+        raise Unimplemented(f"the model has a result of the type {unsupported}, which a program's results cannot have")
     updates = {it.args[0]: it.args[1] for it in copies if it.args[0] in names}
     output = module.graph.output_node()
     output.args = ((pytree.tree_leaves(output.args[0]), [*updates.values()]),)
@@ -251,6 +263,7 @@ def lowered(
             it.replace_all_uses_with(it.args[1])
             module.graph.erase_node(it)
     constants = {it: getattr(module, it.target) for it in module.graph.find_nodes(op="get_attr")}
+    constants = {node: it for node, it in constants.items() if isinstance(it, torch.Tensor)}  # Not a branch's graph.
     constants |= {node: tensors[name].cpu() for node, name in names.items() if name not in state}
     buffers = {node: (name, tensors[name]) for node, name in names.items() if name in state}
     guards = [it.expr for it in mode.shape_env.guards]

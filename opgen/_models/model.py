@@ -15,7 +15,7 @@ from opgen_runtime._arrays import DTYPES, View, dense, parse_dtype
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._extents import Point, decided, example
 from opgen_runtime._program import Input, Nesting, input_view, nesting_of
-from opgen_runtime.torch._backend import LOOKUPS, element_type, value_of
+from opgen_runtime.torch._backend import element_type, value_of
 
 from .._export import Buffer, Declarations, Exported, PlannedCall, Subject, specs_by_input
 from .arrays import as_numpy, memory_of
@@ -58,8 +58,6 @@ def _results_of(program: ExportedProgram) -> Nesting:
     pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0])
     numbers = iter(range(len(program.graph_signature.output_specs)))
     leaves = [None if it is None else next(numbers) for spec, it in pairs if spec.kind is OutputKind.USER_OUTPUT]
-    if all(it is None for it in leaves):
-        raise InvalidArgument("the model returns no tensor")
 
     def leaf(value: Any, path: str) -> Nesting | None:
         return ["none", None, []] if value is None else ["array", value, []] if isinstance(value, int) else None
@@ -68,10 +66,10 @@ def _results_of(program: ExportedProgram) -> Nesting:
 
 
 def _narrowed(graph: AtenGraph, dtype: torch.dtype | None) -> dict[Call, torch.Tensor]:
-    """The matrices and the tables."""
+    """The matrices and the embeddings' tables. Other tables that are indexed hold masks or rotations."""
     found: dict[Call, torch.Tensor] = {}
     for call in graph.graph.nodes if dtype else ():
-        for place in FACTORS.get(call.target, (0,) * (call.target in LOOKUPS)):
+        for place in FACTORS.get(call.target, (0,) * (call.target is torch.ops.aten.embedding.default)):
             weight = graph.constants.get(leaf := call.args[place])
             if weight is not None and weight.is_floating_point() and weight.dim() > 1 and leaf not in found:
                 found[leaf] = weight.to(dtype)
@@ -107,6 +105,8 @@ class Model(Subject):
             return self.is_among([*self._written, *self.buffers.items()], name, tensor)
 
         graph = lowered(capture.program, self._inputs, self._limits, point, self.dtype, is_state)
+        if not graph.results and not graph.updates:
+            raise InvalidArgument("the model returns no tensor, and writes no buffer")
         fold(graph)
         for call, (name, tensor) in graph.buffers.items():
             initial = np.array(as_numpy(tensor.to(value_of(call).dtype)), order="C")

@@ -4,8 +4,7 @@ torch runs the folded graph twice, side by side. The plain run keeps all values 
 where the program may, and disturbs each sum by more than another order of its terms would.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +15,13 @@ from torch.utils import _pytree as pytree
 from opgen_runtime._extents import Point
 from opgen_runtime.torch._backend import VIEWS, value_of
 
+from .close_calls import lost_if_close
 from .folding import call
+from .isolating import restoring
 from .lowering import AtenGraph
 from .numbers import SYMBOLS, evaluated
 from .sources import Source
+from .storing import shared_factors
 from .whole_operators import FACTORS
 
 aten = torch.ops.aten
@@ -27,6 +29,7 @@ aten = torch.ops.aten
 _NARROW = (torch.float16, torch.bfloat16)
 _SUMS = (aten.sum, aten.mean, aten.var, aten.var_mean, aten.cumsum)
 _DISTURBANCE = 16  # In units of the computing type's epsilon.
+_SAME_SHARE = 1e-4
 
 
 class Pair(NamedTuple):
@@ -67,10 +70,11 @@ class Runs:
         if node.target in VIEWS or result is None:
             return result
         is_sum = factors or getattr(node.target, "overloadpacket", None) in _SUMS
+        is_narrowed = factors or node.target is aten.embedding.default
 
         def finished(value: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
             value = _disturbed(value, self._random) if is_sum else value
-            return _rounded(value, self._dtype if self._dtype and (factors or "embedding" in node.name) else fake.dtype)
+            return _rounded(value, self._dtype if self._dtype and is_narrowed else fake.dtype)
 
         return (
             [*map(finished, result, value_of(node))]
@@ -100,8 +104,11 @@ class Runs:
                 given = {it: pair_of(it) for it in node.all_input_nodes}
                 arguments = map_aggregate((node.args, node.kwargs), _widened)
                 plain, noisy = (map_arg(arguments, lambda it, at=lane, given=given: given[it][at]) for lane in (0, 1))  # type: ignore[misc]
-                values[node] = Pair(call(node.target, *plain), self._noisy(node, *noisy))
+                exact = call(node.target, *plain)
+                values[node] = Pair(exact, lost_if_close(node, plain[0], noisy[0], exact, self._noisy(node, *noisy)))
                 observe(number, values[node])
+                for it in shared_factors(node) if self._dtype else ():
+                    values[it] = values[it]._replace(noisy=_rounded(values[it].noisy, self._dtype))
                 for it in given:
                     if last_users[it] is node:
                         del values[it]
@@ -109,23 +116,28 @@ class Runs:
         return [*map(pair_of, graph.results)]
 
 
-@contextlib.contextmanager
-def leaving_unchanged(source: Source, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """Calls of the model itself, after which its state is as before, whether they write it or replace it."""
-    saved = [(it, it.clone()) for it in buffers.values()]
-    modules = [(it, dict(vars(it)), dict(it._buffers)) for it in source.model.modules()]
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for tensor, values in saved:
-            tensor.copy_(values)
-        for module, attributes, own in modules:
-            vars(module).update(attributes)
-            module._buffers.update(own)
+def _results(source: Source, model: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    arguments, keywords = source.arguments(inputs)
+    leaves = pytree.tree_leaves(model(*arguments, **keywords))
+    return [_widened(torch.as_tensor(it).cpu().clone()) for it in leaves if it is not None]
 
 
 def results_of_source(source: Source, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    arguments, keywords = source.arguments(inputs)
-    leaves = pytree.tree_leaves(source.model(*arguments, **keywords))
-    return [_widened(torch.as_tensor(it).cpu().clone()) for it in leaves if it is not None]
+    with source.instance() as model:
+        return _results(source, model, inputs)
+
+
+def keeps_hidden_state(source: Source, buffers: Collection[torch.Tensor], inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether a call's results depend on more than its inputs and the buffers, which is all that a program keeps."""
+    with restoring(buffers):
+        with source.instance() as model:
+            _results(source, model, inputs)
+            with restoring(buffers):
+                repeated = _results(source, model, inputs)
+        fresh = results_of_source(source, inputs)
+    return not all(map(_is_close, repeated, fresh))
+
+
+def _is_close(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = (it.float().nan_to_num(0, 0, 0) for it in (a, b))
+    return a.shape == b.shape and bool((a - b).norm() <= _SAME_SHARE * b.norm())

@@ -3,7 +3,10 @@
 import abc
 import contextlib
 import copy
+import io
+import logging
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +16,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shapes_config
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from opgen_runtime._arrays import DTYPES, Shape, dense
@@ -24,8 +29,47 @@ from opgen_runtime.torch._backend import is_supported
 
 from .._export import Dim, Refused, check_example, is_array, parameter_names, with_replaced_arrays
 from .arrays import as_torch
+from .isolating import isolated
 
 Limits = Mapping[str, tuple[int, int | None]]
+
+# Enough for a model that treats each of four extents specially where it is 1.
+_MOST_TRACES = 16
+
+
+class _KeepingLengthsOpen(TorchFunctionMode):
+    """torch's pooling in one dimension fixes the length that it is traced with."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is not F.max_pool1d:
+            return func(*args, **kwargs or {})
+        (x, size), given = args, {name: it[0] if isinstance(it, Sequence) else it for name, it in kwargs.items()}
+        size = size[0] if isinstance(size, Sequence) else size
+        settings = (1, size), (1, given["stride"] or size), (0, given["padding"]), (1, given["dilation"])
+        return F.max_pool2d(x.unsqueeze(-2), *settings, given["ceil_mode"]).squeeze(-2)
+
+
+@contextlib.contextmanager
+def _quiet_if_failing() -> Iterator[None]:
+    """torch prints the graph so far, and logs the error that it is about to raise."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            yield
+        sys.stderr.write(printed.getvalue())
+    finally:
+        logging.disable(disabled)
+
+
+def _why_untraceable(error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0]
+    if unknown := re.match(r"Found <class '(.*?)'> in output", reason):
+        advice = "; pass use_cache=False, or keep the cache in buffers" * ("Cache" in unknown[1])
+        return f"it returns a {unknown[1]}, which torch cannot take apart{advice}"
+    if "DataDependent" in type(error).__name__:
+        return "a branch or a shape depends on the values in a tensor"
+    return f"{type(error).__name__}: {reason}"
 
 
 @contextlib.contextmanager
@@ -34,7 +78,9 @@ def tracing_with_torch(is_generic: bool = True) -> Iterator[None]:
     try:
         with (
             torch.no_grad(),
+            _quiet_if_failing(),
             warnings.catch_warnings(action="ignore"),
+            torch.backends.mkldnn.flags(enabled=False),  # It would keep recurrent layers whole.
             shapes_config.patch(backed_size_oblivious=is_generic),
         ):
             yield
@@ -44,10 +90,8 @@ def tracing_with_torch(is_generic: bool = True) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         own = [it for it in frames if not re.search(r"[/\\](torch|opgen|contextlib.py)\b|^<", it.filename)]
         where = "".join(f"{LOCATION}{it.filename}, line {it.lineno}" for it in own[-1:])
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        advice = "; pass use_cache=False, or keep the cache in buffers" * ("Cache" in reason and "output" in reason)
-        kind = Unimplemented if "DataDependent" in reason else InvalidArgument
-        raise kind(f"torch cannot trace the model: {reason}{advice}{where}") from error
+        kind = Unimplemented if "DataDependent" in type(error).__name__ else InvalidArgument
+        raise kind(f"torch cannot trace the model: {_why_untraceable(error)}{where}") from error
 
 
 def user_inputs(program: ExportedProgram) -> list[Any]:
@@ -103,10 +147,9 @@ class Capture:
 
 
 class Source(abc.ABC):
-    """`examples` has the example's tensors by name. `model` can be called with what `arguments` gives."""
+    """`examples` has the example's tensors by name."""
 
     name: str
-    model: torch.nn.Module
     stars: dict[str, list[str]]
     is_loaded = False
 
@@ -133,6 +176,10 @@ class Source(abc.ABC):
         return with_replaced_arrays((self._arguments, self._keywords), lambda _: next(remaining))
 
     @abc.abstractmethod
+    def instance(self) -> contextlib.AbstractContextManager[torch.nn.Module]:
+        """The model, to be called with what `arguments` gives. Only what it writes into tensors outlasts this."""
+
+    @abc.abstractmethod
     def capture_for(self, shapes: Sequence[Shape], inputs: Sequence[Input], limits: Limits) -> Capture:
         """One that is right for these shapes, whose extents may be open."""
 
@@ -140,14 +187,17 @@ class Source(abc.ABC):
 class ModuleSource(Source):
     def __init__(self, module: torch.nn.Module, arguments: Any, keywords: Mapping[str, Any]) -> None:
         check_example(arguments, keywords)
-        self.name, self.model = type(module).__name__, module
+        self.name, self._module = type(module).__name__, module
         names, self.stars = parameter_names(module.forward, len(arguments))
         super().__init__(names, arguments, keywords)
         self._captures: list[Capture] = []
 
+    def instance(self) -> contextlib.AbstractContextManager[torch.nn.Module]:
+        return isolated(self._module)
+
     def traced(self, tensors: Sequence[torch.Tensor], dynamic_shapes: Any, is_generic: bool) -> ExportedProgram:
-        with tracing_with_torch(is_generic):
-            return torch.export.export(self.model, *self.arguments(tensors), dynamic_shapes=dynamic_shapes)
+        with tracing_with_torch(is_generic), self.instance() as model, _KeepingLengthsOpen():
+            return torch.export.export(model, *self.arguments(tensors), dynamic_shapes=dynamic_shapes)
 
     def _captured(self, shapes: Sequence[Shape], inputs: Sequence[Input], limits: Limits) -> Capture:
         def hint(axis: Axis) -> Any:
@@ -167,7 +217,20 @@ class ModuleSource(Source):
     def capture_for(self, shapes: Sequence[Shape], inputs: Sequence[Input], limits: Limits) -> Capture:
         if found := next((it for it in self._captures if it.fits(shapes)), None):
             return found
-        self._captures.append(fresh := self._captured(shapes, inputs, limits))
+        if len(self._captures) == _MOST_TRACES:
+            raise Unimplemented(
+                f"torch needs more than {_MOST_TRACES} traces for the ranges, as for a loop over an open axis; "
+                f"its first holds only where {self._captures[0].why_unfit(shapes)}"
+            )
+        try:
+            fresh = self._captured(shapes, inputs, limits)
+        except InvalidArgument:
+            # Where it asks whether an extent is 1, a model may need a plain answer, and not torch's symbol.
+            with_ones = [tuple(1 if example(it) == 1 else it for it in shape) for shape in shapes]
+            if all(type(it) is int or example(it) != 1 for shape in shapes for it in shape):
+                raise
+            fresh = self._captured(with_ones, inputs, limits)
+        self._captures.append(fresh)
         if reason := fresh.why_unfit(shapes):
             raise Unimplemented(f"torch traced the model for other extents than it was given: it needs {reason}")
         return fresh
@@ -199,7 +262,10 @@ class ProgramSource(Source):
             {key: keywords[key] for key in order},
         )
         self._capture = Capture(program)
-        self.name, self.model, self.stars = name, self._capture.module, {}
+        self.name, self.stars = name, {}
+
+    def instance(self) -> contextlib.AbstractContextManager[torch.nn.Module]:
+        return contextlib.nullcontext(self._capture.module)
 
     def specs(self) -> dict[int, dict[int, Dim]]:
         """For each input, the axes that torch left open. An extent is named after its first axis."""

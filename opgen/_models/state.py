@@ -62,7 +62,8 @@ PARTIAL_WRITES: dict[Any, Callable[..., Any]] = {
 def _scatters_of(old: Node, new: Node) -> list[Node] | None:
     """Those that make the new value of the old, if nothing else does."""
     chain = [*postorder([new], lambda it: it.args[:1] if it.op in ("reshape", "transpose", *SCATTERS) else ())]
-    return [it for it in chain if it.op in SCATTERS] if chain[0] is old else None
+    scatters = [it for it in chain if it.op in SCATTERS]
+    return scatters if chain[0] is old and (scatters or new is old) else None
 
 
 class Commit:

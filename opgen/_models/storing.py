@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node as Call
@@ -32,6 +33,13 @@ def outlasting_products(graph: AtenGraph) -> set[Call]:
 
 def _only_moves(call: Call) -> bool:
     return call.target in VIEWS or call.target is aten.clone.default
+
+
+def shared_factors(call: Call) -> list[Call]:
+    """With `dtype=`, later calls read these rounded too, so that each is stored only once. Leaves are stored anyway."""
+    factors: Any = [call.args[place] for place in FACTORS.get(call.target, ())]
+    computed = (it for it in factors if it.op == "call_function" and it.target not in VIEWS)
+    return [it for it in computed if value_of(it).is_floating_point()]
 
 
 def computed_factors(results: Sequence[Node], variable: Collection[Node]) -> list[Node]:

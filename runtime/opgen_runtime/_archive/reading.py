@@ -79,7 +79,7 @@ def read_signature(record: Mapping[str, Any], state: Collection[str]) -> Signatu
     numbers = [_whole(number) for _, it in parameters for number in array_numbers(it)]
     _require(numbers == [*range(len(inputs))], "has other arguments than inputs")
     results = {*map(_whole, array_numbers(record["results"]))}
-    _require(results and results == {*range(len(results))}, "numbers its results wrongly")
+    _require(results == {*range(len(results))}, "numbers its results wrongly")
     builder(record["results"])
     apart = tuple((_whole(a, len(inputs)), _whole(b, len(inputs))) for a, b in record["apart"])
     _require(all(name in state for name in record["state"]), "names state that the file lacks")

@@ -130,7 +130,7 @@ class Player(abc.ABC):
         if call is None:
             call = self._first_call(rule, options, inputs, outs, device)
             self._remember(key, call)
-        elif outs[0] is not None or (len(outs) > 1 and any(out is not None for out in outs)):
+        elif outs and (outs[0] is not None or (len(outs) > 1 and any(out is not None for out in outs))):
             check_overlap(inputs, outs)
         return call(inputs, outs, scalars)
 

@@ -44,16 +44,10 @@ def _provenance(graph: AtenGraph, translation: Translation, plan: Plan) -> list[
         arrays = [it for it in _written(problem) if it in contents]
         tops = [contents[it] for it in arrays]
         inside = postorder(tops, lambda it, tops=tops: it.args if it in tops or it not in stored else ())  # type: ignore[misc]
-        own = [
-            calls[it]
-            for it in sorted(
-                {
-                    owners[it]
-                    for it in inside
-                    if it in owners and it.op not in VIEWS and (it in tops or it not in stored)
-                }
-            )
-        ]
+        computed = [it for it in inside if it in owners and it.op not in VIEWS and (it in tops or it not in stored)]
+        # The rounding of a factor belongs to the next product, but happens in this step.
+        telling = [it for it in computed if _core(it) is it] or computed
+        own = [calls[it] for it in sorted({*map(owners.__getitem__, telling)})]
         named = [it for it in own if it.target in FACTORS] or own or [None]
         landmarks = tuple(
             Landmark(cores[_core(contents[it])], it, views[it])

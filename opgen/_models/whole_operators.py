@@ -114,6 +114,12 @@ def _adaptive_average(target: Any, x: Tensor, output_size: Sequence[int]) -> Ten
     return target(x, output_size)
 
 
+def _lstm(x: Tensor, first: Sequence[Tensor], *settings: Any) -> tuple[Tensor, ...]:
+    """torch 2.11 traces its last states with an axis too many."""
+    y, *last = aten.lstm.input(x, first, *settings)
+    return y, *(it.reshape(like.shape) for it, like in zip(last, first))
+
+
 _AVERAGES = (aten.adaptive_avg_pool1d.default, aten.adaptive_avg_pool2d.default)
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d, aten.convolution)
 KEPT_WHOLE: dict[Any, Callable[..., Tensor]] = {
@@ -122,6 +128,7 @@ KEPT_WHOLE: dict[Any, Callable[..., Tensor]] = {
         for it in (getattr(each, name) for each in _CONVOLUTIONS for name in each.overloads() if name != "out")
     },
     **{it: functools.partial(_adaptive_average, it) for it in _AVERAGES},
+    aten.lstm.input: _lstm,
     aten.linear.default: lambda input, weight, bias=None: LINEAR(input, weight, bias),
     aten.scaled_dot_product_attention.default: _whole_attention,
 }

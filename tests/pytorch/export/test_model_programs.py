@@ -201,8 +201,11 @@ def test_verify_names_the_layer_that_is_wrong(tmp_path, command, dtype):
 def test_bench_gives_the_time_of_each_kind_of_step(tmp_path, command):
     saved(tmp_path, net=opgen.export(layers(), (torch.randn(16, 32),)))
     assert command(f"bench {tmp_path}/model.opgen --json {tmp_path}/times.json")[0] == 0
-    ((steps,),) = [it["steps"] for it in json.loads((tmp_path / "times.json").read_text())]
-    assert (steps["steps"], steps["terms"]) == ([0, 1, 2, 3], 16 * 32 * 32)
+    (kinds,) = [it["steps"] for it in json.loads((tmp_path / "times.json").read_text())]
+    # The first step reads the caller's array, for which it may have a kernel of its own.
+    assert sorted(number for it in kinds for number in it["steps"]) == [0, 1, 2, 3]
+    steps = next(it for it in kinds if 1 in it["steps"])
+    assert (steps["steps"][-3:], steps["terms"]) == ([1, 2, 3], 16 * 32 * 32)
     assert steps["seconds"] > 0 and steps["limit_seconds"] > 0
 
 

@@ -6,14 +6,15 @@ A GPU adds atomically. A CPU gives each element of the output to one workgroup, 
 import itertools
 import math
 
-from .._devices import Target
-from .._extents import ceil_div, round_up
+from .._devices import Target, thread_count
+from .._extents import ceil_div, round_up, smallest
 from .._problems import Formula
 from .geometry import Geometry, Loop
 from .kernel import Kernel, Schedule, is_adjacent, phase
+from .traffic import Spread
 
 # A CPU's workgroup takes whole multiples of so many elements from each line, and shorter pieces defeat the prefetcher.
-_STRETCH = 256
+_STRETCH = 64
 
 
 def _output(formula: Formula) -> int:
@@ -40,6 +41,11 @@ def accumulating_schedule(formula: Formula, geometry: Geometry, target: Target) 
     is_whole = geometry.swept[-1].extent % wide.width == 0 and not any(phase(geometry, output, wide))
     has_vectors = wide.width > 1 and is_adjacent(geometry, output, False) and is_whole
     return wide if has_vectors else wide._replace(width=1, unroll=4)
+
+
+def for_each_thread(spread: Spread) -> Spread:
+    """More workgroups would only shorten a CPU's stretches. Their number changes no bit of the result."""
+    return spread._replace(splits=smallest(spread.splits, thread_count()))
 
 
 def why_not_accumulated(kernel: Kernel) -> str | None:

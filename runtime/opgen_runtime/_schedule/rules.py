@@ -7,7 +7,7 @@ from .._devices import Target
 from .._errors import Unimplemented
 from .._problems import Formula, KernelKind, traits_of
 from . import attention_rules, top_k_rules
-from .accumulating import accumulating_schedule, as_needed, why_not_accumulated
+from .accumulating import accumulating_schedule, as_needed, for_each_thread, why_not_accumulated
 from .cpu_rules import cpu_schedule, cpu_spread
 from .crossed_columns import crossed_columns_kernel, crossed_columns_spread, why_columns_not_crossed
 from .crossing import crossed_kernel, tile_spread, why_not_crossed
@@ -42,6 +42,8 @@ def _nest_schedule(formula: Formula, geometry: Geometry, target: Target) -> Sche
 
 
 def _nest_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
+    if kernel.formula.accumulates and not target.is_gpu:
+        return for_each_thread(cpu_spread(kernel, geometry))
     return gpu_spread(kernel, geometry, target) if target.is_gpu else cpu_spread(kernel, geometry)
 
 

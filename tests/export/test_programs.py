@@ -242,3 +242,11 @@ def test_an_inconsistent_program_is_a_bundle_error(saved, tmp_path, member, chan
     (tmp_path / "changed.opgen").write_bytes(b"".join(zipped(members, weights)))
     with pytest.raises(opgen.BundleError):
         play_all(tmp_path / "changed.opgen")
+
+
+@pytest.mark.slow
+def test_a_record_that_is_passed_on_keeps_its_gaps(tmp_path):
+    x = np.array([(1, 2.5), (3, -4)], np.dtype([("a", "u1"), ("b", "f4")], align=True))
+    program = opgen.export(opgen.transform, (lambda v: v, x), dynamic_shapes=({0: opgen.Dim("n")},))
+    y = opgen_runtime.load(opgen.save({"same": program}, tmp_path / "ops.opgen", ["cpu"])).programs["same"](x)
+    assert y.dtype == x.dtype and y.tolist() == x.tolist()

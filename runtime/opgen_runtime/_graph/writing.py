@@ -10,6 +10,7 @@ from .._revisions import in_force
 from .nodes import PRODUCTS, REDUCERS, Node, constant_value, postorder
 from .operations import COMMUTATIVE
 from .promotion import is_fixed
+from .recorder import input_node
 from .shapes import as_slices, viewed
 from .tracing import Results
 
@@ -117,9 +118,13 @@ def write(returned: Results, scalars: Sequence[Any], inputs: Sequence[Any]) -> s
             lines.append(f"t{len(lines)} = {text}")
             text, depth = f"t{len(lines) - 1}", 0
         texts[it] = text, depth
-    parts = iter(texts[root][0] for root in roots)
-    written = [
-        f"{{{', '.join(f'{name!r}: {next(parts)}' for name in it.dtype.names)}}}" if it.dtype.names else next(parts)
-        for it in results
-    ]
+
+    def record_text(it: Node) -> str:
+        """A dict would lose the gaps of an input that is passed on whole."""
+        first = it.args[0]
+        if first.op == "input" and it is input_node(first.detail[0], inputs[first.detail[0]].dtype, it.shape):
+            return f"x{first.detail[0]}"
+        return f"{{{', '.join(f'{name!r}: {texts[part][0]}' for name, part in zip(it.dtype.names or (), it.args))}}}"
+
+    written = [record_text(it) if it.op == "record" else texts[it][0] for it in results]
     return "; ".join([*lines, ", ".join(written) + "," * (isinstance(returned, tuple) and len(written) == 1)])

@@ -1,6 +1,7 @@
 """A model's stored cases: what torch gives at some extents and over a few calls, with a range for each result."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -123,6 +124,8 @@ class _Maker:
         _check_shapes(point, [it for it, _ in outputs], [at_point(it.shape, point) for it in planned.outputs])
         for number, (pair, theirs, (_, dtype)) in enumerate(zip(pairs, own, outputs)):
             if theirs.numel():
+                if self._model.dtype is torch.float16 and (pair.plain.isfinite() & ~pair.noisy.isfinite()).any():
+                    warnings.warn(f"values overflow f16 on the way to result {number}; try bf16", stacklevel=1)
                 expected = _expected(pair)
                 _check_values(point, number, expected, as_numpy(theirs))
                 ((it, share, _),) = exact_ranges(number, dtype, expected)

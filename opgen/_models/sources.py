@@ -11,8 +11,10 @@ import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._subclasses.fake_impls import op_implementations_dict
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shapes_config
@@ -49,6 +51,19 @@ class _KeepingLengthsOpen(TorchFunctionMode):
         return F.max_pool2d(x.unsqueeze(-2), *settings, given["ceil_mode"]).squeeze(-2)
 
 
+def _guarding_slices() -> contextlib.AbstractContextManager[Any]:
+    """Before 2.13, a slice whose ends are not plainly within its axis would get a length that depends on data."""
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    own = op_implementations_dict[target := torch.ops.aten.slice.Tensor]
+
+    def guarding(*args: Any, **kwargs: Any) -> Any:
+        with shapes_config.patch(backed_size_oblivious=False):
+            return own(*args, **kwargs)
+
+    return mock.patch.dict(op_implementations_dict, {target: guarding})
+
+
 @contextlib.contextmanager
 def _quiet_if_failing() -> Iterator[None]:
     """torch prints the graph so far, and logs the error that it is about to raise."""
@@ -79,6 +94,7 @@ def tracing_with_torch(is_generic: bool = True) -> Iterator[None]:
         with (
             torch.no_grad(),
             _quiet_if_failing(),
+            _guarding_slices(),
             warnings.catch_warnings(action="ignore"),
             torch.backends.mkldnn.flags(enabled=False),  # It would keep recurrent layers whole.
             shapes_config.patch(backed_size_oblivious=is_generic),

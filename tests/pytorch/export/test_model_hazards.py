@@ -156,6 +156,13 @@ def test_dtype_does_not_round_a_running_sum(order):
         run_both(program, model, x, tolerance=2e-2)
 
 
+@pytest.mark.no_compile
+def test_an_overflow_of_f16_is_noticed():
+    model = Lambda(lambda m, x: m.linear(x * 1e6), linear=nn.Linear(4, 4))
+    with pytest.warns(UserWarning, match="overflow f16"):
+        opgen.export(model, (torch.randn(2, 4),), dtype="f16")
+
+
 def bucketed(m, distances):
     return [(torch.log(distances.float() / near) / math.log(far / near) * near).long() for near, far in m.ranges]
 

@@ -22,7 +22,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
-from opgen_runtime._errors import Unimplemented
+from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._extents import Point
 from opgen_runtime._program import Axis, Input, input_shape
 from opgen_runtime.torch._backend import decompositions, hint, hints, is_supported, value_of
@@ -224,6 +224,8 @@ def lowered(
 ) -> AtenGraph:
     """For the extents at a point, and at best for all. `is_state` tells the tensors that other programs write."""
     tensors = dict(used_tensors(program).values())
+    for name in (name for name, it in tensors.items() if it.is_meta):
+        raise InvalidArgument(f"{name} is on the meta device, where it has no values; load all of the model's weights")
     state = {name for name, it in tensors.items() if is_state(name, it)}
 
     def type_of(name: str) -> torch.dtype:

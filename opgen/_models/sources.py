@@ -203,6 +203,8 @@ class Source(abc.ABC):
 class ModuleSource(Source):
     def __init__(self, module: torch.nn.Module, arguments: Any, keywords: Mapping[str, Any]) -> None:
         check_example(arguments, keywords)
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Unimplemented("torch.export takes no TorchScript; export the Module that it was made from")
         self.name, self._module = type(module).__name__, module
         names, self.stars = parameter_names(module.forward, len(arguments))
         super().__init__(names, arguments, keywords)

@@ -36,8 +36,8 @@ def _repeated_on(x: Node, places: Node, region: Node, value: Node) -> Node | Non
     at = node(
         "where", shapes.INDEX, is_inside, shapes.gather(shapes.reshape(places, value.shape), indices, axis), _NOWHERE
     )
-    written = shapes.scatter(_flat(x), *(_flat(shapes.broadcast(it, shape)) for it in (at, values)), 0)
-    return shapes.reshape(written, x.shape)
+    at, values = (_flat(shapes.broadcast(it, shape)) for it in (at, values))
+    return shapes.reshape(shapes.scatter(_flat(x), at, values, 0), x.shape)
 
 
 def _slice_written(x: Any, src: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:

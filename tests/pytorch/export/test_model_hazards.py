@@ -88,6 +88,15 @@ def test_refusals_are_quiet_and_leave_the_model_alone(capfd, function, message):
 
 
 @pytest.mark.no_compile
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_models_without_weights_or_python_are_refused():
+    with pytest.raises(opgen.InvalidArgument, match="weight is on the meta device"):
+        opgen.export(nn.Linear(4, 4, device="meta"), (torch.ones(4, device="meta"),))
+    with pytest.raises(opgen.Unimplemented, match="TorchScript"):
+        opgen.export(torch.jit.script(nn.Linear(4, 4)), (torch.ones(4),))
+
+
+@pytest.mark.no_compile
 def test_a_trace_is_checked_on_the_example_if_made_up_inputs_fail():
     def only_on_ones(m, x):
         if not torch.compiler.is_exporting() and not (x == 1).all():

@@ -58,6 +58,7 @@ def test_any_view_is_an_input_and_stays_as_it_was(device, kind):
     assert_array_equal(x, plain)
 
 
+@pytest.mark.slow_cases()
 @pytest.mark.parametrize(
     "kind", [it if it == "packed-field" else pytest.param(it, marks=pytest.mark.slow) for it in VIEWS]
 )

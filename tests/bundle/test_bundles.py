@@ -81,6 +81,7 @@ def test_a_bundle_outlives_the_rules_that_made_it(monkeypatch):
     assert check_case(ops, Case.from_entry({"op": "softmax", "shape": "7x333"}), "cpu").status == "passed"
 
 
+@pytest.mark.slow
 def test_side_kernels_come_with_a_blocked_entry():
     ops = built({"variants": 0, "kernel": [{"op": "prelu", "shape": "2x?x?x5", "layout": "nChw16c"}]})
     for shape in (2, 19, 3, 5), (2, 32, 1, 5), (2, 3, 7, 5):
@@ -140,6 +141,7 @@ def test_equal_inputs_give_equal_bytes_whoever_compiles(tmp_path, monkeypatch):
     assert (tmp_path / "ops.opgen").read_bytes() == first
 
 
+@pytest.mark.slow
 def test_dask_builds_the_same_bundle():
     distributed = pytest.importorskip("distributed")
     cluster = distributed.LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None)

@@ -67,6 +67,7 @@ def recorded(program, folder, header=""):
     return path
 
 
+@pytest.mark.slow
 def test_a_transformer_recorded_at_one_length_runs_at_others(tmp_path):
     recipe = recorded(lambda ops: small_transformer.infer(ops, 37), tmp_path, "variants = 0\n")
     small_transformer.check(Operators(Unbuilt(recipe, ["cpu"])), [1, 2, 16, 300])

@@ -190,6 +190,7 @@ def random_entry(chance):
     return {"shape": shape, "dtype": "f16", **chance.choice(choices)}
 
 
+@pytest.mark.slow
 def test_the_standard_recipe_serves_random_shapes_and_axes(standard):
     chance = random.Random(0)
     for call in (call for _ in range(500) for call in calls_of(random_entry(chance))):

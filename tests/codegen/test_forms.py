@@ -51,6 +51,7 @@ def passes(form, entry, device):
     assert outcome.status == "passed", outcome.message
 
 
+@pytest.mark.slow_cases("log_softmax|fuse1")
 @pytest.mark.slow_cases(but="^(softmax|min|fuse0)-linalg|^(log_softmax|transform|fuse1)-stablehlo")
 @pytest.mark.parametrize("form", ["linalg", "stablehlo"])
 @pytest.mark.parametrize(

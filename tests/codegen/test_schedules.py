@@ -125,6 +125,7 @@ def test_stores_in_lockstep(gpu, entry):
     check(case, geometry, Choice(kernel, default_spread(kernel, geometry, target), target), gpu)
 
 
+@pytest.mark.slow_cases()
 @pytest.mark.slow_cases(but="^softmax")
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_backward", "max"])
 def test_short_rows_end_anywhere_in_a_vector(op):
@@ -146,6 +147,7 @@ def test_long_columns_are_walked_in_stretches_on_a_cpu(op):
     assert check_case(opgen._operators, case, "cpu").status == "passed"
 
 
+@pytest.mark.slow_cases()
 def test_f64_is_stored_whole_at_any_byte_offset(device):
     entry = {"op": "prelu", "shape": "10x17", "dtype": "f64", "out": {"byte_strides": "160x9"}}
     assert check_case(opgen._operators, Case.from_entry(entry), device).status == "passed"

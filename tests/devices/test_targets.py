@@ -71,6 +71,7 @@ def test_chips_that_iree_rejects_get_older_ptx():
         assert "--iree-cuda-target=sm_80" in target_flags(parse_target(name))
 
 
+@pytest.mark.slow_cases(but="gfx1030")
 @pytest.mark.parametrize("chip", _targets.UNNAMED_ROCM_CHIPS)
 def test_amd_chips_that_iree_has_no_name_for_get_their_own_code(chip):
     case, target = (

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,6 +72,7 @@ def test_an_expression_has_pythons_value_and_stays_in_its_range(tree):
         assert low <= evaluator(point)(stored(number)) == worked_out(tree, point) <= high
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(TREES, ENDS, ENDS, st.sampled_from([None, 2, 3, -1, -2]))
 def test_regions_cover_the_ranges_and_each_is_right_wherever_its_guards_hold(tree, start, stop, step):

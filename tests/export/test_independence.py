@@ -63,6 +63,7 @@ def outcome(tmp_path_factory):
     return after, after("")
 
 
+@pytest.mark.slow_cases(but="partitioner")
 @pytest.mark.parametrize("stage", CHANGES)
 def test_a_stored_program_gives_the_same_bits_after_a_change_of(outcome, stage):
     after, (played, compiled) = outcome

@@ -32,6 +32,7 @@ def test_agrees_with_torch_and_its_autograd(reduction, weighted, smoothing):
         assert_allclose(got, expected, rtol=1e-12, atol=1e-16, strict=True)
 
 
+@pytest.mark.slow_cases()
 def test_weights_and_smoothing(device):
     loss, dx = both(X, [0, 2], weights=W, label_smoothing=0.3, device=device)
     assert_allclose(loss, 3.273012, rtol=1e-6)

@@ -260,6 +260,7 @@ class Model(torch.nn.Module):
         return self.loss(y, target) + self.functions.max(y, 1)[0].sum(), self.functions.argmin(y, 0)
 
 
+@pytest.mark.slow_cases()
 def test_a_model_compiles_as_one_graph(place):
     theirs, mine = (Model(*it).to(place, torch.float64) for it in [(torch.nn, torch), (ours, ours)])
     compiled = torch.compile(mine, fullgraph=True, dynamic=True)

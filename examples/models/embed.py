@@ -18,10 +18,12 @@ parser.add_argument("--device")
 options = parser.parse_args()
 
 tokenizer = Tokenizer.from_file(str(options.bundle.with_suffix(".json")))
-tokenizer.enable_padding()
-tokenizer.enable_truncation(512)
-encoded = tokenizer.encode_batch(options.sentences)
-ids, mask = np.array([it.ids for it in encoded]), np.array([it.attention_mask for it in encoded])
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From tokenizers 1.0 on.
+encoded = [it.ids[: sum(it.attention_mask)] for it in tokenizer.encode_batch(options.sentences)]
+lengths = np.array([*map(len, encoded)])
+mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
+ids = np.zeros_like(mask)
+ids[mask == 1] = np.concatenate(encoded)
 
 vectors = opgen_runtime.load(options.bundle, options.device).programs["embed"](ids, mask)
 for similarity, sentence in sorted(zip(vectors @ vectors[0], options.sentences), reverse=True):

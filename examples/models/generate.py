@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 import opgen_runtime
 
@@ -32,16 +31,18 @@ parser.add_argument("--device")
 options = parser.parse_args()
 
 tokenizer = Tokenizer.from_file(str(options.bundle.with_suffix(".json")))
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From tokenizers 1.0 on.
 next_logits = opgen_runtime.load(options.bundle, options.device).programs["generate"]
-random, text, end = np.random.default_rng(options.seed), DecodeStream(False), tokenizer.token_to_id("<|endoftext|>")
+random = np.random.default_rng(options.seed)
 
-print(options.prompt, end="")
-ids, position = tokenizer.encode(options.prompt).ids, 0
+tokens, position, shown = [*tokenizer.encode(options.prompt).ids], 0, ""
 for _ in range(options.tokens):
     # The program keeps the keys and values of earlier tokens, so it needs only the new ones.
-    logits = next_logits(np.array(ids), np.arange(position, position + len(ids)))
-    position, ids = position + len(ids), [sample(logits, options.temperature, options.top_k, random)]
-    if ids == [end]:
+    logits = next_logits(np.array(tokens[position:]), np.arange(position, position := len(tokens)))
+    tokens.append(sample(logits, options.temperature, options.top_k, random))
+    if not tokenizer.decode(tokens[-1:], skip_special_tokens=True):  # The end of the text.
         break
-    print(text.step(tokenizer, ids[0]) or "", end="", flush=True)
+    text = tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")  # A token may be part of a character.
+    print(text[len(shown) :], end="", flush=True)
+    shown = text
 print()

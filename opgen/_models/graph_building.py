@@ -40,7 +40,7 @@ from .folding import has_channels_last
 from .lowering import AtenGraph
 from .numbers import Numbers
 from .state import PARTIAL_WRITES, Commit, base_of
-from .storing import computed_factors, outlasting_products, shared_factors
+from .storing import computed_factors, outlasting_products, rounded_sums, shared_factors
 from .translations import ALWAYS, as_type
 from .whole_operators import CONVOLUTION, FACTORS
 
@@ -50,8 +50,9 @@ _BOOL = DTYPES["bool"]
 
 
 def _is_stored_soon(call: Call) -> bool:
-    """Whether anything but one map reads it."""
-    return [torch.Tag.pointwise in getattr(it.target, "tags", ()) for it in call.users] != [True]
+    """Whether it is a product, or anything but one map reads it."""
+    readers = [torch.Tag.pointwise in getattr(it.target, "tags", ()) for it in call.users]
+    return call.target in FACTORS or readers != [True]
 
 
 def _padded(convolution: Node, image: Node) -> list[Node]:
@@ -192,6 +193,7 @@ class Translation:
         outlasting = (self._values[it].node for it in outlasting_products(graph) if it in self._values)
         variable = {*self._buffers, *self._inputs}
         kept = {*(restated.get(shapes.viewed(it)) for it in outlasting), *computed_factors(self.results, variable)}
+        kept.update(rounded_sums(self.results, kept))
         self.kept = tuple(it for it in postorder(self.results) if it in kept and it.args)
         self.scalars = trace.scalars
         self.images = tuple(dense(it, _BOOL, (0, *range(2, len(it)), 1)) for it in self._images)

@@ -1,5 +1,6 @@
 """The values of a model that are stored in any case, where the partitioner alone would compute them again."""
 
+import collections
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Node as Call
 
-from opgen_runtime._graph import PRODUCTS, Node, postorder, shapes
+from opgen_runtime._graph import OPERATIONS, PRODUCTS, REDUCERS, Node, is_narrow_float, postorder, shapes
 from opgen_runtime.torch._backend import VIEWS, value_of
 
 from .lowering import AtenGraph
 from .whole_operators import FACTORS
 
 aten = torch.ops.aten
+
+_MAPS = {*OPERATIONS, "astype", "reshape", "transpose"}
 
 
 def outlasting_products(graph: AtenGraph) -> set[Call]:
@@ -47,6 +50,38 @@ def computed_factors(results: Sequence[Node], variable: Collection[Node]) -> lis
     order, varying = [*postorder(results)], set(variable)
     for it in order:
         varying.update([it] * (not varying.isdisjoint(it.args)))
-    factors = (shapes.viewed(arg) for it in order if it.op in PRODUCTS for arg in it.args)
+    factors = (shapes.before_widening(arg) for it in order if it.op in PRODUCTS for arg in it.args)
     skipped = {*map(shapes.viewed, results), *shapes.beneath_windows(results)}
     return [it for it in factors if it in varying and it not in skipped]
+
+
+def _following_maps(order: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each product, the maps that its kernel could work out: those that wait for no later reduction."""
+    ranks = {it: (it.depth, place) for place, it in enumerate(order)}
+    latest: dict[Node, Node] = {}
+    maps = collections.defaultdict(list)
+    for it in order:
+        awaited = [it] if it.op in (*REDUCERS, "attention") else [latest[arg] for arg in it.args if arg in latest]
+        if awaited:
+            last = latest[it] = max(awaited, key=ranks.__getitem__)
+            follows = any(arg is last or arg in maps.get(last, ()) for arg in it.args)
+            if last.op in PRODUCTS and follows and it.size == last.size and it.op in _MAPS:
+                maps[last].append(it)
+    return maps
+
+
+def rounded_sums(results: Sequence[Node], kept: Collection[Node | None]) -> list[Node]:
+    """Of each product that would be stored in f32, the last value in 16 bits on which all that follows depends."""
+    order, ends = [*postorder(results)], {*kept, *results}
+    uses, found = collections.Counter(arg for it in order for arg in set(it.args)), []
+    for product, maps in _following_maps(order).items():
+        if not ends.isdisjoint(maps):
+            continue
+        unread, last = {product: uses[product]}, None
+        for it in maps:
+            for arg in unread.keys() & it.args:
+                unread[arg] -= 1
+            unread = {arg: count for arg, count in unread.items() if count} | {it: uses[it]}
+            last = it if len(unread) == 1 and it.op == "astype" and is_narrow_float(it.dtype) else last
+        found += [last] if last else []
+    return found

@@ -153,6 +153,14 @@ def _count(site: Site, *ends: Any, **placement: Any) -> Any:
     return site.wide(steps) * site.wide(step) + site.wide(start)
 
 
+@_TABLE.add("add.Tensor")
+def _add(site: Site, x: Any, other: Any, **scale: Any) -> Any:
+    """Positions with an offset of 0 are still seen to be positions."""
+    if is_traced(x) and x.dtype == site.dtype == shapes.INDEX and type(other) is int and other == 0:
+        return x
+    return BACK_END_TRANSLATIONS[aten.add.Tensor](site, x, other, **scale)
+
+
 @_TABLE.add("ge.Scalar")
 def _at_least(site: Site, x: Any, other: Any) -> Any:
     """transformers starts a mask so, and one that always holds need not be read."""

@@ -218,6 +218,13 @@ def rounded(x: Node) -> Node:
     return x.with_args([rounded(x.args[0])]) if x.op in VIEWS else node("astype", x.dtype, x)
 
 
+def before_widening(x: Node) -> Node:
+    """What `x` shows through views, and through conversions to wider types."""
+    while (x := viewed(x)).op == "astype" and x.args[0].dtype.itemsize < x.dtype.itemsize:
+        x = x.args[0]
+    return x
+
+
 def beneath_windows(values: Sequence[Node]) -> set[Node]:
     """The arrays over which windows slide."""
     return {viewed(it) for it in postorder(values) if it.op == "window"}

@@ -19,12 +19,6 @@ def _bytes(it: Node) -> int:
     return 0 if it.op == "iota" else example(it.size) * (it.dtype if _is_rounded(it) else held_as(it.dtype)).itemsize
 
 
-def _before_widening(it: Node) -> Node:
-    while (it := shapes.viewed(it)).op == "astype" and it.args[0].dtype.itemsize < it.dtype.itemsize:
-        it = it.args[0]
-    return it
-
-
 def stored_factors(values: Sequence[Node], is_loaded: Callable[[Node], bool]) -> set[Node]:
     """Those that are no larger than the arrays that they are made of. Unpacked weights are larger.
 
@@ -39,7 +33,7 @@ def stored_factors(values: Sequence[Node], is_loaded: Callable[[Node], bool]) ->
 
     for product in (it for it in postorder(values) if it.op in PRODUCTS):
         terms = math.prod(common_shape([it.shape for it in product.args]))
-        for arg, factor in zip(product.args, map(_before_widening, product.args)):
+        for arg, factor in zip(product.args, map(shapes.before_widening, product.args)):
             if not factor.args or is_array(factor):
                 continue
             below = [*postorder([factor], lambda it: () if is_array(it) else it.args)]

@@ -86,7 +86,8 @@ class Exported(Runnable):
     ) -> None:
         self.subject, self._kernels = subject, kernels
         self.regions = Regions(subject, inputs, declarations.limits, declarations.example)
-        self.plans = [(it, it.outcome) for it in self.regions.found if isinstance(it.outcome, PlannedCall)]
+        regions = {id(it): it for it in (*self.regions.found, *self.regions.for_gpus)}.values()
+        self.plans = [(it, it.outcome) for it in regions if isinstance(it.outcome, PlannedCall)]
         self._check_alike()
         self.captured: dict[str, np.ndarray] = {}
         self._places: dict[tuple, str] = {}
@@ -149,14 +150,16 @@ class Exported(Runnable):
     def _steps(self, target: Target) -> dict[int, Alternatives]:
         """For each problem, by its identity. Those that are alike share their alternatives, across regions too."""
         alike: dict[tuple, tuple[list[Problem], dict[int, Region]]] = {}
-        for region, planned in self.plans:
+        for region in self.regions.on(target.is_gpu):
+            if not isinstance(planned := region.outcome, PlannedCall):
+                continue
             with Trial(self._facts([region]), region.point, is_generic=True).running():
                 geometries = [*map(geometry_of, planned.plan.problems)]
             for it, geometry in zip(planned.plan.problems, geometries):
                 problems, regions = alike.setdefault((repr(it.formula), geometry, it.size_limit), ([], {}))
                 problems.append(it)
                 regions[id(region)] = region
-        chosen = [(point, self.regions.at(point)) for point in self.regions.points]
+        chosen = [(point, self.regions.at(point, target.is_gpu)) for point in self.regions.points]
         steps: dict[int, Alternatives] = {}
         for (_, geometry, _), (problems, regions) in alike.items():
             if is_open(geometry):
@@ -194,7 +197,7 @@ class Exported(Runnable):
             steps = self._steps(target)
             arrays = [(len(it.shape), it.dtype) for it in self.signature.inputs]
             arrays += [(len(it.shape), it.dtype) for it in self.plans[0][1].outputs]
-            variants = tuple(self._variant(it, steps) for it in self.regions.found)
+            variants = tuple(self._variant(it, steps) for it in self.regions.on(target.is_gpu))
             self._programs[target] = Program(variants, relayouts_for(arrays, target))
         return self._programs[target]
 

@@ -1,5 +1,6 @@
 """Planning a call for every extent in range: plan at one point, find a point that no plan serves yet, and repeat."""
 
+import functools
 import math
 import traceback
 from collections.abc import Hashable, Sequence
@@ -23,6 +24,8 @@ from opgen_runtime._extents import (
     whole_operation,
 )
 from opgen_runtime._graph import LOCATION, MAX_COUNT, is_pure_package
+from opgen_runtime._partition import SMALL_ELEMENTS
+from opgen_runtime._problems import Problem
 from opgen_runtime._program import Input, input_shape, input_view
 
 from .dims import Limits
@@ -30,8 +33,8 @@ from .samples import sample_points
 from .subject import PlannedCall, Refused, Subject
 
 MAX_REGIONS = 96
-# A smaller call is no slower with another size's plan.
-_SMALL_ELEMENTS = 2**15
+# With fewer, a second plan for GPUs is not worth its kernels.
+_FEWEST_SMALL_STEPS = 4
 # An array this large, where no limit was declared, may be refused at the call.
 _HUGE_ELEMENTS = 2**31 - 2**20
 
@@ -47,6 +50,10 @@ class Region(NamedTuple):
 
     def is_preferred_at(self, point: Point) -> bool:
         return holds_at(self.guards, point) and all(map(evaluator(point), self.preferences))
+
+
+def _problems(region: Region) -> Sequence[Problem]:
+    return region.outcome.plan.problems if isinstance(region.outcome, PlannedCall) else ()
 
 
 def point_text(point: Point) -> str:
@@ -76,7 +83,7 @@ def _tightest(guards: Sequence[Guard]) -> list[Guard]:
 
 
 class Regions:
-    """`found` covers the ranges. `points` are the samples, with the example first."""
+    """`found` covers the ranges, and so does `for_gpus`. `points` are the samples, with the example first."""
 
     def __init__(self, subject: Subject, inputs: Sequence[Input], limits: dict[str, Limits], example: Point) -> None:
         self._subject, self._inputs, self._limits = subject, inputs, limits
@@ -95,9 +102,21 @@ class Regions:
         except Undecided:
             raise self._too_many("has conditions on its extents that export cannot work out") from None
         for point in sorted(self.points, key=self.size, reverse=True):
-            is_wanted = len(self.found) < subject.plans and self.size(point) >= _SMALL_ELEMENTS
+            is_wanted = len(self.found) < subject.plans and self.size(point) >= SMALL_ELEMENTS
             if is_wanted and not any(it.is_preferred_at(point) for it in self.found):
                 self.found.append(self._plan_at(point))
+        self.for_gpus = [each for it in self.found for each in self._with_fewer_launches(it)]
+
+    def _with_fewer_launches(self, region: Region) -> list[Region]:
+        """What serves a GPU in its place. A CPU starts a kernel so quickly that it would only lose."""
+        problems = _problems(region)
+        small = [it for it in problems if not any(map(is_symbolic, it.shape)) and math.prod(it.shape) <= SMALL_ELEMENTS]
+        if len(small) < _FEWEST_SMALL_STEPS:
+            return [region]
+        sparing = self._plan_at(region.point, spares_launches=True)
+        if not 0 < len(_problems(sparing)) < len(problems):
+            return [region]
+        return [sparing] if set(sparing.guards) <= set(region.guards) else [sparing, region]
 
     def _premises(self) -> Facts:
         """The ranges, and that no memory holds a larger input than the largest extent."""
@@ -113,9 +132,12 @@ class Regions:
         """The elements of the largest input that is open, or else of the largest."""
         return max((math.prod(input_shape(it, point)) for it in self._open_inputs), default=self._fixed_size)
 
-    def at(self, point: Point) -> Region:
+    def on(self, is_gpu: bool) -> list[Region]:
+        return self.for_gpus if is_gpu else self.found
+
+    def at(self, point: Point, is_gpu: bool = False) -> Region:
         """The one that a call gets."""
-        serving = [it for it in self.found if holds_at(it.guards, point)]
+        serving = [it for it in self.on(is_gpu) if holds_at(it.guards, point)]
         return next((it for it in serving if it.is_preferred_at(point)), serving[0])
 
     def _too_many(self, reason: str) -> Unimplemented:
@@ -123,18 +145,18 @@ class Regions:
             f"the function {reason}; narrow the ranges of its extents, or leave some fixed{self.found[-1].place}"
         )
 
-    def _planned(self, extents: dict[str, Any]) -> PlannedCall:
+    def _planned(self, spares_launches: bool, extents: dict[str, Any]) -> PlannedCall:
         for declared in self._inputs:
             for axis in declared.shape:
                 if not isinstance(axis, int):
                     settled(axis.factor * extents[axis.extent] + axis.offset)
-        return self._subject.planned([input_view(it, extents) for it in self._inputs], extents)
+        return self._subject.planned([input_view(it, extents) for it in self._inputs], extents, spares_launches)
 
-    def _plan_at(self, point: Point, is_example: bool = False) -> Region:
+    def _plan_at(self, point: Point, is_example: bool = False, spares_launches: bool = False) -> Region:
         trial = Trial(self.premises, point, is_generic=True)
         outcome: PlannedCall | OpgenError
         try:
-            outcome = on_open_extents(trial, self._planned)
+            outcome = on_open_extents(trial, functools.partial(self._planned, spares_launches))
         except Exception as error:
             if is_example:
                 raise

@@ -12,6 +12,7 @@ from opgen_runtime._arrays import View
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._graph import Counting, check_plain
 from opgen_runtime._ops import Fused, Planner, run_graph, split_arguments
+from opgen_runtime._partition import Request
 from opgen_runtime._problems import Plan
 from opgen_runtime._program import Landmark, Nesting, nesting_of
 from opgen_runtime._tensors import Array, Tensor, as_array, library_of, view_of_array
@@ -71,7 +72,7 @@ class Subject(abc.ABC):
     kernels, plans = 12, 12
 
     @abc.abstractmethod
-    def planned(self, views: Sequence[View], extents: Mapping[str, Any]) -> PlannedCall:
+    def planned(self, views: Sequence[View], extents: Mapping[str, Any], spares_launches: bool) -> PlannedCall:
         """For inputs with these views, whose extents may be open."""
 
 
@@ -141,11 +142,11 @@ class Function(Subject):
         remaining = iter(arrays)
         return with_replaced_arrays((self._arguments, self._keywords), lambda _: next(remaining))
 
-    def planned(self, views: Sequence[View], extents: Mapping[str, Any]) -> PlannedCall:
+    def planned(self, views: Sequence[View], extents: Mapping[str, Any], spares_launches: bool) -> PlannedCall:
         given = [Tensor(it, types.SimpleNamespace(address=None), "nowhere") for it in views]
         arguments, keywords = self.with_arrays(given)
         numbers = {id(it): number for number, it in enumerate(given)}
-        planner = _Planner()
+        planner = _Planner(spares_launches)
         apart: Sequence[tuple[int, int]] = ()
         if isinstance(self.function, Fused):
             graph, arrays = self.function._traced(*split_arguments(arguments, keywords))
@@ -183,7 +184,13 @@ def without_gaps(array: Array) -> Array:
 
 
 class _Planner(Planner):
+    def __init__(self, spares_launches: bool) -> None:
+        super().__init__()
+        self._spares_launches = spares_launches
+
     def call(self, rule: Any, options: Any, inputs: Sequence[Array], outs: Sequence, *others: Any) -> list:  # type: ignore[override]
         self.arrays = [without_gaps(it) for it in inputs]
+        if isinstance(options, Request):
+            options = options._replace(spares_launches=self._spares_launches)
         super().call(rule, options, self.arrays, outs, *others)
         return [*map(_Output, range(len(outs)))]

@@ -39,8 +39,9 @@ from .complex_numbers import Complex
 from .folding import has_channels_last
 from .lowering import AtenGraph
 from .numbers import Numbers
+from .single_rows import SingleRows
 from .state import PARTIAL_WRITES, Commit, base_of
-from .storing import computed_factors, outlasting_products, rounded_sums, shared_factors
+from .storing import computed_factors, finished_sums, of_weights_alone, outlasting_products, shared_factors
 from .translations import ALWAYS, as_type
 from .whole_operators import CONVOLUTION, FACTORS
 
@@ -75,7 +76,9 @@ class Translation:
         extents: Mapping[str, Any],
         dtype: torch.dtype | None,
         narrowed: dict[Call, torch.Tensor],
+        spares_launches: bool,
     ) -> None:
+        self.spares_launches = spares_launches
         self._graph, self._dtype, self._narrowed, self._first = graph, dtype, narrowed, len(views)
         self._numbers = Numbers({symbol: extents[name] for name, symbol in graph.symbols.items()})
         self._trace = trace = Trace(Traced, [], len(views))
@@ -183,17 +186,20 @@ class Translation:
         updates = {self._values[old].node: exact[new] for old, new in graph.updates.items()}
         results = guarded([self._value(it).node for it in graph.results], trace.checks)
         commit, restated = Commit(trace, updates), dict[Node, Node]()
-        for it in postorder([*commit.conditions, *results, *updates.values()]):
+        values = [*commit.conditions, *results, *updates.values()]
+        single_rows = SingleRows(values if self.spares_launches else ())
+        for it in postorder(values):
             is_scalar = it.op == "scalar"
             key = is_scalar and (it.dtype, value if is_symbolic(value := trace.scalars[it.detail]) else repr(value))
-            restated[it] = first.setdefault((key[0], stored(key[1])), it) if key else commit.guarded(it, restated)
+            new = first.setdefault((key[0], stored(key[1])), it) if key else commit.guarded(it, restated)
+            restated[it] = single_rows.restated(it, new)
         self.results = (*map(restated.__getitem__, results), *(commit.final(*it, restated) for it in updates.items()))
         reached = set(postorder(self.results))
         self.landmarks = {number: restated[it] for number, it in self.landmarks.items() if restated.get(it) in reached}
         outlasting = (self._values[it].node for it in outlasting_products(graph) if it in self._values)
-        variable = {*self._buffers, *self._inputs}
-        kept = {*(restated.get(shapes.viewed(it)) for it in outlasting), *computed_factors(self.results, variable)}
-        kept.update(rounded_sums(self.results, kept))
+        kept = {*(restated.get(shapes.before_widening(it)) for it in outlasting), *computed_factors(self.results)}
+        kept -= of_weights_alone(self.results, {*self._buffers, *self._inputs})
+        kept.update(finished_sums(self.results, kept, single_rows.scaled))
         self.kept = tuple(it for it in postorder(self.results) if it in kept and it.args)
         self.scalars = trace.scalars
         self.images = tuple(dense(it, _BOOL, (0, *range(2, len(it)), 1)) for it in self._images)

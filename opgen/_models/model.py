@@ -128,9 +128,10 @@ class Model(Subject):
             assert serves(self._lowered[-1].graph)
         return found
 
-    def planned(self, views: Sequence[View], extents: Mapping[str, Any]) -> PlannedCall:
+    def planned(self, views: Sequence[View], extents: Mapping[str, Any], spares_launches: bool) -> PlannedCall:
         _, graph, narrowed, results = self.lowered_for(extents)
-        return planned_model(graph, Translation(graph, views, extents, self.dtype, narrowed), len(views), results)
+        translation = Translation(graph, views, extents, self.dtype, narrowed, spares_launches)
+        return planned_model(graph, translation, len(views), results)
 
     def reads(self, written: Written) -> bool:
         """Whether it has taken one of these buffers for a constant."""

@@ -66,7 +66,7 @@ def planned_model(graph: AtenGraph, translation: Translation, inputs: int, resul
     layouts = tuple(dense(it.shape, it.dtype) for it in nodes)
     plan = make_plan(
         partition,
-        Request(nodes, aliases, layouts=layouts, images=translation.images, kept=translation.kept),
+        Request(nodes, aliases, "fitted", layouts, translation.images, translation.kept, translation.spares_launches),
         tuple(translation.views),
         (None,) * len(nodes),
     )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node as Call
 
+from opgen_runtime._extents import is_symbolic
 from opgen_runtime._graph import OPERATIONS, PRODUCTS, REDUCERS, Node, is_narrow_float, postorder, shapes
 from opgen_runtime.torch._backend import VIEWS, value_of
 
@@ -16,7 +17,8 @@ from .whole_operators import FACTORS
 
 aten = torch.ops.aten
 
-_MAPS = {*OPERATIONS, "astype", "reshape", "transpose"}
+_RESHAPING = ("reshape", "transpose")
+_MAPS = {*OPERATIONS, "astype", *_RESHAPING}
 
 
 def outlasting_products(graph: AtenGraph) -> set[Call]:
@@ -45,43 +47,56 @@ def shared_factors(call: Call) -> list[Call]:
     return [it for it in computed if value_of(it).is_floating_point()]
 
 
-def computed_factors(results: Sequence[Node], variable: Collection[Node]) -> list[Node]:
-    """Those of the products that depend on the `variable` inputs. Each then is the end of the kernel before it."""
-    order, varying = [*postorder(results)], set(variable)
-    for it in order:
-        varying.update([it] * (not varying.isdisjoint(it.args)))
-    factors = (shapes.before_widening(arg) for it in order if it.op in PRODUCTS for arg in it.args)
+def of_weights_alone(results: Sequence[Node], variable: Collection[Node]) -> set[Node]:
+    """What unpacks or widens weights, the same in every call. Storing that would undo their packing."""
+    varying, weights = set(variable), set[Node]()
+    for it in postorder(results):
+        if it in varying or any(map(is_symbolic, it.shape)) or not varying.isdisjoint(it.args):
+            varying.add(it)
+        elif it.op == "input" or not weights.isdisjoint(it.args):
+            weights.add(it)
+    return weights
+
+
+def computed_factors(results: Sequence[Node]) -> list[Node]:
+    """Each then is the end of the kernel before its product."""
+    factors = (shapes.before_widening(arg) for it in postorder(results) if it.op in PRODUCTS for arg in it.args)
     skipped = {*map(shapes.viewed, results), *shapes.beneath_windows(results)}
-    return [it for it in factors if it in varying and it not in skipped]
+    return [it for it in factors if it not in skipped]
 
 
-def _following_maps(order: Sequence[Node]) -> dict[Node, list[Node]]:
+def _following_maps(order: Sequence[Node], scaled: Collection[Node]) -> dict[Node, list[Node]]:
     """For each product, the maps that its kernel could work out: those that wait for no later reduction."""
     ranks = {it: (it.depth, place) for place, it in enumerate(order)}
     latest: dict[Node, Node] = {}
-    maps = collections.defaultdict(list)
+    maps = collections.defaultdict[Node, list[Node]](list)
     for it in order:
-        awaited = [it] if it.op in (*REDUCERS, "attention") else [latest[arg] for arg in it.args if arg in latest]
+        is_waited_for = it.op in (*REDUCERS, "attention") or it in scaled
+        awaited = [it] if is_waited_for else [latest[arg] for arg in it.args if arg in latest]
         if awaited:
             last = latest[it] = max(awaited, key=ranks.__getitem__)
             follows = any(arg is last or arg in maps.get(last, ()) for arg in it.args)
-            if last.op in PRODUCTS and follows and it.size == last.size and it.op in _MAPS:
+            if (last.op in PRODUCTS or last in scaled) and follows and it.size == last.size and it.op in _MAPS:
                 maps[last].append(it)
     return maps
 
 
-def rounded_sums(results: Sequence[Node], kept: Collection[Node | None]) -> list[Node]:
-    """Of each product that would be stored in f32, the last value in 16 bits on which all that follows depends."""
+def finished_sums(results: Sequence[Node], kept: Collection[Node | None], scaled: Collection[Node]) -> list[Node]:
+    """Of each product whose bare sums would be stored, the last value on which all that follows depends.
+
+    That gains something if the value has 16 bits, or if the sums are among the `scaled`, whose scales take room.
+    """
     order, ends = [*postorder(results)], {*kept, *results}
     uses, found = collections.Counter(arg for it in order for arg in set(it.args)), []
-    for product, maps in _following_maps(order).items():
+    for product, maps in _following_maps(order, scaled).items():
         if not ends.isdisjoint(maps):
             continue
-        unread, last = {product: uses[product]}, None
+        unread, last = {product: uses[product]}, product if product in scaled else None
         for it in maps:
             for arg in unread.keys() & it.args:
                 unread[arg] -= 1
             unread = {arg: count for arg, count in unread.items() if count} | {it: uses[it]}
-            last = it if len(unread) == 1 and it.op == "astype" and is_narrow_float(it.dtype) else last
+            is_rounded = it.op == "astype" and is_narrow_float(it.dtype)
+            last = it if len(unread) == 1 and (is_rounded or (product in scaled and it.op not in _RESHAPING)) else last
         found += [last] if last else []
     return found

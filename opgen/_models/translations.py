@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from opgen_runtime._arrays import DTYPES
-from opgen_runtime._extents import is_symbolic
+from opgen_runtime._extents import example, is_symbolic, largest
 from opgen_runtime._graph import (
     VIEWS,
     Node,
@@ -147,6 +147,8 @@ def _empty(site: Site, size: Sequence[int], *layout: Any, **placement: Any) -> A
 def _count(site: Site, *ends: Any, **placement: Any) -> Any:
     """torch counts fractions in f64, which not every device has. Whole numbers come out the same either way."""
     start, end, step = (*(0, *ends)[-max(len(ends), 2) :], 1)[:3]
+    if site.dtype == shapes.INDEX and is_symbolic(end) and (start, step) == (0, 1) and isinstance(example(end), int):
+        return site.trace.wrap(shapes.iota(largest(end, 0)))
     if all(isinstance(it, int) for it in (start, end, step)):
         return BACK_END_TRANSLATIONS[aten.arange.start_step](site, start, end, step)
     steps = site.trace.wrap(shapes.iota(math.ceil((end - start) / step)))

@@ -18,6 +18,7 @@ from .folding import Fold, breaks_vectors, folded, folds, in_parts
 from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join, updates_together
+from .launches import share_launches
 from .scatters import Homes, StillRead
 from .standalone import Standalone, attention_unit, attention_view, has_whole_strides, made_with, standalone_problems
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     """`aliases` pairs each given output with the inputs that are the same array. `layouts` may fix new outputs'.
 
     A temporary that has the shape of one of the `images` gets its order of axes too. The `kept` nodes are stored.
+    A plan that `spares_launches` repeats some work to have fewer kernels.
     """
 
     results: tuple[Node, ...]
@@ -39,6 +41,7 @@ class Request(NamedTuple):
     layouts: tuple[View | None, ...] = ()
     images: tuple[View, ...] = ()
     kept: tuple[Node, ...] = ()
+    spares_launches: bool = False
 
 
 def _copy(source: View, source_array: int, target: View, target_array: int) -> list[Problem]:
@@ -262,7 +265,7 @@ class _Partition:
         self, results: Sequence[tuple[Node, Destination]]
     ) -> tuple[dict[Node, list[Task] | Standalone], list[Task]]:
         written = [it for it, home in self._homes.items() if isinstance(home.owner, int)]
-        self._tasks.store_costly_terms([*(value for value, _ in results), *written])
+        self._tasks.store_costly_terms([*(value for value, _ in results), *written], self._request.spares_launches)
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]
         stored: dict[Node, list[Task] | Standalone] = {}
 
@@ -311,6 +314,8 @@ class _Partition:
             for source, _ in self._reads(unit):
                 readers.setdefault(source, set()).add(unit)
         self._homes.wait_for_readers(self._units, self._makers, readers)
+        if self._request.spares_launches:
+            share_launches(self._units)
         self._units.sort(key=lambda unit: len(unit.needs))
 
     def _reads(self, unit: Unit) -> list[tuple[Node, Walk]]:

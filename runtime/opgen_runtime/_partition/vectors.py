@@ -3,10 +3,12 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from .._extents import is_plural, preferably
+from .._extents import is_plural, is_symbolic, preferably
 from .._graph import REDUCERS, VIEWS, Node, postorder
 
 _MANY_ROWS = 64
+# Working out a vector's element for each of so many terms takes a GPU less time than a launch.
+_FEW_TERMS = 2**20
 
 
 def _keeps_rows(it: Node) -> bool:
@@ -16,8 +18,10 @@ def _keeps_rows(it: Node) -> bool:
     return it.op in ("broadcast", "reshape") and bool(it.args[0].shape) and is_plural(it.args[0].shape[-1])
 
 
-def _vectors(total: Node) -> Iterator[Node]:
+def _vectors(total: Node, spares_launches: bool) -> Iterator[Node]:
     term = total.args[0]
+    if spares_launches and not is_symbolic(term.size) and term.size <= _FEW_TERMS:
+        return
     if term.op == "multiply" and len(term.shape) - 1 in total.detail[0]:
         for it in term.args:
             is_along_rows = bool(it.shape) and is_plural(it.shape[-1])
@@ -27,13 +31,13 @@ def _vectors(total: Node) -> Iterator[Node]:
                 yield it
 
 
-def multiplied_vectors(values: Sequence[Node], is_loaded: Callable[[Node], bool]) -> set[Node]:
+def multiplied_vectors(values: Sequence[Node], is_loaded: Callable[[Node], bool], spares_launches: bool) -> set[Node]:
     """Those that combine an earlier reduction with other arrays, and their parts that a later step needs again.
 
     Such a part is the running sum of a model's layers, which each layer would otherwise add up from the start.
     """
     order, stored = list(postorder(values)), set[Node]()
-    if not (vectors := [vector for it in order if it.op == "sum" for vector in _vectors(it)]):
+    if not (vectors := [vector for it in order if it.op == "sum" for vector in _vectors(it, spares_launches)]):
         return stored
     deepest_user = {arg: it.depth for it in sorted(order, key=lambda it: it.depth) for arg in it.args}
 

@@ -1,5 +1,6 @@
 """Random graphs against NumPy. OPGEN_TEST_GRAPHS=2000 runs that many, and `100:200` a range of seeds."""
 
+import itertools
 import os
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from random_graphs import RandomFunction, assert_central_differences, check
 
 import opgen
-from opgen_runtime._graph import graph_of
+from opgen_runtime._arrays import view_of
+from opgen_runtime._graph import OPERATIONS, graph_of, postorder
 from opgen_runtime._partition import Request, partition
 
 SEEDS = range(*map(int, os.environ.get("OPGEN_TEST_GRAPHS", "8").split(":")))
@@ -37,6 +39,23 @@ def test_the_plans_that_bundles_fall_back_on_are_right(seed, strategy):
     inputs, outs = [*function.inputs, *graph.captured], [None] * len(graph.results)
     found = opgen._operators.call(partition, Request(graph.results, (), strategy), inputs, outs, "cpu", graph.scalars)
     check(function, function.inputs, tuple(found))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_small_maps_that_share_a_launch_are_right(seed):
+    """It takes the first graph, with every other map stored, in which some do."""
+    for function in map(RandomFunction, itertools.count(1000 * seed)):
+        graph = graph_of(function, function.inputs)
+        inputs, outs = [*function.inputs, *graph.captured], (None,) * len(graph.results)
+        kept = [it for it in postorder(graph.results) if it.op in OPERATIONS and it.args][::2]
+        usual, sparing = (Request(graph.results, kept=tuple(kept), spares_launches=it) for it in (False, True))
+        counts = [len(partition(it, tuple(map(view_of, inputs)), outs).problems) for it in (usual, sparing)]
+        if counts[1] < counts[0]:
+            break
+    check(
+        function, function.inputs, tuple(opgen._operators.call(partition, sparing, inputs, outs, "cpu", graph.scalars))
+    )
 
 
 @pytest.mark.slow_cases(but="^[02]$")

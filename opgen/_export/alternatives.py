@@ -1,10 +1,10 @@
 """The kernels of one step for one target: which to store, where each is right, and where each is the best."""
 
-import collections
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from opgen_runtime._bundle import likeness, schedule_text, why_unusable
 from opgen_runtime._devices import Target
@@ -42,6 +42,8 @@ from .._jit import operators
 _LAUNCH_ELEMENTS = (2**12, 2**17)
 # From this size on, a call's speed matters as much as any.
 _LARGE_ELEMENTS = 2**22
+# About how many times as long a kernel for any strides takes.
+_SLOWEST = 8
 
 Alternatives = tuple[Alternative | Refusal, ...]
 
@@ -54,6 +56,10 @@ class _Sample(NamedTuple):
     @property
     def size(self) -> int:
         return self.geometry.rows * self.geometry.length
+
+    @property
+    def worth(self) -> float:
+        return min(1, self.size / _LARGE_ELEMENTS) ** 0.5
 
 
 class _Tree:
@@ -143,11 +149,25 @@ class OpenStep:
         return stored(every_branch(lambda: self._why_not(kernel, self._geometry, self._target) is None, self._facts))
 
     def _worth_storing(self, samples: Sequence[_Sample], most: int) -> list[Kernel]:
-        worths: dict[Kernel, float] = collections.defaultdict(float)
+        """The example's, and then each time the one that saves the samples most, given those before it."""
+        wanting: dict[Kernel, list[_Sample]] = {}
         for it in samples:
             if it.size > _LAUNCH_ELEMENTS[self._target.is_gpu]:
-                worths[it.wanted] += math.inf if it is samples[0] else math.sqrt(min(1, it.size / _LARGE_ELEMENTS))
-        return sorted(worths, key=worths.__getitem__, reverse=True)[:most]
+                wanting.setdefault(it.wanted, []).append(it)
+        if len(kernels := [*wanting]) <= most:
+            return kernels
+        # Two samples speak for all that want one kernel.
+        speakers = [own[end] for own in wanting.values() for end in (0, -1)]
+        worths = np.repeat([sum(it.worth for it in own) for own in wanting.values()], 2)
+        times = np.array([[self._time(kernel, it) for it in speakers] for kernel in kernels])
+        chosen = [0] * (speakers[0] is samples[0])
+        while len(chosen) < most:
+            chosen.append(int((np.minimum(times, times[chosen].min(0, initial=_SLOWEST)) @ worths).argmin()))
+        return [kernels[it] for it in dict.fromkeys(chosen)][:most]
+
+    def _time(self, kernel: Kernel, sample: _Sample) -> float:
+        """Roughly, as a multiple of the wanted kernel's."""
+        return _SLOWEST if self._why_not(kernel, sample.geometry, self._target) else 1 / likeness(kernel, sample.wanted)
 
     def _twins(self, samples: Sequence[_Sample], kernels: Sequence[Kernel]) -> list[Kernel]:
         """For a device that lacks the matrix instructions of the best kernel. It takes the first one that fits."""

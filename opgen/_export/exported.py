@@ -167,7 +167,9 @@ class Exported(Runnable):
                     it.point for it in regions.values()
                 ]
                 step = OpenStep(problems[0], geometry, self._facts([*regions.values()]), target)
-                alternatives = step.alternatives(points, self._kernels.get(target.kind, self.subject.kernels))
+                is_tiled = target.is_gpu and problems[0].formula.multiplies
+                most = self.subject.tiled_kernels if is_tiled else self.subject.kernels
+                alternatives = step.alternatives(points, self._kernels.get(target.kind, most))
             else:
                 alternatives = fixed_alternatives(problems[0], target)
             steps |= {id(it): alternatives for it in problems}

@@ -68,8 +68,8 @@ class Subject(abc.ABC):
     parameters: tuple[tuple[str, Nesting], ...]
     stars: dict[str, list[str]]
     buffers: Mapping[str, Buffer] = {}
-    # The most specialised kernels of a step, and the most plans that are merely quicker than others.
-    kernels, plans = 12, 12
+    # The most specialised kernels of a step and of a GPU's product, and the most plans that are merely quicker.
+    kernels, tiled_kernels, plans = 12, 12, 12
 
     @abc.abstractmethod
     def planned(self, views: Sequence[View], extents: Mapping[str, Any], spares_launches: bool) -> PlannedCall:

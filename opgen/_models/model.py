@@ -82,7 +82,7 @@ class Model(Subject):
     """`written` has the buffers that other programs write, with their names."""
 
     # A model has many steps, and few of their extents are open.
-    kernels, plans = 3, 3
+    kernels, tiled_kernels, plans = 3, 6, 3
 
     def __init__(
         self, source: Source, inputs: Sequence[Input], limits: Limits, dtype: torch.dtype | None, written: Written

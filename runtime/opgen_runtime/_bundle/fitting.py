@@ -20,9 +20,8 @@ def _ratio(a: int, b: int) -> float:
 
 
 def _tiles_likeness(have: Tiling, want: Tiling) -> float:
-    score = _ratio(have.tile.rows, want.tile.rows) ** 0.5 * 0.95 ** max(
-        0, sum(map(sum, have.ranks)) - sum(map(sum, want.ranks))
-    )
+    score = _ratio(have.tile.rows, want.tile.rows) ** 0.5 * _ratio(have.tile.columns, want.tile.columns) ** 0.25
+    score *= 0.95 ** max(0, sum(map(sum, have.ranks)) - sum(map(sum, want.ranks)))
     for ours, theirs in zip(have.vectors, want.vectors):
         score *= _ratio(ours.width, theirs.width) ** 0.2 * 0.8 ** max(0, len(theirs.adjacent) - len(ours.adjacent))
     return score * (1 if have.swapped == want.swapped else 0.8) * (1 if have.fragment == want.fragment else 0.6)
@@ -34,7 +33,7 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
         return 1.0
     have, want = kernel.schedule, wanted.schedule
     if kernel.tiling and wanted.tiling:
-        splitting = 1 if have.mode == want.mode else 0.3 if want.mode == "split" else 0.7
+        splitting = 1 if have.mode == want.mode else 0.3 if want.mode == "split" else 0.5
         return 0.9 * _tiles_likeness(kernel.tiling, wanted.tiling) * splitting * 0.9 ** (kernel.wide > wanted.wide)
     if kernel.tiling or wanted.tiling:
         return 0.03

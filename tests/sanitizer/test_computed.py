@@ -36,6 +36,16 @@ def test_a_product(target):
     assert kernel_that_passes(target, product(50, 72, 136, "x0 @ x1")).tiling.dtype == "bf16"
 
 
+@pytest.mark.slow_cases(but="sm_90-50-72")
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "width"), [(50, 72, 136, 8), (50, 76, 136, 4), (50, 40, 2056, 8), (7, 136, 264, 8)]
+)
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90"])
+def test_a_lane_stores_neighbouring_sums_together(target, rows, columns, depth, width):
+    entry = product(rows, columns, depth, "astype(x0 @ x1.T, bf16)")
+    assert kernel_that_passes(target, entry).tiling.vectors[-1].width == width
+
+
 @pytest.mark.parametrize("function", ["x0 @ x1.T", "x0 @ x1"])
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "rocm:gfx1201"])
 def test_a_few_rows_pass_no_workgroup_memory(target, function):
@@ -64,6 +74,7 @@ def test_unpacked_weights_have_numpys_bits(parts, offset):
     "entry",
     [
         *(product(*it, function) for it in ((140, 264, 392), (7, 520, 4104)) for function in ("x0 @ x1.T", "x0 @ x1")),
+        product(140, 264, 392) | {"dtype": "f16"},
         product(1, 136, 1032),
         {"op": "attention", "shape": "1x4x1x64", "k": "1x1x1500x64", "dtype": "bf16", "mask": "1x1500"},
         {"op": "attention", "shape": "1x1x300x64", "dtype": "bf16", "is_causal": True},

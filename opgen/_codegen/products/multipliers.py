@@ -42,6 +42,10 @@ class Multiplier(abc.ABC):
         """How many turns may still be reading their tiles when the next begins."""
         return 0
 
+    def column_of(self, line: Value) -> Value:
+        """The column that a line of the right factor's tile holds, if its lines run along the depth."""
+        return line
+
     def barrier(self) -> Value:
         """After which what all threads have staged can be multiplied."""
         return self.builder.barrier()

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+from opgen_runtime._schedule import RIGHT, SUMS
+
 from ..._lower import Value, constant, select
 from ..gpu_team import shuffle
 from ..statements import Values
@@ -31,18 +33,35 @@ def mma_sync(dtype: str, left: Values, right: Values, sums: Values) -> list[Valu
     return _assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3", [*left, *right, *sums], "f32", 4)
 
 
-def _runs(lane: Value, top: Value, left: Value, sums: Values) -> Iterator[Run]:
-    """Of 16 rows, of which each lane has two columns in eight. Neighbours trade a pair, so that stores fill sectors."""
-    row, is_odd = top + lane // 4, (lane % 2).ne(0)
-    column = left + lane % 4 // 2 * 4 + lane % 2 * 8
-    for start, half in itertools.product(range(0, len(sums), 8), (0, 1)):
-        first, second = (sums[start + 2 * half + block :][:2] for block in (0, 4))
-        traded = [shuffle(select(is_odd, a, b), constant(1, "u32"), 32) for a, b in zip(first, second)]
-        four = [select(is_odd, odd, even) for odd, even in zip([*traded, *second], [*first, *traded])]
-        yield Run(row + 8 * half, column + 2 * start, four)
+class _Warps(Multiplier):
+    """A warp's sums come in bands of 16 rows, of which each lane has two columns in eight. A store needs more.
+
+    Where the right factor has a line for each column, the lines are staged in an order that gives a lane a run of
+    neighbours. Otherwise lanes trade their sums.
+    """
+
+    @property
+    def _run(self) -> int:
+        is_long = self.product.tiling.vectors[SUMS].width == 8 and self.product.stage != "partial"
+        return 8 if is_long and self.columns % 32 == 0 else 4
+
+    def column_of(self, line: Value) -> Value:
+        within = line % (4 * self._run)
+        return line - within + within % 8 // 2 * self._run + within // 8 * 2 + within % 2
+
+    def _band(self, lane: Value, top: Value, sums: Values) -> Iterator[Run]:
+        run, row, is_odd = self._run if self.layouts[RIGHT].along_depth else 4, top + lane // 4, (lane % 2).ne(0)
+        for start, half in itertools.product(range(0, len(sums), 2 * run), (0, 1)):
+            own = [it for block in range(0, 2 * run, 4) for it in sums[start + 2 * half + block :][:2]]
+            column = lane % 4 * run
+            if not self.layouts[RIGHT].along_depth:
+                traded = [shuffle(select(is_odd, a, b), constant(1, "u32"), 32) for a, b in zip(own[:2], own[2:])]
+                own = [select(is_odd, odd, even) for odd, even in zip([*traded, *own[2:]], [*own[:2], *traded])]
+                column = lane % 4 // 2 * 4 + lane % 2 * 8
+            yield Run(row + 8 * half, self.left + column + 2 * start, own)
 
 
-class MmaSync(Multiplier):
+class MmaSync(_Warps):
     """NVIDIA's warps. `ldmatrix` loads a square of 16 as four of 8, turned if the lines run across the depth."""
 
     def _square(self, staged: Staged, first: Value, own: int, term: int) -> list[Value]:
@@ -64,10 +83,10 @@ class MmaSync(Multiplier):
     def runs(self, sums: Values) -> Iterator[Run]:
         count = self.columns // 2
         for band in range(self.rows // 16):
-            yield from _runs(self.lane, self.top + 16 * band, self.left, sums[band * count :][:count])
+            yield from self._band(self.lane, self.top + 16 * band, sums[band * count :][:count])
 
 
-class Wgmma(Multiplier):
+class Wgmma(_Warps):
     """Hopper's groups of four warps, which multiply 64 rows straight from workgroup memory while the threads go on."""
 
     swizzles = True
@@ -112,4 +131,4 @@ class Wgmma(Multiplier):
 
     def runs(self, sums: Values) -> Iterator[Run]:
         sums = self._updated("wgmma.wait_group.sync.aligned 0;", sums, [], self.builder.mark())
-        return _runs(self.lane % 32, self.top + self.lane // 32 * 16, self.left, sums)
+        return self._band(self.lane % 32, self.top + self.lane // 32 * 16, sums)

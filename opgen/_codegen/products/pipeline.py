@@ -68,8 +68,9 @@ class StagedProduct(GpuProduct):
         step, start = self.threads // layout.line_units, self.begin + turn * self.tile.depth
         for more in range(0, layout.lines, step):
             line, strips = first_line + more, []
+            held = self._multiplier.column_of(line) if side == RIGHT and layout.along_depth else line
             for offset in range(0, layout.unit, width):
-                own, term = (it.to(self.index_type) for it in (line, place * layout.unit + offset))
+                own, term = (it.to(self.index_type) for it in (held, place * layout.unit + offset))
                 own, term = (own, term) if layout.along_depth else (term, own)
                 at = {OWN_AXES[side]: self.corner[side] + own, "depth": start + term}
                 strips.append((self.strip(side, width, **at), at["depth"] < self.end))

@@ -97,11 +97,22 @@ def _tiling(matrices: Matrices, name: str, dtype: str, tile: Tile, vectors: tupl
     return Tiling(name, dtype, tile, matrices.swapped, tuple(it.ranks() for it in matrices.parts()), vectors)
 
 
+def _sum_vectors(sums: Part, fragment: Fragment, right: Vectors, dtype: str, target: Target) -> Vectors:
+    """NVIDIA's lanes can have twice as many neighbours, which fills a unit with results of 16 bits."""
+    width = vector_width(fragment, dtype, SUMS, "columns", target)
+    usual = best_vectors(sums, "columns", [width, width // 2], target)
+    is_narrow = all(itemsize(sums.formula, n) <= 2 for n in usual.adjacent)
+    if fragment.instruction not in ("mma.sync", "wgmma") or right.axis != "depth" or not is_narrow:
+        return usual
+    wide = best_vectors(sums, "columns", [2 * width], target)
+    return wide if wide._replace(width=width) == usual else usual
+
+
 def _staged_tilings(matrices: Matrices, name: str, dtype: str, target: Target) -> Iterator[Tiling]:
     fragment, parts = FRAGMENTS[name], matrices.parts()
-    factors = (factor_vectors(parts[side], side, fragment, dtype, target) for side in (LEFT, RIGHT))
-    width, best = vector_width(fragment, dtype, SUMS, "columns", target), _staged_tile(matrices, fragment, target)
-    vectors = (*factors, best_vectors(parts[SUMS], "columns", [width, width // 2], target))
+    left, right = (factor_vectors(parts[side], side, fragment, dtype, target) for side in (LEFT, RIGHT))
+    vectors = left, right, _sum_vectors(parts[SUMS], fragment, right, dtype, target)
+    best = _staged_tile(matrices, fragment, target)
     # More workgroups hide the unpacking best.
     is_unpacking = any(it.packed for it in vectors) and best.rows <= _FEW_ROWS
     yield _tiling(matrices, name, dtype, best._replace(stages=2) if is_unpacking else best, vectors)

@@ -16,7 +16,7 @@ from .attention import Attention, attention_dispatch
 from .band_nest import BandNest
 from .cpu_nest import CpuNest
 from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
-from .crosswise_nest import CrosswiseNest
+from .crosswise_nest import CrosswiseMap, CrosswiseNest
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
@@ -108,7 +108,7 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
     if kernel.schedule.interleaved:
         return InterleavedNest(kernel, target, arithmetic, stage)
     if kernel.schedule.crosswise:
-        return CrosswiseNest(kernel, target, arithmetic, stage)
+        return (CrosswiseNest if kernel.formula.reduces else CrosswiseMap)(kernel, target, arithmetic, stage)
     if kernel.schedule.flat:
         return (FlatNest if target.is_gpu else PeriodicNest)(kernel, target, arithmetic, stage)
     return (GpuNest if target.is_gpu else CpuNest)(kernel, target, arithmetic, stage)

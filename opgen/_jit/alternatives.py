@@ -94,7 +94,7 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         and (not ragged or (width > 1 and not column and not interleaved))
         and (not flat or (ragged and not formula.reduces))
         and (column or not (solo or lockstep or (interleaved and not loads and formula.reduces)))
-        and (not schedule.crosswise or (column and not interleaved))
+        and (not schedule.crosswise or ((column or not formula.reduces) and not interleaved and not flat))
         and cluster in (CLUSTERS if _may_cluster(formula, schedule, target) else [1])
         and (not loads or (is_staged and loads in range(ceil_div(unroll, width), 9)))
     )

@@ -6,10 +6,10 @@ from test_schedules import check, planned
 
 import opgen
 from opgen._tune.tuner import Forcing
-from opgen_runtime._devices import get_device
+from opgen_runtime._devices import get_device, parse_target
 from opgen_runtime._launch import Choice
 from opgen_runtime._ops import Operators
-from opgen_runtime._schedule import Schedule, Spread, kernel_for, parameters, why_invalid
+from opgen_runtime._schedule import Schedule, Spread, default_kernel, kernel_for, parameters, why_invalid
 
 COLUMNS = {"axis": 1, "out": "x"}
 
@@ -41,6 +41,23 @@ def test_interleaved_columns_end_anywhere_in_a_block(gpu, entry, mode, length, t
 def test_interleaved_channels_keep_their_weights(gpu):
     entry = {"op": "prelu_backward", "shape": "90x135", "out": ["dy", {"shape": "135"}]}
     check_with(gpu, entry, Schedule("split", True, 64, 4, 4, interleaved=True), 2, 3)
+
+
+@pytest.mark.slow_cases(but="True")
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_crosswise_map_covers_every_row(gpu, ragged):
+    schedule = Schedule("stream", False, 64, 4, 1, ragged=ragged, crosswise=True)
+    for rows, length, splits in ((2, 24, 1), (3, 1000, 12), (7, 2052, 9), (13, 300, 16)):
+        check_with(gpu, {"op": "prelu", "shape": [rows, length + ragged]}, schedule, 64, splits)
+
+
+@pytest.mark.no_compile
+@pytest.mark.parametrize(
+    ("shape", "is_crosswise"), [("14x15946816", True), ("14x15946", False), ("300x5000000", False)]
+)
+def test_only_weights_too_large_for_the_cache_make_a_map_crosswise(shape, is_crosswise):
+    _, formula, geometry = planned({"op": "prelu", "shape": shape})
+    assert default_kernel(formula, geometry, parse_target("cuda:sm_90")).schedule.crosswise == is_crosswise
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The default schedule on a GPU."""
 
+import math
+
 from .._devices import Target
 from .._extents import power_of_two, smallest
 from .._problems import Formula, traits_of
@@ -8,11 +10,13 @@ from .gpu_column_rules import column_schedule
 from .gpu_revisit_rules import revisiting_schedule
 from .gpu_spread import ACCESS_BYTES, split_if_few, widest_element
 from .gpu_staged_rules import staged_columns, staged_schedule
-from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, is_flat, itemsize, phase, row_slots
+from .kernel import INTERLEAVING, MOST_REPEATS, Schedule, column_items, is_adjacent, is_flat, itemsize, phase, row_slots
 from .traffic import stores_outputs, streams_of
 
 # The ends of longer lines cost less than finding each lane's coordinates.
 FLAT_LINE = 4096
+# The L2 cache does not keep a larger operand while the others stream through it.
+_KEPT_BYTES = 8 << 20
 
 
 def _flat(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -39,6 +43,13 @@ def _for_shifted_inputs(formula: Formula, geometry: Geometry, schedule: Schedule
     return apart if INTERLEAVING * apart.width <= line >= 0.75 * column_items(line, apart) * apart.width else None
 
 
+def _repeats_a_large_operand(formula: Formula, geometry: Geometry) -> bool:
+    slowest, *others = geometry.swept
+    repeated = (n for n, it in enumerate(formula.slots) if it.role == "input" and not slowest.strides[n])
+    sizes = [itemsize(formula, n) * math.prod(it.extent for it in others if it.strides[n]) for n in repeated]
+    return any(it > _KEPT_BYTES for it in sizes) and slowest.extent <= MOST_REPEATS and not formula.scatters
+
+
 def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
     schedule = Schedule("stream", False, min(256, target.max_threads), width, 4)
@@ -55,7 +66,8 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
             return flat._replace(unroll=1)
         schedule = schedule._replace(ragged=True) if line >= 6 * width else schedule._replace(width=1)
     if not formula.reduces:
-        return schedule._replace(unroll=8 if schedule.width == 1 else 1)
+        crosswise = schedule.width > 1 and _repeats_a_large_operand(formula, geometry)
+        return schedule._replace(unroll=8 if schedule.width == 1 else 1, crosswise=crosswise)
     if not formula.revisits:
         far_apart = abs(geometry.swept[-1].strides[streams[0]]) * itemsize(formula, streams[0]) >= 128
         is_crowded = stores_outputs(formula) or (schedule.ragged and not traits_of(formula).locates)

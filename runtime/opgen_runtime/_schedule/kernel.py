@@ -21,6 +21,8 @@ STAGED_UNROLLS = (2, 3, 5, 7, 11, 15, 23)
 # A CPU repeats a periodic operand for up to this many elements. Its stack has room for only a few such operands.
 PERIODIC_SPAN = 512
 MAX_PERIODIC = 6
+# Of the slowest loop of a crosswise map, which has up to that many idle workgroups.
+MOST_REPEATS = 256
 # A map with more operands is short of registers for their strides.
 _FEW_OPERANDS = 10
 
@@ -44,9 +46,9 @@ class Schedule(NamedTuple):
     kernel's vectors are `INTERLEAVING` elements apart, and need no alignment; if it is staged, its rows are the
     columns of slabs. A team has threads in each of the `cluster` workgroups that run together. A staged kernel with
     `loads` moves up to that many vectors for each thread, and without them one row for each team. Across columns,
-    the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do. A CPU
-    walks columns that are `windows` line by line, and finds them in its cache without a prefetch. It walks a map
-    over `windows` in bands of lines, a column of vectors at a time.
+    the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do; in a map, its
+    neighbouring workgroups lie along the slowest loop. A CPU walks columns that are `windows` line by line, and finds
+    them in its cache without a prefetch. It walks a map over `windows` in bands, a column of vectors at a time.
     """
 
     mode: Mode
@@ -350,6 +352,8 @@ def why_loops_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str
     holds_tally = schedule.mode == "stream" or (schedule.mode == "resident" and target.is_gpu)
     if kernel.formula.tallies and (schedule.column or schedule.ragged or not holds_tally):
         return "a tally needs each thread to keep its columns from row to row"
+    if schedule.crosswise and not kernel.formula.reduces and geometry.swept[0].extent > MOST_REPEATS:
+        return "the slowest loop is too long for neighbouring workgroups to share"
     if geometry.reach > NARROW_REACH and not kernel.wide:
         return "the call needs 64-bit indices"
     for operand, slot in enumerate(kernel.formula.slots):

@@ -57,7 +57,8 @@ def parameter_names(kernel: Kernel) -> list[str]:
     if kernel.formula.tallies:
         names += ["band", "all_rows", "length"]
     loops, inner = kernel.loop_numbers(), 1 if kernel.schedule.column else -1
-    slowest, needed = (kernel.kept_rank, -kernel.swept_rank), (inner, 2) if kernel.schedule.crosswise else (inner,)
+    slowest, across = (kernel.kept_rank, -kernel.swept_rank), 2 if kernel.formula.reduces else -kernel.swept_rank
+    needed = (inner, across) if kernel.schedule.crosswise else (inner,)
     names += [f"extent_{loop_name(loop)}" for loop in loops if loop in needed or loop not in slowest]
     names += [f"{part}_{loop_name(loop)}" for loop in inverted_loops(kernel) for part in ("inverse", "shift")]
     for operand, access in enumerate(kernel.accesses):
@@ -186,6 +187,8 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         team = spread.team
     chunk = round_up(ceil_div(slots, spread.splits), turn)
     splits = ceil_div(slots, chunk)
+    if schedule.crosswise and not kernel.formula.reduces and len(geometry.swept) == kernel.swept_rank:
+        splits = round_up(splits, geometry.swept[0].extent)
     groups = tiles * splits * schedule.cluster
     state_bytes = max(STATE_FIELDS, 2 * sum(map(len, kernel.formula.passes))) * FIELD_BYTES
     if traits_of(kernel.formula).kind == "top_k" and schedule.mode == "split":

@@ -19,7 +19,7 @@ from .aten import (
 )
 from .decompositions import decompositions
 from .entry import compile_graph
-from .values import hint, hints, identity, is_written, origin, tensors_of, value_of
+from .values import hint, hints, identity, is_mutating, is_written, origin, tensors_of, value_of
 
 __all__ = [
     "LOOKUPS",
@@ -34,6 +34,7 @@ __all__ = [
     "hint",
     "hints",
     "identity",
+    "is_mutating",
     "is_supported",
     "is_written",
     "origin",

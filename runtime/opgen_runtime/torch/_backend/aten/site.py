@@ -49,13 +49,15 @@ class Table(dict[object, Translation]):
 class Site(NamedTuple):
     """`dtype` is the type of the node's first result. `is_written` says that no decomposition made the node.
 
-    `may_add_atomically` allows sums at indices whose order changes from call to call on a GPU.
+    `may_add_atomically` allows sums at indices whose order changes from call to call on a GPU. `last_wins` asks
+    that of several writes to one place only the last counts.
     """
 
     trace: Any
     dtype: np.dtype
     is_written: bool
     may_add_atomically: bool = False
+    last_wins: bool = False
 
     def fixed(self, value: Any, dtype: np.dtype) -> Any:
         """A number that is part of the kernel. All others are given at run time."""

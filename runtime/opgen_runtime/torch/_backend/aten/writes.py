@@ -1,4 +1,5 @@
-"""Operators that write at indices. Where an index occurs twice, any of its values may win, as in torch.
+"""Operators that write at indices. Where an index occurs twice, any of its values may win, as in torch, unless
+the site asks for the last.
 
 A sum at indices is atomic on a GPU, if torch's is and the site allows it. Any other compares each index with each
 place. That is slow for large arrays, but always gives the same bits.
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from ...._arrays import DTYPES
-from ...._extents import example, span
+from ...._extents import example, is_plural, largest, smallest, span
 from ...._graph import SCATTERS, checked, common_shape, is_index, shapes
 from ...._revisions import in_force
 from . import movement
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 TABLE = Table()
 INDEX = shapes.INDEX
-_MOST_COMPARISONS = 2**32
+_MOST_COMPARISONS, _CHEAP_COMPARISONS = 2**32, 2**24
 
 
 def _checked(index: Any, extent: int) -> Any:
@@ -32,7 +33,19 @@ def _checked(index: Any, extent: int) -> Any:
     return checked("check_index", index, is_index(index.astype(DTYPES["u64"]), extent)).astype(INDEX)
 
 
+def _without_overwritten(site: Site, at: Any, axis: int) -> Any:
+    """An index that comes again later writes nothing. Of very many, only the last are searched for it."""
+    wrap, length = site.trace.wrap, at.shape[axis]
+    count = smallest(length, largest(_CHEAP_COMPARISONS // at.size, 1))
+    later = wrap(shapes.positions(shapes.replaced(at.shape, axis, count), axis)) + (length - count)
+    is_equal = np.expand_dims(at, axis + 1) == np.expand_dims(wrap(shapes.gather(at.node, later.node, axis)), axis)
+    is_later = np.expand_dims(wrap(shapes.positions(at.shape, axis)), axis + 1) < np.expand_dims(later, axis)
+    return np.where((is_equal & is_later).any(axis + 1), site.fixed(-1, INDEX), at)
+
+
 def _put(site: Site, x: Any, at: Any, values: Any, axis: int) -> Any:
+    if site.last_wins and is_plural(at.shape[axis]) and is_plural(shapes.viewed(values.node).size):
+        at = _without_overwritten(site, at, axis)
     return site.trace.wrap(shapes.scatter(x.node, at.node, site.loose(values).node, axis))
 
 

@@ -61,7 +61,7 @@ def translated(trace: Trace, call: Call, args: Sequence[Any], kwargs: Mapping[st
         reason := why_overflows(call.target, args, kwargs, working_type(call.target, args, types[0]))
     ):
         raise Declined(reason)
-    site = Site(trace, element_type(types[0]), is_written(call))
+    site = Site(trace, element_type(types[0]), is_written(call), last_wins=call.meta.get("may_repeat", False))
     result = TRANSLATIONS[call.target](site, *args, **kwargs)
     if is_traced(result):
         return site.loose(result)

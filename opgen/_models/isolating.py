@@ -13,6 +13,8 @@ from torch.utils import _pytree as pytree
 
 from opgen_runtime._errors import Unimplemented
 
+from .results import traceable
+
 
 def _containers(model: torch.nn.Module) -> Iterator[Any]:
     """The dicts and lists that it holds, with those of its objects. A logger's, say, belong to Python's library."""
@@ -62,7 +64,7 @@ def isolated(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
         before.update(model.named_buffers(remove_duplicate=False))
 
     def write(_: Any, arguments: Any, results: Any) -> Any:
-        after = dict(model.named_buffers(remove_duplicate=False))
+        after, results = dict(model.named_buffers(remove_duplicate=False)), traceable(results)
         assigned = [name for name, old in before.items() if after.get(name) is not old]
         for name in (it for it in assigned if not _is_alike(before[it], after.get(it))):
             raise Unimplemented(

@@ -8,12 +8,13 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -25,12 +26,15 @@ from torch.utils import _pytree as pytree
 from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._extents import Point
 from opgen_runtime._program import Axis, Input, input_shape
-from opgen_runtime.torch._backend import decompositions, hint, hints, is_supported, value_of
+from opgen_runtime.torch._backend import decompositions, hint, hints, is_mutating, is_supported, value_of
 
 from .arrays import may_overlap, memory_of
+from .data_dependence import as_number, either, may_stay_a_tensor
+from .decompositions import DECOMPOSITIONS
+from .experts import as_experts
 from .sources import Limits, lifted_tensors, tracing_with_torch, user_inputs
 from .translations import TRANSLATIONS
-from .whole_operators import DECOMPOSITIONS, KEPT_WHOLE, WRITES
+from .whole_operators import KEPT_WHOLE, WRITES
 
 aten = torch.ops.aten
 
@@ -80,11 +84,14 @@ def _on_cpu(value: Any) -> Any:
 
 
 class _Retracing(Interpreter):
-    """Notes on each new node where it comes from. A cache may have a narrower type than it was traced with."""
+    """Notes on each new node where it comes from. A cache may have a narrower type than it was traced with.
 
-    def __init__(self, module: GraphModule, places: dict[Node, Node]) -> None:
+    The `opened` operators are taken apart before writes are removed, since their parts write.
+    """
+
+    def __init__(self, module: GraphModule, places: dict[Node, Node], opened: Set[Any]) -> None:
         super().__init__(module)
-        self.extra_traceback, self._places = False, places
+        self.extra_traceback, self._places, self._opened = False, places, opened
 
     def _with_traced_types(self, node: Node) -> Any:
         schema = getattr(node.target, "_schema", None)
@@ -94,7 +101,7 @@ class _Retracing(Interpreter):
 
         def typed(it: Node) -> Any:
             value, traced = self.env[it], it.meta.get("val")
-            if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            if not isinstance(traced, torch.Tensor) or not value.is_floating_point():
                 return value
             if is_write and first.dtype != node.args[0].meta["val"].dtype:  # type: ignore[union-attr]
                 return value.to(first.dtype)  # type: ignore[union-attr]
@@ -115,12 +122,24 @@ class _Retracing(Interpreter):
                 return args[1](*args[2:])
             with torch.autocast("cpu", *args[1:4]):
                 return args[4](*args[5:])
+        if target is torch.ops.higher_order.cond:
+            holds, *branches, operands = args
+            return either(torch.as_tensor(holds), *(self._block(it)(*operands) for it in branches))
+        if target is torch.sym_ite and isinstance(args[0], torch.Tensor):
+            return torch.where(args[0].bool(), *args[1:])
+        if target is aten._assert_scalar.default and isinstance(args[0], torch.Tensor):
+            return aten._assert_async.msg(*args)
+        if target in self._opened:
+            with torch._C.DisableTorchFunction():  # That would call the whole operator again.
+                return target.decompose(*args, **kwargs)
+        if (product := as_experts(target, args, kwargs)) is not None:
+            return product
         if target in KEPT_WHOLE and not torch.is_autocast_enabled("cpu"):
             return KEPT_WHOLE[target](*args, **kwargs)
         return (aten.reshape.default if target is aten.view.default else target)(*args, **kwargs)
 
     def _block(self, module: GraphModule) -> Callable[..., Any]:
-        return _Retracing(module, self._places).run
+        return _Retracing(module, self._places, self._opened).run
 
     def run_node(self, n: Node) -> Any:
         if n.target in _BATCH_NORMS and n.args[5] and n.args[3] is not None:
@@ -129,7 +148,7 @@ class _Retracing(Interpreter):
             value_of(n.args[0]).stride()
         ):
             raise Unimplemented(f"as_strided in {_place_of(n)} needs its tensor's strides; make that contiguous first")
-        result = super().run_node(n)
+        result = as_number(self.env[n.args[0]]) if may_stay_a_tensor(n) else super().run_node(n)
         for made in reversed(get_proxy_mode().tracer.graph.nodes):
             if made in self._places:
                 break
@@ -181,7 +200,12 @@ def used_tensors(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor
     return {node: it for node, it in used.items() if node.users or it[0] in written}
 
 
-def _traced(program: ExportedProgram, fakes: Sequence[torch.Tensor], lifted: Mapping[str, torch.Tensor]) -> GraphModule:
+def _traced(
+    program: ExportedProgram,
+    fakes: Sequence[torch.Tensor],
+    lifted: Mapping[str, torch.Tensor],
+    opened: Set[Any] = frozenset(),
+) -> GraphModule:
     """Its inputs are the program's tensors, and then the `lifted` ones. It ends by copying into those that change."""
     names, places = {node: name for node, (name, _) in used_tensors(program).items()}, dict[Node, Node]()
     placeholders = list(zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")))
@@ -192,7 +216,7 @@ def _traced(program: ExportedProgram, fakes: Sequence[torch.Tensor], lifted: Map
             value = node.meta["val"] if spec.kind is InputKind.USER_INPUT else None
             is_tensor = isinstance(value, torch.Tensor)
             given[spec.target or node.name] = next(remaining) if is_tensor else by_name.get(names.get(node), value)  # type: ignore[arg-type]
-        values, results = _Retracing(program.graph_module, places).run(*given.values()), []
+        values, results = _Retracing(program.graph_module, places, opened).run(*given.values()), []
         for spec, value in zip(program.graph_signature.output_specs, values):
             if spec.kind is not OutputKind.USER_OUTPUT:
                 given[spec.target].copy_(value)
@@ -203,6 +227,9 @@ def _traced(program: ExportedProgram, fakes: Sequence[torch.Tensor], lifted: Map
         return results
 
     module = make_fx(torch.func.functionalize(run), _decompositions(), "symbolic")(*fakes, *lifted.values())
+    writing = {source.target for node, source in places.items() if is_mutating(node)}
+    if more := {it for it in writing if isinstance(it, OpOverload) and it._can_decompose()} - opened:
+        return _traced(program, fakes, lifted, opened | more)
     for node, source in places.items():
         node.meta |= {"place": _place_of(source), "original_aten": source.target}
     return module

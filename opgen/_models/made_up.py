@@ -89,6 +89,8 @@ class MadeUp:
             return np.arange(start, start + length)
         if rows := _table_rows(node):
             return self._random.integers(min(rows, np.iinfo(like.dtype).max), size=min(math.prod(shape), _TILE))
+        if like.ndim == 1 and like[0] < like[-1] and (like[:-1] <= like[1:]).all():  # As offsets are.
+            return np.linspace(like[0], like[-1], length).round()
         if (low := like.min()) < 0 or like.max() != 1 or len(shape) != 2:
             return self._random.integers(int(low), int(like.max()), min(math.prod(shape), _TILE), endpoint=True)
         kept = self._random.integers(1, length, (shape[0], 1), endpoint=True)  # A mask, with padding in later rows.

@@ -1,20 +1,18 @@
 """A model as the subject of an export."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node as Call
 from torch.utils import _pytree as pytree
 
 from opgen_runtime._arrays import DTYPES, View, dense, parse_dtype
 from opgen_runtime._errors import InvalidArgument
 from opgen_runtime._extents import Point, decided, example
-from opgen_runtime._program import Input, Nesting, input_view, nesting_of
+from opgen_runtime._program import Input, Nesting, input_view
 from opgen_runtime.torch._backend import element_type, value_of
 
 from .._export import Buffer, Declarations, Exported, PlannedCall, Subject, specs_by_input
@@ -25,6 +23,8 @@ from .graph_building import Translation
 from .lowering import AtenGraph, lowered, used_tensors
 from .numbers import evaluated
 from .planning import planned_model
+from .repeated_indices import mark_repeated_indices
+from .results import results_of
 from .sources import Capture, Limits, ModuleSource, ProgramSource, Source
 from .whole_operators import FACTORS
 
@@ -38,31 +38,6 @@ class _Lowered(NamedTuple):
     graph: AtenGraph
     narrowed: dict[Call, torch.Tensor]
     results: Nesting
-
-
-def _plain(tree: Any) -> Any:
-    """With a dict in place of each class of results."""
-    if isinstance(tree, Mapping):
-        return {key: _plain(it) for key, it in tree.items()}
-    if dataclasses.is_dataclass(tree):
-        return {name: _plain(it) for name, it in vars(tree).items() if it is not None}
-    if isinstance(tree, tuple | list):
-        return getattr(tree, "_make", list if isinstance(tree, list) else tuple)([*map(_plain, tree)])
-    if tree is None or isinstance(tree, int):
-        return tree
-    parts, _ = pytree.tree_flatten_with_path(tree, lambda it: it is not tree)
-    return {str(key).strip(".[]'"): _plain(it) for (key,), it in parts}
-
-
-def _results_of(program: ExportedProgram) -> Nesting:
-    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0])
-    numbers = iter(range(len(program.graph_signature.output_specs)))
-    leaves = [None if it is None else next(numbers) for spec, it in pairs if spec.kind is OutputKind.USER_OUTPUT]
-
-    def leaf(value: Any, path: str) -> Nesting | None:
-        return ["none", None, []] if value is None else ["array", value, []] if isinstance(value, int) else None
-
-    return nesting_of(_plain(pytree.tree_unflatten(leaves, program.call_spec.out_spec)), leaf, "the result")
 
 
 def _narrowed(graph: AtenGraph, dtype: torch.dtype | None) -> dict[Call, torch.Tensor]:
@@ -108,11 +83,12 @@ class Model(Subject):
         if not graph.results and not graph.updates:
             raise InvalidArgument("the model returns no tensor, and writes no buffer")
         fold(graph)
+        mark_repeated_indices(graph)
         for call, (name, tensor) in graph.buffers.items():
             initial = np.array(as_numpy(tensor.to(value_of(call).dtype)), order="C")
             self.buffers.setdefault(name, Buffer(initial, memory_of(tensor), self.source.is_loaded))
             self.tensors[name] = tensor
-        return _Lowered(capture, graph, _narrowed(graph, self.dtype), _results_of(capture.program))
+        return _Lowered(capture, graph, _narrowed(graph, self.dtype), results_of(capture.program))
 
     def lowered_for(self, extents: Mapping[str, Any]) -> _Lowered:
         """The extents may be open."""

@@ -6,6 +6,7 @@ where the program may, and disturbs each sum by more than another order of its t
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.fx import Node
@@ -118,7 +119,9 @@ class Runs:
 
 def _results(source: Source, model: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     arguments, keywords = source.arguments(inputs)
-    leaves = pytree.tree_leaves(model(*arguments, **keywords))
+    # No trace takes the fast path of torch's own encoders, which gives zeros for padding.
+    with mock.patch("torch.backends.mha._is_fastpath_enabled", False):
+        leaves = pytree.tree_leaves(model(*arguments, **keywords))
     return [_widened(torch.as_tensor(it).cpu().clone()) for it in leaves if it is not None]
 
 

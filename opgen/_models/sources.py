@@ -32,6 +32,7 @@ from opgen_runtime.torch._backend import is_supported
 from .._export import Dim, Refused, check_example, is_array, parameter_names, with_replaced_arrays
 from .arrays import as_torch
 from .isolating import isolated
+from .results import is_cache
 
 Limits = Mapping[str, tuple[int, int | None]]
 
@@ -64,6 +65,10 @@ def _guarding_slices() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.dict(op_implementations_dict, {target: guarding})
 
 
+def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
+
+
 @contextlib.contextmanager
 def _quiet_if_failing() -> Iterator[None]:
     """torch prints the graph so far, and logs the error that it is about to raise."""
@@ -80,8 +85,7 @@ def _quiet_if_failing() -> Iterator[None]:
 def _why_untraceable(error: Exception) -> str:
     reason = str(error).strip().partition("\n")[0]
     if unknown := re.match(r"Found <class '(.*?)'> in output", reason):
-        advice = "; pass use_cache=False, or keep the cache in buffers" * ("Cache" in unknown[1])
-        return f"it returns a {unknown[1]}, which torch cannot take apart{advice}"
+        return f"it returns a {unknown[1]}, which torch cannot take apart"
     if "DataDependent" in type(error).__name__:
         return "a branch or a shape depends on the values in a tensor"
     return f"{type(error).__name__}: {reason}"
@@ -95,6 +99,8 @@ def tracing_with_torch(is_generic: bool = True) -> Iterator[None]:
             torch.no_grad(),
             _quiet_if_failing(),
             _guarding_slices(),
+            # nn.Transformer would look at a mask's values, only to spare itself the mask.
+            mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal),
             warnings.catch_warnings(action="ignore"),
             torch.backends.mkldnn.flags(enabled=False),  # It would keep recurrent layers whole.
             shapes_config.patch(backed_size_oblivious=is_generic),
@@ -179,6 +185,11 @@ class Source(abc.ABC):
             raise Unimplemented("a model's arguments may nest tensors only in tuples, lists and dicts")
 
     def _leaf(self, value: Any, path: str) -> Nesting | None:
+        if is_cache(value):
+            raise Unimplemented(
+                f"{path} is a {type(value).__name__}, which no program can take; keep the cache in buffers, "
+                "as transformers' TorchExportableModuleWithStaticCache does"
+            )
         if not is_array(value):
             return None
         self.examples[path] = tensor = as_torch(value)

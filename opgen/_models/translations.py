@@ -23,9 +23,11 @@ from opgen_runtime._graph import (
     shapes,
 )
 from opgen_runtime._ops import traced_conv
+from opgen_runtime._problems import MAX_K
 from opgen_runtime.torch._backend import TRANSLATIONS as BACK_END_TRANSLATIONS
 from opgen_runtime.torch._backend import Declined, Site, Table
 
+from .experts import EXPERTS, translate_experts
 from .whole_operators import ATTENTION, CONVOLUTION, LINEAR
 
 aten = torch.ops.aten
@@ -120,7 +122,7 @@ def _translate_convolution(
     groups: int,
 ) -> Any:
     if (rank := w.ndim - 2) > 2:
-        raise Declined("a convolution in three dimensions")
+        raise Declined("a transposed convolution in three dimensions")
     if transposed:
         settings = (tuple(it) * (rank // len(it)) for it in (stride, padding, dilation, output_padding))
         for axis, (step, cut, apart, more) in enumerate(zip(*settings), 2):
@@ -186,9 +188,27 @@ def _both(site: Site, a: Any, b: Any) -> Any:
 
 @_TABLE.add("sort", "sort.stable")
 def _sort(site: Site, x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
-    if not x.ndim or is_symbolic(x.shape[dim]):
-        raise Declined("a sort along an open axis")
-    return BACK_END_TRANSLATIONS[aten.topk.default](site, x, x.shape[dim], dim, descending)
+    if not x.ndim:
+        return x, site.fixed(0, shapes.INDEX)
+    return _top_k(site, x, x.shape[dim], dim, descending)
+
+
+@_TABLE.add("topk")
+def _top_k(site: Site, x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """Where the kernel for a top-k cannot serve, each element counts those that come before it."""
+    if not x.ndim or (not is_symbolic(k) and k <= MAX_K and x.dtype != ALWAYS.dtype):
+        return BACK_END_TRANSLATIONS[aten.topk.default](site, x, k, dim, largest)
+
+    def precedes(a: Any, b: Any) -> Any:
+        low, high = (b, a) if largest else (a, b)
+        return (low < high) | ((high != high) & (low == low))
+
+    x = np.moveaxis(x.astype(x.dtype), dim, -1)
+    numbers, own, other = site.trace.wrap(shapes.iota(x.shape[-1])), x[..., None], x[..., None, :]
+    ranks = np.where(numbers < numbers[:, None], ~precedes(own, other), precedes(other, own)).sum(-1)
+    start = shapes.broadcast(constant(0, shapes.INDEX), (*x.shape[:-1], k))
+    places = shapes.scatter(start, ranks.node, shapes.positions(x.shape, x.ndim - 1), x.ndim - 1)
+    return [np.moveaxis(site.trace.wrap(it), -1, dim) for it in (shapes.gather(x.node, places, x.ndim - 1), places)]
 
 
 @_TABLE.add("unfold")
@@ -207,7 +227,7 @@ for _side, _ufunc in (("left", np.left_shift), ("right", np.right_shift)):
         functools.partial(_shift, _ufunc)
     )
 
-_TABLE[aten.convolution.default] = _translate_convolution
+_TABLE[aten.convolution.default], _TABLE[EXPERTS] = _translate_convolution, translate_experts
 TRANSLATIONS: dict[Any, Any] = (
     BACK_END_TRANSLATIONS
     | _TABLE

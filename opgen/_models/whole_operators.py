@@ -1,4 +1,4 @@
-"""The operators that tracing keeps whole, or takes apart in a way of our own."""
+"""The operators that tracing keeps whole."""
 
 import functools
 import itertools
@@ -11,7 +11,8 @@ from torch._meta_registrations import calc_conv_nd_return_shape
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opgen_runtime._graph import MAX_HEAD_SIZE
-from opgen_runtime.torch._backend import hint
+
+from .experts import EXPERTS
 
 aten = torch.ops.aten
 
@@ -85,6 +86,19 @@ def _whole_attention(
     return aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **options)[0]
 
 
+def _in_three_dimensions(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list, padding: list, dilation: list, groups: int
+) -> Tensor:
+    """The frames of each window become further channels of one image."""
+    x = aten.constant_pad_nd(x, [0, 0, 0, 0, padding[0], padding[0]])
+    windows = x.unfold(2, dilation[0] * (weight.shape[2] - 1) + 1, stride[0])[..., :: dilation[0]]
+    images = windows.permute(0, 2, 1, 5, 3, 4).flatten(2, 3)
+    y = CONVOLUTION(
+        images.flatten(0, 1), weight.flatten(1, 2), bias, stride[1:], padding[1:], dilation[1:], False, [0, 0], groups
+    )
+    return y.unflatten(0, images.shape[:2]).transpose(1, 2)
+
+
 def _whole_convolution(target: Any, *args: Any, **kwargs: Any) -> Tensor:
     """For `conv2d` and its like, each of which has its own order of parameters."""
     parameters = target._schema.arguments
@@ -104,6 +118,8 @@ def _whole_convolution(target: Any, *args: Any, **kwargs: Any) -> Tensor:
         for name in ("stride", "padding", "dilation", "output_padding")
     )
     transposed = given.get("transposed", "transpose" in target.name())
+    if weight.dim() == 5 and not transposed:
+        return _in_three_dimensions(x, weight, given["bias"], stride, padding, dilation, given["groups"])
     return CONVOLUTION(x, weight, given["bias"], stride, padding, dilation, transposed, more, given["groups"])
 
 
@@ -139,29 +155,7 @@ FACTORS: dict[Any, tuple[int, ...]] = {
     ),
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), (1, 2)),
     ATTENTION: (0, 1, 2),
+    EXPERTS: (0, 1),
 }
 # Each writes its last tensor into part of its first.
 WRITES = {aten.index_copy, aten.index_put, aten.scatter, aten.slice_scatter, aten.select_scatter, aten.copy}
-
-
-def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Any:
-    """Of a tensor without gaps, and within it."""
-    shift = 0 if storage_offset is None else storage_offset - x.storage_offset()
-    in_memory = x.permute(sorted(range(x.dim()), key=lambda axis: -hint(x.stride(axis))))
-    last = shift + sum((extent - 1) * step for extent, step in zip(size, stride))
-    if not in_memory.is_contiguous() or shift < 0 or last >= x.numel():
-        return NotImplemented
-    order = sorted(range(len(size)), key=lambda axis: -hint(stride[axis]))
-    flat, count = in_memory.reshape(-1), 1
-    for axis in reversed(order):
-        if not statically_known_true(size[axis] == 1) and not statically_known_true(stride[axis] == count):
-            places = (
-                torch.arange(it).view(-1, *[1] * at) * step
-                for at, (it, step) in enumerate(zip(size[::-1], stride[::-1]))
-            )
-            return flat[sum(places, shift)]
-        count *= size[axis]
-    return flat[shift : shift + count].view([size[it] for it in order]).permute([*map(order.index, range(len(size)))])
-
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.as_strided.default: _as_strided}

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 TOKENS = opgen.Dim("tokens", max=160)
 WIDTHS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = WIDTHS | {"num_key_value_heads": 2}
 
 
 def made(kind, auto=transformers.AutoModel, **settings):
@@ -48,8 +49,10 @@ def whisper():
 MODELS = {
     "bert": lambda: encoder("bert", **WIDTHS),
     "t5": lambda: encoder("t5", transformers.AutoModelForTextEncoding, d_model=64, d_kv=16, d_ff=96, num_layers=2),
-    "llama": lambda: decoder("llama", num_key_value_heads=2, **WIDTHS),
+    "llama": lambda: decoder("llama", **GROUPED),
     "gpt2": lambda: decoder("gpt2", n_embd=64, n_layer=2, n_head=4),
+    "mistral": lambda: encoder("mistral", transformers.AutoModelForCausalLM, sliding_window=8, **GROUPED),
+    "mixtral": lambda: decoder("mixtral", num_local_experts=4, **GROUPED),
     "dinov2": lambda: on_floats(made("dinov2", image_size=70, **WIDTHS), 3, 42, 56),
     "resnet": lambda: on_floats(made("resnet", embedding_size=16, hidden_sizes=[32, 64], depths=[2, 1]), 3, 48, 48),
     "whisper": whisper,

@@ -61,7 +61,7 @@ def summing_in_an_attribute(m, x):
 
 
 def choosing(m, x):
-    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+    return torch.cond(x.sum() > 0, torch.sin, lambda it: it[:2].cos(), (x,))
 
 
 @pytest.mark.no_compile
@@ -71,7 +71,7 @@ def choosing(m, x):
         (growing, "gives its buffer seen another shape"),
         (summing_in_an_attribute, "a repeated call gives other results"),
         (lambda m, x: m.norm(x.view(2, 2)), r"batch norm in norm, .* call eval\(\)"),
-        (choosing, r"cond \(control flow"),
+        (choosing, "tensors of the same shapes"),
         (lambda m, x: x * 2 if x.sum() > 0 else x, "depends on the values in a tensor"),
         (lambda m, x: (x, "label"), "returns the text 'label'"),
         (lambda m, x: torch.complex(x, x), "result of the type torch.complex64"),

@@ -231,12 +231,14 @@ class CpuTiles(_Tiled, CpuNest):
 
         def squares(operand: int, along: Value, carried: Values) -> None:
             self.builder.loop(0, whole, side, lambda across, _: move(operand, across, along, None))
-            self.builder.loop(
-                whole, size, side, lambda across, _: move(operand, across, along, minimum(size - across, side - 1))
-            )
 
+        def rest(operand: int, along: Value, carried: Values) -> None:
+            move(operand, whole, along, minimum(size - whole, side - 1))
+
+        # The rest has a loop of its own. Where an axis is short it is all there is, and must not pay for the other.
         for operand in self.crossed(role):
-            self.builder.loop(0, self.size[-1], side, functools.partial(squares, operand))
+            for body, is_needed in ((squares, whole > 0), (rest, size > whole)):
+                self.builder.loop(0, select(is_needed, self.size[-1], 0), side, functools.partial(body, operand))
 
     def _vectors(self, operand: int, across: Value, along: Value) -> list[Place]:
         """Those of a square in the array. Beyond the tile's end they repeat the last one."""

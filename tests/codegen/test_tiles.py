@@ -100,6 +100,16 @@ def test_a_transpose_ends_anywhere_in_a_tile(device, dtype, small_tiles):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["u2", "u4"])
+def test_a_cpu_transposes_a_short_axis_of_any_length(dtype):
+    turn = opgen.fuse(lambda x: x.transpose(0, 2, 1))
+    for short in range(5, 34):
+        for shape in ((2, 1237, short), (2, short, 1237)):
+            x = noise(shape, dtype)
+            assert np.array_equal(turn(x, out=np.empty((2, *shape[:0:-1]), dtype)), x.transpose(0, 2, 1))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "rules"), EACH_DEVICES_RULES, indirect=["device"])
 def test_drawn_permutations_under_each_targets_rules(device, rules, small_tiles):
     operators, kernels = operators_on(device, rules)

@@ -1,5 +1,6 @@
 """On a CPU one thread walks its rows with machine vectors, and masks the last vector of a line."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
 from .statements import Values
 
 PREFETCH_BYTES = 256
+_FEWEST_TAPS, _STENCIL_PREFETCH_BYTES = 5, 2048
 # The coordinates of a position in the row.
 At = Callable[[Value], Mapping[int, Value]]
 # Works on a line, given its number, its coordinates and the carried values.
@@ -186,6 +188,16 @@ class CpuNest(Nest):
             self.prefetch(place, item, PREFETCH_BYTES // DTYPES[place.dtype].itemsize, purpose)
         elif item.last_use and purpose == "read":
             self.prefetch(place, item, self.extent(-1), purpose)
+        elif purpose == "write" and self._is_stencil:
+            self.prefetch(place, item, _STENCIL_PREFETCH_BYTES // DTYPES[place.dtype].itemsize, purpose)
+
+    @functools.cached_property
+    def _is_stencil(self) -> bool:
+        """Its many loads of one array hold up each store, whose line is therefore fetched early."""
+        formula, pairs = self.kernel.formula, zip(self.kernel.formula.slots, self.kernel.accesses)
+        taps = collections.Counter(it.binding for it, access in pairs if (it.role, access.lanes) == ("input", "vector"))
+        is_map = not formula.reduces and not formula.scatters and self.kernel.swept_rank > 1
+        return is_map and max(taps.values(), default=0) >= _FEWEST_TAPS
 
     def read(self, place: Place, item: Item) -> Value:
         self._look_ahead(place, item, "read")

@@ -19,10 +19,12 @@ class Spread(NamedTuple):
 
 
 def streams_of(formula: Formula, geometry: Geometry) -> list[int]:
-    """The operands that carry the traffic: those that move with every loop. Outputs come first."""
+    """The operands that carry the traffic: those that move with every loop, or else rows at indices. Outputs first."""
     loops = [loop for loop in geometry.kept + geometry.swept if loop.extent > 1]
     stored = [n for role in ("output", "input") for n, it in enumerate(formula.slots) if it.role == role]
-    return [n for n in stored if all(loop.strides[n] for loop in loops)] or stored
+    moving = [n for n in stored if all(loop.strides[n] for loop in loops)]
+    indexed = (n for n in stored if n in dict(geometry.lookups) and geometry.inner(geometry.column).strides[n] == 1)
+    return moving or [*indexed] or stored
 
 
 def stores_outputs(formula: Formula) -> bool:

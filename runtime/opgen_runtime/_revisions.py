@@ -35,6 +35,7 @@ CHANGES: dict[str, int] = {
     "an image that is looked up keeps the order of its axes": 1,
     "resampled lines are stored": 1,
     "padding needs no index": 1,
+    "numbers that follow from a count are stored": 1,
     # Matrix products
     # The torch.compile back end
     "numbers that do not fit stay with torch": 1,

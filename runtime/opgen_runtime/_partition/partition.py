@@ -1,5 +1,6 @@
 """From a Graph to a Plan: which values are stored, which share a kernel, and in what order the kernels run."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -321,10 +322,19 @@ class _Partition:
     def _reads(self, unit: Unit) -> list[tuple[Node, Walk]]:
         return [it.detail for it in unit.loads] if isinstance(unit, Group) else [*unit.reads]  # type: ignore[attr-defined]
 
-    def _is_safe_in_place(self, output: int, array: int) -> bool:
+    def _users(self) -> dict[int, set[Unit]]:
+        """The units that read each input's array, or write each output's."""
+        users = collections.defaultdict(set)
+        for unit in self._units:
+            read = (self._read[it.detail[0]] for it, _ in self._reads(unit) if it.op == "input")
+            for array in (*read, *(it.owner for _, it, _ in getattr(unit, "stores", ()))):
+                users[array].add(unit)
+        return users
+
+    def _is_safe_in_place(self, output: int, array: int, users: set[Unit]) -> bool:
         """Each element must be read for the last time by the thread that then overwrites it."""
         shift, is_written = self._arrays[output].offset - self._arrays[array].offset, False
-        for unit in self._units:
+        for unit in filter(users.__contains__, self._units):
             found = [it for it in self._reads(unit) if it[0].op == "input" and self._read[it[0].detail[0]] == array]
             reads = {walk for _, walk in found}
             stores = [it for it in getattr(unit, "stores", ()) if it[1].owner == output]
@@ -339,9 +349,12 @@ class _Partition:
         return True
 
     def plan(self) -> Plan:
+        users = self._users() if self._request.aliases else {}
         for output, array in self._request.aliases:
             output += len(self._inputs)
-            if self._written[output] == output and not self._is_safe_in_place(output, array):
+            if self._written[output] == output and not self._is_safe_in_place(
+                output, array, users[output] | users[array]
+            ):
                 shift, self._written[output] = self._arrays[output].bounds()[0], self._copy_out(output)
                 for unit in self._units:
                     for place, (value, target, per_row) in enumerate(getattr(unit, "stores", ())):

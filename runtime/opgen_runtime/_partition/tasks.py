@@ -29,6 +29,7 @@ from .._graph import (
     shapes,
 )
 from .._revisions import in_force
+from .counters import derived_numbers
 from .expansion import BOOL, INDEX, UNSIGNED, number
 from .factors import stored_factors
 from .resampling import resampled_lines
@@ -163,6 +164,8 @@ class Tasks:
             self._cuts |= multiplied_vectors(values, lambda it: self._is_loaded(it, None), spares_launches)
         if in_force("resampled lines are stored"):
             self._cuts |= resampled_lines(values, lambda it: self._is_loaded(it, None), self._view_of)
+        if in_force("numbers that follow from a count are stored"):
+            self._cuts |= derived_numbers(values)
         self._cuts |= stored_factors(values, lambda it: self._is_loaded(it, None))
         order = list(postorder(values))
         users = collections.Counter(arg for it in order for arg in set(it.args))

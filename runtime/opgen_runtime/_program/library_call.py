@@ -92,13 +92,14 @@ class BoundCall:
     ) -> list:
         """One tensor for each input that was bound as a view. `scalars` replace those that were bound.
 
-        `given` offers inputs' memory for outputs, by the outputs' places. It is taken if all inputs are aligned.
+        `given` offers inputs' memory for outputs, by the outputs' places. It is taken if all of that is aligned.
         """
         call, memories = self._aligned, [*map(self._address, tensors)]
         for address in memories:
             if address & self._mask:
                 call = self._for_offsets(tuple(it & self._mask for it in memories))
-                memories, given = [it & ~self._mask for it in memories], None
+                memories = [it & ~self._mask for it in memories]
+                given = None if given and any(self._address(it) & self._mask for it in given.values()) else given
                 break
         for place, array in self._constants:
             memories.insert(place, call.constant(array))

@@ -2,8 +2,12 @@
 
 import functools
 
+import numpy as np
 import pytest
 from compiling import CUDA, HOMES, compiled, device_of, torch
+
+from opgen_runtime._ops import Case
+from opgen_runtime._program import LibraryCall
 
 OPTIMISERS = {
     "AdamW": functools.partial(torch.optim.AdamW, foreach=True),
@@ -42,7 +46,41 @@ def test_an_optimiser_steps_as_in_eager(name, home):
     torch.testing.assert_close(stepped(name, home, compile), stepped(name, home, lambda it: it), check_device=False)
     report = graphs[0][-1]
     # One kernel for each tensor, and a few for the steps' counts and what follows from them.
-    assert not report.left and report.kernels <= len(SHAPES) + 2 and report.regions <= 2
+    assert not report.left and report.kernels <= len(SHAPES) + 2 and report.regions == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("foreach", [True, False])
+def test_a_step_of_many_tensors_is_one_submission_that_allocates_no_tensor(foreach, monkeypatch):
+    """Even if the gradients are unaligned parts of one bucket, as DDP may make them."""
+    outcomes, fresh, run = [], [], LibraryCall.on_memories
+
+    def counting(self, memories, scalars, given=None):
+        fresh.append(len(self._allocators) - len(given or ()))
+        return run(self, memories, scalars, given)
+
+    monkeypatch.setattr(LibraryCall, "on_memories", counting)
+    for compile in (lambda it: compiled(it, "cpu")[0], lambda it: it):
+        torch.manual_seed(0)
+        weights = [torch.randn(9 + it, requires_grad=True) for it in range(30)]
+        for it, gradient in zip(weights, torch.randn(705).split([len(it) for it in weights])):
+            it.grad = gradient
+        optimiser = torch.optim.AdamW(weights, foreach=foreach)
+        for step in (optimiser.step, *[compile(optimiser.step)] * 2):
+            step()
+        outcomes.append([weights, [optimiser.state[it] for it in weights]])
+    torch.testing.assert_close(*outcomes)
+    assert fresh == [0, 0]
+
+
+@pytest.mark.no_compile
+def test_what_follows_from_a_count_is_stored_by_the_kernel_that_counts():
+    def step(x, count):
+        return x / (1 - 0.9 ** (count + 1)), count + 1
+
+    first, second = Case.from_call("fuse", (step, np.ones(99, "f4"), np.ones((), "f4")), {}).planned()[0].problems
+    assert (first.shape, second.shape) == ((1,), (99,))
+    assert "power" not in [it[0] for it in second.formula.options.steps]
 
 
 def decode(keys, values, position, token):

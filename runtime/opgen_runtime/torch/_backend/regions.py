@@ -1,6 +1,7 @@
 """A region at run time: traced, planned and loaded once for each set of extents and strides that it meets."""
 
 import functools
+import operator
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -282,10 +283,11 @@ def _lie_alike(a: View, b: View) -> bool:
 def _update(
     bound: Callable[..., list], pairs: tuple, mask: int, apart: Callable[[], Any], *tensors: Any, **named: Any
 ) -> list:
-    """Only a call on aligned tensors can be given its outputs, and a write in place leaves the rest of a fresh one."""
-    if any(it.data_ptr() & mask for it in tensors):
+    """Only aligned tensors can be given as outputs, and a write in place would leave the rest of a fresh one."""
+    given = {output: tensors[place] for output, place in pairs}
+    if functools.reduce(operator.or_, map(torch.Tensor.data_ptr, given.values())) & mask:
         return apart()(*tensors, **named)
-    return bound(*tensors, given={output: tensors[place] for output, place in pairs}, **named)
+    return bound(*tensors, given=given, **named)
 
 
 def _nesting(count: int) -> Any:

@@ -26,8 +26,8 @@ _NODES_AHEAD = 600
 # A costly value that is broadcast this many times is stored first.
 _REPEATS = 8
 _MAX_RECOMPUTED = 24
-# The unrelated updates of so many tensors, or numbers, share a region, which is one submission.
-_BATCH_OF_TENSORS, _BATCH_OF_NUMBERS = 8, 48
+# So many unrelated updates share a region, which is one submission. Planning more at once would take too long.
+_BATCH = 256
 
 
 class Cut(NamedTuple):
@@ -71,16 +71,15 @@ class _Scheduler:
                 self._readers[source].append(node)
         self._stored: set[Node] = set()
         self._done: set[Node] = set()  # Computed by some region, if only in registers.
-        self._early = self._costly_broadcasts() if early is None else early
+        updates = results_and_updates(graph)[1]
+        self._early = self._costly_broadcasts(updates) if early is None else early
         # What windows slide over is stored first too.
         windowed = {self._sources[it][0] for it in self._fused if reads_repeatedly(it)} & self._fused
         self._awaited = self._early | windowed | {*filter(is_written_in_parts, self._fused)}
         self._needed = {it for it in self._fused if it in self._awaited or self._leaves_opgen(it)}
-        self._foreach = {it for it in self._fused if is_from_foreach(it)}
-        updates = {*results_and_updates(graph)[1].values()} & self._fused
-        # Such as an optimiser's corrections of bias. Once they are known, each tensor's update is one pass.
-        self._first = {it for it in self._early if updates and _is_number(it)}
-        self._batched = self._foreach | updates | self._first
+        self._batched = {it for it in self._fused if is_from_foreach(it)} | self._fused.intersection(updates.values())
+        # Without a call of torch's, as in an optimiser's step, there is nothing to move past.
+        self._uncounted = self._fused if updates and not kinds.left else self._batched
         self._wanted = self._needed | {it for it in self._fused if _is_reduction(it)}
 
     def _sources_of(self, node: Node) -> list[Node]:
@@ -92,12 +91,17 @@ class _Scheduler:
     def _leaves_opgen(self, node: Node) -> bool:
         return any(it not in self._fused or self._epochs[it] != self._epochs[node] for it in self._readers[node])
 
-    def _costly_broadcasts(self) -> set[Node]:
-        """What follows a reduction is left alone, since a kernel computes it once for each row."""
-        costly, reduced, found = set[Node](), set[Node](), set[Node]()
+    def _costly_broadcasts(self, changed: Iterable[Node]) -> set[Node]:
+        """What follows a reduction is left alone, since a kernel computes it once for each row.
+
+        So are the numbers that follow from a changed one, such as a count of steps, which a region's plan stores.
+        """
+        costly, reduced, found, counted = set[Node](), set[Node](), set[Node](), {*filter(_is_number, changed)}
         for node in filter(self._fused.__contains__, self._nodes):
             if _is_reduction(node) or not reduced.isdisjoint(self._sources[node]):
                 reduced.add(node)
+            elif _is_number(node) and not counted.isdisjoint(self._sources[node]):
+                counted.add(node)
             elif node.target in COSTLY or not costly.isdisjoint(self._sources[node]):
                 readers = [it for it in self._readers[node] if it in self._fused]
                 is_repeated = any(nominal_size(it) >= _REPEATS * nominal_size(node) for it in readers)
@@ -111,7 +115,7 @@ class _Scheduler:
         """The wanted nodes from here on that wait for no call of torch's."""
         ready, waiting, calls, seen = [], set[Node](), 0, 0
         for node in itertools.islice(self._nodes, start, None):
-            calls, seen = calls + (node in self._kinds.left), seen + (node not in self._foreach)
+            calls, seen = calls + (node in self._kinds.left), seen + (node not in self._uncounted)
             if calls > _CALLS_AHEAD or seen > _NODES_AHEAD or is_mutating(node):
                 break
             if node in self._stored or node in self._done:
@@ -132,10 +136,9 @@ class _Scheduler:
                     neighbours[node].append(source)
                     neighbours.setdefault(source, []).append(node)
         found = set[Node]()
-        batch = [it for it in candidates if it in self._batched and _is_number(it) == _is_number(seed)]
-        others = (it for it in batch if seed in self._batched and it not in found and _device(it) == _device(seed))
-        most = _BATCH_OF_NUMBERS if _is_number(seed) else _BATCH_OF_TENSORS
-        for first in itertools.islice(itertools.chain([seed], others), most):
+        batch = [it for it in candidates if it in self._batched] if seed in self._batched else []
+        others = (it for it in batch if it not in found and _device(it) == _device(seed))
+        for first in itertools.islice(itertools.chain([seed], others), _BATCH):
             found.add(first)
             fresh = [first]
             while fresh:
@@ -186,10 +189,7 @@ class _Scheduler:
                 items.append(node)
                 self._stored.add(node)
             elif node in self._wanted and node not in self._done:
-                while self._first and (first := next(filter(self._first.__contains__, self._ready(place)), None)):
-                    items.append(self._cut(place, first))
-                if node not in self._done:
-                    items.append(self._cut(place, node))
+                items.append(self._cut(place, node))
         return items
 
 

@@ -49,6 +49,8 @@ def kernel_source(kernel: Kernel, target: Target) -> Source:
 class Compiler(KernelSource):
     """Reads the tuning file once, at its first choice."""
 
+    compiles = True
+
     def __init__(self) -> None:
         self._modules: dict[tuple[Kernel, Target], bytes] = {}
         self._tuning: dict[str, dict] | None = None

@@ -27,6 +27,7 @@ class KernelSource(abc.ABC):
     """The compiler with its cache, or a bundle."""
 
     revision = NEWEST  # Of the planner whose formulas it has.
+    compiles = False  # Whether it can make a kernel for any formula.
 
     @abc.abstractmethod
     def choose(self, problem: Problem, geometry: Geometry, targets: Sequence[Target]) -> Choice:

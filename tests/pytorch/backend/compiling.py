@@ -22,7 +22,7 @@ HOMES = ["evaluator", pytest.param("cpu", marks=pytest.mark.slow), CUDA]
 
 
 class NoKernels:
-    revision = NEWEST
+    revision, compiles = NEWEST, True
 
     def serves(self, problems, targets):
         return False

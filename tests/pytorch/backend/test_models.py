@@ -7,7 +7,7 @@ from compiling import CUDA, HOMES, compiled, device_of, torch
 from small_models import MODELS
 
 # What a model may leave to torch, beside matrix products, convolutions and attention.
-LEFT = {"embedding_dense_backward", "as_strided", "as_strided_scatter"}
+LEFT = {"embedding_dense_backward", "sort", "as_strided", "as_strided_scatter"}
 QUICK = ("llama", "resnet")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from ..._revisions import in_force
-from .aten import TRANSLATIONS, pooling, pooling_gradients, upsampling, writes
+from .aten import TRANSLATIONS, pooling, pooling_gradients, runs, upsampling, writes
 from .values import hints, identity, value_of
 
 aten = torch.ops.aten
@@ -46,9 +46,9 @@ def _area(setting: Any) -> int:
 
 def reads_repeatedly(node: Node) -> bool:
     """Whether a kernel would compute each element of an operand several times."""
-    return (
-        _area(node.args[1]) > _SMALL_WINDOW if node.target in _POOLS else node.target in _POOLS_BACKWARD + _UPSAMPLINGS
-    )
+    if node.target in _POOLS:
+        return _area(node.args[1]) > _SMALL_WINDOW
+    return node.target in (*_POOLS_BACKWARD, *_UPSAMPLINGS, *runs.TABLE)
 
 
 def is_written_in_parts(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """From the graph that Dynamo captured to a function, by way of AOTAutograd."""
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from ..._launch import Scheduled
 from ..._ops import observers
 from ..._revisions import at_own_revision, in_force, planning_as
 from .decompositions import decompositions
+from .embeddings import embedding_gradients, take_apart
 from .interpolation import keep_interpolations_whole
 from .kinds import Kinds
 from .layouts import put_channels_last
@@ -67,11 +69,20 @@ def _donated(module: GraphModule) -> set[Node]:
 
 
 class _Compiled:
-    """A graph of ATen operators, ready to run. Its first call compiles the kernels of all regions side by side."""
+    """A graph of ATen operators, ready to run. Its first call compiles the kernels of all regions side by side.
 
-    def __init__(self, module: GraphModule, kind: str, options: Options) -> None:
+    What differs by device stays with torch in a graph that `is_for_a_bundle`, so that any recording serves any device.
+    """
+
+    def __init__(self, module: GraphModule, kind: str, options: Options, is_for_a_bundle: bool) -> None:
         self._graph, self._kind, self._options = module.graph, kind, options
         self._revision = options.source.operators._revision
+        self._recordable: Callable[[], _Compiled] | None = None
+        if not is_for_a_bundle and (gradients := embedding_gradients(module.graph)):
+            original = GraphModule(module, copy.deepcopy(module.graph))
+            self._recordable = functools.cache(lambda: _Compiled(original, kind, options, True))
+            for it in gradients:
+                take_apart(module.graph, it)
         if kind != "backward":
             set_updates_aside(module.graph)
         tidy(module.graph)
@@ -105,6 +116,8 @@ class _Compiled:
         source.prefetch(wanted)
 
     def __call__(self, inputs: list) -> Any:
+        if observers and self._recordable:
+            return self._recordable()(inputs)
         if self._run is None:
             self._prepare(inputs)
             self._run = self._program.function()
@@ -150,7 +163,7 @@ def compile_graph(
             pad_products(module.graph)
             put_channels_last(module.graph)
         with planning_as(revision):  # A backward graph is compiled at its first use, perhaps in another thread.
-            compiled = _Compiled(module, kind, chosen)
+            compiled = _Compiled(module, kind, chosen, not chosen.source.operators._source.compiles)
         run: Any = graphs.captured(compiled, module, inputs, kind) if graphs else compiled
         if kind == "backward":
             run = taking_any_cotangents(run, compiled.sparing_inputs, module.graph)

@@ -1,0 +1,115 @@
+"""An embedding's gradient: added in order on the CPU, and summed by sorted runs on a GPU."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from compiling import CUDA, compiled, device_of, torch
+
+import opgen
+from opgen_runtime.torch._backend import embeddings
+from opgen_runtime.torch._backend.aten import TRANSLATIONS, Site
+
+embedding = torch.nn.functional.embedding
+WAYS = [
+    ("evaluator", "in order"),
+    ("evaluator", "by runs"),
+    pytest.param("cpu", "in order", marks=pytest.mark.slow),
+    pytest.param("cpu", "by runs", marks=pytest.mark.slow),
+    pytest.param("cuda", "by runs", marks=CUDA.marks),
+]
+
+
+@pytest.fixture
+def way(request, monkeypatch):
+    monkeypatch.setattr(embeddings, "_adds_in_order", lambda node: request.param == "in order")
+    return request.param
+
+
+def skewed(shape, count):
+    """As the words of a text, a few of which come very often."""
+    return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) ** 4 * count).long()
+
+
+def gradient(function, indices, count, dtype=torch.float32):
+    """The cotangent is transposed, and holds whole numbers whose sums are exact."""
+    table = torch.zeros(count, 32, dtype=dtype, device=indices.device, requires_grad=True)
+    dy = torch.randint(-1, 2, (32, *indices.shape), generator=torch.Generator().manual_seed(1))
+    return torch.autograd.grad(function(indices, table), table, dy.to(table).movedim(0, -1))[0]
+
+
+def left(reports):
+    return {name for it in reports for name, _ in it.left}
+
+
+@pytest.mark.slow_cases("plain|narrow|one")
+@pytest.mark.parametrize(
+    ("shape", "count", "dtype", "settings"),
+    [
+        pytest.param((3, 101), 50, torch.float32, {}, id="plain"),
+        pytest.param((90,), 40_000, torch.float64, {"padding_idx": 1, "scale_grad_by_freq": True}, id="settings"),
+        pytest.param((3, 101), 7, torch.bfloat16, {"padding_idx": -1}, id="narrow"),
+        pytest.param((), 1, torch.float16, {}, id="one"),
+    ],
+)
+@pytest.mark.parametrize(("home", "way"), WAYS, indirect=["way"])
+def test_it_is_eagers(home, way, shape, count, dtype, settings):
+    function, indices = functools.partial(embedding, **settings), skewed(shape, count).int().to(device_of(home))
+    ours, reports = compiled(lambda *arguments: function(*arguments), home, check=True)
+    torch.testing.assert_close(*(gradient(it, indices, count, dtype) for it in (ours, function)), rtol=0, atol=1e-13)
+    assert left(reports) == ({"sort"} if way == "by runs" else set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("home", "way"), WAYS[2:], indirect=["way"])
+def test_every_call_gives_the_same_bits_and_a_nan_stays_in_its_row(home, way):
+    indices, table = skewed(5000, 50).to(home), torch.zeros(50, 32, device=home, requires_grad=True)
+    dy, ours = torch.randn(5000, 32, device=home), compiled(lambda at, x: embedding(at, x, 1), home)[0]
+    dy[0], dy[indices == 1], indices[0] = torch.nan, torch.inf, 9
+    first, second = (torch.autograd.grad(ours(indices, table), table, dy)[0] for _ in range(2))
+    assert torch.equal(first.view(torch.int32), second.view(torch.int32))
+    assert (~first.isfinite()).any(1).nonzero().tolist() == [[9]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["in order", "by runs"], indirect=True)
+def test_only_the_cpu_takes_changing_lengths(way):
+    ours, reports = compiled(lambda at, x: embedding(at, torch.nn.functional.relu(x + 1)), "evaluator")
+    for length in (40, 9, 77):
+        indices = skewed(length, 7)
+        assert torch.equal(gradient(ours, indices, 7), gradient(embedding, indices, 7))
+    assert len(reports) == 4 and left(reports[2:]) == ({"embedding_dense_backward"} if way == "by runs" else set())
+
+
+@pytest.mark.slow
+def test_a_recording_leaves_it_to_torch_though_the_graph_was_compiled_before(tmp_path, monkeypatch):
+    def function(indices, table):
+        return embedding(indices, table).sin()
+
+    (ours, reports), indices = compiled(function, "cpu"), skewed(40, 7)
+    wanted = gradient(ours, indices, 7)
+    assert not left(reports)
+    with opgen.record() as calls:
+        assert torch.equal(gradient(ours, indices, 7), wanted)
+    calls.save(tmp_path / "model.toml", targets=["cpu"])
+    bundle = opgen.build(tmp_path / "model.toml", tmp_path / "model.opgen")
+    monkeypatch.setattr(opgen._operators, "_source", None)
+    deployed, reports = compiled(function, "cpu", bundle=bundle)
+    assert torch.equal(gradient(deployed, indices, 7), wanted) and left(reports) == {"embedding_dense_backward"}
+
+
+def sum_runs(rows, keys, order, count=300):
+    site = Site(rows.trace, rows.dtype, False)
+    return site.loose(TRANSLATIONS[torch.ops.opgen.sum_runs.default](site, rows, keys, order, count, False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_runs_of_every_length_on_each_device(device, dtype):
+    random = np.random.default_rng(0)
+    keys = np.repeat(np.arange(0, 301, 10), random.permutation([*range(1, 28), 63, 64, 65, 300])).astype(np.int16)
+    rows, order = random.integers(-1, 2, (len(keys), 48)), random.permutation(len(keys))
+    np.add.at(wanted := np.zeros((301, 48)), keys, rows[order])
+    found = opgen.fuse(sum_runs)(rows.astype(dtype), keys, order, device=device)
+    assert np.array_equal(np.asarray(found), wanted[1:])

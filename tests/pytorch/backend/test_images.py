@@ -107,6 +107,27 @@ def test_interpolation(options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_factor_that_torch_may_disregard_stays_with_it(layout):
+    def function(x):
+        return functional.interpolate(x, scale_factor=2.01)
+
+    x = torch.randn(1, 4, 90, 90).contiguous(memory_format=layout)
+    assert torch.equal(compiled(function, "evaluator")[0](x), function(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(4, 5), (8, 5)], ids=str)
+def test_an_infinity_does_not_spread_along_an_axis_that_keeps_its_size(size):
+    def function(x):
+        return functional.interpolate(x, size, mode="bilinear").isfinite()
+
+    x = torch.randn(1, 1, 4, 5)
+    x[0, 0, 1, 2] = -torch.inf
+    assert torch.equal(compiled(function, "evaluator")[0](x), function(x))
+
+
+@pytest.mark.slow
 def test_group_norm_is_one_kernel():
     ours, reports = compiled(lambda x, w: functional.silu(functional.group_norm(x, 4, w, w)), "evaluator")
     ours(torch.randn(64, 16, 9, 9), torch.randn(16))

@@ -123,6 +123,13 @@ def test_upsampling(count):
 
 
 @pytest.mark.no_compile
+@pytest.mark.parametrize("shape", [(9,), (32, 32), (32, 33), (9, 9, 9)], ids=str)
+def test_only_small_images_disregard_a_factor_that_is_nearly_two(shape):
+    target, factor = getattr(aten, f"upsample_nearest{len(shape)}d").vec, 2 + 0.9 / max(shape)
+    check(target, lambda x: (x, None, [factor] * len(shape)), image(1, 2, *shape))
+
+
+@pytest.mark.no_compile
 def test_common_layers_take_few_kernels():
     x = image(2, 16, 12, 12)
     assert check(aten.max_pool2d_with_indices.default, lambda x: (x, [3], [2], [1]), x) == 1

@@ -28,6 +28,8 @@ for _name in ("upsample", "upsample_backward"):
     )
 # Up to this factor, torch's floats pick the same elements as whole numbers do.
 _MOST_REPEATS = 16
+# Up to this height plus width of the result, torch's nearest on the CPU disregards a factor that is nearly 1 or 2.
+_SMALL_IMAGE = 128
 _CUBIC = -0.75
 # Of the results that one element of an axis goes into.
 _MOST_READERS = 20
@@ -48,26 +50,35 @@ class Resizing(NamedTuple):
         whole = (it for it in range(1, _MOST_REPEATS + 1) if self.extent * it == self.count)
         return next((it for it in whole if self.factor in (None, it)), None)
 
+    def decline_if_unclear(self) -> None:
+        if self.factor and self.count in (self.extent, 2 * self.extent) and self.count != self.extent * self.factor:
+            raise Declined("a factor that torch disregards on some devices and in some layouts")
+
 
 # The indices that each result reads, each with its weight.
 Terms = list[tuple[Any, Any]]
 
 
-def _step(site: Site, it: Resizing, dtype: np.dtype, exact_factors: Sequence[int] = ()) -> Any:
-    """From one result to the next, in elements. torch disregards a factor where the extents show an exact one."""
+def _step(site: Site, it: Resizing, dtype: np.dtype, exact_factors: Sequence[int] = (), room: int = 0) -> Any:
+    """From one result to the next, in elements.
+
+    torch disregards a factor where the extents show an exact one, unless `room` is negative.
+    """
     if it.aligns_corners:
         return site.trace.run_time_number((it.extent - 1) / largest(it.count - 1, 1), dtype)
     step = site.trace.run_time_number(1 / it.factor if it.factor else it.extent / it.count, dtype)
     for exact in exact_factors if it.factor and not float(it.factor).is_integer() else ():
-        is_exact = number(site, it.count - exact * it.extent) == site.fixed(0, INDEX)
+        is_exact = number(
+            site, largest(it.count - exact * it.extent, exact * it.extent - it.count, -room)
+        ) == site.fixed(0, INDEX)
         step = np.where(is_exact, site.fixed(1 / exact, dtype), step)
     return step
 
 
-def nearest_places(site: Site, results: Any, it: Resizing, is_centred: bool) -> Any:
+def nearest_places(site: Site, results: Any, it: Resizing, is_centred: bool, room: int = -1) -> Any:
     dtype = DTYPES["f32"]
     centres = results.astype(dtype) + site.fixed(0.5, dtype) if is_centred else results.astype(dtype)
-    places = centres * _step(site, it, dtype, () if is_centred else (1, 2))
+    places = centres * _step(site, it, dtype, () if is_centred else (1, 2), room)
     return np.minimum(_whole(places), number(site, it.extent - 1))
 
 
@@ -107,6 +118,7 @@ def cubic_terms(site: Site, results: Any, it: Resizing) -> Terms:
 
 
 def _nearest(is_centred: bool, site: Site, x: Any, axes: Sequence[Resizing]) -> Any:
+    room = _SMALL_IMAGE - sum(it.count for it in axes) if len(axes) == 2 else -1
     for it in axes:
         if it.repeats == 1:
             continue
@@ -118,14 +130,16 @@ def _nearest(is_centred: bool, site: Site, x: Any, axes: Sequence[Resizing]) -> 
             x = np.broadcast_to(np.expand_dims(x, it.axis + 1), spread)
             x = x.reshape(*spread[: it.axis], it.count, *spread[it.axis + 2 :])
         else:
-            x = taken(x, nearest_places(site, counting(site, x.ndim, it.axis, it.count), it, is_centred), it.axis)
+            results = counting(site, x.ndim, it.axis, it.count)
+            x = taken(x, nearest_places(site, results, it, is_centred, room), it.axis)
     return x
 
 
 def _interpolated(terms_of: Callable[..., Terms], site: Site, x: Any, axes: Sequence[Resizing]) -> Any:
     if not is_float(x.dtype):
         raise Declined("an interpolation of integers")
-    for it in reversed(axes):
+    # An axis that stays as it is would only spread its infinities, through weights of 0.
+    for it in (it for it in reversed(axes) if it.repeats != 1):
         terms = terms_of(site, counting(site, x.ndim, it.axis, it.count), it)
         x = in_pairs(np.add, [site.wide(taken(x, at, it.axis)) * weight for at, weight in terms])
     return x
@@ -134,8 +148,7 @@ def _interpolated(terms_of: Callable[..., Terms], site: Site, x: Any, axes: Sequ
 def _readers(site: Site, elements: Any, it: Resizing, mode: str) -> list[Any]:
     """For each element, a run of results that takes in all which read it."""
     step = (it.extent - 1) / max(it.count - 1, 1) if it.aligns_corners else 1 / (it.factor or it.count / it.extent)
-    if it.factor and it.count in (it.extent, 2 * it.extent) and it.count != it.extent * it.factor:
-        raise Declined("a factor that torch disregards on some devices")
+    it.decline_if_unclear()
     centre = 0 if it.aligns_corners or mode == "nearest" else 0.5
     below, width = (0, 1) if "nearest" in mode else (2 - centre, 4) if mode == "bicubic" else (1 - centre, 2)
     # Unless floats hold the places exactly, the run is longer by a margin at both ends.
@@ -151,7 +164,7 @@ def _readers(site: Site, elements: Any, it: Resizing, mode: str) -> list[Any]:
 def _gradient_along(site: Site, dy: Any, it: Resizing, mode: str) -> Any:
     """Each element works out again how the results near it were made, so nothing is added at an index."""
     zero = site.fixed(0, held_as(site.dtype))
-    if "nearest" in mode and it.repeats:
+    if it.repeats == 1 or ("nearest" in mode and it.repeats):
         parts = (shapes.along(dy.node, it.axis, range(first, it.count, it.repeats)) for first in range(it.repeats))
         return in_pairs(np.add, [site.wide(site.trace.wrap(part)) for part in parts])
     elements, shares = counting(site, dy.ndim, it.axis, it.extent), []
@@ -205,6 +218,8 @@ for _name, _resize in _KINDS.items():
 
 
 def _upsample_in_mode(site: Site, x: Any, shape: Sequence[int], mode: str, *settings: Any) -> Any:
+    for it in resizings(x.shape, shape[2:], *settings):
+        it.decline_if_unclear()
     return _upsample(_KINDS[MODES[mode].format(x.ndim - 2)], site, x, shape[2:], *settings)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opgen_runtime._extents import ceil_div, smallest
-from opgen_runtime._graph import shapes
+from opgen_runtime._graph import node, shapes
 from opgen_runtime.torch._backend import Site
 
 
@@ -48,7 +48,8 @@ def translate_experts(site: Site, x: Any, weights: Any, ends: Any) -> Any:
     def taken(array: Any, at: Any) -> Any:
         """From the first axis. A place beyond it belongs to padding, which repeats the last."""
         at = np.clip(at, 0, array.shape[0] - 1).reshape(at.size, *[1] * (array.ndim - 1))
-        return wrap(shapes.gather(shapes.rounded(array.node), at.node, 0))
+        # A gather would test its index for each element.
+        return wrap(node("pick", array.dtype, shapes.rounded(array.node), at.node, detail=0, shape=(at.size, *array.shape[1:])))
 
     def group_of(places: Any, limits: Any) -> Any:
         return (limits <= places[:, None]).sum(1)

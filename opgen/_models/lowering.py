@@ -29,7 +29,7 @@ from opgen_runtime._program import Axis, Input, input_shape
 from opgen_runtime.torch._backend import decompositions, hint, hints, is_mutating, is_supported, value_of
 
 from .arrays import may_overlap, memory_of
-from .data_dependence import as_number, either, may_stay_a_tensor
+from .data_dependence import either, stand_in
 from .decompositions import DECOMPOSITIONS
 from .experts import as_experts
 from .sources import Limits, lifted_tensors, tracing_with_torch, user_inputs
@@ -90,7 +90,7 @@ class _Retracing(Interpreter):
     """
 
     def __init__(self, module: GraphModule, places: dict[Node, Node], opened: Set[Any]) -> None:
-        super().__init__(module)
+        super().__init__(module, garbage_collect_values=False)
         self.extra_traceback, self._places, self._opened = False, places, opened
 
     def _with_traced_types(self, node: Node) -> Any:
@@ -148,7 +148,8 @@ class _Retracing(Interpreter):
             value_of(n.args[0]).stride()
         ):
             raise Unimplemented(f"as_strided in {_place_of(n)} needs its tensor's strides; make that contiguous first")
-        result = as_number(self.env[n.args[0]]) if may_stay_a_tensor(n) else super().run_node(n)
+        if (result := stand_in(n, self.env)) is None:
+            result = super().run_node(n)
         for made in reversed(get_proxy_mode().tracer.graph.nodes):
             if made in self._places:
                 break

@@ -8,7 +8,7 @@ import pytest
 import opgen
 
 torch = pytest.importorskip("torch")
-from modules import BATCH, Decoder, Lambda, export_decoder, run_both  # noqa: E402
+from modules import BATCH, LENGTH, Decoder, Lambda, export_decoder, run_both  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
@@ -136,3 +136,20 @@ def test_torchs_own_transformer_with_its_masks():
     example = torch.randn(2, 5, 16), torch.arange(5) > torch.tensor([[4], [1]])
     source = opgen.export(model, example, cases=[example]).source
     assert source.cases[-1].samples and not source.obstacle
+
+
+def at_the_last_end(m, x, ends):
+    torch._check(torch.unique_consecutive(ends.sum(1)).numel() == 1)
+    picked = x[ends, :]
+    torch._check(picked.shape[0] // x.shape[0] >= 1)
+    return picked.view(x.shape[0], -1, x.shape[-1])[:, -1, :]
+
+
+def test_a_classifier_finds_the_end_of_each_text():
+    model, ends = Lambda(at_the_last_end), torch.tensor([[0, 1, 0, 0, 1], [1, 0, 1, 0, 0], [0, 0, 1, 1, 0]]).bool()
+    program = opgen.export(model, (torch.randn(2, 5, 4), ends[:2]), dynamic_shapes=({0: BATCH, 1: LENGTH},) * 2)
+    for given in (ends, ends[:1, :3]):
+        run_both(program, model, torch.randn(*given.shape, 4), given)
+    for unfit in (ends[:, :3], ends[:1, :1]):
+        with pytest.raises(opgen.BadValue):
+            program(np.ones((*unfit.shape, 4), np.float32), unfit.contiguous().numpy())

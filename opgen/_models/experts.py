@@ -42,29 +42,25 @@ def as_experts(target: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | Non
     return EXPERTS(x, weights.transpose(1, 2), ends) if is_plain else None
 
 
+def _rows_at(x: Any, at: Any) -> Any:
+    """A place beyond them is padding, and repeats the last. A gather would test its index for each element."""
+    at = np.clip(at, 0, x.shape[0] - 1).reshape(at.size, *[1] * (x.ndim - 1))
+    return x.trace.wrap(node("pick", x.dtype, x.node, at.node, detail=0, shape=(at.size, *x.shape[1:])))
+
+
 def translate_experts(site: Site, x: Any, weights: Any, ends: Any) -> Any:
-    rows, experts, wrap = x.shape[0], weights.shape[0], site.trace.wrap
-
-    def taken(array: Any, at: Any) -> Any:
-        """From the first axis. A place beyond it belongs to padding, which repeats the last."""
-        at = np.clip(at, 0, array.shape[0] - 1).reshape(at.size, *[1] * (array.ndim - 1))
-        # A gather would test its index for each element.
-        return wrap(node("pick", array.dtype, shapes.rounded(array.node), at.node, detail=0, shape=(at.size, *array.shape[1:])))
-
-    def group_of(places: Any, limits: Any) -> Any:
-        return (limits <= places[:, None]).sum(1)
-
-    ends, numbers = ends.astype(shapes.INDEX), wrap(shapes.iota(rows))
-    owners = group_of(numbers, ends)
+    (rows, depth), (experts, columns, _), wrap = x.shape, weights.shape, site.trace.wrap
+    x, weights, ends = wrap(shapes.rounded(x.node)), wrap(shapes.rounded(weights.node)), ends.astype(shapes.INDEX)
+    numbers = wrap(shapes.iota(rows))
+    is_past = ends <= numbers[:, None]
     if (size := ceil_div(rows, experts)) == 1:
-        y = np.einsum("rk,rnk->rn", wrap(shapes.rounded(x.node)), taken(weights, owners))
+        y = np.einsum("rk,rnk->rn", x, _rows_at(weights, is_past.sum(1)))
     else:
-        starts = np.pad(ends[:-1], (1, 0))
-        counts = (ends - starts + (size - 1)) // size
-        tile_ends, tiles = np.cumsum(counts), wrap(shapes.iota(smallest(rows, 2 * experts)))
-        shifts = (tile_ends - counts) * size - starts  # The padding before each expert's rows.
-        tile_owners = group_of(tiles, tile_ends)
-        places = (tiles * size - taken(shifts, tile_owners))[:, None] + wrap(shapes.iota(size))
-        y = np.einsum("trk,tnk->trn", taken(x, places).reshape(*places.shape, x.shape[1]), taken(weights, tile_owners))
-        y = taken(y.reshape(places.size, weights.shape[1]), numbers + taken(shifts, owners))
-    return np.where(owners[:, None] < experts, y, site.fixed(0, y.dtype))
+        counts = ends - np.pad(ends[:-1], (1, 0))
+        padding, tiles = -counts % size, wrap(shapes.iota(smallest(rows, 2 * experts))) * size
+        is_tile_past = ends + np.cumsum(padding) <= tiles[:, None]
+        places = (tiles - (is_tile_past * padding).sum(1))[:, None] + wrap(shapes.iota(size))
+        tiled = wrap(shapes.rounded(_rows_at(x, places).node)).reshape(*places.shape, depth)
+        y = np.einsum("trk,tnk->trn", tiled, _rows_at(weights, is_tile_past.sum(1)))
+        y = _rows_at(y.reshape(places.size, columns), numbers + (is_past * padding).sum(1))
+    return np.where(is_past[:, -1:], site.fixed(0, y.dtype), y)

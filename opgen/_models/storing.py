@@ -58,11 +58,17 @@ def of_weights_alone(results: Sequence[Node], variable: Collection[Node]) -> set
     return weights
 
 
+def _chooses_matrices(it: Node) -> bool:
+    """As a mixture of experts does among its weights, which are read where they lie."""
+    source = shapes.before_widening(it.args[0]) if it.op in ("gather", "pick") else it
+    return source is not it and source.op == "input" and len(source.shape) > 2
+
+
 def computed_factors(results: Sequence[Node]) -> list[Node]:
     """Each then is the end of the kernel before its product."""
     factors = (shapes.before_widening(arg) for it in postorder(results) if it.op in PRODUCTS for arg in it.args)
     skipped = {*map(shapes.viewed, results), *shapes.beneath_windows(results)}
-    return [it for it in factors if it not in skipped]
+    return [it for it in factors if it not in skipped and not _chooses_matrices(it)]
 
 
 def _following_maps(order: Sequence[Node], scaled: Collection[Node]) -> dict[Node, list[Node]]:

@@ -82,6 +82,16 @@ def test_each_row_gets_its_own_experts_matrix(device):
         np.testing.assert_allclose(got, F.pad(expected, (0, 0, 0, len(x) - len(owners))), atol=1e-5)
 
 
+@pytest.mark.no_compile
+@pytest.mark.parametrize("rows", [2, 40])
+def test_experts_are_read_where_they_lie(rows):
+    model = Lambda(lambda m, x, ends: EXPERTS(x, m.weights, ends), weights=torch.randn(4, 256, 256))
+    program = opgen.export(model, (torch.randn(rows, 256), torch.tensor([0, 1, 1, rows])), dtype="bf16")
+    ((_, planned),) = program.plans
+    assert max(it.size for it in planned.plan.temporaries) < 256 * 256
+    assert sum(it.nbytes for it in program.captured.values()) == 2 * model.weights.numel()
+
+
 def writing(m, at, values):
     m.kept[at] = values
     return m.kept.clone(), torch.zeros(5, 3).scatter(0, at[:, None].expand(-1, 3) % 5, values)

@@ -110,6 +110,15 @@ def test_a_cpu_transposes_a_short_axis_of_any_length(dtype):
 
 
 @pytest.mark.slow
+def test_a_cpu_tiles_the_shortest_lines_only_if_they_outgrow_its_cache():
+    operators, kernels = operators_on("cpu")
+    for shape in ((3, 3000, 19), (2, 5000, 16), (3, 100, 19)):
+        x = noise(shape, "u2")
+        assert np.array_equal(operators.fuse(lambda x: x.T)(x, out=np.empty(shape[::-1], "u2")), x.T)
+        assert bool(kernels[-1].crossing) == (shape[1] > 100)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "rules"), EACH_DEVICES_RULES, indirect=["device"])
 def test_drawn_permutations_under_each_targets_rules(device, rules, small_tiles):
     operators, kernels = operators_on(device, rules)

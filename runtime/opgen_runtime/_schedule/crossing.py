@@ -40,7 +40,7 @@ _PITCH_STEP = 8
 _LINE_BYTES, _LONG_RUN = 128, 64
 # A smaller map is in a CPU's first cache, and on a GPU takes as long as its launch.
 _FEWEST_ELEMENTS = (2**11, 2**15)
-_CPU_GROUP_ELEMENTS = 2**15
+_CPU_GROUP_ELEMENTS, _CACHED_LINES = 2**15, 2**13
 
 
 def _loop(geometry: Geometry, number: int) -> Loop:
@@ -198,7 +198,9 @@ def _cpu_kernel(formula: Formula, geometry: Geometry, crossed: list[int], target
     """Squares are transposed in registers, between memory and a tile on the stack."""
     across, sizes = _own_order(geometry, crossed[0])[0], [itemsize(formula, n) for n in crossed]
     shorter = smallest(geometry.swept[across].extent, geometry.swept[-1].extent)
-    if shorter <= 4:
+    # Short lines leave a square mostly empty. That pays only if cache lines would otherwise go before their next use.
+    between = math.prod(it.extent for it in geometry.swept[across + 1 :])
+    if shorter <= 4 and (geometry.swept[across].extent < 16 or between < _CACHED_LINES):
         return None
     side = min(16, max(8, 4 * target.lanes // max(sizes))) if shorter > 8 else 8
     loads = (1 << (_TILE_BYTES // sum(sizes)).bit_length() - 1) // side

@@ -160,3 +160,18 @@ def test_sums_at_indices(target, width, dtype):
     x, new = (random.integers(-9, 9, (it, width)).astype(dtype) for it in (5, 77))
     np.add.at(wanted := x.copy(), at := random.integers(0, 5, 77), new)
     assert np.array_equal(Simulated(target).fuse(Written("scatter_add(x0, x1[:, None], x2, 0)"))(x, at, new), wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("counts", [(1, 0, 1), (0, 19, 4), (130, 3, 70)], ids=str)
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
+def test_each_tile_looks_up_its_experts_matrix(target, counts):
+    pytest.importorskip("torch")
+    from opgen._models.experts import translate_experts
+    from opgen_runtime.torch._backend import Site
+
+    random = np.random.default_rng(0)
+    x, weights = (random.integers(-1, 2, it).astype(np.float32) for it in ((sum(counts), 128), (3, 72, 128)))
+    function = Simulated(target).fuse(lambda x, *others: translate_experts(Site(x.trace, x.dtype, True), x, *others))
+    found = function(x.astype(ml_dtypes.bfloat16), weights.astype(ml_dtypes.bfloat16), np.cumsum(counts))
+    assert np.array_equal(found, np.einsum("rk,rnk->rn", x, weights.repeat(counts, 0)))

@@ -32,7 +32,7 @@ from .arrays import may_overlap, memory_of
 from .data_dependence import either, stand_in
 from .decompositions import DECOMPOSITIONS
 from .experts import as_experts
-from .sources import Limits, lifted_tensors, tracing_with_torch, user_inputs
+from .sources import Limits, is_open, lifted_tensors, tracing_with_torch, user_inputs
 from .translations import TRANSLATIONS
 from .whole_operators import KEPT_WHOLE, WRITES
 
@@ -178,14 +178,10 @@ def _fake_inputs(
     fakes, traced = [], (it for it in user_inputs(program) if isinstance(it, torch.Tensor))
     for declared, like in zip(inputs, traced, strict=True):
         axes = zip(declared.shape, input_shape(declared, extents), input_shape(declared, point), like.shape)
-        shape = [symbolic if isinstance(axis, Axis) and _is_open(own) else fixed for axis, symbolic, fixed, own in axes]
+        shape = [symbolic if isinstance(axis, Axis) and is_open(own) else fixed for axis, symbolic, fixed, own in axes]
         with mode:
             fakes.append(torch.empty(shape, dtype=like.dtype))
     return fakes, {name: it.node._expr for name, it in extents.items()}
-
-
-def _is_open(extent: Any) -> bool:
-    return isinstance(extent, torch.SymInt) and bool(extent.node.expr.free_symbols)
 
 
 def used_tensors(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:

@@ -27,7 +27,7 @@ from opgen_runtime._errors import InvalidArgument, Unimplemented
 from opgen_runtime._extents import decided, example
 from opgen_runtime._graph import LOCATION
 from opgen_runtime._program import Axis, Input, Nesting, nesting_of
-from opgen_runtime.torch._backend import is_supported
+from opgen_runtime.torch._backend import hint, hints, is_supported
 
 from .._export import Dim, Refused, check_example, is_array, parameter_names, with_replaced_arrays
 from .arrays import as_torch
@@ -38,6 +38,8 @@ Limits = Mapping[str, tuple[int, int | None]]
 
 # Enough for a model that treats each of four extents specially where it is 1.
 _MOST_TRACES = 16
+# An extent that torch fixes at so many values above 1, and never leaves open, is one that the model loops over.
+_LOOP_TRACES = 3
 
 
 class _KeepingLengthsOpen(TorchFunctionMode):
@@ -120,6 +122,10 @@ def user_inputs(program: ExportedProgram) -> list[Any]:
     """The fake tensors and the fixed values."""
     pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
     return [node.meta["val"] for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def is_open(extent: Any) -> bool:
+    return isinstance(extent, torch.SymInt) and bool(extent.node.expr.free_symbols)
 
 
 def lifted_tensors(program: ExportedProgram) -> dict[str, Any]:
@@ -229,7 +235,7 @@ class ModuleSource(Source):
             return torch.export.export(model, *self.arguments(tensors), dynamic_shapes=dynamic_shapes)
 
     def _captured(self, shapes: Sequence[Shape], inputs: Sequence[Input], limits: Limits) -> Capture:
-        def hint(axis: Axis) -> Any:
+        def open_dim(axis: Axis) -> Any:
             low, high = (it and axis.factor * it for it in limits[axis.extent])
             return torch.export.Dim.AUTO(min=low + axis.offset, max=high and high + axis.offset)  # type: ignore[operator]
 
@@ -237,18 +243,33 @@ class ModuleSource(Source):
         for shape, declared, like in zip(shapes, inputs, self.examples.values()):
             tensors.append(like.new_empty(tuple(map(example, shape))))
             dims[tensors[-1]] = {
-                place: hint(axis)
+                place: open_dim(axis)
                 for place, (axis, extent) in enumerate(zip(declared.shape, shape))
                 if isinstance(axis, Axis) and type(extent) is not int
             }
         return Capture(self.traced(tensors, dims, is_generic=True))
+
+    def _check_loops(self, inputs: Sequence[Input], limits: Limits) -> None:
+        """A large model's traces take minutes, so this does not wait for the last."""
+        fakes = ([it for it in user_inputs(each.program) if isinstance(it, torch.Tensor)] for each in self._captures)
+        for declared, *traced in zip(inputs, *fakes):
+            for axis, *every in zip(declared.shape, *(it.shape for it in traced)):
+                extents = [it for it in every if hint(it) > 1]
+                if not isinstance(axis, Axis) or any(map(is_open, extents)) or len({*hints(extents)}) < _LOOP_TRACES:
+                    continue
+                low, high = limits[axis.extent]
+                if high is None or high - low >= _MOST_TRACES:
+                    raise Unimplemented(
+                        f"torch needs a trace for each value of {axis.extent}, as for a loop over it; leave it fixed, "
+                        "or export one step whose state is in buffers"
+                    )
 
     def capture_for(self, shapes: Sequence[Shape], inputs: Sequence[Input], limits: Limits) -> Capture:
         if found := next((it for it in self._captures if it.fits(shapes)), None):
             return found
         if len(self._captures) == _MOST_TRACES:
             raise Unimplemented(
-                f"torch needs more than {_MOST_TRACES} traces for the ranges, as for a loop over an open axis; "
+                f"torch needs more than {_MOST_TRACES} traces for the ranges; "
                 f"its first holds only where {self._captures[0].why_unfit(shapes)}"
             )
         try:
@@ -260,6 +281,7 @@ class ModuleSource(Source):
                 raise
             fresh = self._captured(with_ones, inputs, limits)
         self._captures.append(fresh)
+        self._check_loops(inputs, limits)
         if reason := fresh.why_unfit(shapes):
             raise Unimplemented(f"torch traced the model for other extents than it was given: it needs {reason}")
         return fresh
@@ -317,7 +339,7 @@ class ProgramSource(Source):
             number: {
                 axis: dim_of(extent.node.expr, re.sub(r"\W+", "_", f"{name}_{axis}"))
                 for axis, extent in enumerate(fake.shape)
-                if isinstance(extent, torch.SymInt) and extent.node.expr.free_symbols
+                if is_open(extent)
             }
             for number, (name, fake) in enumerate(zip(self.examples, fakes))
         }

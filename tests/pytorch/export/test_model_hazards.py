@@ -109,7 +109,7 @@ def test_a_trace_is_checked_on_the_example_if_made_up_inputs_fail():
 
 @pytest.mark.no_compile
 def test_a_loop_over_an_open_axis_is_refused_after_a_few_traces():
-    with pytest.raises(opgen.Unimplemented, match="more than 16 traces"):
+    with pytest.raises(opgen.Unimplemented, match="a trace for each value of n"):
         opgen.export(Lambda(lambda m, x: sum(x.unbind())), (torch.ones(4),), dynamic_shapes=({0: opgen.Dim("n")},))
 
 

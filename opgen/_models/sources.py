@@ -164,6 +164,8 @@ class Capture:
         return None if self.fits(shapes) else self._failing_guard([tuple(map(example, it)) for it in shapes])
 
     def _failing_guard(self, shapes: Sequence[Shape]) -> str | None:
+        if not shapes:  # torch then makes no guards.
+            return None
         remaining = map(_Shaped, shapes)
         try:
             self.module._guards_fn(

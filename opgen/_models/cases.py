@@ -57,10 +57,12 @@ def _expected(pair: Pair) -> Expected:
     epsilon, (plain, noisy) = np.finfo(plain.dtype).eps, (it.astype(np.float64) for it in (plain, noisy))
     is_finite = np.isfinite(plain)
     noise, sizes = np.nan_to_num(noisy - plain, posinf=0, neginf=0), np.where(is_finite, abs(plain), 0)
-    spread = np.maximum(abs(noise), np.median(abs(noise)) * 1.5)
+    # After a ReLU half of the results are 0 in both runs, which says nothing of the others' errors.
+    counted = is_live if (is_live := (plain != 0) | (noisy != 0)).any() else ...
+    spread = np.maximum(abs(noise), np.median(abs(noise)[counted]) * 1.5)
     if plain.ndim and plain.shape[-1] >= _ROW_ELEMENTS:
         spread = np.maximum(spread, np.median(abs(noise), -1, keepdims=True) * 1.5)
-    spread = np.maximum(spread, sizes * np.median(abs(noise) / np.maximum(sizes, 1e-300)) / 2)
+    spread = np.maximum(spread, sizes * np.median((abs(noise) / np.maximum(sizes, 1e-300))[counted]) / 2)
     error = _SPREADS * spread * (1 + 2 * (plain.size < _ROW_ELEMENTS)) + _ROUNDINGS * epsilon * (
         sizes + np.median(sizes)
     )

@@ -59,6 +59,12 @@ MODELS = {
 }
 
 
+def test_a_model_in_bf16_may_end_with_a_relu():
+    model, (images,), _, shapes = MODELS["resnet"]()
+    program = opgen.export(model.bfloat16(), (images.bfloat16(),), dynamic_shapes=shapes)
+    assert program.source.cases and all(it.is_telling for it in program.source.cases)
+
+
 @pytest.mark.parametrize("dtype", [None, "bf16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_it_verifies(tmp_path, command, name, dtype, device):

@@ -41,7 +41,8 @@ def need_vulkans_headers():
     if subprocess.run(
         ["cc", "-E", "-include", "vulkan/vulkan_core.h", "-xc", os.devnull], capture_output=True
     ).returncode:
-        pytest.skip("Vulkan's headers are not installed")
+        is_required = "vulkan" in os.environ.get("OPGEN_TEST_REQUIRE", "")
+        (pytest.fail if is_required else pytest.skip)("Vulkan's headers are not installed, nor in CPATH")
 
 
 def compile_with(folder, output, *more, compiler="cc"):

@@ -73,6 +73,24 @@ def test_random_graphs(first, device, tmp_path):
     compare(programs, calls, device, tmp_path)
 
 
+@pytest.mark.slow
+def test_minilms_architecture(device, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    torch.manual_seed(0)
+    model = transformers.BertModel(
+        transformers.BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+    )
+
+    def inputs(batch, length):
+        ids = np.random.default_rng(0).integers(0, model.config.vocab_size, (batch, length))
+        return [ids, (np.arange(length) < np.linspace(length, 1, batch)[:, None]).astype(np.int64)]
+
+    axes, example = {0: Dim("batch", max=256), 1: Dim("length", max=512)}, tuple(map(torch.from_numpy, inputs(2, 9)))
+    program = opgen.export(model.eval(), example, dynamic_shapes=(axes, axes))
+    shapes = [(1, 1), (1, 16), (3, 7), *[(5, 130)] * (get_device(device).targets[0].arch != "llvmpipe")]
+    compare({"encode": program}, [("encode", inputs(*it)) for it in shapes for _ in range(5)], device, tmp_path)
+
+
 def test_arrays_are_row_major_whatever_the_export_had(device, tmp_path):
     record = np.dtype([("a", np.int16), ("b", np.float32)])
     example, shapes = normal(3, 4, 5).transpose(2, 0, 1), ({0: ROWS, 2: COLUMNS},)

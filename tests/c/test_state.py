@@ -56,6 +56,31 @@ def test_state_outlasts_calls_faults_and_verify_until_a_reset(device, tmp_path):
     check_state(Library(bundle, tmp_path / "out"), device)
 
 
+class Step(torch.nn.Module):
+    def __init__(self, total, function):
+        super().__init__()
+        self.register_buffer("total", total)
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(self.total, *inputs)
+
+
+def test_a_program_may_have_no_results_or_no_inputs(device, tmp_path):
+    total, x = torch.ones(3), np.float32([1, 2, 3])
+    exports = {
+        "add": opgen.export(Step(total, lambda it, x: [it.add_(x), None][1]), (torch.ones(3),)),
+        "times": opgen.export(Step(total, lambda it, x: it * x), (torch.ones(3),)),
+        "double": opgen.export(Step(total, lambda it: [it.mul_(2), None][1]), ()),
+    }
+    bundle = opgen.save(exports, tmp_path / "ops.opgen", [str(get_device(device).targets[0])])
+    programs = Programs(BundleFile(bundle), device)
+    with Library(bundle, tmp_path / "out").on(device) as library:
+        assert library.call(programs["add"], [x], []) == library.call(programs["double"], [], []) == []
+        assert library.call(programs["times"], [x], [x])[0].tolist() == [4, 12, 24]
+        library.check("verify", library.handle)
+
+
 def test_state_on_the_mock(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     library = Library(saved(tmp_path, "cpu"), tmp_path / "out", *MOCK, emit=emit_disguised)

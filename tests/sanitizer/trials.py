@@ -53,6 +53,23 @@ def stencil(x):
     return x[1:-1, :-2] + x[1:-1, 2:] + x[2:, 1:-1] + x[:-2, 1:-1]
 
 
+def pooled(x):
+    padded = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)), constant_values=-np.inf)
+    return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2].max((-2, -1))
+
+
+def unpacked(x, packed, scales):
+    integers = np.stack([packed & 15, packed >> 4], -1).reshape(*scales.shape[:2], -1).astype(x.dtype)
+    return x @ ((integers - 8) * scales).astype(x.dtype).reshape(len(packed), -1).T
+
+
+def _scattering(name, dtype, shape, places, values):
+    """The noise is made into indices of which most are in range."""
+    function = f"{name}(x0, x1.astype(s64) % {int(shape.partition('x')[0]) + 2} - 1, x2, 0)"
+    inputs = [{}, {"shape": places, "dtype": "u8"}, values]
+    return {"op": "fuse", "function": function, "dtype": dtype, "shape": shape, "inputs": inputs}
+
+
 def _each(shapes, *entries, **options):
     return [entry | options | {"shape": shape} for entry, shape in itertools.product(entries, shapes)]
 
@@ -98,6 +115,32 @@ ENTRIES = [
         {"op": "attention", "k": {"shape": "1x2x70x40", "offset": 1}},
         dtype="bf16",
     ),
+    *_each(["1x4x1x64", "1x2x37x64"], {"op": "attention", "k": "1x1x300x64", "mask": "1x300"}, dtype="bf16"),
+    *(
+        {"op": "fuse", "function": function, "dtype": "bf16", "shape": f"{m}x{k}", "inputs": [{}, second]}
+        for m, n, k in ((136, 264, 392), (5, 72, 1096))
+        for function, second in (("x0 @ x1.T", f"{n}x{k}"), ("x0 @ x1", f"{k}x{n}"))
+    ),
+    *_each(
+        ["1x1152", "11x1152", "40x1152"],
+        {
+            "op": "fuse",
+            "function": f"{__name__}:unpacked",
+            "inputs": [{}, {"shape": "136x576", "dtype": "u8"}, "136x9x1"],
+        },
+        dtype="bf16",
+    ),
+    *(
+        {"op": "conv", "shape": "2x16x7x9", "dtype": "bf16", "padding": 1, "layout": layout, **it}
+        for layout in ("nchw", "nhwc")
+        for it in ({"w": {"shape": "24x16x3x3", "layout": layout}, "stride": 2}, {"groups": 16})
+    ),
+    *_each(["2x16x9x12"], *({"op": "fuse", "function": f"{__name__}:pooled", "layout": it} for it in ("nchw", "nhwc"))),
+    *(
+        _scattering(name, dtype, *shapes)
+        for name, dtype in (("scatter", "bf16"), *(("scatter_add", it) for it in ("f32", "bf16", "s32")))
+        for shapes in (("20x64", "70x1", "70x64"), ("20x37", "11x1", "11x37"), ("9x40", "5x40", "5x40"))
+    ),
 ]
 
 
@@ -121,14 +164,17 @@ class Trial(NamedTuple):
         return buffers, launch.counts + words
 
 
-def _kind(kernel):
+def _kind(kernel, is_default):
     """Kernels that differ only in the other numbers of their schedules have the same loops and barriers."""
     formula, it = kernel.formula, kernel.schedule
     sizes = {"threads": 0, "width": 0, "unroll": 0, "cluster": it.cluster > 1, "loads": 0}
     # Each of these formulas uses memory its own way.
     is_subtle = it.mode in ("staged", "tiled") or formula.tallies or formula.family in ("top_k", "attention")
+    is_subtle = is_subtle or (is_default and formula.is_fused)
     kind = formula if is_subtle else (formula.family, formula.revisits)
-    return kind, it._replace(**sizes), kernel.tiling, kernel.fragment, kernel.crossing, kernel.tuples
+    attention = kernel.fragment, kernel.head_size and it.threads  # A few queries take a single subgroup.
+    tiling = kernel.tiling and (kernel.tiling if is_default else (kernel.tiling.fragment, kernel.tiling.tile))
+    return kind, it._replace(**sizes), tiling, attention, kernel.crossing, kernel.tuples
 
 
 @functools.cache
@@ -153,11 +199,13 @@ def _is_brief(choice, geometry):
 def _trials(kernel, target, choices):
     """Each problem whose default it is, and a few others that it fits, with spreads that the tuner tries."""
     usual, others = [], []
+    if target.kind == "vulkan" and kernel.formula.accumulates and kernel.formula.slots[-1].dtype != "s32":
+        return []  # It has no atomic sums of floats.
     for (flags, problem, geometry, scalars, arrays), own in zip(_problems(), choices):
         if kernel.formula == problem.formula and not why_invalid(kernel, geometry, target):
             plain = Choice(kernel, default_spread(kernel, geometry, target), target)
             for choice in dict.fromkeys([plain, *(it for it in own if it.kernel == kernel)]):
-                if choice == own[0] or _is_brief(choice, geometry):
+                if choice == own[0] or kernel.tiling or _is_brief(choice, geometry):
                     scheduled = Scheduled(problem, Forcing(Compiler(), geometry, choice), [target])
                     trial = Trial(f"{flags}: {kernel.schedule}, {choice.spread}", scheduled, scalars, arrays)
                     (usual if choice == own[0] else others).append(trial)
@@ -168,8 +216,8 @@ def _trials(kernel, target, choices):
 def trials_by_kernel(target):
     """One kernel of each kind that the rules or the tuner may choose, and its launches."""
     choices = [candidates(problem.formula, geometry, target) for _, problem, geometry, *_ in _problems()]
-    found = {}
-    for choice in (*(it[0] for it in choices), *itertools.chain(*choices)):
-        if (kind := _kind(choice.kernel)) not in found and (trials := _trials(choice.kernel, target, choices)):
-            found[kind] = choice.kernel, trials
+    defaults, found = dict.fromkeys(it[0].kernel for it in choices), {}
+    for kernel in (*defaults, *(it.kernel for it in itertools.chain(*choices))):
+        if (kind := _kind(kernel, kernel in defaults)) not in found and (trials := _trials(kernel, target, choices)):
+            found[kind] = kernel, trials
     return dict(found.values())

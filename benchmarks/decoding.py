@@ -4,6 +4,7 @@ A step reads each weight once, so its limit is the speed of a copy. Its cache is
 """
 
 import argparse
+import pickle
 import statistics
 import tempfile
 import time
@@ -140,20 +141,33 @@ def time_new_extents(program: Callable, device: str) -> None:
     print(f"| {device} | {times[0]:.2f} | {times[1:].max():.2f} | {times[-1]:.2f} | {times[0] - times[-1]:.2f} |")
 
 
+def build(path: Path, options: argparse.Namespace) -> None:
+    """Beside the bundle go the step's arguments, its result and its weights' bytes."""
+    step, *facts = llama(SMALL if options.small else Sizes())
+    rows, example = opgen.Dim("rows", max=MOST_ROWS), np.zeros((8, 64), np.int32)
+    programs = {
+        "step": opgen.export(step, facts[0]),
+        "chain": opgen.export(chain, (example,), dynamic_shapes=({0: rows},)),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(facts))
+    opgen.save(programs, path, targets=options.devices)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", nargs="+", default=["cuda", "vulkan"], help="all of one chip")
     parser.add_argument("--small", action="store_true", help="a model that only shows that this works")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keeps the bundle for later runs")
+    parser.add_argument("--build", action="store_true", help="export it, and time nothing")
     options = parser.parse_args()
-    step, arguments, expected, nbytes = llama(SMALL if options.small else Sizes())
-    rows, example = opgen.Dim("rows", max=MOST_ROWS), np.zeros((8, 64), np.int32)
-    programs = {
-        "step": opgen.export(step, arguments),
-        "chain": opgen.export(chain, (example,), dynamic_shapes=({0: rows},)),
-    }
-    speed = max(copy_speed(it, 2**20 if options.small else 2**30) for it in options.devices)
-    with tempfile.TemporaryDirectory() as folder:
-        opgen.save(programs, path := Path(folder, "llama.opgen"), targets=options.devices)
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (path := Path(options.keep or scratch, "decoding.opgen")).exists():
+            build(path, options)
+        if options.build:
+            return
+        arguments, expected, nbytes = pickle.loads(path.with_suffix(".pickle").read_bytes())
+        speed = max(copy_speed(it, 2**20 if options.small else 2**30) for it in options.devices)
         loaded = {it: opgen_runtime.load(path, device=it).programs for it in options.devices}
         print(f"{nbytes / 1e9:.2f} GB of weights; a copy moves {speed / 1e9:.0f} GB/s\n")
         print("| device | back to back, ms | of copy speed | each awaited, ms | of copy speed | error |")

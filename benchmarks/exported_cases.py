@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 import opgen
 
 CONTEXT, PROMPT_TOKENS = 1024, 128
+NOISE_PERIOD = 1_048_573  # A prime, so that no two rows are equal.
 BATCH = opgen.Dim("batch", max=256)
 LLAMA = {"tie_word_embeddings": True, "max_position_embeddings": 8192}
 # The name of the pretrained weights, and the settings that give the same architecture without a download.
@@ -96,15 +98,35 @@ def _on_floats(model: torch.nn.Module, shape: tuple[int, ...], dtype: torch.dtyp
     return Case(Results(model), ({0: BATCH},), calls)
 
 
+class _RepeatedNoise(TorchDispatchMode):
+    """A large matrix repeats its random numbers, since drawing a billion takes torch minutes."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        is_drawn = operator in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+        if not is_drawn or arguments[0].numel() <= NOISE_PERIOD:
+            return operator(*arguments, **keywords or {})
+        period = operator(arguments[0].new_empty(NOISE_PERIOD), *arguments[1:], **keywords or {})
+        for piece in arguments[0].detach().view(-1).split(NOISE_PERIOD):
+            piece.copy_(period[: len(piece)])
+        return arguments[0]
+
+
+def model_of(name: str, auto: Any, is_random: bool, dtype: torch.dtype) -> torch.nn.Module:
+    """Its random weights are the same in every process."""
+    weights, kind, settings = ARCHITECTURES[name]
+    torch.manual_seed(0)
+    if weights and not is_random:
+        return auto.from_pretrained(weights, dtype=dtype).eval()
+    with _RepeatedNoise():
+        return auto.from_config(transformers.AutoConfig.for_model(kind, **settings), dtype=dtype).eval()
+
+
 def case_of(name: str, is_random: bool, dtype: torch.dtype, large: int, device: str = "cpu") -> Case:
     """`large` is the size of the large batch."""
-    weights, kind, settings = ARCHITECTURES[name]
+    kind = ARCHITECTURES[name][1]
 
     def load(auto: Any) -> torch.nn.Module:
-        torch.manual_seed(0)
-        if weights and not is_random:
-            return auto.from_pretrained(weights, dtype=dtype).eval().to(device)
-        return auto.from_config(transformers.AutoConfig.for_model(kind, **settings), dtype=dtype).eval().to(device)
+        return model_of(name, auto, is_random, dtype).to(device)
 
     if kind in ("bert", "llama", "gpt2"):
         return (_encoder if kind == "bert" else _decoder)(load, dtype, large)

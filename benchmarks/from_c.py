@@ -1,8 +1,9 @@
 """Programs called from C: the cost of a small call, MiniLM's first answer, and decoding beside Python's player.
 
-    python benchmarks/from_c.py {call,first-answer,decode} [--device cuda] [--keep FOLDER]
+    python benchmarks/from_c.py {call,first-answer,decode} [--device cuda] [--random] [--keep FOLDER]
 
-The last two download their models. With --keep, the bundle that an earlier run left in the folder is used again.
+The last two download their models, unless those are to have random weights. With --keep, the bundle that an earlier run
+left in the folder is used again.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +38,15 @@ def printed(device: str) -> list[str]:
     return subprocess.run(["./main", device], stdout=subprocess.PIPE, text=True, check=True).stdout.split()
 
 
-def call(device: str, target: str) -> None:
+def model_in_f32(name: str, auto: str, is_random: bool) -> Any:
+    import torch
+    import transformers
+    from exported_cases import model_of
+
+    return model_of(name, getattr(transformers, auto), is_random, torch.float32)
+
+
+def call(device: str, target: str, is_random: bool) -> None:
     if device.startswith("vulkan"):
         raise SystemExit("a call on Vulkan copies its arrays and waits, so it has no bare launch to compare with")
     shapes = ({0: opgen.Dim("rows", min=1, max=64)},)
@@ -49,13 +59,12 @@ def call(device: str, target: str) -> None:
         print(f"| `{level}` | {whole:.2f} | {bare:.2f} | {whole - bare:.2f} | {whole / bare:.2f} |")
 
 
-def first_answer(device: str, target: str) -> None:
+def first_answer(device: str, target: str, is_random: bool) -> None:
     """The binary has every vendor's kernels, and is not optimised or stripped."""
     if not BUNDLE.exists():
         import torch
-        from transformers import AutoModel
 
-        model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", dtype=torch.float32).eval()
+        model = model_in_f32("minilm", "AutoModel", is_random)
         axes = {0: opgen.Dim("batch", min=1, max=256), 1: opgen.Dim("length", min=1, max=512)}
         example = torch.arange(18).reshape(2, 9), torch.ones(2, 9, dtype=torch.long)
         opgen.save({"encode": opgen.export(model, example, dynamic_shapes=(axes, axes))}, BUNDLE)
@@ -73,11 +82,11 @@ def first_answer(device: str, target: str) -> None:
     print(f"runs took {elapsed:.3f} s, and {busy:.3f} s of the processor. Its answer has Python's bits.")
 
 
-def decode(device: str, target: str) -> None:
+def decode(device: str, target: str, is_random: bool) -> None:
     """Both sides fetch each token to the host. They take turns, so that a busy machine slows both."""
     if not BUNDLE.exists():
         example = runpy.run_path(str(HERE.parent / "examples/c_language_model/export.py"))
-        example["save"](example["pretrained_model"]()[0], BUNDLE, [target])
+        example["save"](model_in_f32("smollm2", "AutoModelForCausalLM", is_random), BUNDLE, [target])
     build("decode.c", "-O2", f"-DTOKENS={TOKENS}")
     ops = opgen_runtime.load(BUNDLE, device)
 
@@ -94,7 +103,7 @@ def decode(device: str, target: str) -> None:
     assert (runs[..., 0] == runs[0, 0, :, 0]).all(), "C and Python write different tokens"
     print("| SmolLM2-135M in f32, median ms a token | by the clock | of the processor |\n|---|--:|--:|")
     for name, (elapsed, busy) in zip(("C", "Python"), np.median(runs[:, :, WARM_UP:, 1:], (0, 2)) * 1e3):
-        print(f"| {name} | {elapsed:.2f} | {busy:.2f} |")
+        print(f"| {name} | {elapsed:.3f} | {busy:.3f} |")
 
 
 def main() -> None:
@@ -102,12 +111,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--random", action="store_true")
     parser.add_argument("--keep", type=Path)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(options.keep or scratch, options.benchmark)).mkdir(parents=True, exist_ok=True)
         with contextlib.chdir(folder):
-            benchmarks[options.benchmark](options.device, str(get_device(options.device).targets[0]))
+            benchmarks[options.benchmark](options.device, str(get_device(options.device).targets[0]), options.random)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
 """Transposes, permutations and other kinds of layer under torch.compile: opgen beside Inductor and a copy, in one run.
 
 Times on CUDA are sums of kernels. On the CPU they are one thread's processor time, at an eighth of the size.
-The processes compile side by side, and then take turns to time their cases.
+The processes compile side by side, and then take turns to time their cases. The exit status is 1 if one fails.
 """
 
 import argparse
 import functools
-import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 os.environ.setdefault("OPGEN_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -20,16 +19,17 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 import torch
 from contenders import Contender
 from kind_cases import KINDS, Kind, drawn_kinds
+from peers import backend_named
 from timers import kernel_seconds
+from workers import Failure, in_turns
 
 ROUNDS = 9
+LIMIT_SECONDS = 300
 
 
 class Timed(NamedTuple):
     """`shares` has each contender's share of copy speed."""
 
-    number: int
-    name: str
     first_input: str
     shares: dict[str, float]
 
@@ -55,7 +55,7 @@ def _prepared(kind: Kind, options: argparse.Namespace) -> tuple[dict[str, Callab
     """The calls, each made once and checked for gross faults. The copy moves the bytes of the inputs and results."""
     arguments, cotangent = kind.arguments(functools.partial(torch.randn, device=options.device), _scale(options)), []
     functions = {"eager": kind.function}
-    functions |= {it: torch.compile(kind.function, backend=it, dynamic=False) for it in options.backends}
+    functions |= {it: torch.compile(kind.function, backend=backend_named(it), dynamic=False) for it in options.backends}
     calls = {name: functools.partial(_results, it, arguments, cotangent) for name, it in functions.items()}
     wanted = calls["eager"]()
     for name in options.backends:
@@ -81,25 +81,34 @@ def _seconds(calls: dict[str, Callable], device: str) -> dict[str, float]:
     return dict(zip(calls, map(statistics.median, zip(*rounds))))
 
 
-def _time_share(numbers: list[int], options: argparse.Namespace, compiled: Any, turn: Any) -> list[Timed]:
+def _timing(number: int, options: argparse.Namespace) -> Callable[[], Timed]:
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 1000
-    kinds, found = _kinds(options), []
-    try:
-        prepared = {number: _prepared(kinds[number - 1], options) for number in numbers}
-        if options.device == "cuda":
-            torch.cuda.synchronize()
-    finally:
-        compiled.wait()
-    with turn:
-        for number, (calls, (first, *_)) in prepared.items():
-            times = _seconds(calls, options.device)
-            shown = f"{'x'.join(map(str, first.shape))} {str(first.dtype).removeprefix('torch.')}"
-            found.append(Timed(number, kinds[number - 1].name, shown, {it: times["copy"] / times[it] for it in times}))
-    return found
+    calls, (first, *_) = _prepared(_kinds(options)[number - 1], options)
+    shown = f"{'x'.join(map(str, first.shape))} {str(first.dtype).removeprefix('torch.')}"
+    if options.device == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # The other processes share the GPU.
+
+    def timed() -> Timed:
+        times = _seconds(calls, options.device)
+        return Timed(shown, {it: times["copy"] / times[it] for it in times})
+
+    return timed
 
 
-def main() -> None:
+def _summary(title: str, rows: dict[int, dict[str, float]], names: list[str]) -> str:
+    means = {name: statistics.geometric_mean(it[name] for it in rows.values()) for name in names}
+    text = f"Geometric means of {len(rows)} {title}: {', '.join(f'{name} {it:.2f}' for name, it in means.items())}."
+    if not {"opgen", "inductor"} <= means.keys():
+        return text
+    ratios = {number: it["inductor"] / it["opgen"] for number, it in rows.items()}
+    behind = ", ".join(f"{number} ({it:.2f})" for number, it in ratios.items() if it > 1.05) or "none"
+    speed = means["opgen"] / means["inductor"]
+    return f"{text}\nopgen is {speed:.2f} times as fast as Inductor. Over 1.05 times Inductor's time: {behind}."
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--seed", type=int, default=0, help="of the drawn transposes and permutations")
@@ -108,20 +117,22 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("numbers", nargs="*", type=int)
     options = parser.parse_args()
-    numbers, context = options.numbers or [*range(1, len(_kinds(options)) + 1)], multiprocessing.get_context("spawn")
-    jobs, names = min(options.jobs, len(numbers)), [*options.backends, "eager"]
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        share = functools.partial(_time_share, options=options, compiled=manager.Barrier(jobs), turn=manager.Lock())
-        rows = sorted(it for own in pool.map(share, [numbers[job::jobs] for job in range(jobs)]) for it in own)
+    kinds, names, rows = _kinds(options), [*options.backends, "eager"], {}
+    numbers = options.numbers or range(1, len(kinds) + 1)
     print(f"PyTorch {torch.__version__}. The figures are shares of copy speed.\n")
     print(f"| | kind | first input | {' | '.join(names)} |\n|--:|---|---|{'--:|' * len(names)}")
-    for row in rows:
-        print(f"| {' | '.join([*map(str, row[:3]), *(f'{row.shares[it]:.2f}' for it in names)])} |")
-    for title, is_drawn in (("the kinds", False), ("the drawn orders", True)):
-        if own := [it.shares for it in rows if (it.number > len(KINDS)) == is_drawn]:
-            means = (f"{name} {statistics.geometric_mean(it[name] for it in own):.2f}" for name in names)
-            print(f"\nGeometric means of {title}: {', '.join(means)}")
+    preparations = [functools.partial(_timing, it, options) for it in numbers]
+    for row, number in zip(in_turns(preparations, options.jobs, LIMIT_SECONDS), numbers):
+        if isinstance(row, Failure):
+            cells = [f"FAILED: {row.reason}"]
+        else:
+            rows[number], cells = row.shares, [row.first_input, *(f"{row.shares[it]:.2f}" for it in names)]
+        print(f"| {number} | {kinds[number - 1].name} | {' | '.join(cells)} |", flush=True)
+    for title, is_drawn in (("kinds", False), ("drawn orders", True)):
+        if own := {number: it for number, it in rows.items() if (number > len(KINDS)) == is_drawn}:
+            print(f"\n{_summary(title, own, names)}")
+    return int(len(rows) < len(numbers))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from peers import backend_named
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The three most important ideas in the design of a compiler are"
@@ -43,7 +44,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
     long = torch.randint(plain.config.vocab_size, (1, 512), generator=torch.Generator().manual_seed(0))
-    models = {"eager": plain, "opgen": torch.compile(plain, backend="opgen")}
+    models = {"eager": plain, "opgen": torch.compile(plain, backend=backend_named("opgen"))}
 
     def prefill(model: Any) -> Any:
         return model(input_ids=long, past_key_values=transformers.DynamicCache(config=plain.config), logits_to_keep=1)

@@ -124,6 +124,10 @@ def main() -> None:
         cells = [number, layer.name, first, len(plan.kernels), *(f"{times[name] * 1e6:,.0f}" for name in names)]
         print(f"| {' | '.join(map(str, cells))} | {shares['opgen'][-1]:.2f} |", flush=True)
     print("\nGeometric means: " + ", ".join(f"{it} {statistics.geometric_mean(shares[it]):.2f}" for it in names))
+    for name in {"program", "bundle"} & {*names}:
+        ratios = [compiled / own for compiled, own in zip(shares["opgen"], shares[name])]
+        mean, worst = statistics.geometric_mean(ratios), max(ratios)
+        print(f"As a {name}, a layer takes {mean:.3f} times as long, and {worst:.3f} times at worst.")
 
 
 if __name__ == "__main__":

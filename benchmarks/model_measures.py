@@ -10,6 +10,7 @@ from typing import Any
 
 import model_cases
 import torch
+from peers import backend_named
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -37,7 +38,7 @@ class Contender:
         self._model, self._inputs = model_cases.made(name, trains, device, batch)
         self._cotangent: Tensor | None = None
         options = {"report": self.reports.append} if backend == "opgen" else None
-        compile = functools.partial(torch.compile, backend=backend, dynamic=False, options=options)
+        compile = functools.partial(torch.compile, backend=backend_named(backend), dynamic=False, options=options)
         self._run = self._model if backend == "eager" else compile(self._model)
 
     def _step(self, run: Any, inputs: dict[str, Any]) -> Tensor:

@@ -4,7 +4,7 @@ Each pair of a model and a back end has a process of its own, with empty caches.
 side, each on its own share of the cores, and then take turns at timing while nothing else runs. "Other" is every kernel
 but those of matrix products, convolutions and attention. Of the models set aside, only the totals are kept.
 
-With --json, a run leaves out the rows that the file has, so several short runs add up to a whole one.
+With --json, a run leaves out the rows that the file has times for, so several short runs add up to a whole one.
 """
 
 import argparse
@@ -200,7 +200,7 @@ def main() -> None:
     models = dict.fromkeys(name for it in options.models for name in groups.get(it, [it]))
     rows = [f"{name} {mode}" for mode in options.modes for name in models]
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
-    done = [row for row in rows if results.get(row, {}).keys() >= {*options.backends}]
+    done = [row for row in rows if all("wall ms" in results.get(row, {}).get(it, ()) for it in options.backends)]
     print("Each cell has", " / ".join(options.backends))
     for row in done:
         print(line(row, results[row], options.backends))

@@ -1,5 +1,6 @@
 """Each operator as a user of PyTorch or NumPy would write it."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,11 @@ _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
+
+
+def backend_named(name: str) -> Any:
+    """For torch.compile, which knows opgen's by name only if that is installed."""
+    return pkgutil.resolve_name("opgen_runtime.torch._backend:compile_graph") if name == "opgen" else name
 
 
 def _function_name(case: Case) -> str:

@@ -1,20 +1,20 @@
 """Every candidate kernel of products, attention and convolution on a GPU, checked and timed beside PyTorch.
 
 The shapes are drawn as the benchmark of each kind draws them. A row gives the default's share and the best candidate's:
-of copy speed where the kind is bound by memory, and else of PyTorch's speed. The exit status is 1 if a result is wrong.
+of copy speed where the kind is bound by memory, and else of PyTorch's speed. A candidate that does not load, is wrong
+or faults is named at the end, and makes the exit status 1.
 """
 
 import argparse
 import collections
+import functools
 import itertools
 import json
-import multiprocessing
 import random
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,13 +25,14 @@ import torch
 from contenders import MAX_COPIES, ROTATION_BYTES, Contender, as_torch
 from peers import torch_dtype
 from timers import kernel_seconds, wall_seconds
+from workers import Failure, Worker, side_by_side
 
 import opgen
 from opgen._jit import Compiler, candidates
 from opgen._jit.alternatives import tile_name
 from opgen_runtime._arrays import View
-from opgen_runtime._devices import Device, Target, get_device
-from opgen_runtime._launch import Choice, KernelSource
+from opgen_runtime._devices import Target, get_device
+from opgen_runtime._launch import Choice
 from opgen_runtime._ops import Case, Operators
 from opgen_runtime._schedule import Kernel, geometry_of, why_invalid
 
@@ -39,6 +40,11 @@ BOUND_BY_MEMORY = ("few", "4-bit", "cache", "masked")
 KINDS = ("many", *BOUND_BY_MEMORY, "attention", "resnet", "depthwise")
 # A static cache has room for so many keys.
 MASKED_KEYS = (1024, 4096, 16384)
+# For one kernel to compile, or for all of a shape's to run.
+LIMIT_SECONDS = 45
+
+# By its name, a candidate's choice for each of a case's problems.
+LineUps = dict[str, tuple[Choice, ...]]
 
 
 class Race(NamedTuple):
@@ -112,37 +118,38 @@ def _convolutions(kind: str, seed: int, shrink: int) -> Iterator[Race]:
         yield Race(kind, name, entry, lambda x, w, options=options: torch.conv2d(x, w, **options))
 
 
-def drawn(kinds: Sequence[str], count: int, seed: int, shrink: int) -> list[Race]:
+def drawn(options: argparse.Namespace) -> list[tuple[Race, Case]]:
     """The kinds take turns, so that a run that is cut short has some of each."""
     makers = dict.fromkeys(products.ROWS, _products) | dict.fromkeys(("resnet", "depthwise"), _convolutions)
-    counts = (2 * count if it in ("many", "few") else count for it in kinds)
-    lists = [itertools.islice(makers.get(it, _attention)(it, seed, shrink), n) for it, n in zip(kinds, counts)]
-    return [it for each in itertools.zip_longest(*lists) for it in each if it]
+    streams = {it: makers.get(it, _attention)(it, options.seed, options.shrink) for it in options.kinds}
+    lists = [itertools.islice(it, options.count * (1 + (kind in ("many", "few")))) for kind, it in streams.items()]
+    races = (it for each in itertools.zip_longest(*lists) for it in each if it)
+    return [(it, Case.from_entry(it.entry | {"dtype": options.dtype})) for it in races]
 
 
-def _line_ups(case: Case, target: Target, most: int) -> list[tuple[Choice, ...]]:
-    """A choice for each of the case's problems, the defaults first. Only the last problem's differ."""
+def _line_ups(case: Case, target: Target, most: int) -> LineUps:
+    """The defaults come first. Only the last problem's choices differ."""
     *earlier, last = (candidates(it.formula, geometry_of(it), target) for it in case.planned()[0].problems)
-    firsts = {it.kernel: it for it in reversed(last)}
-    ordered = dict.fromkeys([*(firsts[it.kernel] for it in last), *last])
-    return [(*(it[0] for it in earlier), choice) for choice in itertools.islice(ordered, most)]
+    firsts, found = {it.kernel: it for it in reversed(last)}, {}
+    for choice in (*(firsts[it.kernel] for it in last), *last):
+        found.setdefault(_name(choice), (*(it[0] for it in earlier), choice))
+    return dict(itertools.islice(found.items(), most))
 
 
-def _module(kernel: Kernel, target: Target) -> bytes:
-    return Compiler().module(kernel, target)
+def _fill_caches(kernel: Kernel, target: Target, device: str) -> None:
+    """Ours and the driver's."""
+    get_device(device).load(Compiler().module(kernel, target), False)
 
 
-class _LineUp(KernelSource):
-    def __init__(self, choices: Sequence[Choice], modules: dict[Kernel, bytes]) -> None:
-        self._choices, self._modules = {it.kernel.formula: it for it in choices}, modules
+class _LineUp(Compiler):
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        super().__init__()
+        self._choices = {it.kernel.formula: it for it in choices}
 
     def choose(self, problem: Any, geometry: Any, targets: Sequence[Target]) -> Choice:
         choice = self._choices[problem.formula]
         assert not why_invalid(choice.kernel, geometry, choice.target), "the arrays do not lie as they were planned"
         return choice
-
-    def module(self, kernel: Kernel, target: Target) -> bytes:
-        return self._modules[kernel]
 
 
 def _name(choice: Choice) -> str:
@@ -165,8 +172,10 @@ def _is_right(found: torch.Tensor, wanted: torch.Tensor) -> bool:
     return bool(((found.to(wanted) - wanted).abs() <= torch.finfo(found.dtype).eps * (wanted.abs() + 2 * usual)).all())
 
 
-def _run(race: Race, case: Case, sources: dict[str, KernelSource], device: Device) -> tuple[dict[str, float], float]:
-    """The seconds of PyTorch and of each candidate that is right, and the bytes that must be read."""
+def _run(number: int, line_ups: LineUps, options: argparse.Namespace) -> dict[str, float]:
+    """The seconds of PyTorch, and of each candidate that is right."""
+    (race, case), device = drawn(options)[number], get_device(options.device)
+    torch.backends.cudnn.allow_tf32 = False
     home, is_cuda = "cuda" if torch.cuda.is_available() else "cpu", device.name.startswith("cuda")
     nbytes, (result,) = sum(it.nbytes for it in case.views), case.planned()[0].outputs
     copies = min(MAX_COPIES, 1 + ROTATION_BYTES // nbytes) if race.kind in BOUND_BY_MEMORY and home == "cuda" else 1
@@ -194,8 +203,8 @@ def _run(race: Race, case: Case, sources: dict[str, KernelSource], device: Devic
         for n, it in enumerate(arrays[0])
     )
     wanted, ours, turns, contenders = race.theirs(*widened), [*map(arguments, arrays)], itertools.count(), []
-    for name, source in sources.items():
-        operators, out = Operators(source, device.name), own(_filled(result, 1, home).fill_(torch.nan))
+    for name, choices in line_ups.items():
+        operators, out = Operators(_LineUp(choices), device.name), own(_filled(result, 1, home).fill_(torch.nan))
         case.bound(operators, ours[0] | {"out": out})()
         if _is_right(out if is_cuda else as_torch(out.numpy()), wanted):
             wait = torch.cuda.synchronize if is_cuda else device.synchronize
@@ -205,58 +214,70 @@ def _run(race: Race, case: Case, sources: dict[str, KernelSource], device: Devic
         contenders.append(
             Contender("torch", in_turn(calls), torch.cuda.synchronize if home == "cuda" else lambda: None)
         )
-    times = (kernel_seconds(contenders) if is_cuda else wall_seconds(contenders, 0.01, False)) if contenders else {}
-    return times, nbytes * race.used
+    return (kernel_seconds(contenders) if is_cuda else wall_seconds(contenders, 0.01, False)) if contenders else {}
+
+
+def _times(worker: Worker, number: int, line_ups: LineUps, options: argparse.Namespace) -> dict[str, float | Failure]:
+    """After a failure each candidate runs alone, to find whose it was."""
+    times = worker.call(functools.partial(_run, number, line_ups, options))
+    if not isinstance(times, Failure):
+        return dict.fromkeys(line_ups, Failure("its result is wrong")) | times
+    if len(line_ups) < 2:
+        return dict.fromkeys(line_ups, times)
+    alone = (_times(worker, number, {name: it}, options) for name, it in line_ups.items())
+    return {name: it for each in alone for name, it in each.items()}
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=["cuda", "vulkan"])
-    parser.add_argument("--dtype", default="bf16", choices=["f16", "bf16"])
+    parser.add_argument("--dtype", choices=["f16", "bf16"], help="by default bf16, but on Vulkan its matrices' f16")
     parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=3, help="of shapes of each kind; twice as many of plain products")
     parser.add_argument("--candidates", type=int, default=8, help="the most for one shape")
     parser.add_argument("--jobs", type=int, default=16, help="the processes that compile")
-    parser.add_argument("--seconds", type=float, default=90, help="no further shape is started after so many")
+    parser.add_argument("--seconds", type=float, default=90, help="of timing, after which no further shape is started")
     parser.add_argument("--shrink", type=int, default=1, help="makes the shapes small, for a software driver")
     parser.add_argument("--json", type=Path, help="gets every candidate's seconds")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.dtype = options.dtype or ("bf16" if options.device == "cuda" else "f16")
+    return options
 
 
 def main() -> int:
     options, start = _options(), time.monotonic()
-    device, races = get_device(options.device), drawn(options.kinds, options.count, options.seed, options.shrink)
-    target, cases = device.targets[0], [Case.from_entry(it.entry | {"dtype": options.dtype}) for it in races]
-    line_ups = [_line_ups(it, target, options.candidates) for it in cases]
-    kernels = [*dict.fromkeys(it.kernel for each in line_ups for line_up in each for it in line_up)]
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        modules = dict(zip(kernels, pool.map(_module, kernels, itertools.repeat(target))))
-    if options.device == "cuda":  # The driver translates them side by side.
-        device.load_all([(it, False) for it in modules.values()])
-    rate, torch.backends.cudnn.allow_tf32 = products.copy_rate("cuda" if torch.cuda.is_available() else "cpu"), False
+    device, races = get_device(options.device), drawn(options)
+    line_ups = [_line_ups(case, device.targets[0], options.candidates) for _, case in races]
+    kernels = [*dict.fromkeys(it.kernel for each in line_ups for line_up in each.values() for it in line_up)]
+    loads = [functools.partial(_fill_caches, it, device.targets[0], options.device) for it in kernels]
+    unusable = {kernel: it for kernel, it in zip(kernels, side_by_side(loads, options.jobs, LIMIT_SECONDS)) if it}
+    rate = products.copy_rate("cuda" if torch.cuda.is_available() else "cpu")
     print(f"{device.model}: {len(kernels)} kernels in {time.monotonic() - start:.0f} s; copy {rate / 1e9:,.0f} GB/s")
     print("| kind | shape | default | us | share | best | share |\n|---|---|---|--:|--:|---|--:|")
-    shares, wrong, records = collections.defaultdict(list), [], {}
-    for race, case, each in zip(races, cases, line_ups):
-        if time.monotonic() - start > options.seconds:
-            break
-        sources = {_name(it[-1]): _LineUp(it, modules) for it in each}
-        times, nbytes = _run(race, case, {**sources}, device)
-        records[f"{len(records)} {race.kind} {race.name}"], default = times, _name(each[0][-1])
-        wrong += [f"{race.kind} {race.name}: {it}" for it in sources if it not in times]
-        if default in times:
-            floor = nbytes / rate if race.kind in BOUND_BY_MEMORY else times["torch"]
-            best = min(sources.keys() & times, key=times.__getitem__)
-            shares[race.kind].append(pair := (floor / times[default], floor / times[best]))
-            cells = default, f"{times[default] * 1e6:.1f}", f"{pair[0]:.2f}", best * (best != default), f"{pair[1]:.2f}"
-            print(f"| {race.kind} | {race.name} | {' | '.join(cells)} |", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(records, indent=1))
+    shares, wrong, records, start = collections.defaultdict(list), [], {}, time.monotonic()
+    with Worker(LIMIT_SECONDS) as worker:
+        for number, ((race, case), each) in enumerate(zip(races, line_ups)):
+            if time.monotonic() - start > options.seconds:
+                break
+            found = {name: unusable[it.kernel] for name, own in each.items() for it in own if it.kernel in unusable}
+            found |= _times(worker, number, {name: it for name, it in each.items() if name not in found}, options)
+            times = {name: it for name, it in found.items() if not isinstance(it, Failure)}
+            wrong += [f"{race.kind} {race.name}: {it}: {found[it].reason}" for it in each if it not in times]
+            records[f"{number} {race.kind} {race.name}"] = times
+            if (default := next(iter(each))) in times:
+                nbytes = race.used * sum(it.nbytes for it in case.views)
+                floor = nbytes / rate if race.kind in BOUND_BY_MEMORY else times["torch"]
+                best = min(each.keys() & times, key=times.__getitem__)
+                shares[race.kind].append(pair := (floor / times[default], floor / times[best]))
+                cells = f"{times[default] * 1e6:.1f} | {pair[0]:.2f} | {best * (best != default)} | {pair[1]:.2f}"
+                print(f"| {race.kind} | {race.name} | {default} | {cells} |", flush=True)
+            if options.json:
+                options.json.write_text(json.dumps(records, indent=1))
     for kind, pairs in shares.items():
         means = (statistics.geometric_mean(it) for it in zip(*pairs))
         print("| {} | geometric mean of {} | | | {:.2f} | | {:.2f} |".format(kind, len(pairs), *means))
-    print(f"{len(records)} of {len(races)} shapes ran; {len(wrong)} candidates were wrong.", *wrong, sep="\n")
+    print(f"{len(records)} of {len(races)} shapes ran; {len(wrong)} candidates failed.", *wrong, sep="\n")
     return int(bool(wrong))
 
 

@@ -46,6 +46,10 @@ def summary(run: Row) -> list[str]:
                 f"{name}: {geometric_mean(shares):.2f} of copy speed over {len(shares)} cases "
                 f"of 100 MB and more, {min(shares):.2f} at worst."
             )
+    seeds = dict.fromkeys(row["seed"] for row in large)
+    for seed in seeds if len(seeds) > 1 else ():
+        shares = [_floor(run, row) / _times(row)["opgen"] for row in large if row["seed"] == seed]
+        lines.append(f"With seed {seed} alone, opgen has {geometric_mean(shares):.2f}, and {min(shares):.2f} at worst.")
     for name in _names(run)[1:]:
         ratios = [_times(row)[name] / _times(row)["opgen"] for row in rows if name in _times(row)]
         lines.append(f"{name} takes {geometric_mean(ratios):.2f} times as long as opgen over {len(ratios)} cases.")
@@ -61,7 +65,8 @@ def summary(run: Row) -> list[str]:
             f"Wall time is {sum(extra) / len(extra):.1%} over kernel time on the large cases "
             f"on average, {max(extra):.1%} at worst."
         )
-    return [*lines, f"{sum(not row['faults'] for row in rows)} of {len(rows)} cases passed verification."]
+    passed = sum(not row["faults"] for row in rows)
+    return [*lines, *run["failed"], f"{passed} of {len(rows) + len(run['failed'])} cases passed verification."]
 
 
 def write(run: Row, stem: Path) -> None:

@@ -1,11 +1,10 @@
 """Runs the benchmark set, and writes JSON, a table and a chart. See docs/performance.md."""
 
 import argparse
+import functools
 import os
 import shlex
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from contenders import Contender, contenders, disagreement
 from drawn import drawn
 from onednn import OneDnn
 from timers import kernel_seconds, wall_seconds
+from workers import Failure, side_by_side
 
 import opgen
 import opgen_runtime
@@ -42,7 +42,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("benchmark"), help="written with .json, .md and .svg")
     parser.add_argument("--set", choices=["benchmark", "drawn"], default="benchmark")
-    parser.add_argument("--seed", type=int, default=0, help="of the drawn set")
+    parser.add_argument("--seed", type=int, nargs="+", default=[0], help="of the drawn set; several are pooled")
     parser.add_argument("--cases", type=int, nargs="+", help="only these, counted from 0")
     parser.add_argument("--peers", nargs="*", help="by default, all that the device has")
     parser.add_argument("--fuse", action="store_true", help="time each case as written with opgen.fuse too")
@@ -89,10 +89,9 @@ def main() -> int:
     device, kind = get_device(options.device), get_device(options.device).targets[0].kind
     options.peers = [*(PEERS.get(kind, []) if options.peers is None else options.peers), *["fuse"] * options.fuse]
     torch.set_num_threads(thread_count())
-    entries = cases.BENCHMARK if options.set == "benchmark" else drawn(options.seed)
-    entries = [entries[number] for number in options.cases or range(len(entries))]
-    with ProcessPoolExecutor(options.jobs, mp_context=get_context("spawn")) as pool:
-        faults = list(pool.map(_check, entries, [options] * len(entries)))
+    sets = {None: cases.BENCHMARK} if options.set == "benchmark" else {it: drawn(it) for it in options.seed}
+    entries = [(seed, own[number]) for seed, own in sets.items() for number in options.cases or range(len(own))]
+    faults = side_by_side([functools.partial(_check, entry, options) for _, entry in entries], options.jobs)
 
     engines, copier, onednn = _engines(options), _copier(options.device), options.onednn and OneDnn(options.onednn)
 
@@ -100,11 +99,15 @@ def main() -> int:
         """Made anew for each timing, since a GPU has no room for the inputs of all cases."""
         return [*contenders(Case.from_entry(entry), options.device, engines, options.peers, onednn), copier]
 
-    rows = []
-    for entry, found in zip(entries, faults):
+    rows, failed = [], []
+    for (seed, entry), found in zip(entries, faults):
+        if isinstance(found, Failure):
+            failed.append(f"{report.label(entry)} FAILED, and is in no figure: {found.reason}")
+            continue
         case = Case.from_entry(entry)
         wall = wall_seconds(field(entry), 0.01 if kind == "cuda" else 0.05, settle=not device.is_gpu)
-        rows.append({"case": entry, "bytes": floor_bytes(case, case.planned()[0]), "faults": found, "wall": wall})
+        nbytes = floor_bytes(case, case.planned()[0])
+        rows.append({"case": entry, "seed": seed, "bytes": nbytes, "faults": found, "wall": wall})
         print(
             report.label(entry),
             *(f"{name} {it * 1e6:.0f} us" for name, it in wall.items()),
@@ -112,6 +115,8 @@ def main() -> int:
             sep=" | ",
             flush=True,
         )
+    if not rows:
+        sys.exit("\n".join(failed))
     # The profiler slows launches even after it has stopped, so it comes last.
     for row in rows if kind == "cuda" else ():
         row["kernel"] = kernel_seconds(field(row["case"]))
@@ -124,7 +129,8 @@ def main() -> int:
     }
     about |= {"onednn": onednn.version} if onednn else {}
     words = [Path(word).name if Path(word).is_absolute() else word for word in sys.argv]
-    run = {"command": shlex.join(["python", *words]), **about, "copy_bytes": 2 * COPY_BYTES, "rows": rows}
+    run = {"command": shlex.join(["python", *words]), **about, "copy_bytes": 2 * COPY_BYTES}
+    run |= {"rows": rows, "failed": failed}
     report.write(run, options.out)
     print(*report.summary(run), sep="\n")
     return int(any(faults))

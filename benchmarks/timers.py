@@ -37,7 +37,7 @@ def wall_seconds(contenders: Sequence[Contender], batch_seconds: float, settle: 
     return {name: statistics.median(seen) for name, seen in times.items()}
 
 
-def kernel_seconds(contenders: Sequence[Contender]) -> dict[str, float]:
+def kernel_seconds(contenders: Sequence[Contender], tries: int = 3) -> dict[str, float]:
     """The median of the summed durations of a call's CUDA kernels, as CUPTI reports them."""
     order = [*contenders] * ROUNDS
     _ = [_batch(contender, 1) for contender in contenders]
@@ -56,6 +56,8 @@ def kernel_seconds(contenders: Sequence[Contender]) -> dict[str, float]:
             batches.append(0.0)
         else:
             batches[-1] += event.duration_ns() / 1e9
-    assert len(batches) == len(order) + 1, "the profiler lost events"
+    if len(batches) != len(order) + 1:
+        assert tries > 1, "the profiler lost events"
+        return kernel_seconds(contenders, tries - 1)
     count = len(contenders)
     return {it.name: statistics.median(batches[at:-1:count]) / calls[it.name] for at, it in enumerate(contenders)}

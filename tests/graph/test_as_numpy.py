@@ -79,6 +79,19 @@ def test_a_number_written_into_f64():
     assert_traced_as_numpy(cleared, X)
 
 
+@pytest.mark.no_compile
+@pytest.mark.parametrize("dtype", [np.int8, bool, ml_dtypes.bfloat16])
+def test_conj_shares_memory_as_in_numpy_with_a_copy_of_a_type_too(dtype):
+    """Unpickling makes such a copy."""
+
+    def function(x):
+        y = x.copy()
+        y.conj()[0] = 0
+        return y.view(f"u{y.itemsize}")
+
+    assert_traced_as_numpy(function, np.ones(53, np.dtype(dtype, copy=True)))
+
+
 def test_a_comparison_with_a_number_out_of_range_has_every_element():
     assert opgen.fuse(lambda a: (a < 256).sum())(BYTES) == 3
     for number in (256, -1, 2**64, -(2**70)):

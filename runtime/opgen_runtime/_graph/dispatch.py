@@ -62,7 +62,7 @@ METHODS: dict[str, Callable] = {
     "transpose": _spread(np.transpose),
     "flatten": lambda x, order="C": np.ravel(x, order).copy(),
     "clip": lambda x, min=None, max=None, out=None: np.clip(x, min, max, out=out),
-    "conj": lambda x: x if x.dtype.isbuiltin == 1 else x.trace.value(x),
+    "conj": lambda x: x if issubclass(x.dtype.type, np.number | np.bool) else x.trace.value(x),
 }
 
 

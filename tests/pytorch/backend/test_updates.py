@@ -73,6 +73,25 @@ def test_a_step_of_many_tensors_is_one_submission_that_allocates_no_tensor(forea
     assert fresh == [0, 0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: torch._foreach_add_([a, b], other=[b, a], alpha=2),
+        lambda a, b: torch._foreach_add_([a, a], 1.0),
+        lambda a, b: torch._foreach_mul_([a[0], b], a[0]),
+        lambda a, b: torch._foreach_addcmul_([a, b], [b, a], [a, a], [2.0, 3.0]),
+        lambda a, b: torch._foreach_neg_((a, a[:1], b)),
+    ],
+)
+def test_a_foreach_operator_sees_its_own_earlier_writes(function):
+    outcomes = []
+    for each in (compiled(function, "cpu")[0], function):
+        a, b = torch.tensor([2.0, 3.0]), torch.tensor([10.0, 20.0])
+        outcomes.append([each(a, b), a, b])
+    torch.testing.assert_close(*outcomes)
+
+
 @pytest.mark.no_compile
 def test_what_follows_from_a_count_is_stored_by_the_kernel_that_counts():
     def step(x, count):

@@ -19,6 +19,7 @@ from ..._ops import observers
 from ..._revisions import at_own_revision, in_force, planning_as
 from .decompositions import decompositions
 from .embeddings import embedding_gradients, take_apart
+from .foreach import order_foreach_writes
 from .interpolation import keep_interpolations_whole
 from .kinds import Kinds
 from .layouts import put_channels_last
@@ -174,6 +175,7 @@ def compile_graph(
     # Otherwise torch drops a draw whose result is unused, and the later ones differ from eager's.
     with inductor_config.patch(fallback_random=True), planning_as(revision):
         keep_interpolations_whole(module)
+        order_foreach_writes(module)
         to_aten = aot_autograd(
             inference_compiler=functools.partial(compile_aten, "inference"),
             fw_compiler=functools.partial(compile_aten, "forward"),

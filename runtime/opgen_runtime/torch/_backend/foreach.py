@@ -1,13 +1,15 @@
 """The `_foreach_` operators of single elements, of which optimisers are made, as one operator for each tensor."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
 
-from .values import origin
+from .values import name_of, origin
 
 aten = torch.ops.aten
 
@@ -50,3 +52,38 @@ def foreach_decompositions() -> dict[Any, Callable[..., Any]]:
 
 def is_from_foreach(node: Node) -> bool:
     return origin(node).startswith("_foreach_")
+
+
+def _is_foreach_write(node: Node) -> bool:
+    return node.op == "call_function" and (name := name_of(node.target)).startswith("_foreach_") and name.endswith("_")
+
+
+def _turn(node: Node, index: int) -> tuple[tuple, dict[str, Any]]:
+    """The arguments with which the operator does its work on one tensor of the list."""
+
+    def narrowed(argument: Any) -> Any:
+        return [argument[index]] if isinstance(argument, list | tuple) else argument
+
+    return tuple(map(narrowed, node.args)), {name: narrowed(it) for name, it in node.kwargs.items()}
+
+
+def _storages(arguments: Any) -> set[int]:
+    values = (it.meta.get("example_value") for it in pytree.tree_leaves(arguments) if isinstance(it, Node))
+    return {it.untyped_storage()._cdata for it in values if isinstance(it, torch.Tensor) and it.layout is torch.strided}
+
+
+def order_foreach_writes(captured: GraphModule) -> None:
+    """In eager, a tensor's turn sees what the earlier turns wrote. AOTAutograd would give each the old values."""
+    graph = captured.graph
+    for node in list(filter(_is_foreach_write, graph.nodes)):
+        written: Any = node.args[0] if node.args else node.kwargs["self"]
+        turns = [_turn(node, it) for it in range(len(written))]
+        uses = collections.Counter(it for turn in turns for it in _storages(turn))
+        if any(uses[it] > 1 for it in _storages(written)):
+            with graph.inserting_before(node):
+                for turn in turns:
+                    part = graph.node_copy(node)
+                    part.args, part.kwargs = turn
+                node.replace_all_uses_with(graph.call_function(list, (written,)))
+            graph.erase_node(node)
+            captured.recompile()

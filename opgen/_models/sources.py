@@ -154,7 +154,11 @@ class Capture:
 
     def __init__(self, program: ExportedProgram) -> None:
         self.program = program
-        with tracing_with_torch():
+        # torch would leave the guards out if any caller's path had a word such as "executorch" in it.
+        with (
+            tracing_with_torch(),
+            mock.patch("torch.export._unlift._ok_to_generate_guards_fn", lambda: True, create=True),
+        ):
             self.module = program.module()
 
     def fits(self, shapes: Sequence[Shape]) -> bool:

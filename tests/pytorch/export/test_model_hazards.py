@@ -2,6 +2,7 @@
 
 import copy
 import math
+import runpy
 import types
 
 import numpy as np
@@ -247,3 +248,14 @@ def test_a_model_that_needs_a_plain_answer_at_an_extent_of_one():
 def test_a_recurrent_layer_of_a_fixed_length():
     model, x = nn.LSTM(4, 8), torch.randn(2, 3, 4)
     run_both(opgen.export(model, (x,)), model, x)
+
+
+def test_a_script_in_a_folder_named_after_another_exporter(tmp_path):
+    """torch makes no guards for callers with such a path."""
+    script = tmp_path / "executorch_comparison.py"
+    script.write_text("program = export(model, (example,), dynamic_shapes=({0: length},))")
+    model = Lambda(lambda m, x: x * 2 if x.shape[0] > 4 else x + 1)
+    names = {"export": opgen.export, "model": model, "example": torch.randn(8), "length": LENGTH}
+    program = runpy.run_path(str(script), names)["program"]
+    for length in (2, 9):
+        run_both(program, model, torch.randn(length))

@@ -161,6 +161,8 @@ def narrow_places(joint: Graph) -> None:
         places: Any = gradient.args[-1]
         if places.target is not operator.getitem or why_left(gradient) or why_left(places.args[0]):
             continue
+        if gradient.meta.get("partitioner_tag") != "is_backward":  # The model itself may take a gradient.
+            continue
         size = math.prod(value_of(gradient).shape[-2:])
         dtype = torch.int16 if size <= 2**15 else torch.int32 if size <= 2**31 else torch.int64
         narrow = added(joint, places, aten._to_copy.default, places, dtype=dtype)

@@ -9,8 +9,9 @@ def why_unusable(kernel: Kernel, geometry: Geometry, target: Target) -> str | No
     if reason := why_invalid(kernel, geometry, target):
         return reason
     if target.is_gpu and not kernel.chunked and not kernel.tiling and not kernel.head_size:
-        turn = default_spread(kernel, geometry, target).team * kernel.schedule.unroll
-        if row_slots(geometry, kernel.schedule) > MAX_TURNS * turn:
+        slots, for_one_thread = row_slots(geometry, kernel.schedule), MAX_TURNS * kernel.schedule.unroll
+        # A team grows with its row. With open extents, the first test lets the second be decided for long rows alone.
+        if slots > for_one_thread and slots > for_one_thread * default_spread(kernel, geometry, target).team:
             return "the rows are too long for one workgroup"
     return None
 

@@ -141,9 +141,8 @@ def _most_useful(own: Mapping[Kernel, Sequence[Call]], limit: int, target: Targe
 def _without_needless(own: Mapping[Kernel, list[Call]], target: Target) -> dict[Kernel, list[Call]]:
     """Without the kernels that only small calls get, or only maps with huge weights, where another fits those."""
     kept: dict[Kernel, list[Call]] = {}
-    rare = {it for it in own if it.schedule.crosswise and not it.formula.reduces}
-    for kernel, calls in sorted(own.items(), key=lambda it: (it[0] in rare, -max(map(_size, it[1])))):
-        is_minor = kernel in rare or max(map(_size, calls)) <= _LAUNCH_ELEMENTS[target.is_gpu]
+    for kernel, calls in sorted(own.items(), key=lambda it: (it[0].is_crosswise_map, -max(map(_size, it[1])))):
+        is_minor = kernel.is_crosswise_map or max(map(_size, calls)) <= _LAUNCH_ELEMENTS[target.is_gpu]
         if not is_minor or any(all(why_unusable(it, call.geometry, target) for it in kept) for call in calls):
             kept[kernel] = calls
     return kept

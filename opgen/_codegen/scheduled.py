@@ -108,7 +108,7 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
     if kernel.schedule.interleaved:
         return InterleavedNest(kernel, target, arithmetic, stage)
     if kernel.schedule.crosswise:
-        return (CrosswiseNest if kernel.formula.reduces else CrosswiseMap)(kernel, target, arithmetic, stage)
+        return (CrosswiseMap if kernel.is_crosswise_map else CrosswiseNest)(kernel, target, arithmetic, stage)
     if kernel.schedule.flat:
         return (FlatNest if target.is_gpu else PeriodicNest)(kernel, target, arithmetic, stage)
     return (GpuNest if target.is_gpu else CpuNest)(kernel, target, arithmetic, stage)

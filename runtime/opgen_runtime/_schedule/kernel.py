@@ -155,6 +155,10 @@ class Kernel(NamedTuple):
         return self.schedule.mode == "split" or not self.formula.reduces
 
     @property
+    def is_crosswise_map(self) -> bool:
+        return self.schedule.crosswise and not self.formula.reduces
+
+    @property
     def uses_matrices(self) -> bool:
         """Whether it needs matrix instructions that some of its target's devices lack."""
         name = self.tiling.fragment if self.tiling else self.fragment
@@ -352,7 +356,7 @@ def why_loops_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str
     holds_tally = schedule.mode == "stream" or (schedule.mode == "resident" and target.is_gpu)
     if kernel.formula.tallies and (schedule.column or schedule.ragged or not holds_tally):
         return "a tally needs each thread to keep its columns from row to row"
-    if schedule.crosswise and not kernel.formula.reduces and geometry.swept[0].extent > MOST_REPEATS:
+    if kernel.is_crosswise_map and geometry.swept[0].extent > MOST_REPEATS:
         return "the slowest loop is too long for neighbouring workgroups to share"
     if geometry.reach > NARROW_REACH and not kernel.wide:
         return "the call needs 64-bit indices"

@@ -187,7 +187,7 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         team = spread.team
     chunk = round_up(ceil_div(slots, spread.splits), turn)
     splits = ceil_div(slots, chunk)
-    if schedule.crosswise and not kernel.formula.reduces and len(geometry.swept) == kernel.swept_rank:
+    if kernel.is_crosswise_map and len(geometry.swept) == kernel.swept_rank:
         splits = round_up(splits, geometry.swept[0].extent)
     groups = tiles * splits * schedule.cluster
     state_bytes = max(STATE_FIELDS, 2 * sum(map(len, kernel.formula.passes))) * FIELD_BYTES

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opgen_runtime.torch._backend import arguments_by_name
+
 aten = torch.ops.aten
 
 # Two values may change places if they are closer than so many times their typical error.
@@ -27,9 +29,7 @@ def _margin(plain: torch.Tensor, noisy: torch.Tensor) -> torch.Tensor:
 
 def _neighbours(node: Node, plain: torch.Tensor, noisy: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """The places that a search or a sort gave, each replaced by that of a close neighbour in the order."""
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
-    given = {it.name: it.default_value for it in parameters} | dict(zip((it.name for it in parameters), node.args))
-    given |= node.kwargs
+    given = arguments_by_name(node.target, node.args, node.kwargs)
     if (axis := given["dim"]) is None or not plain.dim():
         plain, noisy, axis = plain.flatten(), noisy.flatten(), 0
     descending = given.get("largest", given.get("descending", node.target in _GREATEST))

@@ -64,12 +64,15 @@ def planned_model(graph: AtenGraph, translation: Translation, inputs: int, resul
     places: Sequence[str | None] = [None] * inputs + [it if isinstance(it, str) else None for it in sources]
     aliases = tuple((output, places.index(name)) for output, name in enumerate(translation.updated, first))
     layouts = tuple(dense(it.shape, it.dtype) for it in nodes)
-    plan = make_plan(
-        partition,
-        Request(nodes, aliases, "fitted", layouts, translation.images, translation.kept, translation.spares_launches),
-        tuple(translation.views),
-        (None,) * len(nodes),
+    request = Request(
+        nodes,
+        aliases,
+        layouts=layouts,
+        images=translation.images,
+        kept=translation.kept,
+        spares_launches=translation.spares_launches,
     )
+    plan = make_plan(partition, request, tuple(translation.views), (None,) * len(nodes))
     provenance = _provenance(graph, translation, plan)
     return PlannedCall(
         plan, translation.scalars, [*range(inputs), *sources], results, (), translation.updated, provenance

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opgen_runtime.torch._backend import value_of
+from opgen_runtime.torch._backend import arguments_by_name, value_of
 
 from .editing import CONVERSIONS, nodes_of
 from .lowering import AtenGraph
@@ -45,8 +45,7 @@ def _is_an_order(node: Any, dim: int) -> bool:
     """Whether it is the indices of a sort or a top-k along that axis."""
     if len(node.args) != 2 or node.args[1] != 1 or _kind(source := node.args[0]) not in _ORDERS:
         return False
-    given = dict(zip((it.name for it in source.target._schema.arguments), source.args)) | source.kwargs
-    return (given.get("dim", -1) - dim) % value_of(node).dim() == 0
+    return (arguments_by_name(source.target, source.args, source.kwargs)["dim"] - dim) % value_of(node).dim() == 0
 
 
 def mark_repeated_indices(graph: AtenGraph) -> None:

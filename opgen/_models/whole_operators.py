@@ -11,6 +11,7 @@ from torch._meta_registrations import calc_conv_nd_return_shape
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opgen_runtime._graph import MAX_HEAD_SIZE
+from opgen_runtime.torch._backend import arguments_by_name
 
 from .experts import EXPERTS
 
@@ -101,8 +102,7 @@ def _in_three_dimensions(
 
 def _whole_convolution(target: Any, *args: Any, **kwargs: Any) -> Tensor:
     """For `conv2d` and its like, each of which has its own order of parameters."""
-    parameters = target._schema.arguments
-    given = {it.name: it.default_value for it in parameters} | dict(zip((it.name for it in parameters), args)) | kwargs
+    given = arguments_by_name(target, args, kwargs)
     x, weight = given["input"], given["weight"]
     if x.dim() < weight.dim():
         return _whole_convolution(target, **given | {"input": x[None]})[0]

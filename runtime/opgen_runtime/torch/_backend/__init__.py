@@ -19,7 +19,7 @@ from .aten import (
 )
 from .decompositions import decompositions
 from .entry import compile_graph
-from .values import hint, hints, identity, is_mutating, is_written, origin, tensors_of, value_of
+from .values import arguments_by_name, hint, hints, identity, is_mutating, is_written, origin, tensors_of, value_of
 
 __all__ = [
     "LOOKUPS",
@@ -28,6 +28,7 @@ __all__ = [
     "Declined",
     "Site",
     "Table",
+    "arguments_by_name",
     "compile_graph",
     "decompositions",
     "element_type",

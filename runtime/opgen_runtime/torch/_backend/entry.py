@@ -34,7 +34,7 @@ from .schedule import schedule
 from .transforms import keeping_tangents, taking_any_cotangents
 from .unused_results import cotangents_of, filling_cotangents, is_worth_sparing, sparing_zeros
 from .updates import set_updates_aside
-from .values import tensors_of, value_of
+from .values import storage_of, tensors_of, value_of
 
 
 class _Heard(Remembering):
@@ -57,14 +57,9 @@ def _donated(module: GraphModule) -> set[Node]:
     """
     context, inputs = torch._guards.TracingContext.try_get(), module.graph.find_nodes(op="placeholder")
     places = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
-    storages = {
-        it: tensor.untyped_storage()._cdata
-        for it in inputs
-        for tensor in tensors_of(it)
-        if tensor.layout is torch.strided
-    }
+    storages = {it: storage_of(tensor) for it in inputs for tensor in tensors_of(it) if tensor.layout is torch.strided}
     uses = collections.Counter(storages.values())
-    donated = {inputs[place] for place in places if uses[storages.get(inputs[place])] == 1}
+    donated = {it for it in map(inputs.__getitem__, places) if it in storages and uses[storages[it]] == 1}
     places.clear()
     return donated
 

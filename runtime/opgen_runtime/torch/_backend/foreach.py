@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from .values import name_of, origin
+from .values import name_of, origin, storage_of
 
 aten = torch.ops.aten
 
@@ -69,7 +69,7 @@ def _turn(node: Node, index: int) -> tuple[tuple, dict[str, Any]]:
 
 def _storages(arguments: Any) -> set[int]:
     values = (it.meta.get("example_value") for it in pytree.tree_leaves(arguments) if isinstance(it, Node))
-    return {it.untyped_storage()._cdata for it in values if isinstance(it, torch.Tensor) and it.layout is torch.strided}
+    return {storage_of(it) for it in values if isinstance(it, torch.Tensor) and it.layout is torch.strided}
 
 
 def order_foreach_writes(captured: GraphModule) -> None:

@@ -18,7 +18,7 @@ from ..._revisions import in_force
 from .aten import TRANSLATIONS, VIEWS
 from .kinds import is_dense, memory_order
 from .rewrites import added
-from .values import hints, identity, is_mutating, tensors_of, value_of
+from .values import hints, identity, is_mutating, storage_of, tensors_of, value_of
 
 aten = torch.ops.aten
 
@@ -124,7 +124,7 @@ class _Relayout:
     def _takes_any_layout(self, node: Node) -> bool:
         if node.target in _RESHAPES:
             x, shape = map_arg(node.args, value_of)  # type: ignore[misc]
-            return x.reshape(shape).untyped_storage()._cdata == x.untyped_storage()._cdata
+            return storage_of(x.reshape(shape)) == storage_of(x)
         if node.target in VIEWS or node.target in (aten.sym_size.int, aten.sym_numel.default):
             return True
         results = tensors_of(node)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .values import is_mutating, tensors_of, value_of
+from .values import is_mutating, storage_of, tensors_of, value_of
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ def set_updates_aside(graph: Graph) -> None:
 
 
 def _storage(node: Any) -> int:
-    return value_of(node).untyped_storage()._cdata
+    return storage_of(value_of(node))
 
 
 def results_and_updates(graph: Graph) -> tuple[Any, dict[Node, Node]]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,17 @@ def value_of(node: Node) -> Any:
 def tensors_of(node: Node) -> list[torch.Tensor]:
     value = value_of(node)
     return [it for it in (value if isinstance(value, tuple | list) else [value]) if isinstance(it, torch.Tensor)]
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """Equal for views of one storage, fake ones included."""
+    return tensor.untyped_storage()._cdata
+
+
+def arguments_by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a call of an ATen operator, with its defaults."""
+    defaults = {it.name: it.default_value for it in target._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args)), **kwargs}
 
 
 def hint(number: Any) -> Any:

@@ -54,7 +54,7 @@ class Kernels:
                     ordinal,
                     it.block[0],
                     it.shared_bytes * (target.kind == "cuda"),
-                    flags_of(alternative),
+                    flags_of(alternative) + "|MAY_START_EARLY" * it.may_start_early,
                 )
                 for ordinal, it in enumerate(exports)
             )

@@ -8,7 +8,7 @@ from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
 from opgen_runtime._problems import WRITTEN, KernelKind, name_of, traits_of
 from opgen_runtime._program import scalar_words
-from opgen_runtime._schedule import FRAGMENTS, Kernel, atomic_width, parameter_names, uses_table, word_count
+from opgen_runtime._schedule import FRAGMENTS, Kernel, parameter_names, uses_table, word_count
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .accumulating_nest import CpuAccumulating, GpuAccumulating
@@ -17,6 +17,7 @@ from .band_nest import BandNest
 from .cpu_nest import CpuNest
 from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
 from .crosswise_nest import CrosswiseMap, CrosswiseNest
+from .early_start import early_start
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
@@ -129,11 +130,10 @@ def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
     """The chip, and for CUDA the version of PTX, if the module must spell out its target."""
     if target.arch in UNNAMED_ROCM_CHIPS:
         return (target.arch,)
-    has_wide_atomics = kernel.formula.accumulates and atomic_width(kernel.formula, target) > 1
-    if kernel.schedule.cluster > 1 or has_wide_atomics:
-        return _HOPPER_CHIP
     if kernel.tiling and kernel.tiling.fragment == "wgmma":
         return _WGMMA_CHIP
+    if target.is_hopper_or_later:
+        return _HOPPER_CHIP
     stores_float8 = any(it.dtype in FLOAT8S and it.role in WRITTEN for it in kernel.formula.slots)
     return float8_chip(target) if stores_float8 else None
 
@@ -164,6 +164,8 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         nest = builder_of(stage)
         nest.build()
         listing = Listing(target, parameters.resolve)
+        if target.is_hopper_or_later:
+            listing.add(early_start(nest, has_table=table is not None))
         listing.add(nest.builder.statements)
         dispatches.append(Dispatch(_dispatch_name(kernel, stage), listing.operations))
     return render(

@@ -1,7 +1,7 @@
 """From a formula to its arithmetic for one element."""
 
 from .arithmetic import Arithmetic, Assertion, Factor, Pass, leaves
-from .elements import bits_type, converted_without_f16c, float8_chip, narrow, narrow_word, value_type, widen
+from .elements import bits_type, converted_without_f16c, float8_chip, narrow, narrow_word, ptx, value_type, widen
 from .maths import expand
 from .maths.basics import obeys_no_contraction
 from .maths.strict import after
@@ -59,6 +59,7 @@ __all__ = [
     "pack",
     "parameter",
     "postorder",
+    "ptx",
     "select",
     "substitute",
     "typed",

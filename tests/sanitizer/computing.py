@@ -103,7 +103,12 @@ class Computing(Workgroups):
         name, *qualifiers = op.attr[0].split()[0].split(".")
         if name == "prmt":
             both, chosen = args[0] | args[1] << np.uint64(32), int(re.findall(r"\d+", op.attr[0])[-1])
-            return sum((both >> 8 * (chosen >> 4 * it & 7) & 255) << 8 * it for it in range(4))
+            found = [(both >> 8 * (chosen >> 4 * it & 7) & 255, chosen >> 4 * it & 8) for it in range(4)]
+            return sum(((byte >> 7) * 255 if is_sign else byte) << 8 * it for it, (byte, is_sign) in enumerate(found))
+        if name == "fma" and (type := qualifiers[-1].removesuffix("x2")) != qualifiers[-1]:
+            a, b, c = (halves([it], type) for it in args)
+            low, high = as_bits(a * b + c, type)
+            return low | high << np.uint64(16)
         if name != "cvt":
             return self._apply(op, name, args)
         target, source = qualifiers[-2:]

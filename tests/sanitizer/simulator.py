@@ -16,7 +16,14 @@ from opgen_runtime._arrays import DTYPES
 NOBODY, SEVERAL = -1, -2
 # A pointer has the number of its binding above this bit.
 BINDING_BIT = 40
-WITHOUT_ACCESS = ("prefetch", "exit_unless_zero", "cuda_assertion", "rocm_assertion")
+WITHOUT_ACCESS = (
+    "prefetch",
+    "prefetch_bytes",
+    "await_earlier_kernels",
+    "exit_unless_zero",
+    "cuda_assertion",
+    "rocm_assertion",
+)
 RELATIONS = {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
 ARITHMETIC = {
     "add": np.add,

@@ -69,6 +69,34 @@ def test_unpacked_weights_have_numpys_bits(parts, offset):
     assert np.array_equal(found, x @ weights(*stored).T) and len(operators.kernels) == 1
 
 
+@pytest.mark.slow_cases(but="usual-8-bfloat16")
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+@pytest.mark.parametrize("offset", [8, 0, 127, 128, 7.5, -2])
+@pytest.mark.parametrize(
+    ("stored_as", "parts"),
+    [
+        (np.uint8, lambda it: [it & 15, it >> 4]),
+        (np.uint8, lambda it: [it & 127, it >> 1]),
+        (np.uint8, lambda it: [it & 128, it >> 0]),
+        (np.int8, lambda it: [it & 15, it & -16]),
+        (np.int32, lambda it: [it & 15, it >> 4 & 15]),
+    ],
+    ids=["usual", "seven bits", "eight bits", "negative", "words"],
+)
+def test_weights_with_narrow_scales_have_the_bits_of_one_rounding(stored_as, parts, offset, dtype):
+    def weights(packed, scales):
+        integers = np.stack(parts(packed), -1).reshape(128, -1, 64).astype(np.float32)
+        return ((integers - offset) * scales.astype(np.float32)).astype(dtype).reshape(128, -1)
+
+    random, x = np.random.default_rng(0), np.eye(576, dtype=dtype)[[*range(8), *range(248, 256)]]
+    packed, scales = random.integers(0, 256, (128, 288)).astype(stored_as), random.standard_normal((128, 9, 1))
+    scales[::2] *= ml_dtypes.finfo(dtype).smallest_subnormal.astype(float) * 9
+    found = (operators := Simulated("cuda:sm_90")).fuse(lambda x, *stored: x @ weights(*stored).T)(
+        x, *(stored := (packed, scales.astype(dtype)))
+    )
+    assert np.array_equal(found, x @ weights(*stored).T) and len(operators.kernels) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "entry",

@@ -18,6 +18,7 @@
   F(cuLibraryGetModule, (void **, void *))                                                          \
   F(cuLibraryUnload, (void *))                                                                      \
   F(cuFuncSetAttribute, (void *, int, int))                                                         \
+  F(cuLaunchKernelEx, (const LaunchConfig *, void *, void **, void **))                             \
   F(cuOccupancyMaxActiveClusters, (int *, void *, const LaunchConfig *))                            \
   F(cuGetErrorName, (int, const char **))                                                           \
   F(cuGetErrorString, (int, const char **))
@@ -25,6 +26,7 @@
 enum { MAX_DYNAMIC_SHARED_BYTES = 8, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MOST_SHARED_BYTES_OF_A_BLOCK = 97 };
 /* No later chip runs Hopper's `wgmma`. Kernels for chips after the oldest may hold PTX that CUDA reads from 12.1 on. */
 enum { OLDEST = 80, HOPPER = 90, NEWER_PTX_VERSION = 12010 };
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6, PROGRAMMATIC_GRAPHS_VERSION = 12030 };
 
 typedef struct {
   unsigned grid[3], block[3], shared_bytes;
@@ -68,6 +70,12 @@ static void unload(Gpu *gpu, Module *it) {
 
 static int prepare(Gpu *gpu, void *function, const Kernel *kernel) {
   return DRIVER((Cuda *)gpu, cuFuncSetAttribute, (function, MAX_DYNAMIC_SHARED_BYTES, (int)kernel->shared_bytes));
+}
+
+static int launch_early(Gpu *gpu, void *function, const Kernel *kernel, unsigned groups, void *stream, void **values) {
+  _Alignas(8) int attribute[18] = {PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1}; /* Its value starts at the ninth byte. */
+  LaunchConfig launch = {{groups, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes, stream, attribute, 1};
+  return ((Cuda *)gpu)->cuLaunchKernelEx(&launch, function, values, NULL);
 }
 
 static void describe(Gpu *gpu, int status, const char **name, const char **text) {
@@ -138,6 +146,7 @@ static int open_driver(Handle *h, Gpu *gpu, unsigned *devices) {
   }
   TRY(og_check_driver(h, DRIVER(cuda, cuDevicePrimaryCtxRetain, (&cuda->context, cuda->device)), "opening the device"));
   gpu->is_open = true;
+  if (version >= PROGRAMMATIC_GRAPHS_VERSION && cuda->cuLaunchKernelEx) gpu->launch_early = launch_early;
   if (capability_of(h->target) == HOPPER && 10 * major + minor != HOPPER) h->lacks |= USES_MATRICES;
   if (capability_of(h->target) < HOPPER || !fits_clusters(cuda)) h->lacks |= USES_CLUSTERS;
   return 0;

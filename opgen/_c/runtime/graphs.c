@@ -136,7 +136,7 @@ static int place_temporaries(Handle *h, const Plan *plan, void *stream, bool is_
 }
 
 /* A kernel takes a pointer for each binding, and then its constants. */
-static int launch_each(Handle *h, const Plan *plan, void *stream) {
+static int launch_each(Handle *h, const Plan *plan, void *stream, bool overlaps) {
   Gpu *gpu = h->device;
   for (const Launch *it = plan->launches.items; it < plan->launches.items + plan->launches.count; it++) {
     const Place *places = &plan->places.items[it->places.first];
@@ -154,8 +154,12 @@ static int launch_each(Handle *h, const Plan *plan, void *stream) {
     for (uint32_t i = 0; i < it->constants.count; i++) *next++ = &plan->constants.items[it->constants.first + i];
     const Kernel *kernel = &og_bundle.kernels[it->kernel];
     void *function = gpu->functions[it->kernel];
-    TRY(DRIVER(gpu, launch,
-               (function, it->groups, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream, values, NULL)));
+    bool follows_kernel = it > plan->launches.items && it[-1].kernel != NONE;
+    if (overlaps && follows_kernel && kernel->flags & MAY_START_EARLY)
+      TRY(gpu->launch_early(gpu, function, kernel, it->groups, stream, values));
+    else
+      TRY(DRIVER(gpu, launch,
+                 (function, it->groups, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes, stream, values, NULL)));
   }
   return 0;
 }
@@ -167,7 +171,7 @@ static void build(Handle *h, const Plan *plan, Graph *graph) {
   Visit visit;
   int status = og_begin_visit(gpu, &visit);
   if (!status && !(status = DRIVER(gpu, begin_capture, (gpu->own_stream, CAPTURE_MODE_RELAXED)))) {
-    status = launch_each(h, plan, gpu->own_stream);
+    status = launch_each(h, plan, gpu->own_stream, gpu->launch_early != NULL);
     int ending = DRIVER(gpu, end_capture, (gpu->own_stream, &captured));
     if (!status) status = ending ? ending : DRIVER(gpu, instantiate, (&graph->executable, captured, 0));
   }
@@ -219,7 +223,7 @@ static int play(Handle *h, Plan *plan, void *stream) {
   h->memories[ARENA] = h->memories[TABLES] = 0;
   if (has_temporaries) TRY(place_temporaries(h, plan, stream, is_captured));
   void *graph = is_long && !is_captured ? graph_for(h, plan) : NULL;
-  return og_check_driver(h, graph ? DRIVER(gpu, launch_graph, (graph, stream)) : launch_each(h, plan, stream),
+  return og_check_driver(h, graph ? DRIVER(gpu, launch_graph, (graph, stream)) : launch_each(h, plan, stream, false),
                          "a launch");
 }
 

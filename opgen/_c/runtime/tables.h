@@ -62,7 +62,7 @@ typedef struct {
   const char *message;
 } Condition;
 
-enum { USES_TABLE = 1, USES_CLUSTERS = 2, USES_MATRICES = 4 };
+enum { USES_TABLE = 1, USES_CLUSTERS = 2, USES_MATRICES = 4, MAY_START_EARLY = 8 };
 typedef struct {
   Condition when;
   uint32_t kernel, flags; /* The kernels of further dispatches follow the first. */

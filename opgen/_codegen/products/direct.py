@@ -12,19 +12,21 @@ from collections.abc import Iterator, Sequence
 
 from opgen_runtime._schedule import LEFT, RIGHT, lane_terms
 
-from ..._lower import Value, call, combine, constant, maximum, minimum, parameter, select
-from ..gpu_memory import Shared
+from ..._lower import Value, call, combine, constant, maximum, minimum, parameter, select, unpack
+from ..gpu_memory import Shared, prefetch_global
 from ..gpu_team import shuffle
 from ..statements import Values
 from . import amd
 from .gpu import GpuProduct
 from .nvidia import mma_sync
-from .product import OWN_AXES
+from .product import OWN_AXES, Strip
+from .scaled_integers import ScaledIntegers
 from .staging import loads_in
 from .unpacking import has_whole_offsets
 
 # The words of each line that a lane holds.
 Lines = Sequence[Values]
+_TURNS_AHEAD = 2
 
 
 class DirectProduct(GpuProduct):
@@ -45,6 +47,42 @@ class DirectProduct(GpuProduct):
         is_turned = self.tiling.vectors[RIGHT].axis == "columns"
         return self._left + (line * self._counts[RIGHT] + number if is_turned else line + number * self._lines)
 
+    @property
+    def _weight(self) -> Value:
+        value, _, unrounded = self.factors[RIGHT]
+        return unrounded.get(self.tiling.dtype, value)
+
+    @functools.cached_property
+    def _scaled(self) -> ScaledIntegers | None:
+        def is_narrow(it: Value) -> bool:
+            return it.op == "element" and self.kernel.formula.slots[it.attr].dtype == self.tiling.dtype
+
+        vectors = self.tiling.vectors[RIGHT]
+        has_pairs = self._is_nvidia and vectors.axis == "depth" and vectors.width > 1
+        return ScaledIntegers.of(self._weight, is_narrow) if has_pairs else None
+
+    def _usual_elements(self, strip: Strip) -> Sequence[Value]:
+        """Of the wide factor."""
+        if not (scaled := self._scaled):
+            return self.elements(RIGHT, strip, whole_offsets=True)
+        found = self.evaluate([scaled.integer, scaled.scale], self.factors[RIGHT].checks, strip)
+        integers, scales = (unpack(it) * (strip.width // it.lanes) for it in found)
+        words = scaled.pairs(integers, scales, self.tiling.dtype, self.target)
+        return [half.to("u16") for it in words for half in (it, it >> 16)]
+
+    def _prefetch(self, start: Value) -> None:
+        """Packed weights take so long to unpack that a subgroup would have no loads in flight for half of the time."""
+        vectors, share = (
+            self.tiling.vectors[RIGHT],
+            self.tile.depth // self.tile.deep * self._lines // self.fragment.lanes,
+        )
+        term = start + self._group.to(self.index_type) * share
+        for number, operand in itertools.product(range(self._counts[RIGHT]), vectors.packed if self._is_nvidia else ()):
+            column = self.corner[RIGHT] + self._own(RIGHT, self._line, number).to(self.index_type)
+            prefetch_global(
+                self.builder, self.place(operand, self.strip(RIGHT, vectors.width, columns=column, depth=term))
+            )
+
     def _words(self, side: int, first: Value, is_usual: bool) -> Lines:
         """With the lane's terms from the `first` on."""
         vectors, count, terms = self.tiling.vectors[side], self._counts[side], lane_terms(self.tiling.vectors[RIGHT])
@@ -54,7 +92,8 @@ class DirectProduct(GpuProduct):
         for number, term in itertools.product(range(0, count, high), range(0, terms, long)):
             own = self.corner[side] + self._own(side, self._line, number).to(self.index_type)
             strip = self.strip(side, high * long, **{OWN_AXES[side]: own, "depth": first + term})
-            for place, element in enumerate(self.elements(side, strip, is_usual and side == RIGHT)):
+            found = self._usual_elements(strip) if is_usual and side == RIGHT else self.elements(side, strip)
+            for place, element in enumerate(found):
                 elements[number + place % high].append(element)
         return [self.words(it, [exists for exists in exist for _ in range(long)]) for it in elements]
 
@@ -94,6 +133,8 @@ class DirectProduct(GpuProduct):
         first = start + self._group.to(self.index_type) * terms
         firsts = [first + it for it in range(0, self.tile.depth // self.tile.deep, groups * terms)]
         columns, rows = ([self._words(side, it, is_usual) for it in firsts] for side in (RIGHT, LEFT))
+        if is_usual:
+            self._prefetch(start + _TURNS_AHEAD * self.tile.depth)
         # Beside packed weights, the registers have room for only the first step's rows.
         self._load_at_once([*columns, *(rows if terms == 8 else rows[:1])])
         sums = carried[1:]
@@ -126,8 +167,9 @@ class DirectProduct(GpuProduct):
         carried: Values = [self.begin + part.to(self.index_type) * terms, *zeros * self._counts[RIGHT]]
         if self.stored_as_it_is(RIGHT) is None:
             # Unpacking is bound by its instructions. The usual turns get a loop that needs fewer, and masks no end.
-            value, _, unrounded = self.factors[RIGHT]
-            is_usual = has_whole_offsets(unrounded.get(self.tiling.dtype, value))
+            is_usual = self._scaled.are_small if self._scaled else has_whole_offsets(self._weight)
+            for turn in range(1, _TURNS_AHEAD):
+                self._prefetch(carried[0] + turn * tile.depth)
             stop = select(is_usual, maximum(self.end, terms - 1) - (terms - 1), 0)
             carried = self.builder.loop(carried[0], stop, tile.depth, functools.partial(self._turn, True), carried)
         carried = self.builder.loop(carried[0], self.end, tile.depth, functools.partial(self._turn, False), carried)

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+from opgen_runtime._schedule import Tile
+
 from ..._lower import Value
 from ..statements import Values
 from . import amd, cooperative
@@ -46,6 +48,10 @@ class AmdMatrix(Multiplier):
 
 class Cooperative(Multiplier):
     """Vulkan does not say which lane holds which sum, so they pass through workgroup memory, 16 rows at a time."""
+
+    @staticmethod
+    def units_for_sums(tile: Tile) -> int:
+        return tile.down * 16 * (tile.columns // 4 + tile.across)
 
     def zeros(self) -> Values:
         return [cooperative.zeros(16)] * (self.rows // 16 * self.columns // 16)

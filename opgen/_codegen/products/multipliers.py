@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from opgen_runtime._schedule import Tile
+
 from ..._lower import Value, constant
 from ..statements import Values
 from .product import Product
@@ -31,6 +33,11 @@ class Multiplier(abc.ABC):
         self.rows, self.columns = tile.rows // tile.down, tile.columns // tile.across
         self.down, self.across = owner // tile.across, owner % tile.across
         self.top, self.left = self.down * self.rows, self.across * self.columns
+
+    @staticmethod
+    def units_for_sums(tile: Tile) -> int:
+        """The workgroup memory that `runs` needs."""
+        return 0
 
     def zeros(self) -> Values:
         return [constant(0, "f64" if self.dtype == "f64" else "f32")] * (

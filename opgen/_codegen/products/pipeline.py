@@ -47,17 +47,18 @@ class StagedProduct(GpuProduct):
         kind = MULTIPLIERS[self.fragment.instruction]
         self._layouts = [Layout(dtype, own, tile.depth, it.axis == "depth", kind.swizzles) for own, it in sides]
         self._stage_units = sum(it.units for it in self._layouts)
-        self._memory = Units(dtype, tile.stages * self._stage_units + _SWIZZLE_UNITS * kind.swizzles)
+        units = tile.stages * self._stage_units + _SWIZZLE_UNITS * kind.swizzles
+        self._memory = Units(dtype, max(units, kind.units_for_sums(tile)))
         self._first = self._memory.first_aligned(_SWIZZLE_UNITS) if kind.swizzles else constant(0, "u32")
         self._multiplier = kind(self, self._layouts, self._memory, self.thread)
-        self._ahead = tile.stages - 1 - self._multiplier.unfinished
+        self._ahead = max(1, tile.stages - 1 - self._multiplier.unfinished)
         self._copies = [self._is_copied(side) for side in (LEFT, RIGHT)]
 
     def _is_copied(self, side: int) -> bool:
         """Whether its units go straight from memory to the tile, past the registers."""
         vectors = self.tiling.vectors[side]
         is_whole = vectors.width == self._layouts[side].unit and self.stored_as_it_is(side) in vectors.adjacent
-        return is_whole and self.target.kind == "cuda"
+        return is_whole and self.target.kind == "cuda" and self.tile.stages > 1
 
     def _start_of(self, side: int, turn: Value) -> Value:
         return self._first + turn.to("u32") % self.tile.stages * self._stage_units + side * self._layouts[LEFT].units
@@ -117,6 +118,8 @@ class StagedProduct(GpuProduct):
         store = self._fetch(turn + self._ahead)
         sums = self._multiplier.step(left, right, sums)
         self.builder.compute(sums)
+        if self.tile.stages == 1:  # The next tiles have waited in registers.
+            self.builder.barrier()
         store()
         return sums
 

@@ -199,9 +199,7 @@ class Product(abc.ABC):
             moved = place._replace(lanes="strided", address=lambda n: place.address(n) + self.lane_of(distance, n))
         return widen(self.read(moved, strip), place.dtype)
 
-    def _evaluate(
-        self, values: Sequence[Value], checks: Sequence[Assertion], strip: Strip, *sums: Value
-    ) -> list[Value]:
+    def evaluate(self, values: Sequence[Value], checks: Sequence[Assertion], strip: Strip, *sums: Value) -> list[Value]:
         def replace(leaf: Value) -> Value:
             if leaf.op in ("element", "lookup"):
                 return self._load(leaf.attr, strip, *(it.to(self.index_type) for it in leaf.args))
@@ -215,7 +213,7 @@ class Product(abc.ABC):
     def factor(self, side: int, strip: Strip) -> Value:
         """One that is staged in 16 bits is left for the staging to round."""
         value, checks, unrounded = self.factors[side]
-        return self._evaluate([unrounded.get(self.tiling.dtype, value)], checks, strip)[0]
+        return self.evaluate([unrounded.get(self.tiling.dtype, value)], checks, strip)[0]
 
     def multiplied_into(self, total: Value, left: Value, right: Value) -> Value:
         added = call("fma", left, right, total)
@@ -229,5 +227,5 @@ class Product(abc.ABC):
             return
         results = self.arithmetic.results
         checks = [it for operand in results for it in self.arithmetic.store_checks[operand]]
-        for operand, value in zip(results, self._evaluate([*results.values()], checks, strip, sums)):
+        for operand, value in zip(results, self.evaluate([*results.values()], checks, strip, sums)):
             self.write(self.place(operand, strip), strip, value)

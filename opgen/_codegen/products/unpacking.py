@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from opgen_runtime._devices import Target
 
-from ..._lower import Value, constant, minimum, postorder, select
+from ..._lower import Value, constant, minimum, postorder, ptx, select
 
 _BYTES = ("u8", "s8")
 # The last place of this float is 1.
@@ -59,13 +59,29 @@ def _field(byte: Value, known: dict[Value, _Field | None]) -> _Field | None:
     return first if byte.op in ("convert", "bitcast") else None
 
 
+def _word_and_place(integer: Value, field: _Field | None) -> tuple[Value, int]:
+    return (field.of_all_bytes(), field.place) if field else (integer.to("u32"), 0)
+
+
+def byte_places(integers: Sequence[Value]) -> list[tuple[Value, int]]:
+    """For each, a word and the place in it that has its lowest byte."""
+    fields: dict[Value, _Field | None] = {}
+    for it in postorder(integers, fields.__contains__):
+        fields[it] = _field(it, fields) if it.type in _BYTES else None
+    return [_word_and_place(it, fields[it]) for it in integers]
+
+
+def permuted(first: Value, second: Value, selectors: int) -> Value:
+    """Four of the words' eight bytes, on CUDA."""
+    return ptx(f"prmt.b32 $0, $1, $2, {selectors};", "=r,r,r", "u32", first, second)
+
+
 def _as_float(byte: Value, field: _Field | None, target: Target) -> Value:
     """NVIDIA's chips subtract twice as fast as they convert, so there the byte becomes a float's last places."""
-    word, place = (field.of_all_bytes(), field.place) if field else (byte.to("u32"), 0)
+    word, place = _word_and_place(byte, field)
     if target.kind != "cuda":
         return (word >> 8 * place).to(byte.type).to("f32")
-    args = word ^ 0x80808080 if byte.is_signed else word, constant(_SHIFTER_BITS, "u32")
-    bits = Value("assembly", args, "u32", (f"prmt.b32 $0, $1, $2, {0x7650 + place};", "=r,r,r"))
+    bits = permuted(word ^ 0x80808080 if byte.is_signed else word, constant(_SHIFTER_BITS, "u32"), 0x7650 + place)
     return bits.reinterpret("f32") - (_SHIFTER + 128 * byte.is_signed)
 
 
@@ -81,14 +97,17 @@ def _offset_byte(value: Value) -> Value | None:
     return first if _is_converted_byte(first) else None
 
 
+def is_whole_within(number: Value, most: int) -> Value:
+    return (number + _SHIFTER - _SHIFTER).eq(number) & (number >= 0) & (number <= most)
+
+
 def has_whole_offsets(value: Value) -> Value:
     """Whether each number that is subtracted from a byte is small and whole."""
     seen: dict[Value, None] = {}
     for it in postorder([value], seen.__contains__):
         seen[it] = None
     offsets = (it.args[1] for it in seen if _offset_byte(it) is not None)
-    tests = ((it + _SHIFTER - _SHIFTER).eq(it) & (it >= 0) & (it <= 256) for it in offsets)
-    return functools.reduce(operator.and_, tests, constant(1, "bool"))
+    return functools.reduce(operator.and_, (is_whole_within(it, 256) for it in offsets), constant(1, "bool"))
 
 
 def by_words(values: Sequence[Value], target: Target, whole_offsets: bool = False) -> list[Value]:

@@ -14,6 +14,8 @@ from .._errors import DeviceError
 _MEMBERS = ("_cuda_nvptx_fb.fb", "_rocm_hsaco_fb.fb", "_vulkan_spirv_fb.fb", ".so")
 _HEADER = struct.Struct("<4sIQ48x")
 _FORMATS = ((b"CDA1", 0), (b"HIP1", 0), (b"VKE1", 0))
+# In PTX. Kernels call no function that could use it.
+_SHARED_ARRAY = b"__dynamic_shared_memory__"
 
 
 class Export(NamedTuple):
@@ -28,6 +30,11 @@ class Export(NamedTuple):
     shared_bytes: int = 0
     constants: int = 0
     bindings: int = 0
+
+    @property
+    def may_start_early(self) -> bool:
+        """Whether it waits by itself for the kernel before it, and so may be launched while that one runs."""
+        return b"griddepcontrol.wait" in self.image
 
 
 def _offset(table: Table, field: int) -> int:
@@ -57,6 +64,13 @@ def _words(table: Table, field: int) -> bytes:
     return table.Bytes[start : start + 4 * _length(table, field)]
 
 
+def _needs_shared_memory(image: bytes, name: bytes) -> bool:
+    """IREE asks for as much for each kernel of a module as for the greediest, which would leave room for too few."""
+    head, _, rest = image.partition(b".entry %s(" % name)
+    own = rest.partition(b".entry ")[0]
+    return not rest or _SHARED_ARRAY not in head or _SHARED_ARRAY in own
+
+
 def _exports(executable: bytes, dispatches: int) -> list[Export]:
     if executable.startswith(b"\x7fELF"):
         return [Export(executable)] * dispatches
@@ -72,7 +86,7 @@ def _exports(executable: bytes, dispatches: int) -> list[Export]:
             image=images[_number(it, 0)],
             name=_string(it, 1),
             block=tuple(it.Get(number_types.Uint32Flags, it.Pos + _offset(it, 2) + at) for at in (0, 4, 8)),
-            shared_bytes=_number(it, 3),
+            shared_bytes=_number(it, 3) * _needs_shared_memory(images[_number(it, 0)], _string(it, 1)),
             constants=_number(it, 4),
             bindings=_length(it, 5),
         )

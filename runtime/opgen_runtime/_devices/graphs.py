@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import addressof, byref, c_size_t, c_ulonglong, c_void_p
+from ctypes import addressof, byref, c_ulonglong, c_void_p
 from typing import Any
 
 from .._errors import DeviceError
@@ -35,13 +35,13 @@ class _Graph:
     def __init__(self, vendor: Vendor, launches: Sequence[Launch], addresses: list[int], arguments: Arguments) -> None:
         self._graph, self._executable, self._dropped = c_void_p(), c_void_p(), _dropped[vendor]
         self._vendor, self._launches, self.addresses, self.stream = vendor, launches, addresses, arguments.handle
-        self._nodes = [c_void_p() for _ in launches]
+        self._nodes: list[c_void_p] = []
         with vendor.beside_captures():
             self._destroy_dropped()
             vendor.call("hipGraphCreate", byref(self._graph), 0)
-            for number, node in enumerate(self._nodes):
-                after = (byref(self._nodes[number - 1]), c_size_t(1)) if number else (None, c_size_t(0))
-                vendor.call("hipGraphAddKernelNode", byref(node), self._graph, *after, self._node(number, arguments))
+            for number, (_, _, _, (function, *_)) in enumerate(launches):
+                last = self._nodes[-1] if number else None
+                self._nodes.append(vendor.append_node(self._graph, last, function, self._node(number, arguments)))
             vendor.call("hipGraphInstantiateWithFlags", byref(self._executable), self._graph, c_ulonglong(0))
 
     def __del__(self) -> None:

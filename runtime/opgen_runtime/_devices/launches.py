@@ -32,6 +32,7 @@ def load_kernels(vendor: Vendor, module: bytes) -> Kernels:
     with vendor.beside_captures():
         images = {image: vendor.load(image) for image in {it.image for it in exports}}
         functions = [vendor.function(images[it.image], it.name, it.shared_bytes) for it in exports]
+    vendor.early_starters.update(function.value for function, it in zip(functions, exports) if it.may_start_early)
     dispatches = [
         (function, _MAX_THREADS // it.block[0], (1, 1, *it.block, it.shared_bytes))
         for function, it in zip(functions, exports)

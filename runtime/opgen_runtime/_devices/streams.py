@@ -20,6 +20,8 @@ _EVENT_WITHOUT_TIMING = 2
 _NOT_READY = 600
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _MOST_SHARED_BYTES_OF_A_BLOCK = 97
+# From CUDA 12.3 on. The CUgraphEdgeData lets a kernel start as soon as the one before it says so.
+_ADD_EDGES, _PROGRAMMATIC_EDGE = "cuGraphAddDependencies_v2", struct.pack("3B5x", 1, 0, 1)
 # A kernel that does nothing, in the largest cluster that schedules have.
 _CLUSTER = 8
 _CLUSTER_PTX = (
@@ -91,6 +93,7 @@ class Vendor(Streams, abc.ABC):
 
     def __init__(self, library: ctypes.CDLL, names: dict[str, str]) -> None:
         self._library, self._names = library, names
+        self.early_starters: set[int | None] = set()
 
     @abc.abstractmethod
     def reason(self, status: int) -> str: ...
@@ -98,6 +101,12 @@ class Vendor(Streams, abc.ABC):
     @abc.abstractmethod
     def kernel_node(self, function: int, grid: Sequence[int], block: Sequence[int], shared: int, values: int) -> bytes:
         """The structure that describes a launch to a graph."""
+
+    def append_node(self, graph: c_void_p, last: c_void_p | None, function: c_void_p, description: bytes) -> c_void_p:
+        """A launch of the function that follows the `last` node."""
+        node = c_void_p()
+        self.call("hipGraphAddKernelNode", byref(node), graph, last and byref(last), c_size_t(bool(last)), description)
+        return node
 
     def call(self, name: str, *arguments: object) -> None:
         """Call the function that HIP has under this name."""
@@ -233,6 +242,13 @@ class Cuda(Vendor):
 
     def kernel_node(self, function: int, grid: Sequence[int], block: Sequence[int], shared: int, values: int) -> bytes:
         return struct.pack("P7I2P", function, *grid, *block, shared, values, 0)
+
+    def append_node(self, graph: c_void_p, last: c_void_p | None, function: c_void_p, description: bytes) -> c_void_p:
+        if not (last and function.value in self.early_starters and hasattr(self._library, _ADD_EDGES)):
+            return super().append_node(graph, last, function, description)
+        node = super().append_node(graph, None, function, description)
+        self.call(_ADD_EDGES, graph, byref(last), byref(node), _PROGRAMMATIC_EDGE, c_size_t(1))
+        return node
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

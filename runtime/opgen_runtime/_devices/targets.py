@@ -45,9 +45,13 @@ class Target(NamedTuple):
         return self.kind == "cuda" or self.arch == "nvidia"
 
     @property
+    def is_hopper_or_later(self) -> bool:
+        return self.kind == "cuda" and int(self.arch.removeprefix("sm_")) >= _HOPPER
+
+    @property
     def has_clusters(self) -> bool:
         """Whether workgroups can be made to run together and read each other's memory."""
-        return self.kind == "cuda" and int(self.arch.removeprefix("sm_")) >= 90 and self.clusters_fit
+        return self.is_hopper_or_later and self.clusters_fit
 
     @property
     def max_threads(self) -> int:

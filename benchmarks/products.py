@@ -33,6 +33,7 @@ MOST_TERMS = {"cpu": 4e9, "cuda": 5e11, "vulkan": 5e11}
 # Below this many weights, a product with few rows takes as long as its launch.
 FEWEST_WEIGHTS = 2**24
 GROUP = 128
+VULKAN_STEPS = 16
 
 
 class Shape(NamedTuple):
@@ -89,11 +90,25 @@ def _seconds(calls: dict[str, list[Callable[[], Any]]], device: str) -> dict[str
     return kernel_seconds(contenders) if device == "cuda" else wall_seconds(contenders, 0.05, device == "cpu")
 
 
+def _through_vulkan(
+    function: Callable[..., Any], copies: list[list[Any]], theirs: list[Callable[[], Any]]
+) -> list[float]:
+    """As steps of one call, each with its barrier, since a submission takes longer than most products do.
+
+    PyTorch's time is that of its kernels.
+    """
+    together = opgen.fuse(lambda each: [function(*it) for it in each])
+    (seconds,) = _seconds({"opgen": [functools.partial(together, copies)]}, "vulkan").values()
+    return [seconds / len(copies), *_seconds({"torch": theirs}, "cuda").values()]
+
+
 def measure(shape: Shape, kind: str, dtype: torch.dtype, device: str) -> tuple[float, float, int]:
     """Our seconds, PyTorch's, and the bytes of our arguments."""
     function, arguments, weights = _operands(shape, kind, dtype, "cpu" if device == "cpu" else "cuda")
     fused, nbytes, x = opgen.fuse(function), sum(it.nbytes for it in arguments), arguments[0]
     copies = range(1 if kind == "many" else min(MAX_COPIES, 1 + ROTATION_BYTES // nbytes))
+    if device == "vulkan":
+        copies = range(max(len(copies), min(VULKAN_STEPS, 1 + ROTATION_BYTES // nbytes)))
 
     def own(array: torch.Tensor) -> Any:
         return opgen.asarray(array.cpu(), device=device) if device == "vulkan" else array.clone()
@@ -103,8 +118,9 @@ def measure(shape: Shape, kind: str, dtype: torch.dtype, device: str) -> tuple[f
     found, wanted = ours[0](), theirs[0]().float()
     found = torch.from_numpy(found.numpy()) if device == "vulkan" else found
     assert (found.to(wanted) - wanted).abs().max() <= 0.02 * wanted.abs().max(), f"{shape} is wrong"
-    times = _seconds({"opgen": ours, "torch": theirs}, device)
-    return times["opgen"], times["torch"], nbytes
+    if device == "vulkan":
+        return *_through_vulkan(function, [[*it.args] for it in ours], theirs), nbytes
+    return *_seconds({"opgen": ours, "torch": theirs}, device).values(), nbytes
 
 
 def copy_rate(device: str) -> float:

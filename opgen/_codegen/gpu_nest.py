@@ -37,13 +37,15 @@ Locate = Callable[[Value, Value], Item]
 
 class GpuNest(Nest):
     repeats_elements = True
+    is_one_team = False
 
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
         super().__init__(kernel, target, arithmetic, stage, arithmetic.index_type)
         threads = self.schedule.threads
         self.thread = Value("thread", (), "u32", threads)
         self.thread_bits, self.subgroup_bits = threads.bit_length() - 1, target.lanes.bit_length() - 1
-        fixed = 0 if self.schedule.solo else None if kernel.formula.reduces else self.thread_bits
+        is_one_team = self.is_one_team or not kernel.formula.reduces
+        fixed = 0 if self.schedule.solo else self.thread_bits if is_one_team else None
         self.team_bits = self.parameter("team").to("u32") if fixed is None else constant(fixed, "u32")
         self.team = (1 << self.team_bits).to(self.index_type)
         self.tile_bits = self.thread_bits - self.team_bits

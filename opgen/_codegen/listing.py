@@ -109,6 +109,9 @@ def _spelling(value: Value, target: Target | None) -> tuple[str, Any]:
     """The macro that prints a value, and its attribute."""
     if value.op in _UNCONTRACTED and obeys_no_contraction(target, value):
         return "uncontracted", _UNCONTRACTED[value.op]
+    if value.op == "rint" and target:  # IREE would spell it out in thirty instructions.
+        name = "roundeven" if target.kind == "cpu" else f"llvm.roundeven.{value.type}"
+        return ("arithmetic", "spirv.GL.RoundEven") if target.kind == "vulkan" else ("intrinsic", name)
     if value.op in _ARITHMETIC:
         return "arithmetic", _ARITHMETIC[value.op][_family(value)]
     if value.op in _COMPARISONS:

@@ -37,7 +37,8 @@ from .checks import is_per_row
 from .statements import Builder, Values
 
 # whole: all of a row. partial: one chunk, into the workspace. finish: from the workspace to the outputs.
-Stage = Literal["whole", "partial", "finish"]
+# merge: all partial results of a row into its first, which is then all that `finish` reads.
+Stage = Literal["whole", "partial", "merge", "finish"]
 # The coordinate that counts a row's partial results.
 SPLIT = 0
 
@@ -437,6 +438,11 @@ class Nest(abc.ABC):
         for sweep in self.sweeps(again=bool(state)):
             sweep(lambda items, carried: self.store_all(stores, items, state), ())
 
+    def store_partial(self, state: State) -> None:
+        item = self.as_spokesman(self.row_item)._replace(at={SPLIT: self.split})
+        for field, value in enumerate(state):
+            self.write(self._partial(field, value.type, item), item, value)
+
     def compute_row(self) -> None:
         arithmetic = self.arithmetic
         if not arithmetic.passes:
@@ -444,12 +450,13 @@ class Nest(abc.ABC):
             return
         state: list[Value] = []
         for this in arithmetic.passes:
-            state += self._reduce(this, state)
+            if self.stage == "finish" and self.schedule.merges:
+                state += self._states(this, [Item({SPLIT: self.index(0)}, self.row_width)], state)[0]
+            else:
+                state += self._reduce(this, state)
         item = self.as_spokesman(self.row_item)
         if self.stage == "partial":
-            item = item._replace(at={SPLIT: self.split})
-            for field, value in enumerate(state):
-                self.write(self._partial(field, value.type, item), item, value)
+            self.store_partial(state)
             return
         if arithmetic.late_outputs:
             self._store_outputs(arithmetic.late_outputs, state)

@@ -22,6 +22,7 @@ from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
+from .merging_nest import MergingNest
 from .nest import Buffer, Nest, Stage
 from .occupancy import groups_per_multiprocessor
 from .periodic_nest import PeriodicNest
@@ -92,6 +93,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return own(kernel, target, arithmetic, stage)
     if kernel.formula.accumulates:
         return (GpuAccumulating if target.is_gpu else CpuAccumulating)(kernel, target, arithmetic, stage)
+    if kernel.schedule.merges and stage == "merge":
+        return MergingNest(kernel, target, arithmetic)
     if kernel.crossing and kernel.formula.reduces:
         return (GpuCrossedColumns if target.is_gpu else CpuCrossedColumns)(kernel, target, arithmetic, stage)
     if kernel.crossing:
@@ -159,6 +162,8 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
     assert len(parameters.words) == word_count(kernel)
 
     stages: list[Stage] = ["partial", "finish"] if schedule.mode == "split" else ["whole"]
+    if schedule.merges:
+        stages.insert(1, "merge")
     dispatches = []
     for stage in stages:
         nest = builder_of(stage)

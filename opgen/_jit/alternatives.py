@@ -56,8 +56,10 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
         if not target.is_gpu or unroll * default.width <= MAX_HELD or is_staged:
-            plain = default._replace(mode=mode, threads=count, unroll=unroll, cluster=1)
+            plain = default._replace(mode=mode, threads=count, unroll=unroll, cluster=1, merges=False)
             yield plain
+            if _may_merge(formula, plain, target) and count == 256:
+                yield plain._replace(merges=True)
             if _may_cluster(formula, plain, target) and count >= 256 and unroll >= 4:
                 yield plain._replace(cluster=CLUSTERS[-1])
     if default.crosswise:
@@ -69,6 +71,11 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     if target.is_gpu and default.column and default.width <= 2 and traits_of(formula).kind == "nest":
         interleaved = default._replace(interleaved=True, lockstep=False, crosswise=False)
         yield interleaved._replace(width=4, unroll=min(8, default.unroll))
+
+
+def _may_merge(formula: Formula, schedule: Schedule, target: Target) -> bool:
+    is_plain = schedule.column and not (schedule.solo or schedule.interleaved or schedule.crosswise)
+    return target.is_gpu and _may_hold_rows(formula) and schedule.mode == "split" and is_plain
 
 
 def _may_cluster(formula: Formula, schedule: Schedule, target: Target) -> bool:
@@ -95,6 +102,7 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         and (not flat or (ragged and not formula.reduces))
         and (column or not (solo or lockstep or (interleaved and not loads and formula.reduces)))
         and (not schedule.crosswise or ((column or not formula.reduces) and not interleaved and not flat))
+        and (not schedule.merges or _may_merge(formula, schedule, target))
         and cluster in (CLUSTERS if _may_cluster(formula, schedule, target) else [1])
         and (not loads or (is_staged and loads in range(ceil_div(unroll, width), 9)))
     )

@@ -220,6 +220,8 @@ class Moments(Reducer):
 
     def step(self, running: State, states: Sequence[State], masks: Masks, over: Over) -> State:
         count, total, lost, squares, squares_lost = running
+        if count.op == "pack":  # A GPU thread's columns are equally long, so one count serves all.
+            count = count.args[0]
         more, added, their_squares = self.fold(states, over)
         gap = call("opaque", self._mean(more, added) - self._mean(count, total + lost))
         between = call("fma", count * self._mean(count + more, more) * gap, gap, their_squares)

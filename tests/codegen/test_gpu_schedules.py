@@ -38,6 +38,22 @@ def test_interleaved_columns_end_anywhere_in_a_block(gpu, entry, mode, length, t
         check_with(gpu, entry | {"shape": [3, length, columns]}, schedule, team, splits)
 
 
+@pytest.mark.slow_cases(but="fuse")
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"op": "fuse", "function": "(x0 - x0.mean(1, keepdims=True)) / x0.std(1, keepdims=True), x0.var(1)"},
+        {"op": "softmax", "dtype": "f16", **COLUMNS},
+        {"op": "log_softmax_backward", "axis": 1},
+    ],
+    ids=lambda it: it["op"],
+)
+def test_split_columns_merge_in_a_dispatch_of_their_own(gpu, entry):
+    schedule = Schedule("split", True, 64, 4, 2, merges=True)
+    for length, columns, team, splits in ((5, 4, 1, 2), (700, 12, 2, 175), (90, 260, 1, 7)):
+        check_with(gpu, entry | {"shape": [2, length, columns]}, schedule, team, splits)
+
+
 def test_interleaved_channels_keep_their_weights(gpu):
     entry = {"op": "prelu_backward", "shape": "90x135", "out": ["dy", {"shape": "135"}]}
     check_with(gpu, entry, Schedule("split", True, 64, 4, 4, interleaved=True), 2, 3)

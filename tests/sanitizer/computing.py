@@ -31,7 +31,7 @@ FUNCTIONS = {
     "arith.maxnumf": np.fmax,
     "arith.negf": np.negative,
     "math.absf": np.abs,
-    "math.roundeven": np.rint,
+    **dict.fromkeys(("roundeven", "spirv.GL.RoundEven"), np.rint),
     "rcp": np.reciprocal,
     "min": np.minimum,
     "max": np.maximum,

@@ -62,6 +62,7 @@ def schedule_text(kernel: Kernel) -> str:
         "lockstep": schedule.lockstep,
         "crosswise": schedule.crosswise,
         "windows": schedule.windows,
+        "merges": schedule.merges,
         "interleaved": schedule.interleaved,
         f"clusters of {schedule.cluster}": schedule.cluster > 1,
         f"{schedule.loads} loads": schedule.loads > 0,

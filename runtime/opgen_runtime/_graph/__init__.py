@@ -5,7 +5,7 @@ from .arguments import axes_of
 from .attention import MAX_HEAD_SIZE, attention, spelt_out
 from .attention_bounds import as_bias, attended, for_query_heads
 from .bounds import Expected, Precision, keeping_subnormals
-from .checks import checked, guarded, is_index
+from .checks import checked, clip_index, guarded, is_index
 from .derivatives import Derivative, gradient_graph
 from .evaluator import evaluate, first_fault, scattered
 from .intervals import Bounded, convert, exactly, numpy_function, span
@@ -95,6 +95,7 @@ __all__ = [
     "check_element_type",
     "check_plain",
     "checked",
+    "clip_index",
     "common_shape",
     "constant",
     "constant_value",

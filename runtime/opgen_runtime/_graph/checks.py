@@ -7,6 +7,7 @@ A check that no result needs must still be made. So the first result is then `gu
 from collections.abc import Sequence
 from typing import Any
 
+from .._arrays import DTYPES
 from .._faults import FAULTS
 from .._revisions import in_force
 from . import shapes
@@ -26,6 +27,11 @@ def checked(op: str, value: Any, condition: Any) -> Any:
 def is_index(indices: Any, extent: int) -> Any:
     """Whether each names a place on an axis. Those of a signed type may count from its end."""
     return indices.trace.wrap(node("is_index", BOOL, indices.node, detail=extent))
+
+
+def clip_index(indices: Any, extent: int) -> Any:
+    """The nearest place on an axis, for indices of 32 bits. A gather along that axis then needs no test."""
+    return indices.trace.wrap(node("clip_index", shapes.INDEX, indices.astype(DTYPES["s32"]).node, detail=extent))
 
 
 def checked_indices(trace: Trace, indices: Node, extent: int) -> Node:

@@ -214,6 +214,9 @@ def _value(it: Node, args: Sequence[Bounded]) -> Bounded:
         return _accumulated(it, *args)
     if it.op == "is_index":
         return exactly(_is_index(args[0].value, it.detail))._replace(unsure=args[0].unsure)
+    if it.op == "clip_index":
+        clipped = np.clip(args[0].value.astype(np.int64), 0, max(0, it.detail - 1))
+        return exactly(clipped)._replace(unsure=args[0].unsure)
     if it.op == "guarded" or it.op in FAULTS:
         return args[0]
     if it.op in ("top_k", "top_k_indices"):

@@ -21,7 +21,7 @@ from .._fork import no_fork
 from . import reductions, shapes
 from .arguments import axis_of, integer
 from .attention import attention
-from .checks import checked, is_index
+from .checks import checked, clip_index, is_index
 from .composites import COMPOSITE_UFUNCS
 from .dispatch import FUNCTIONS, METHODS, ON_ARRAYS
 from .nodes import constant
@@ -122,6 +122,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sum_of_products": sum_of_products,
     **{name: functools.partial(_checked, name) for name in FAULTS},
     "is_index": lambda x, extent: is_index(x, integer("an extent", extent)),
+    "clip_index": lambda x, extent: clip_index(x, integer("an extent", extent)),
     "guarded": _guarded,
     "astype": lambda x, dtype: x.astype(parse_dtype(dtype)),
     "mean": lambda x, *others, **options: reductions.mean(x.trace, x, *others, **options),

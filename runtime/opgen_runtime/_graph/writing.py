@@ -65,8 +65,8 @@ def _call(it: Node, operands: Sequence[str]) -> str:
             return f"take_along_axis({x}, {operands[1]}, {it.detail})"
         case "scatter" | "scatter_add":
             return f"{it.op}({', '.join(operands)}, {it.detail})"
-        case "is_index":
-            return f"is_index({x}, {it.detail})"
+        case "is_index" | "clip_index":
+            return f"{it.op}({x}, {it.detail})"
         case "cumsum":
             return f"cumsum({x}, {it.detail}, {kind})"
         case "maximum" | "minimum" if it.detail == "clip":

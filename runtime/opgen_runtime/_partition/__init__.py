@@ -4,6 +4,7 @@ from .groups import STRATEGIES
 from .launches import SMALL_ELEMENTS
 from .partition import Request, partition, restated
 from .spares import spare_problems
+from .tables import costly_tables
 from .tallies import band_for, is_worth_a_tally
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "STRATEGIES",
     "Request",
     "band_for",
+    "costly_tables",
     "is_worth_a_tally",
     "partition",
     "restated",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DTYPES, is_float
-from .._extents import common_factor, count_of, is_symbolic, largest
+from .._extents import common_factor, count_of, is_symbolic, largest, smallest
 from .._graph import (
     APPROXIMATE,
     PRODUCTS,
@@ -69,11 +69,28 @@ def _is_index(indices: Node, extent: int) -> Node:
     return node("bitwise_and", BOOL, node("less_equal", BOOL, constant(0, INDEX), at), _less(at, number(extent)))
 
 
+def _clipped(indices: Node, extent: int) -> Node:
+    last = number(smallest(largest(extent, 1), 2**31) - 1, indices.dtype)
+    inside = node("minimum", indices.dtype, node("maximum", indices.dtype, indices, constant(0, indices.dtype)), last)
+    return node("astype", INDEX, inside)
+
+
+def _is_clipped(indices: Node, extent: int) -> bool:
+    original = indices
+    for op in ("astype", "minimum", "maximum"):
+        if original.op != op:
+            return False
+        original = original.args[0]
+    return original.dtype == DTYPES["s32"] and indices is _clipped(original, extent)
+
+
 def _gather(it: Node) -> Node:
     (x, indices), extent = it.args, it.args[0].shape[it.detail]
     missing = constant(math.nan if is_float(it.dtype) else 0, it.dtype)
     if not extent:
         return shapes.broadcast(missing, it.shape)
+    if _is_clipped(indices, extent):
+        return _pick(x, indices, it.detail)
     if indices.op == "check_index" and indices.args[1] is (inside := _is_index(indices.args[0], extent)):
         indices, inside = indices.args[0], node(indices.op, BOOL, inside, inside)  # One test serves both.
     else:
@@ -194,6 +211,8 @@ def expanded(results: Sequence[Node]) -> list[Node]:
             new = _gather(it)
         elif it.op == "is_index":
             new = _is_index(it.args[0], it.detail)
+        elif it.op == "clip_index":
+            new = _clipped(it.args[0], it.detail)
         elif it.op == "astype" and it.dtype == it.args[0].dtype and shapes.viewed(it.args[0]).op in SCATTERS:
             new = it.args[0]  # It is rounded already, and may be written in place.
         elif it.op == "subtract":

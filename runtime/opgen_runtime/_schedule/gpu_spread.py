@@ -23,6 +23,8 @@ MAX_TURNS = 4096
 _PARTIALS_ALONG_ROWS = {"reduces": (8, 256), "stores": (8, 256), "revisits": (4, 4)}
 _PARTIALS_ACROSS_COLUMNS = {"reduces": (8, 16), "stores": (64, 16), "revisits": (4, 4)}
 _SMALL_TEAM = 16
+# A workgroup that does nothing else combines so many in two turns.
+_MERGED_PARTIALS = 1024
 
 
 def widest_element(formula: Formula, geometry: Geometry) -> int:
@@ -73,6 +75,8 @@ def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
 @branchless
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
+    if schedule.merges:
+        return _MERGED_PARTIALS
     sweeps = "revisits" if formula.revisits else "stores" if stores_outputs(formula) else "reduces"
     if not schedule.column:
         each, at_least = _PARTIALS_ALONG_ROWS[sweeps]

@@ -49,6 +49,7 @@ class Schedule(NamedTuple):
     the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do; in a map, its
     neighbouring workgroups lie along the slowest loop. A CPU walks columns that are `windows` line by line, and finds
     them in its cache without a prefetch. It walks a map over `windows` in bands, a column of vectors at a time.
+    A split kernel that `merges` combines its columns' partial results in a dispatch between its two sweeps.
     """
 
     mode: Mode
@@ -65,6 +66,7 @@ class Schedule(NamedTuple):
     loads: int = 0
     crosswise: bool = False
     windows: bool = False
+    merges: bool = False
 
 
 Lanes = Literal["vector", "same", "strided", "periodic", "crossed"]

@@ -220,5 +220,5 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     words, limit = _words(kernel, values), _within_size_limit(problem, geometry, groups, limit, schedule.cluster)
     if schedule.mode != "split":
         return Launch((groups, limit), words, 0)
-    counts = (groups, groups if kernel.formula.revisits else tiles, limit)
+    counts = (groups, *[rows] * schedule.merges, groups if kernel.formula.revisits else tiles, limit)
     return Launch(counts, words, partials * state_bytes)

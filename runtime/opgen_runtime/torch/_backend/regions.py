@@ -16,7 +16,7 @@ from ..._errors import KernelNotFound
 from ..._graph import Graph, Trace, Traced, evaluate, flattened, guarded, held_as, input_node
 from ..._launch import make_plan
 from ..._ops import Operators, announce
-from ..._partition import Request, partition
+from ..._partition import Request, costly_tables, partition
 from ..._problems import Plan
 from ..._revisions import at_own_revision, revision_cache
 from ..._tensors import as_array, library_named
@@ -190,8 +190,8 @@ class Region(Remembering):
     def plan(self, arguments: Sequence[Any]) -> Plan:
         """Ahead of a call, which then uses the same trace."""
         if (signature := self._signature(arguments)) not in self._planned:
-            graph, inputs, outputs = call = self._traced(signature)
-            request, device = self._updating(call) or Request(graph.results), get_device(self.device)
+            _, inputs, outputs = call = self._traced(signature)
+            request, device = self._updating(call) or self._request(call), get_device(self.device)
             self._planned[signature] = (
                 call,
                 self._source.operators.plan_for(_partition, request, inputs, outputs, device),
@@ -201,12 +201,20 @@ class Region(Remembering):
     def announce(self, arguments: Sequence[Any], miss: KernelNotFound | None = None) -> None:
         announce(self._source.operators, *self._traced(self._signature(arguments)), self.device, miss)
 
+    def _request(self, call: _Call, aliases: tuple[tuple[int, int], ...] = ()) -> Request:
+        """A bundle's kernels serve any device and many extents, so its plans depend on neither."""
+        request = Request(call.graph.results, aliases)
+        if not self._source.operators._source.compiles:
+            return request
+        tables = costly_tables(request.results, call.inputs)
+        return request._replace(kept=tables, spares_launches=self.outline.device.type != "cpu")
+
     def _updating(self, call: _Call) -> Request | None:
         """One that writes new values over their inputs, if any lie alike and there are kernels for it."""
         pairs = tuple(it for it in self.outline.updates if _lie_alike(call.outputs[it[0]], call.inputs[it[1]]))
         if not pairs:
             return None
-        request, device, operators = Request(call.graph.results, pairs), get_device(self.device), self._source.operators
+        request, device, operators = self._request(call, pairs), get_device(self.device), self._source.operators
         plan = operators.plan_for(_partition, request, call.inputs, call.outputs, device)
         return request if operators._source.serves(plan.problems, device.targets) else None
 
@@ -229,12 +237,12 @@ class Region(Remembering):
         def bind(request: Request) -> Any:
             return self._source.operators.bind(_partition, request, inputs, outputs, self.outline.device, graph.scalars)
 
-        plain = Request(graph.results)
+        plain = self._request(call)
         if updating := self._updating(call):
             mask, apart = get_device(self.device).alignment - 1, functools.cache(lambda: bind(plain))
             return functools.partial(_update, bind(updating), updating.aliases, mask, apart)
         for output, place in self._reuses(call):
-            if formulas(request := Request(graph.results, ((output, place),))) == formulas(plain):
+            if formulas(request := plain._replace(aliases=((output, place),))) == formulas(plain):
                 shape, dtype, strides, *_ = outputs[output]
                 steps = tuple(it // dtype.itemsize for it in strides)
                 return functools.partial(_overwrite, bind(request), output, place, (shape, steps, 0))

@@ -10,7 +10,7 @@ import torch
 
 from ...._arrays import DTYPES, is_float
 from ...._extents import is_symbolic, largest
-from ...._graph import held_as, in_pairs, shapes
+from ...._graph import clip_index, held_as, in_pairs, shapes
 from .site import Declined, Site, Table
 from .windows import INDEX, UNSIGNED, counting, is_within, number, shifted, taken
 
@@ -79,7 +79,7 @@ def nearest_places(site: Site, results: Any, it: Resizing, is_centred: bool, roo
     dtype = DTYPES["f32"]
     centres = results.astype(dtype) + site.fixed(0.5, dtype) if is_centred else results.astype(dtype)
     places = centres * _step(site, it, dtype, () if is_centred else (1, 2), room)
-    return np.minimum(_whole(places), number(site, it.extent - 1))
+    return clip_index(places, it.extent)
 
 
 def _whole(places: Any) -> Any:
@@ -93,16 +93,21 @@ def _real_places(site: Site, results: Any, it: Resizing, exact_factors: Sequence
     return results.astype(dtype) * step if it.aligns_corners else (results.astype(dtype) + half) * step - half
 
 
+def _taps(site: Site, whole: Any, it: Resizing, distances: Sequence[int]) -> list[Any]:
+    first = whole.astype(DTYPES["s32"])
+    return [clip_index(first + site.fixed(each, first.dtype) if each else first, it.extent) for each in distances]
+
+
 def linear_terms(site: Site, results: Any, it: Resizing) -> Terms:
-    places, last = _real_places(site, results, it, (1,)), number(site, it.extent - 1)
+    places = _real_places(site, results, it, (1,))
     places, one = np.maximum(places, site.fixed(0, places.dtype)), site.fixed(1, places.dtype)
     whole = np.floor(places)
-    low, part = np.minimum(_whole(whole), last), places - whole
-    return [(low, one - part), (np.minimum(shifted(site, low, 1), last), part)]
+    part = places - whole
+    return [*zip(_taps(site, whole, it, (0, 1)), (one - part, part))]
 
 
 def cubic_terms(site: Site, results: Any, it: Resizing) -> Terms:
-    places, last = _real_places(site, results, it, ()), number(site, it.extent - 1)
+    places = _real_places(site, results, it, ())
     whole, fixed = np.floor(places), functools.partial(site.fixed, dtype=places.dtype)
     part = places - whole
 
@@ -113,8 +118,7 @@ def cubic_terms(site: Site, results: Any, it: Resizing) -> Terms:
         return ((t * fixed(_CUBIC) - fixed(5 * _CUBIC)) * t + fixed(8 * _CUBIC)) * t - fixed(4 * _CUBIC)
 
     weights = far(part + fixed(1)), near(part), near(fixed(1) - part), far(fixed(2) - part)
-    indices = (np.maximum(shifted(site, _whole(whole), tap), site.fixed(0, INDEX)) for tap in (-1, 0, 1, 2))
-    return [(np.minimum(at, last), weight) for at, weight in zip(indices, weights)]
+    return [*zip(_taps(site, whole, it, (-1, 0, 1, 2)), weights)]
 
 
 def _nearest(is_centred: bool, site: Site, x: Any, axes: Sequence[Resizing]) -> Any:

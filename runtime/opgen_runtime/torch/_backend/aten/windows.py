@@ -32,7 +32,7 @@ def number(site: Site, value: int) -> Any:
 
 def taken(x: Any, at: Any, axis: int) -> Any:
     """Where an index is out of range, as a negative one is, the result is of no use."""
-    return x.trace.wrap(shapes.gather(x.node, at.astype(UNSIGNED).node, axis))
+    return x.trace.wrap(shapes.gather(x.node, (at if at.node.op == "clip_index" else at.astype(UNSIGNED)).node, axis))
 
 
 def is_within(at: Any, extent: int) -> Any:

@@ -97,8 +97,9 @@ def _through_vulkan(
 
     PyTorch's time is that of its kernels.
     """
-    together = opgen.fuse(lambda each: [function(*it) for it in each])
-    (seconds,) = _seconds({"opgen": [functools.partial(together, copies)]}, "vulkan").values()
+    count = len(copies[0])
+    together = opgen.fuse(lambda *arrays: tuple(function(*arrays[at:][:count]) for at in range(0, len(arrays), count)))
+    (seconds,) = _seconds({"opgen": [functools.partial(together, *itertools.chain(*copies))]}, "vulkan").values()
     return [seconds / len(copies), *_seconds({"torch": theirs}, "cuda").values()]
 
 
@@ -108,7 +109,7 @@ def measure(shape: Shape, kind: str, dtype: torch.dtype, device: str) -> tuple[f
     fused, nbytes, x = opgen.fuse(function), sum(it.nbytes for it in arguments), arguments[0]
     copies = range(1 if kind == "many" else min(MAX_COPIES, 1 + ROTATION_BYTES // nbytes))
     if device == "vulkan":
-        copies = range(max(len(copies), min(VULKAN_STEPS, 1 + ROTATION_BYTES // nbytes)))
+        copies = range(min(VULKAN_STEPS, 1 + 4 * ROTATION_BYTES // nbytes))
 
     def own(array: torch.Tensor) -> Any:
         return opgen.asarray(array.cpu(), device=device) if device == "vulkan" else array.clone()

@@ -162,7 +162,7 @@ class Tasks:
         """What is reduced and also used again would be computed in each sweep, so a long chain is stored."""
         if in_force("a vector that a matrix multiplies is stored"):
             self._cuts |= multiplied_vectors(values, lambda it: self._is_loaded(it, None), spares_launches)
-        if in_force("resampled lines are stored") and not spares_launches:
+        if in_force("resampled lines are stored"):
             self._cuts |= resampled_lines(values, lambda it: self._is_loaded(it, None), self._view_of)
         if in_force("numbers that follow from a count are stored"):
             self._cuts |= derived_numbers(values)

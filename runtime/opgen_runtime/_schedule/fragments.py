@@ -12,7 +12,8 @@ class Tile(NamedTuple):
     """What a workgroup makes: `rows` by `columns` sums, `depth` terms at a time.
 
     On a GPU it is shared among `down` by `across` owners of fragments, and `stages` turns are in workgroup memory.
-    With no stages the factors stay in registers, and `deep` owners share the terms of each sum.
+    With one stage the next turn waits in registers. With none the factors stay there, and `deep` owners share the
+    terms of each sum.
     """
 
     rows: int
@@ -88,6 +89,13 @@ FRAGMENTS = {
     "mfma f32": Fragment("mfma", 16, 16, 4, 64, _SMALL_TILES, turns=False, places=(4, 1)),
     "wmma rdna3": Fragment("wmma", 16, 16, 16, 32, _WMMA_TILES, turns=False, places=(1, 2), repeats=2),
     "wmma rdna4": Fragment("wmma", 16, 16, 16, 32, _WMMA_TILES, turns=False, places=(8, 1)),
+}
+
+# Lines of 128 bytes and more gain NVIDIA's chips more than a further stage does. They leave registers only for factors
+# that are read as they are, in whole units.
+DEEPER_TILES = {
+    ("mma.sync", _NVIDIA_TILES[0]): Tile(128, 128, 64, 2, 2, 2),
+    **{("cooperative", it): it._replace(depth=64 if it.rows > 64 else 128, stages=1) for it in _SMALL_TILES},
 }
 
 _CPU_FAMILIES = {"x86-64-v4": "avx512", "x86-64-v3": "avx2", "x86-64-v2": "sse", "aarch64": "neon"}

@@ -28,6 +28,7 @@ _EXCHANGE_BYTES = 32 * 1024
 _HALF_CACHED_TILE = 512 * 1024
 # With fewer threads along either loop, a subgroup spans both in any case.
 _CROSSWISE_THREADS = 8
+_MOST_MERGED_COLUMNS, _FEWEST_MERGED_BYTES = 1024, 12 << 20
 
 
 def _aligned(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -88,6 +89,18 @@ def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Ta
     is_brief = geometry.length <= 4 * team * large.unroll  # A second dispatch would cost more than idling does.
     fills = kept_items(geometry, large) * team >= GPU_THREADS // 4
     return large if geometry.length * tile_bytes <= _HALF_CACHED_TILE and (fills or is_brief) else None
+
+
+def _merging(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """Few long columns, as a batch norm has with channels last, need many chunks to fill the device with wide tiles."""
+    if not (formula.revisits and formula.can_split and target.is_nvidia and schedule.width >= 4):
+        return None
+    if schedule.interleaved or traits_of(formula).kind != "nest" or geometry.rows > _MOST_MERGED_COLUMNS:
+        return None
+    if geometry.rows * geometry.length * input_bytes(formula, geometry) < _FEWEST_MERGED_BYTES:
+        return None
+    unroll = 8 if input_streams(formula, geometry) == 1 else 4
+    return Schedule("split", True, schedule.threads, 4, unroll, merges=True)
 
 
 def _crosswise_if_it_pays(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
@@ -151,6 +164,8 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
     is_narrow = schedule.width * widest_element(formula, geometry) <= 4 and not schedule.interleaved
     lockstep = target.is_nvidia and is_narrow and stores_outputs(formula)
     schedule = schedule._replace(unroll=min(8, max(1, at_once // schedule.width)), lockstep=lockstep)
+    if merging := _merging(formula, geometry, schedule, target):
+        return merging
     has_few_partials = length > 2**11 or geometry.rows < 2**17
     if formula.revisits and formula.can_split and target.is_nvidia and has_few_partials:  # Either way reads twice.
         return schedule._replace(mode="split")

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 from .._devices import Target
-from .._extents import ceil_div, is_symbolic, largest, smallest
+from .._extents import ceil_div, is_symbolic, largest, round_up, smallest
 from .._problems import Formula, factors_of
-from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
+from .fragments import DEEPER_TILES, FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry
 from .kernel import itemsize
-from .product_vectors import best_vectors, factor_vectors, vector_width
+from .product_vectors import best_vectors, factor_vectors, unpacks, vector_width
 from .tiling import LEFT, RIGHT, SUMS, Matrices, Part, Tiling, Vectors
 
 # Tiles of up to this many rows are bound by memory.
 _FEW_ROWS = 16
-_MOST_SPLITS = 256
+_MOST_SPLITS, _EVENING_SPLITS = 256, 4
 # Those of an H100, and the workgroup memory of each.
 _MULTIPROCESSORS, _HOPPER_BYTES = 132, 227 << 10
 _FEWEST_LARGE_TILES = 96
@@ -47,10 +47,23 @@ def fitting_tiles(fragment: Fragment, target: Target) -> list[Tile]:
     return [it for it in fragment.tiles if tile_threads(fragment, it) <= target.max_threads]
 
 
+def _is_unevenly_unpacked(matrices: Matrices, rows: int, columns: int) -> bool:
+    """Unpacking is bound by its instructions, so the multiprocessors that have a tile more than others set the time."""
+    tiles = tile_count(matrices, rows, columns)
+    if is_symbolic(tiles * matrices.extent("depth")) or not unpacks(matrices.part(RIGHT)):
+        return False
+    is_uneven = 5 * round_up(tiles, _MULTIPROCESSORS) > 6 * tiles > 6 * _MULTIPROCESSORS
+    return is_uneven and matrices.extent("depth") >= 2048 * _EVENING_SPLITS
+
+
 def gpu_splits(matrices: Matrices, tile: Tile) -> int:
     # The workgroups that fill the device, and the fewest terms that are worth a tile of partial sums.
     if not tile.stages:
         enough, shortest = _MULTIPROCESSORS, 2 * tile.depth
+        if _is_unevenly_unpacked(matrices, tile.rows, tile.columns):
+            return _EVENING_SPLITS
+    elif tile.rows <= _FEW_ROWS and tile.stages == 1:
+        enough, shortest = 3 * _MULTIPROCESSORS, 4 * tile.depth
     else:
         enough, shortest = (1024, 256) if tile.rows <= _FEW_ROWS else (_MULTIPROCESSORS, 8 * tile.rows)
     tiles = tile_count(matrices, tile.rows, tile.columns)
@@ -108,6 +121,14 @@ def _sum_vectors(sums: Part, fragment: Fragment, right: Vectors, dtype: str, tar
     return wide if wide._replace(width=width) == usual else usual
 
 
+def _deepened(matrices: Matrices, name: str, tile: Tile) -> Tile:
+    """Where a few rows make too few tiles, each must have still more loads in flight."""
+    if (deeper := DEEPER_TILES.get((name, tile))) is None:
+        return tile
+    is_scarce = tile.rows <= _FEW_ROWS and tile_count(matrices, tile.rows, tile.columns) < 4 * _MULTIPROCESSORS
+    return deeper._replace(depth=2 * deeper.depth) if is_scarce else deeper
+
+
 def _staged_tilings(matrices: Matrices, name: str, dtype: str, target: Target) -> Iterator[Tiling]:
     fragment, parts = FRAGMENTS[name], matrices.parts()
     left, right = (factor_vectors(parts[side], side, fragment, dtype, target) for side in (LEFT, RIGHT))
@@ -115,6 +136,8 @@ def _staged_tilings(matrices: Matrices, name: str, dtype: str, target: Target) -
     best = _staged_tile(matrices, fragment, target)
     # More workgroups hide the unpacking best.
     is_unpacking = any(it.packed for it in vectors) and best.rows <= _FEW_ROWS
+    if all(len(part.slots) == 1 and it.adjacent and it.width == 8 for part, it in zip(parts, (left, right))):
+        best = _deepened(matrices, name, best)
     yield _tiling(matrices, name, dtype, best._replace(stages=2) if is_unpacking else best, vectors)
     for tile in fitting_tiles(fragment, target):
         if tile != best and (tile.rows > _FEW_ROWS) == (matrices.extent("rows") > _FEW_ROWS):
@@ -151,6 +174,10 @@ def _direct_tilings(matrices: Matrices, name: str, dtype: str, target: Target) -
         # As many subgroups as can all be resident.
         resident = _MULTIPROCESSORS * (24 if (rows, columns, terms) == (8, 16, 8) else 16)
         deep = 16 if tiles <= _MULTIPROCESSORS else 8 if 8 * tiles <= resident else 4
+        if terms > 8 and tiles >= 8 * _MULTIPROCESSORS:
+            deep = 2
+        elif _is_unevenly_unpacked(matrices, rows, columns * across):
+            deep = 4
         while deep > 2 and deep * turn >= 2 * matrices.extent("depth"):
             deep //= 2
         # The sums of all subgroups must fit the workgroup's memory.
@@ -159,7 +186,8 @@ def _direct_tilings(matrices: Matrices, name: str, dtype: str, target: Target) -
         return _tiling(matrices, name, dtype, Tile(rows, columns * across, deep * turn, 1, across, 0, deep), vectors)
 
     if wide.axis == "depth":
-        shapes = [(16, 1), (32, 1)] if rows == 8 else [(32, 1), (16, 1)]
+        is_wider = rows > 8 or (terms > 8 and tile_count(matrices, rows, 32) >= 8 * _MULTIPROCESSORS)
+        shapes = [(32, 1), (16, 1)] if is_wider else [(16, 1), (32, 1)]
     else:  # Memory gives long lines the soonest.
         shapes = [(8 * lines, 4), (8 * lines, 1), (4 * lines, 1)]
         enough = 8 * _MULTIPROCESSORS, _FEWEST_LARGE_TILES

@@ -76,7 +76,7 @@ def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
     if schedule.merges:
-        return _MERGED_PARTIALS
+        return largest(1, smallest(_MERGED_PARTIALS, geometry.length // (3 * team * schedule.unroll)))
     sweeps = "revisits" if formula.revisits else "stores" if stores_outputs(formula) else "reduces"
     if not schedule.column:
         each, at_least = _PARTIALS_ALONG_ROWS[sweeps]
@@ -116,6 +116,8 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
             most *= 2
         team = largest(schedule.threads // wide, smallest(most, largest(team, filling)))
         return smallest(schedule.threads, team if formula.can_split else largest(team, power_of_two(turns / MAX_TURNS)))
+    if schedule.merges:
+        return schedule.threads // _tile_without_waste(items, narrowest, widest)
     if schedule.mode == "split":
         most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
     team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest), power_of_two(turns / 4))
@@ -173,10 +175,12 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         return Spread(team)
     # Short chunks keep the stores of neighbouring workgroups together.
     threads = filling_threads(formula, geometry, schedule, target)
-    if stores_outputs(formula):
+    if schedule.merges:
+        threads = GPU_THREADS
+    elif stores_outputs(formula):
         threads = (4 if schedule.column else 8) * GPU_THREADS
     each, most = kept_items(geometry, schedule) * team, _most_splits(formula, geometry, schedule, team)
-    if schedule.column:  # An unfilled device costs more than many partial results do.
+    if schedule.column and not schedule.merges:  # An unfilled device costs more than many partial results do.
         filling = filling_threads(formula, geometry, schedule, target) // each
         most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
     splits = smallest(largest(2, threads // each), most, turns)

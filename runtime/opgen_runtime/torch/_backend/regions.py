@@ -202,12 +202,8 @@ class Region(Remembering):
         announce(self._source.operators, *self._traced(self._signature(arguments)), self.device, miss)
 
     def _request(self, call: _Call, aliases: tuple[tuple[int, int], ...] = ()) -> Request:
-        """A bundle's kernels serve any device and many extents, so its plans depend on neither."""
-        request = Request(call.graph.results, aliases)
-        if not self._source.operators._source.compiles:
-            return request
-        tables = costly_tables(request.results, call.inputs)
-        return request._replace(kept=tables, spares_launches=self.outline.device.type != "cpu")
+        results, compiles = call.graph.results, self._source.operators._source.compiles
+        return Request(results, aliases, kept=costly_tables(results, call.inputs) if compiles else ())
 
     def _updating(self, call: _Call) -> Request | None:
         """One that writes new values over their inputs, if any lie alike and there are kernels for it."""

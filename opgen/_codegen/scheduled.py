@@ -8,7 +8,7 @@ from opgen_runtime._arrays import FLOAT8S
 from opgen_runtime._devices import UNNAMED_ROCM_CHIPS, Target
 from opgen_runtime._problems import WRITTEN, KernelKind, name_of, traits_of
 from opgen_runtime._program import scalar_words
-from opgen_runtime._schedule import FRAGMENTS, Kernel, parameter_names, uses_table, word_count
+from opgen_runtime._schedule import FRAGMENTS, Kernel, atomic_width, parameter_names, uses_table, word_count
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .accumulating_nest import CpuAccumulating, GpuAccumulating
@@ -135,7 +135,8 @@ def _unnamed_chip(kernel: Kernel, target: Target) -> tuple[str, ...] | None:
         return (target.arch,)
     if kernel.tiling and kernel.tiling.fragment == "wgmma":
         return _WGMMA_CHIP
-    if target.is_hopper_or_later:
+    has_wide_atomics = kernel.formula.accumulates and atomic_width(kernel.formula, target) > 1
+    if kernel.schedule.cluster > 1 or has_wide_atomics or kernel.starts_early:
         return _HOPPER_CHIP
     stores_float8 = any(it.dtype in FLOAT8S and it.role in WRITTEN for it in kernel.formula.slots)
     return float8_chip(target) if stores_float8 else None
@@ -169,7 +170,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         nest = builder_of(stage)
         nest.build()
         listing = Listing(target, parameters.resolve)
-        if target.is_hopper_or_later:
+        if kernel.starts_early:
             listing.add(early_start(nest, has_table=table is not None))
         listing.add(nest.builder.statements)
         dispatches.append(Dispatch(_dispatch_name(kernel, stage), listing.operations))

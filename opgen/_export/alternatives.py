@@ -102,6 +102,14 @@ def _described(alternative: Alternative) -> Alternative:
     return alternative._replace(description=schedule_text(alternative.module[0]))  # type: ignore[index]
 
 
+def starting_early(alternatives: Alternatives) -> Alternatives:
+    def early(it: Any) -> Alternative:
+        kernel, target = it.module
+        return it._replace(module=(kernel._replace(starts_early=True), target))
+
+    return tuple(it if isinstance(it, Refusal) else early(it) for it in alternatives)
+
+
 def fixed_alternatives(problem: Problem, target: Target) -> Alternatives:
     """The compiler's own choice, which may be a tuned one; and one more for a device that cannot run it."""
     found = [Scheduled(problem, operators._source, [target]).alternative()]

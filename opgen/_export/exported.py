@@ -10,7 +10,7 @@ import numpy as np
 
 from opgen_runtime._archive import StoredCases
 from opgen_runtime._arrays import host_bytes
-from opgen_runtime._devices import Device, Target
+from opgen_runtime._devices import FEWEST_LAUNCHES, Device, Target
 from opgen_runtime._errors import InvalidArgument, OpgenError
 from opgen_runtime._extents import Facts, Trial, all_of, every_one, stored
 from opgen_runtime._launch import stored_view, variant_of
@@ -33,7 +33,7 @@ from opgen_runtime._schedule import geometry_of
 from opgen_runtime._tensors import Array, Tensor, view_of_array
 
 from .._jit import operators
-from .alternatives import Alternatives, OpenStep, fixed_alternatives, is_open
+from .alternatives import Alternatives, OpenStep, fixed_alternatives, is_open, starting_early
 from .dims import Declarations, specs_by_input
 from .regions import Region, Regions, point_text
 from .relayouts import relayouts_for
@@ -161,6 +161,8 @@ class Exported(Runnable):
                 regions[id(region)] = region
         chosen = [(point, self.regions.at(point, target.is_gpu)) for point in self.regions.points]
         steps: dict[int, Alternatives] = {}
+        plans = (it.outcome.plan for it in self.regions.on(target.is_gpu) if isinstance(it.outcome, PlannedCall))
+        overlaps = target.is_hopper_or_later and any(len(it.problems) >= FEWEST_LAUNCHES for it in plans)
         for (_, geometry, _), (problems, regions) in alike.items():
             if is_open(geometry):
                 points = [point for point, region in chosen if id(region) in regions] + [
@@ -172,7 +174,7 @@ class Exported(Runnable):
                 alternatives = step.alternatives(points, self._kernels.get(target.kind, most))
             else:
                 alternatives = fixed_alternatives(problems[0], target)
-            steps |= {id(it): alternatives for it in problems}
+            steps |= dict.fromkeys(map(id, problems), starting_early(alternatives) if overlaps else alternatives)
         return steps
 
     def _variant(self, region: Region, steps: Mapping[int, Alternatives]) -> Variant | Refusal:

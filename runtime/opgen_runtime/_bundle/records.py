@@ -79,7 +79,8 @@ def read_formula(record: dict[str, Any]) -> Formula:
 
 def write_kernel(stored: Stored, formula: int) -> dict[str, Any]:
     kernel = stored.kernel
-    return kernel._asdict() | {
+    fields = {name: it for name, it in kernel._asdict().items() if name != "starts_early"}  # Only programs' do.
+    return fields | {
         "formula": formula,
         "schedule": kernel.schedule._asdict(),
         "accesses": [access._asdict() for access in kernel.accesses],

@@ -2,6 +2,7 @@
 
 from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run, Runner
 from .cpu import Cpu, thread_count
+from .graphs import FEWEST_LAUNCHES
 from .hal import runtime_version
 from .openmp import Profiler, openmp_launcher
 from .registry import DEVICE_NAMES, canonical_name, get_device, kernels_in, list_devices, stream_launcher_for
@@ -9,6 +10,7 @@ from .targets import KINDS, UNNAMED_ROCM_CHIPS, Target, excluded, missing_cpu_fe
 
 __all__ = [
     "DEVICE_NAMES",
+    "FEWEST_LAUNCHES",
     "KINDS",
     "UNNAMED_ROCM_CHIPS",
     "Command",

@@ -23,8 +23,8 @@ def _output(formula: Formula) -> int:
 
 def atomic_width(formula: Formula, target: Target) -> int:
     """How many elements one atomic instruction can add."""
-    has_vectors = target.kind == "cuda" and int(target.arch.removeprefix("sm_")) >= 90
-    return {"f16": 8, "bf16": 8, "f32": 4}.get(formula.slots[_output(formula)].dtype, 1) if has_vectors else 1
+    widths = {"f16": 8, "bf16": 8, "f32": 4} if target.is_hopper_or_later else {}
+    return widths.get(formula.slots[_output(formula)].dtype, 1)
 
 
 def as_needed(formula: Formula, geometry: Geometry, target: Target) -> Geometry:

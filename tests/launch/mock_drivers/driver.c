@@ -25,7 +25,7 @@ enum { OUT_OF_MEMORY = 2, INVALID_HANDLE = 400, CAPTURE_UNSUPPORTED = 900, INVAL
 
 /* Set by the tests. */
 int mock_launch_status, mock_graph_status, mock_event_status, mock_last_error, mock_pointers, mock_words, mock_free_microseconds;
-int mock_capability = 80, mock_active_clusters;
+int mock_capability = 80, mock_active_clusters, mock_programmatic_edges;
 int mock_fault; /* The number of a fault that each kernel records in its last binding. */
 size_t mock_capacity = SIZE_MAX, mock_used;
 void *mock_capturing;
@@ -172,7 +172,7 @@ API(cuLaunchKernel, hipModuleLaunchKernel)(Function *function, unsigned gx, unsi
 }
 
 /* A graph must be one chain. A node is its place in that, counted from 1. */
-typedef struct { size_t count; Launch nodes[256]; } Graph;
+typedef struct { size_t count, edges; Launch nodes[256]; } Graph;
 #ifdef HIP
 typedef struct { Extents block; void **extra; Function *function; Extents grid; void **values; unsigned shared; } Node;
 #else
@@ -181,12 +181,22 @@ typedef struct { Function *function; Extents grid, block; unsigned shared; void 
 
 API(cuGraphCreate, hipGraphCreate)(Graph **graph) { *graph = calloc(1, sizeof(Graph)); return 0; }
 API(cuGraphAddKernelNode, hipGraphAddKernelNode)(size_t *node, Graph *graph, size_t *after, size_t count, Node *it) {
-  if (it->extra || count != (graph->count > 0) || (count && *after != graph->count)) return fail(INVALID_HANDLE);
+  if (it->extra || count > (graph->count > 0) || (count && *after != graph->count)) return fail(INVALID_HANDLE);
+  graph->edges += count;
   *node = ++graph->count;
   return describe(&graph->nodes[*node - 1], it->function, it->grid, it->block, it->shared, it->values);
 }
+#ifndef HIP
+int cuGraphAddDependencies_v2(Graph *graph, size_t *from, size_t *to, const char *edge, size_t count) {
+  if (count != 1 || *to != graph->count || *from + 1 != *to || memcmp(edge, "\1\0\1\0\0\0\0", 8)) return fail(INVALID_HANDLE);
+  graph->edges++;
+  mock_programmatic_edges++;
+  return 0;
+}
+#endif
 API(cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags)(Graph **executable, Graph *graph) {
   if (is_unsafe()) return fail(CAPTURE_UNSUPPORTED);
+  if (graph->edges + 1 != graph->count) return fail(INVALID_HANDLE);
   if (mock_graph_status) return fail(mock_graph_status);
   *executable = memcpy(malloc(sizeof(Graph)), graph, sizeof(Graph));
   record("build\n");

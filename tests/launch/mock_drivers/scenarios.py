@@ -337,6 +337,15 @@ def test_a_sequence_becomes_a_graph_once_it_has_been_repeated(play):
     assert [play() for _ in range(5)] == [[], [], [], ["build", "graph"], ["graph"]]
 
 
+@pytest.mark.parametrize("starts_early", [False, True])
+def test_only_a_kernel_that_waits_by_itself_gets_a_programmatic_edge(play, monkeypatch, starts_early):
+    if starts_early:
+        monkeypatch.setattr(get_device(DEVICE).streams, "early_starters", range(2**64))
+    with setting("programmatic_edges", 0):
+        assert [play() for _ in range(4)][-1] == ["build", "graph"]
+        assert variable("programmatic_edges").value == STEPS * (starts_early and KIND == "cuda")
+
+
 def test_a_graph_follows_an_output_that_moves(play):
     done = [play([ADDRESSES[0], (4 + number % 2) << 20, ADDRESSES[2]]) for number in range(12)]
     assert done[-2:] == [["update", "graph"] if KIND == "cuda" else ["graph"]] * 2

@@ -242,10 +242,8 @@ class Queue:
             for step in steps:
                 if isinstance(step, Copy):
                     (source, start), (target, at), nbytes = step
-                    barrier = self._call("command_buffer.execution_barrier", commands, *_BARRIER)
-                    barrier()  # On Vulkan, that of a kernel holds back only other kernels.
                     commands.copy(buffers[source], buffers[target], start, at, nbytes)
-                    barrier()
+                    self._call("command_buffer.execution_barrier", commands, *_BARRIER)()
                 else:
                     step(arguments, _NO_RESULTS)
             commands.end()

@@ -28,7 +28,9 @@ _EXCHANGE_BYTES = 32 * 1024
 _HALF_CACHED_TILE = 512 * 1024
 # With fewer threads along either loop, a subgroup spans both in any case.
 _CROSSWISE_THREADS = 8
-_MOST_MERGED_COLUMNS, _FEWEST_MERGED_BYTES = 1024, 12 << 20
+# Wider vectors take so many registers that too few workgroups are resident.
+_MERGING_ACCESS_BYTES = 8
+_FEWEST_MERGED_BYTES = 12 << 20
 
 
 def _aligned(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -93,14 +95,15 @@ def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Ta
 
 def _merging(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """Few long columns, as a batch norm has with channels last, need many chunks to fill the device with wide tiles."""
-    if not (formula.revisits and formula.can_split and target.is_nvidia and schedule.width >= 4):
+    width = max(1, _MERGING_ACCESS_BYTES // widest_element(formula, geometry))
+    if not (formula.revisits and formula.can_split and target.is_nvidia and 1 < width <= min(4, schedule.width)):
         return None
-    if schedule.interleaved or traits_of(formula).kind != "nest" or geometry.rows > _MOST_MERGED_COLUMNS:
+    if schedule.interleaved or traits_of(formula).kind != "nest" or geometry.length < 8 * geometry.rows:
         return None
     if geometry.rows * geometry.length * input_bytes(formula, geometry) < _FEWEST_MERGED_BYTES:
         return None
-    unroll = 8 if input_streams(formula, geometry) == 1 else 4
-    return Schedule("split", True, schedule.threads, 4, unroll, merges=True)
+    unroll = 8 if width * input_streams(formula, geometry) <= 4 else 4
+    return Schedule("split", True, schedule.threads, width, unroll, merges=True)
 
 
 def _crosswise_if_it_pays(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:

@@ -63,7 +63,8 @@ def gpu_splits(matrices: Matrices, tile: Tile) -> int:
         if _is_unevenly_unpacked(matrices, tile.rows, tile.columns):
             return _EVENING_SPLITS
     elif tile.rows <= _FEW_ROWS and tile.stages == 1:
-        enough, shortest = 3 * _MULTIPROCESSORS, 4 * tile.depth
+        # On Vulkan a second dispatch costs as much as reading 20 MB.
+        enough, shortest = _FEWEST_LARGE_TILES if tile.depth > 128 else 7 * _MULTIPROCESSORS // 2, 4 * tile.depth
     else:
         enough, shortest = (1024, 256) if tile.rows <= _FEW_ROWS else (_MULTIPROCESSORS, 8 * tile.rows)
     tiles = tile_count(matrices, tile.rows, tile.columns)
@@ -122,10 +123,11 @@ def _sum_vectors(sums: Part, fragment: Fragment, right: Vectors, dtype: str, tar
 
 
 def _deepened(matrices: Matrices, name: str, tile: Tile) -> Tile:
-    """Where a few rows make too few tiles, each must have still more loads in flight."""
+    """Where a few rows make few tiles, but too many to split, each must have still more loads in flight."""
     if (deeper := DEEPER_TILES.get((name, tile))) is None:
         return tile
-    is_scarce = tile.rows <= _FEW_ROWS and tile_count(matrices, tile.rows, tile.columns) < 4 * _MULTIPROCESSORS
+    tiles = tile_count(matrices, tile.rows, tile.columns)
+    is_scarce = tile.rows <= _FEW_ROWS and _FEWEST_LARGE_TILES <= tiles < 4 * _MULTIPROCESSORS
     return deeper._replace(depth=2 * deeper.depth) if is_scarce else deeper
 
 

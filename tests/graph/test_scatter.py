@@ -183,3 +183,12 @@ def test_verify_judges_a_scattering_kernel(name, monkeypatch):
     spoilt = staged._replace(problem=staged.problem._replace(scalars=tuple(scalars)))
     monkeypatch.setattr(fused_problem, "staged", lambda *arguments: spoilt)
     assert check_problem(opgen._operators, problem, "cpu").status == "failed"
+
+
+@pytest.mark.slow
+def test_a_clipped_index_gathers_the_nearest_element(device):
+    x, at = np.float32([3, 5, 7]), np.int32([-(2**31), -1, 0, 2, 3, 2**31 - 1])
+    gathered = opgen.fuse(Written("gather(x0, clip_index(x1, 3), 0), gather(x0, clip_index(x1, 4), 0)"))
+    same_extent, longer = gathered(x, at, device=device)
+    np.testing.assert_array_equal(same_extent, [3, 3, 3, 7, 7, 7])
+    np.testing.assert_array_equal(longer, [3, 3, 3, 7, np.nan, np.nan])

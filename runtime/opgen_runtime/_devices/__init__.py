@@ -1,8 +1,7 @@
 """Devices, and the targets that they run."""
 
-from .base import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run, Runner
+from .base import FEWEST_LAUNCHES, Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run, Runner
 from .cpu import Cpu, thread_count
-from .graphs import FEWEST_LAUNCHES
 from .hal import runtime_version
 from .openmp import Profiler, openmp_launcher
 from .registry import DEVICE_NAMES, canonical_name, get_device, kernels_in, list_devices, stream_launcher_for

@@ -20,6 +20,9 @@ Play = Callable[[Sequence[Memory]], None]
 # All the launches of one call. It takes a list of memories, which it may change, and the call's scalars.
 Run = Callable[[list[Memory], Any], None]
 
+# For a graph of CUDA or HIP. Fewer launches cost hardly more than finding their graph does.
+FEWEST_LAUNCHES = 8
+
 _idle_statuses: list[tuple[int, Any]] = []
 
 

@@ -11,12 +11,10 @@ from ctypes import addressof, byref, c_ulonglong, c_void_p
 from typing import Any
 
 from .._errors import DeviceError
-from .base import Command, Copy
+from .base import FEWEST_LAUNCHES, Command, Copy
 from .launches import Arguments, Launch, launch_each, launches_of
 from .streams import Vendor
 
-# Fewer launches cost hardly more than finding their graph does.
-FEWEST_LAUNCHES = 8
 # A graph takes about as long to build as its launches take this many times, so it is built after as many.
 PLAIN_PLAYS = 3
 # How many graphs a list of launches may have, and how many of its plays without one are remembered.

@@ -164,3 +164,15 @@ def test_a_transposed_stream_lies_in_rows_but_its_results_have_eagers_strides(ho
     torch.testing.assert_close(found, wanted := layers(*given), check_stride=True)
     gradients = (torch.autograd.grad(it[0].sin().sum(), given) for it in (found, wanted))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("batch", "kernels"), [(4, 1), (2048, 2)])
+@pytest.mark.parametrize("home", HOMES[1:])
+def test_a_costly_table_is_stored_only_for_a_large_batch(home, batch, kernels):
+    def biased(x, angles):
+        return x + torch.sin(angles) * torch.cos(angles)
+
+    x, angles = torch.randn(batch, 4096, device=home), torch.randn(4096, device=home)
+    function, reports = compiled(biased, home)
+    torch.testing.assert_close(function(x, angles), biased(x, angles))
+    assert reports[0].kernels == kernels

@@ -17,7 +17,6 @@ from .band_nest import BandNest
 from .cpu_nest import CpuNest
 from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
 from .crosswise_nest import CrosswiseMap, CrosswiseNest
-from .early_start import early_start
 from .flat_nest import FlatNest
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
@@ -31,6 +30,7 @@ from .render import render
 from .scan_nest import CpuScan, GpuScan
 from .staged_nest import StagedNest
 from .stash_nest import StashNest
+from .statements import Effect
 from .tally_nest import TallyNest
 from .tiled_nest import CpuTiles, GpuTiles
 from .top_k_nest import CpuTopK, GpuTopK
@@ -171,7 +171,7 @@ def scheduled_form(kernel: Kernel, target: Target) -> str:
         nest.build()
         listing = Listing(target, parameters.resolve)
         if kernel.starts_early:
-            listing.add(early_start(nest, has_table=table is not None))
+            listing.add([Effect("await_earlier_kernels", ())])
         listing.add(nest.builder.statements)
         dispatches.append(Dispatch(_dispatch_name(kernel, stage), listing.operations))
     return render(

@@ -48,9 +48,7 @@ def test_nothing_touches_global_memory_before_the_wait(rows):
         assert all(it.may_start_early for it in exports) and all("griddepcontrol.wait" in it for it in entries)
         assert [it.shared_bytes for it in exports[1:] if kernel.tiling] in ([], [0])
         openings += [it.partition("griddepcontrol.wait")[0] for it in entries]
-    assert set(re.findall(r"\S+\.global\S*", "".join(openings))) - {"cvta.to.global.u64"} == (
-        {"cp.async.bulk.prefetch.L2.global"} if rows == 1 else set()
-    )
+    assert openings and set(re.findall(r"\S+\.global\S*", "".join(openings))) <= {"cvta.to.global.u64"}
 
 
 @pytest.mark.parametrize("rows", [1, 7, 100])

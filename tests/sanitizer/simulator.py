@@ -18,7 +18,6 @@ NOBODY, SEVERAL = -1, -2
 BINDING_BIT = 40
 WITHOUT_ACCESS = (
     "prefetch",
-    "prefetch_bytes",
     "await_earlier_kernels",
     "exit_unless_zero",
     "cuda_assertion",

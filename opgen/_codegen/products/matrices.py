@@ -69,10 +69,10 @@ class Cooperative(Multiplier):
         pitch, line, place = units + 1, self.lane // units, self.lane % units
         start = (self.down * self.tile.across + self.across) * (16 * pitch)
         for band in range(self.rows // 16):
-            self.builder.barrier()
+            self.builder.barrier("subgroup_barrier" if band else "barrier")
             for number, square in enumerate(sums[band * squares :][:squares]):
                 cooperative.store(self.builder, square, self.memory, start + 4 * number, pitch)
-            ready = self.builder.barrier()
+            ready = self.builder.barrier("subgroup_barrier")
             for more in range(0, 16, self.fragment.lanes // units):
                 words = self.memory.read(start + (line + more) * pitch + place, ready)
                 yield Run(

@@ -74,7 +74,10 @@ class StagedProduct(GpuProduct):
                 own, term = (it.to(self.index_type) for it in (held, place * layout.unit + offset))
                 own, term = (own, term) if layout.along_depth else (term, own)
                 at = {OWN_AXES[side]: self.corner[side] + own, "depth": start + term}
-                strips.append((self.strip(side, width, **at), at["depth"] < self.end))
+                exists = at["depth"] < self.end
+                if self._copies[side]:  # Copies pass no cache of their own, and would all queue for the last line.
+                    exists &= at[OWN_AXES[side]] < self.parameter(OWN_AXES[side])
+                strips.append((self.strip(side, width, **at), exists))
             unit = self._start_of(side, turn) + (layout.unit_at(first_line, place) + more * layout.pitch)
             yield _Move(side, unit, line < layout.lines if step > layout.lines else None, strips)
 

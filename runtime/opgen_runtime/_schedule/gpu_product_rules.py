@@ -92,11 +92,13 @@ def _staged_tile(matrices: Matrices, fragment: Fragment, target: Target) -> Tile
     # Export asks only to tell its samples apart, and estimates in several open extents would take it seconds.
     if fragment.instruction == "wgmma" and not any(is_symbolic(matrices.extent(it)) for it in ("columns", "depth")):
         return min(tiles, key=lambda it: _hopper_cycles(matrices, it))
+    # A lone workgroup on cooperative matrices spends most of a turn waiting for its loads.
+    enough = _MULTIPROCESSORS + 1 if fragment.instruction == "cooperative" else _FEWEST_LARGE_TILES
     for tile, smaller in zip(larger, [*larger[1:], least]):
         is_filled = matrices.extent("rows") > min(smaller.rows, tile.rows // 2)
         is_filled = is_filled and (tile.columns == smaller.columns or matrices.extent("columns") > smaller.columns)
         is_for_few_rows = 2 * smaller.rows < tile.rows
-        if is_filled and (is_for_few_rows or tile_count(matrices, tile.rows, tile.columns) >= _FEWEST_LARGE_TILES):
+        if is_filled and (is_for_few_rows or tile_count(matrices, tile.rows, tile.columns) >= enough):
             return tile
     return least
 

@@ -53,6 +53,7 @@ CHANGES: dict[str, int] = {
     "sums at indices": 1,
     "unused results get one zero": 1,
     "the places of maxima are saved narrow": 1,
+    "a bias joins a staggered product": 1,
 }
 
 _revision = ContextVar("revision", default=NEWEST)

@@ -285,16 +285,17 @@ def test_a_staggered_product_fills_every_row_and_column(home):
 
 
 @everywhere
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_returned_logits_are_staggered_and_not_copied(home, dynamic, monkeypatch):
+@pytest.mark.parametrize(("dynamic", "has_bias"), [(False, False), (True, False), (False, True), (True, True)])
+def test_returned_logits_are_staggered_and_not_copied(home, dynamic, has_bias, monkeypatch):
     monkeypatch.setattr(padding, "_LEAST_EXTENT", 4)
-    x, weights = (it.round().bfloat16().requires_grad_() for it in randoms(home, (3, 7, 8), (131, 8)))
+    shapes = (3, 7, 8), (131, 8), *[131] * has_bias
+    x, *weights = (it.round().bfloat16().requires_grad_() for it in randoms(home, *shapes))
     if dynamic:
         torch._dynamo.mark_dynamic(x, 1)
     outcomes, (ours, reports) = [], compiled(lambda *it: functional.linear(*it), home)
     for each in (ours, functional.linear):
-        y = each(x, weights)
-        outcomes.append([y, *torch.autograd.grad(y, (x, weights), y.detach().sign())])
+        y = each(x, *weights)
+        outcomes.append([y, *torch.autograd.grad(y, (x, *weights), y.detach().sign())])
     torch.testing.assert_close(*outcomes, atol=0, rtol=0, check_stride=True)
     assert ("staggered_mm", "a matrix product") in reports[0].left
 

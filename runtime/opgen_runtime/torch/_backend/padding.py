@@ -9,6 +9,7 @@ import functools
 import torch
 from torch.fx import Graph, Node
 
+from ..._revisions import in_force
 from .rewrites import added, returned_nodes
 from .staggering import MULTIPLE
 from .values import identity, nominal, value_of
@@ -42,7 +43,16 @@ def _can_stagger(node: Node) -> bool:
     """Only the result is misaligned, and any row of the left operand or column of the right one can come first."""
     left, right = (value_of(it) for it in node.args[-2:])  # type: ignore[arg-type]
     is_by_dots = identity((left.stride(1), right.stride(0))) == (1, 1)
-    return node.target is aten.mm.default and is_by_dots and not _missing(left.shape[1])
+    is_known = node.target is aten.mm.default or in_force("a bias joins a staggered product")
+    return is_known and is_by_dots and not _missing(left.shape[1])
+
+
+def _with_bias_as_terms(graph: Graph, node: Node) -> tuple[Node, Node]:
+    """The factors of an `addmm` with eight further terms, each an eighth of the bias, so that rows stay aligned."""
+    (bias, left, right), add = node.args, functools.partial(added, graph, node)
+    more = add(aten.expand.default, add(aten.unsqueeze.default, bias, 1), [-1, MULTIPLE])
+    weights = add(aten.cat.default, [add(aten.t.default, right), more], 1)
+    return add(aten.constant_pad_nd.default, left, [0, MULTIPLE], 1 / MULTIPLE), add(aten.t.default, weights)
 
 
 def pad_products(graph: Graph) -> None:
@@ -67,6 +77,7 @@ def pad_products(graph: Graph) -> None:
         if not (is_product and _gains(node)):
             continue
         if node in returned and _can_stagger(node):
+            node.args = _with_bias_as_terms(graph, node) if node.target is aten.addmm.default else node.args
             node.target = torch.ops.opgen.staggered_mm.default
         else:
             add, (rows, columns) = functools.partial(added, graph, node), value_of(node).shape

@@ -1,4 +1,4 @@
-"""On Hopper the steps of a long program start before those before them have ended, and then wait by themselves."""
+"""On Hopper the steps of a long program start before those before them are complete, and then wait by themselves."""
 
 import re
 

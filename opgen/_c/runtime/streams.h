@@ -70,7 +70,7 @@ struct Gpu {
 #define DECLARE(name, cuda, hip, parameters) int(*name) parameters;
   DRIVER_FUNCTIONS(DECLARE)
 #undef DECLARE
-  /* Lets a kernel start while the one before it runs. It is null if the driver's graphs cannot hold such a launch. */
+  /* Lets a kernel start before the last one is complete. Null if the driver's graphs cannot hold such a launch. */
   int (*launch_early)(Gpu *, void *function, const Kernel *, unsigned groups, void *stream, void **values);
   const Vendor *vendor;
   int number;

@@ -33,7 +33,7 @@ class Export(NamedTuple):
 
     @property
     def may_start_early(self) -> bool:
-        """Whether it waits by itself for the kernel before it, and so may be launched while that one runs."""
+        """Whether it waits by itself for the kernel before it, and so may start before that one is complete."""
         return b"griddepcontrol.wait" in self.image
 
 

@@ -20,7 +20,7 @@ _EVENT_WITHOUT_TIMING = 2
 _NOT_READY = 600
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _MOST_SHARED_BYTES_OF_A_BLOCK = 97
-# From CUDA 12.3 on. The CUgraphEdgeData lets a kernel start as soon as the one before it says so.
+# From CUDA 12.3 on. The CUgraphEdgeData lets a kernel start once the workgroups before it have left.
 _ADD_EDGES, _PROGRAMMATIC_EDGE = "cuGraphAddDependencies_v2", struct.pack("3B5x", 1, 0, 1)
 # A kernel that does nothing, in the largest cluster that schedules have.
 _CLUSTER = 8

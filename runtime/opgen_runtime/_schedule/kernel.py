@@ -136,7 +136,7 @@ class Kernel(NamedTuple):
     One that `inverts` divides by extents with a multiplication and a shift, for which it takes more parameters.
     One with a `tiling` is a matrix product with a tile loop, and takes only the mode and the threads from its schedule.
     One with a `head_size` is attention for heads up to that size, on tensor cores if it names their `fragment`.
-    One that `starts_early` is a step of a long program, and can be launched while the step before it still runs.
+    One that `starts_early` is a step of a long program, and waits by itself for the step before it to be complete.
     """
 
     formula: Formula

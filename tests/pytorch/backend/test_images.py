@@ -176,3 +176,12 @@ def test_a_costly_table_is_stored_only_for_a_large_batch(home, batch, kernels):
     function, reports = compiled(biased, home)
     torch.testing.assert_close(function(x, angles), biased(x, angles))
     assert reports[0].kernels == kernels
+
+
+@pytest.mark.parametrize("settings", [{"size": (2, 2)}, {"scale_factor": 1.7}], ids=str)
+def test_an_image_of_bytes_is_rounded_as_in_eager(settings):
+    def resized(x):
+        return functional.interpolate(x, mode="bilinear", **settings) + 1
+
+    image = torch.randint(200, (2, 3, 4, 4), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(compiled(resized, "evaluator")[0](image), resized(image))

@@ -18,6 +18,9 @@ from ..._revisions import in_force
 from .aten.upsampling import MODES
 
 aten = torch.ops.aten
+_INTERPOLATING = (functional.interpolate, functional.upsample)
+# Of bytes, torch's parts round otherwise than its kernel does, so that kernel is kept.
+_MIXING = {aten.upsample_bilinear2d.default: "bilinear", aten.upsample_bicubic2d.default: "bicubic"}
 
 
 def _in_eager(end: str, x: Tensor, shape: list[int], mode: str, aligns_corners: bool, factors: Any) -> Tensor:
@@ -59,7 +62,8 @@ def interpolate(
     """torch's own result is mostly left unused, but checks the arguments and tells the shape, type and layout."""
     like = functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (input.dim() - 2)
-    is_plain = mode in MODES and not antialias and type(input) is FunctionalTensor and input.is_floating_point()
+    is_plain = mode in MODES and not antialias and type(input) is FunctionalTensor
+    is_plain = is_plain and (input.is_floating_point() or mode in _MIXING.values())
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if not is_plain or is_transformed or any(type(it) not in (int, float, type(None)) for it in factors):
         return like
@@ -68,11 +72,22 @@ def interpolate(
     return result.contiguous(memory_format=suggest_memory_format(like))
 
 
+def mix(
+    mode: str, x: Tensor, size: list[int], aligns_corners: bool, scales_h: Any = None, scales_w: Any = None
+) -> Tensor:
+    """For a graph that calls ATen's operator itself. That disregards a factor of 0."""
+    if x.is_floating_point():
+        return getattr(aten, MODES[mode].format(2)).default(x, size, aligns_corners, scales_h, scales_w)
+    return torch.ops.opgen.upsample(x, [*x.shape[:2], *size], mode, aligns_corners, [scales_h or 0.0, scales_w or 0.0])
+
+
 def keep_interpolations_whole(captured: GraphModule) -> None:
     """In the graph that Dynamo captured, and in those of its checkpoints."""
     for module in captured.modules() if in_force("pooling and upsampling") else ():
         if isinstance(module, GraphModule):
-            for node in (calls := [it for it in module.graph.nodes if it.target is functional.interpolate]):
+            for node in (calls := [it for it in module.graph.nodes if it.target in _INTERPOLATING]):
                 node.target = interpolate
-            if calls:
+            for node in (direct := [it for it in module.graph.nodes if it.target in [*_MIXING] and len(it.args) > 2]):
+                node.args, node.target = (_MIXING[node.target], *node.args), mix
+            if calls or direct:
                 module.recompile()

@@ -54,6 +54,7 @@ CHANGES: dict[str, int] = {
     "unused results get one zero": 1,
     "the places of maxima are saved narrow": 1,
     "a bias joins a staggered product": 1,
+    "hardsigmoid's slope in f64 is eager's": 1,
 }
 
 _revision = ContextVar("revision", default=NEWEST)

@@ -65,6 +65,8 @@ def why_kept_whole(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     if (first := next((it for it in args if isinstance(it, Tensor)), None)) is None:
         return None
     dtype = kwargs.get("dtype") or first.dtype
+    if (target, dtype) == (aten.hardsigmoid_backward.default, torch.float64):
+        return "a slope that torch rounds to f32" if in_force("hardsigmoid's slope in f64 is eager's") else None
     # Here torch reads a tensor as a number. To leave it one on a GPU would make the host wait.
     is_read = target is aten.masked_fill.Tensor and args[2].is_cpu and dtype is not torch.bool
     if is_read and torch.promote_types(args[2].dtype, dtype) != dtype:

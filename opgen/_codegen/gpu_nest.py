@@ -37,14 +37,13 @@ Locate = Callable[[Value, Value], Item]
 
 class GpuNest(Nest):
     repeats_elements = True
-    is_one_team = False
 
     def __init__(self, kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) -> None:
         super().__init__(kernel, target, arithmetic, stage, arithmetic.index_type)
         threads = self.schedule.threads
         self.thread = Value("thread", (), "u32", threads)
         self.thread_bits, self.subgroup_bits = threads.bit_length() - 1, target.lanes.bit_length() - 1
-        is_one_team = self.is_one_team or not kernel.formula.reduces
+        is_one_team = stage == "merge" or not kernel.formula.reduces
         fixed = 0 if self.schedule.solo else self.thread_bits if is_one_team else None
         self.team_bits = self.parameter("team").to("u32") if fixed is None else constant(fixed, "u32")
         self.team = (1 << self.team_bits).to(self.index_type)

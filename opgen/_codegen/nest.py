@@ -94,6 +94,7 @@ class Nest(abc.ABC):
         self.arithmetic, self.stage, self.index_type = arithmetic, stage, index_type
         self.builder, self.traits = Builder(), traits_of(kernel.formula)
         self.in_registers = self.schedule.mode in ("resident", "staged")
+        self._reads_partials = stage in ("merge", "finish")
         self.inner = 1 if self.schedule.column else -1
         self.row_width = self.schedule.width if self.schedule.column else 1
         slots = kernel.formula.slots
@@ -366,7 +367,7 @@ class Nest(abc.ABC):
         return Place(self.workspace, type, "vector" if item.width > 1 else "same", lambda lane: first + lane)
 
     def _states(self, this: Pass, items: Sequence[Item], known: State) -> list[State]:
-        if self.stage == "finish":
+        if self._reads_partials:
             types = [it.type for it in this.reducer.lift(this.terms)]
             return [
                 [
@@ -425,7 +426,7 @@ class Nest(abc.ABC):
         else:
             is_last = this is self.arithmetic.passes[-1] and not self.arithmetic.late_outputs
             again = bool(known) and is_last and not reducer.needs_order
-            sweeps = [self.sweep_of_partials()] if self.stage == "finish" else self.sweeps(again)
+            sweeps = [self.sweep_of_partials()] if self._reads_partials else self.sweeps(again)
             states = [reducer.finish(sweep(turn, start)) for sweep in sweeps]
         if self.schedule.column and (self.schedule.solo or not self.target.is_gpu):
             return states[0]

@@ -93,8 +93,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return own(kernel, target, arithmetic, stage)
     if kernel.formula.accumulates:
         return (GpuAccumulating if target.is_gpu else CpuAccumulating)(kernel, target, arithmetic, stage)
-    if kernel.schedule.merges and stage == "merge":
-        return MergingNest(kernel, target, arithmetic)
+    if stage == "merge":
+        return MergingNest(kernel, target, arithmetic, stage)
     if kernel.crossing and kernel.formula.reduces:
         return (GpuCrossedColumns if target.is_gpu else CpuCrossedColumns)(kernel, target, arithmetic, stage)
     if kernel.crossing:

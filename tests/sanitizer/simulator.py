@@ -16,13 +16,7 @@ from opgen_runtime._arrays import DTYPES
 NOBODY, SEVERAL = -1, -2
 # A pointer has the number of its binding above this bit.
 BINDING_BIT = 40
-WITHOUT_ACCESS = (
-    "prefetch",
-    "await_earlier_kernels",
-    "exit_unless_zero",
-    "cuda_assertion",
-    "rocm_assertion",
-)
+WITHOUT_ACCESS = ("prefetch", "await_earlier_kernels", "exit_unless_zero", "cuda_assertion", "rocm_assertion")
 RELATIONS = {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
 ARITHMETIC = {
     "add": np.add,

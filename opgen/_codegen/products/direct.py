@@ -47,11 +47,6 @@ class DirectProduct(GpuProduct):
         is_turned = self.tiling.vectors[RIGHT].axis == "columns"
         return self._left + (line * self._counts[RIGHT] + number if is_turned else line + number * self._lines)
 
-    @property
-    def _weight(self) -> Value:
-        value, _, unrounded = self.factors[RIGHT]
-        return unrounded.get(self.tiling.dtype, value)
-
     @functools.cached_property
     def _scaled(self) -> ScaledIntegers | None:
         def is_narrow(it: Value) -> bool:
@@ -59,7 +54,7 @@ class DirectProduct(GpuProduct):
 
         vectors = self.tiling.vectors[RIGHT]
         has_pairs = self._is_nvidia and vectors.axis == "depth" and vectors.width > 1
-        return ScaledIntegers.of(self._weight, is_narrow) if has_pairs else None
+        return ScaledIntegers.of(self.unrounded(RIGHT), is_narrow) if has_pairs else None
 
     def _usual_elements(self, strip: Strip) -> Sequence[Value]:
         """Of the wide factor."""
@@ -72,10 +67,8 @@ class DirectProduct(GpuProduct):
 
     def _prefetch(self, start: Value) -> None:
         """Packed weights take so long to unpack that a subgroup would have no loads in flight for half of the time."""
-        vectors, share = (
-            self.tiling.vectors[RIGHT],
-            self.tile.depth // self.tile.deep * self._lines // self.fragment.lanes,
-        )
+        vectors = self.tiling.vectors[RIGHT]
+        share = self.tile.depth // self.tile.deep * self._lines // self.fragment.lanes
         term = start + self._group.to(self.index_type) * share
         for number, operand in itertools.product(range(self._counts[RIGHT]), vectors.packed if self._is_nvidia else ()):
             column = self.corner[RIGHT] + self._own(RIGHT, self._line, number).to(self.index_type)
@@ -167,7 +160,7 @@ class DirectProduct(GpuProduct):
         carried: Values = [self.begin + part.to(self.index_type) * terms, *zeros * self._counts[RIGHT]]
         if self.stored_as_it_is(RIGHT) is None:
             # Unpacking is bound by its instructions. The usual turns get a loop that needs fewer, and masks no end.
-            is_usual = self._scaled.are_small if self._scaled else has_whole_offsets(self._weight)
+            is_usual = self._scaled.are_small if self._scaled else has_whole_offsets(self.unrounded(RIGHT))
             for turn in range(1, _TURNS_AHEAD):
                 self._prefetch(carried[0] + turn * tile.depth)
             stop = select(is_usual, maximum(self.end, terms - 1) - (terms - 1), 0)

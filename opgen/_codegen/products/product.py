@@ -210,10 +210,13 @@ class Product(abc.ABC):
             self.record_fault(check.fault, fails, strip)
         return found[: len(values)]
 
+    def unrounded(self, side: int) -> Value:
+        """A factor's expression. One that is staged in 16 bits is left for the staging to round."""
+        value, _, unrounded = self.factors[side]
+        return unrounded.get(self.tiling.dtype, value)
+
     def factor(self, side: int, strip: Strip) -> Value:
-        """One that is staged in 16 bits is left for the staging to round."""
-        value, checks, unrounded = self.factors[side]
-        return self.evaluate([unrounded.get(self.tiling.dtype, value)], checks, strip)[0]
+        return self.evaluate([self.unrounded(side)], self.factors[side].checks, strip)[0]
 
     def multiplied_into(self, total: Value, left: Value, right: Value) -> Value:
         added = call("fma", left, right, total)

@@ -32,9 +32,11 @@ CHANGES: dict[str, int] = {
     "a vector that a matrix multiplies is stored": 1,
     "short rows of all pairs are spelt out": 1,
     "views that a broadcast hides are not counted": 1,
-    "an image that is looked up keeps the order of its axes": 1,
+    "an image that is stored keeps the order of its axes": 1,
     "resampled lines are stored": 1,
     "padding needs no index": 1,
+    "groups of a few channels are summed by channel": 1,
+    "a sum with positions follows memory": 1,
     "numbers that follow from a count are stored": 1,
     # Matrix products
     # The torch.compile back end
@@ -54,6 +56,7 @@ CHANGES: dict[str, int] = {
     "unused results get one zero": 1,
     "the places of maxima are saved narrow": 1,
     "a bias joins a staggered product": 1,
+    "a convolution's bias joins the regions": 1,
     "hardsigmoid's slope in f64 is eager's": 1,
 }
 

@@ -12,9 +12,16 @@ __all__ = ["arccosh", "arcsinh", "arctanh", "cosh", "sinh", "tanh"]
 
 # Beside the square of anything larger, 1 is lost.
 _LARGE = 2.0**30
+# (tanh(x) - x) / x^3 in powers of x^2, a minimax fit up to that size.
+_NEAR_ZERO, _TANH = 0.6, (-0.333325974, 0.133131153, -0.0522117322, 0.0156125095)
 
 
 def tanh(target: Target | None, x: Value) -> Value:
+    if x.type == "f32" and target and target.is_gpu:  # There an exponential is one instruction.
+        square, fading = x * x, call("exp_term", abs(x) * -2)
+        near = call("fma", abs(x) * square, polynomial(square, _TANH), abs(x))
+        far = call("fma", fading * -2, call("reciprocal", 1 + fading), 1)
+        return call("copysign", select(abs(x) < _NEAR_ZERO, near, far), x)
     excess = call("expm1", abs(x) * -2)
     return call("copysign", excess * call("reciprocal", 2 + excess), x)
 

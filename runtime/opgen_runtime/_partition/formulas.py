@@ -1,12 +1,15 @@
 """A group of tasks as a Problem of the family `fused`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._arrays import View, dtype_name
+from .._arrays import Shape, View, dtype_name
+from .._extents import is_plural, magnitude
 from .._graph import Node, constant_value, held_as, postorder
 from .._problems import POSITION, Binding, FusedOptions, Lookup, Operand, Problem, Role, Scalar, problem
 from .._program import STATUS
+from .._revisions import in_force
 from .groups import Group
 from .strides import Walk, common_axes, strides_over
 from .tasks import NUMBERS, Destination, cost_of
@@ -50,6 +53,20 @@ class _Statement:
         return len(self.steps) - 1
 
 
+def _order_of_axes(
+    group: Group, loads: Sequence[Node], stores: Sequence[tuple[Node, Destination, bool]], kept: Shape, swept: Shape
+) -> list[int]:
+    """A kernel that has positions meets a row's elements in the order of these axes. Only a search needs their own."""
+    axes, walks = range(len(kept + swept)), [it.detail[1] for it in loads if it.detail[0].op != "iota"]
+    is_free = len(swept) > 1 and 0 < len(walks) < len(loads) and not group.multiplies and not is_plural(group.band)
+    is_free = is_free and group.reduces and not any(it.op in ("argmax", "argmin") for it in group.passes)
+    if not (is_free and in_force("a sum with positions follows memory")):
+        return [*axes]
+    written = (target.walk for _, target, per_row in stores if not per_row)
+    leader = max((strides_over(it, kept + swept) for it in (*written, *walks)), key=lambda it: sum(n != 0 for n in it))
+    return [*axes[: len(kept)], *sorted(axes[len(kept) :], key=lambda axis: -magnitude(leader[axis]) or -math.inf)]
+
+
 def problem_of(
     group: Group,
     stores: Sequence[tuple[Node, Destination, bool]],
@@ -62,11 +79,12 @@ def problem_of(
     walks = [*(it.detail[1] for it in statement.loads), *(target.walk for _, target, _ in stores)]
     kept, swept = common_axes(walks, group.rows, group.length)
     kept, swept = (kept or (1,)) * group.reduces, swept or (1,)
-    shape = kept + swept
+    walked, order = kept + swept, _order_of_axes(group, statement.loads, stores, kept, swept)
+    shape = tuple(walked[axis] for axis in order)
 
     def operand(name: str, role: Role, walk: Walk, dtype: Any, array: int | None) -> Operand:
-        own = kept + (1,) * len(swept) if role == "result" else shape
-        return Operand(name, role, View(own, dtype, strides_over(walk, shape), (), walk.offset), array)
+        own, strides = kept + (1,) * len(swept) if role == "result" else shape, strides_over(walk, walked)
+        return Operand(name, role, View(own, dtype, tuple(strides[axis] for axis in order), (), walk.offset), array)
 
     operands, lookups = [], {}
     for place, load in enumerate(statement.loads):

@@ -13,6 +13,7 @@ from .._errors import InvalidArgument
 from .._graph import REDUCERS, SCATTERS, Node, fields, held_as, input_node, node, postorder, shapes
 from .._problems import POSITION, Fallback, Operand, Plan, Problem, problem
 from .._revisions import in_force
+from .channel_groups import ChannelGroups
 from .checks import with_checks_placed
 from .expansion import expanded, selected
 from .folding import Fold, breaks_vectors, folded, folds, in_parts
@@ -20,6 +21,7 @@ from .formulas import problem_of
 from .groups import STRATEGIES, Group, Strategy, Unit
 from .joining import awaited, join, updates_together
 from .launches import share_launches
+from .orders import Orders
 from .scatters import Homes, StillRead
 from .standalone import Standalone, attention_unit, attention_view, has_whole_strides, made_with, standalone_problems
 from .strides import Move, NoStrides, Walk, moved, strides_over, walk_of
@@ -112,7 +114,9 @@ class _Partition:
         self._written = {n: self._copy_out(n) if self._arrays[n].blocks else n for n in self._output_numbers}
         self._windowed: set[Node] = set()
         self._homes, self._overwritten = Homes(copying), set[Node]()
-        self._tasks = Tasks(self._view_of, request.strategy == "stepwise", request.kept)
+        self._orders = Orders(self._view_of)
+        self._tasks = Tasks(self._view_of, self._orders, request.strategy == "stepwise", request.kept)
+        self._originals: dict[Node, Node] = {}
         self._units: list[Unit] = []
         self._makers: dict[Node, list[Unit]] = {}
         self._group(*self._make_tasks(self._result_targets(checks, splits, fold)))
@@ -153,10 +157,16 @@ class _Partition:
         if order := memory_order(it.shape, self._request.images) or _convolved_order(it, self._request.images):
             return dense(it.shape, _stored_type(it), order)
         if it in self._windowed:  # A padded image keeps the order of its axes.
-            images = (view.order() for view in self._inputs if len(view.shape) == len(it.shape))
-            return dense(it.shape, _stored_type(it), next(images, None))
+            return dense(it.shape, _stored_type(it), self._orders.of(it))
         is_free = it.op not in (*REDUCERS, "reshape", "tally") and self._request.strategy != "stepwise"
-        return dense(it.shape, _stored_type(it), memory_order(it.shape, self._inputs) if is_free else None)
+        order = memory_order(it.shape, self._inputs) or self._image_order(it) if is_free else None
+        return dense(it.shape, _stored_type(it), order)
+
+    def _image_order(self, it: Node) -> tuple[int, ...] | None:
+        """Only where row-major would take a transposition."""
+        is_image = len(it.shape) > 3 and in_force("an image that is stored keeps the order of its axes")
+        order = self._orders.of(it) if is_image else None
+        return order if order and order[-1] != len(order) - 1 else None
 
     def _array_of(self, owner: int | Node) -> tuple[int | None, View]:
         if isinstance(owner, int):
@@ -189,11 +199,8 @@ class _Partition:
             values.append(check)
             targets.append(Destination(array, walk_of(view), view.dtype))
         values = folded(expanded(values), fold) if fold else expanded(values)
-        pairs = list(zip(values if self._request.strategy == "stepwise" else selected(values), targets))
+        pairs = list(zip(values if self._request.strategy == "stepwise" else self._regrouped(selected(values)), targets))
         beneath = shapes.beneath_windows([value for value, _ in pairs])
-        if in_force("an image that is looked up keeps the order of its axes"):
-            looked_up = (it.args[0] for it in postorder(value for value, _ in pairs) if it.op == "pick")
-            beneath |= {shapes.viewed(it) for it in looked_up if len(it.shape) > 3}
         self._windowed = {it for it in beneath if it.op not in REDUCERS and self._request.strategy != "stepwise"}
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
         in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
@@ -210,6 +217,14 @@ class _Partition:
                 self._stored[value] = self._written[target.owner]  # type: ignore[index]
                 pairs.remove((value, target))
         return self._with_homes(pairs)
+
+    def _regrouped(self, values: list[Node]) -> list[Node]:
+        if self._request.strategy != "fitted" or not in_force("groups of a few channels are summed by channel"):
+            return values
+        groups = ChannelGroups(values, self._orders)
+        self._tasks.keep([*groups.tables, *(groups.new.get(it, it) for it in self._request.kept)])
+        self._originals = {new: old for old, new in groups.new.items()}
+        return [groups.new[it] for it in values]
 
     def _aliases_of(self, array: int) -> dict[Node, View]:
         """The inputs that are the same array as an output."""
@@ -370,7 +385,7 @@ class _Partition:
                 stores = [it for it in unit.stores if isinstance(it[1].owner, int) or it[1].owner in read]
                 problems.append(problem_of(unit, stores, self._array_of, self._request.strategy == "stepwise"))
         temporaries = tuple(self._arrays[self._output_numbers.stop :])
-        contents = tuple((array, it) for it, array in self._stored.items())
+        contents = tuple((array, self._originals.get(it, it)) for it, array in self._stored.items())
         return Plan(self._outputs, (*problems, *self._after), temporaries, contents=contents)
 
 

@@ -3,21 +3,18 @@
 import collections
 from collections.abc import Callable, Sequence
 
-from .._arrays import View
 from .._graph import VIEWS, Node, postorder
+from .orders import Orders
 
 
-def resampled_lines(
-    values: Sequence[Node], is_loaded: Callable[[Node], bool], view_of: Callable[[Node], View]
-) -> set[Node]:
+def resampled_lines(values: Sequence[Node], is_loaded: Callable[[Node], bool], orders: Orders) -> set[Node]:
     """As in bilinear upsampling, whose second half then runs on whole vectors."""
     across = (it for it in postorder(values) if it.op == "pick" and it.detail < len(it.shape) - 1)
     stored = set()
     for lines, reads in collections.Counter(it.args[0] for it in across).items():
         if reads > 1 and lines.op not in VIEWS and not is_loaded(lines):
             last, own = len(lines.shape) - 1, [*postorder([lines], lambda it: () if is_loaded(it) else it.args)]
-            sources = (view_of(it) for it in own if is_loaded(it) and len(it.shape) == last + 1)
-            is_along_memory = all(it.order()[-1] == last for it in sources if it.shape[-1] != 1)
+            is_along_memory = (orders.of(lines) or [last])[-1] == last
             if is_along_memory and sum(it.op == "pick" and it.detail == last for it in own) > 1:
                 stored.add(lines)
     return stored

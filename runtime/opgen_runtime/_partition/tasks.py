@@ -32,6 +32,7 @@ from .._revisions import in_force
 from .counters import derived_numbers
 from .expansion import BOOL, INDEX, UNSIGNED, number
 from .factors import stored_factors
+from .orders import Orders
 from .resampling import resampled_lines
 from .strides import Move, NoStrides, Walk, common_axes, moved, transposition, walk_of
 from .vectors import multiplied_vectors
@@ -147,10 +148,13 @@ class Tasks:
     formula the same whatever the extents. The `kept` nodes are stored in any case.
     """
 
-    def __init__(self, view_of: Callable[[Node], View], stepwise: bool, kept: Iterable[Node] = ()) -> None:
-        self._view_of, self._stepwise = view_of, stepwise
+    def __init__(self, view_of: Callable[[Node], View], orders: Orders, stepwise: bool, kept: Iterable[Node]) -> None:
+        self._view_of, self._orders, self._stepwise = view_of, orders, stepwise
         self._cuts = set(kept)
         self._ranks: dict[Node, int] = {}
+
+    def keep(self, nodes: Iterable[Node]) -> None:
+        self._cuts.update(nodes)
 
     def _is_loaded(self, it: Node, root: Node | None) -> bool:
         if it.op in ("input", "iota"):
@@ -163,7 +167,7 @@ class Tasks:
         if in_force("a vector that a matrix multiplies is stored"):
             self._cuts |= multiplied_vectors(values, lambda it: self._is_loaded(it, None), spares_launches)
         if in_force("resampled lines are stored"):
-            self._cuts |= resampled_lines(values, lambda it: self._is_loaded(it, None), self._view_of)
+            self._cuts |= resampled_lines(values, lambda it: self._is_loaded(it, None), self._orders)
         if in_force("numbers that follow from a count are stored"):
             self._cuts |= derived_numbers(values)
         self._cuts |= stored_factors(values, lambda it: self._is_loaded(it, None))

@@ -99,6 +99,29 @@ def test_a_recording_leaves_it_to_torch_though_the_graph_was_compiled_before(tmp
     assert torch.equal(gradient(deployed, indices, 7), wanted) and left(reports) == {"embedding_dense_backward"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("home", "way"), [WAYS[1], *WAYS[3:]], indirect=["way"])
+@pytest.mark.parametrize("rows", [(), (2, 16)])
+def test_indexed_rows_get_their_gradient_by_runs_too(home, way, rows):
+    def function(table, indices):
+        return table[indices]
+
+    indices, table = skewed((3, 101), 50).to(device_of(home)) - 20, torch.zeros(30, *rows, device=device_of(home))
+    dy, (ours, reports) = torch.randint(-1, 2, (3, 101, *rows)).to(table), compiled(function, home, check=True)
+    found, wanted = (torch.autograd.grad(it(table.requires_grad_(), indices), table, dy)[0] for it in (ours, function))
+    assert torch.equal(found, wanted) and left(reports) == {"sort"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["by runs"], indirect=True)
+@pytest.mark.parametrize("index", [-6, 5])
+def test_rows_are_not_added_outside_the_table(way, index):
+    ours, reports = compiled(lambda at, rows: rows.new_zeros(5, 4).index_put((at,), rows, accumulate=True), "cpu")
+    with pytest.raises(IndexError):
+        ours(torch.tensor([1, index]), torch.ones(2, 4))
+    assert left(reports) == {"sort"}
+
+
 def sum_runs(rows, keys, order, count=300):
     site = Site(rows.trace, rows.dtype, False)
     return site.loose(TRANSLATIONS[torch.ops.opgen.sum_runs.default](site, rows, keys, order, count, False))

@@ -1,4 +1,4 @@
-"""An embedding's gradient, with the same bits at every call, as torch has them for all but tiny tables.
+"""The gradient of an embedding or of indexed rows, with the same bits at every call, as torch mostly has them.
 
 A CPU adds at indices in their order. A GPU would add atomically, so there the indices are sorted first.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from .aten import is_supported
 from .rewrites import added
@@ -48,9 +49,26 @@ def _is_taken(node: Node) -> bool:
     return dy.device.type in ("cpu", "cuda") and is_fixed and indices.numel() < 2**31
 
 
+def _adds_rows(node: Node) -> bool:
+    """Whether an `index_put` adds whole rows to zeros. A CPU leaves that to torch, which needs no sort there."""
+    start: Any = node.args[0]
+    if start.target is not aten.full.default or repr(start.args[1]) not in ("0", "0.0"):
+        return False
+    x, indices, values, *accumulates = map_arg(node.args, value_of)  # type: ignore[misc]
+    if accumulates != [True] or len(indices) != 1 or indices[0].dtype not in (torch.int32, torch.int64):
+        return False
+    extents = identity([*x.shape, *indices[0].shape, *values.shape])
+    if _adds_in_order(node) or not all(type(it) is int and it for it in extents) or indices[0].numel() >= 2**31:
+        return False
+    is_whole = values.shape == indices[0].shape + x.shape[1:] and x.is_contiguous() and values.dtype == x.dtype
+    is_here = x.device == values.device == indices[0].device and x.device.type in ("cpu", "cuda")
+    return is_whole and is_here and x.is_floating_point() and is_supported(x.dtype)
+
+
 def embedding_gradients(graph: Graph) -> list[Node]:
     """Those that opgen runs."""
-    return [*filter(_is_taken, graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default))]
+    tests = {aten.embedding_dense_backward.default: _is_taken, aten.index_put.default: _adds_rows}
+    return [it for it in graph.nodes if it.target in tests and tests[it.target](it)]
 
 
 def _added_in_order(add: Add, rows: Node, indices: Node, count: Any, padding: int, means: bool) -> Node:
@@ -83,12 +101,26 @@ def _added_by_runs(add: Add, rows: Node, indices: Node, count: int, padding: int
     )
 
 
-def take_apart(graph: Graph, gradient: Node) -> None:
-    add: Add = functools.partial(added, graph, gradient)
-    dy, indices, *numbers = gradient.args
+def _summed(add: Add, is_in_order: bool, dy: Node, indices: Node, *numbers: Any) -> Node:
     indices = add(aten._to_copy.default, indices, dtype=torch.int64, memory_format=torch.contiguous_format)
     rows = add(aten.clone.default, dy, memory_format=torch.contiguous_format)
     rows, indices = add(aten.view.default, rows, [-1, value_of(rows).shape[-1]]), add(aten.view.default, indices, [-1])
-    whole = (_added_in_order if _adds_in_order(gradient) else _added_by_runs)(add, rows, indices, *numbers)
+    return (_added_in_order if is_in_order else _added_by_runs)(add, rows, indices, *numbers)
+
+
+def _put(add: Add, x: Node, indices: list[Node], values: Node, accumulate: bool) -> Node:
+    """Looking the indices up counts negative ones from the end, and refuses those that are out of range."""
+    like, count = value_of(x), value_of(indices[0]).numel()
+    places = add(aten.index.Tensor, add(aten.arange.default, len(like), device=like.device), indices)
+    rows = add(aten.view.default, add(aten.clone.default, values, memory_format=torch.contiguous_format), [count, -1])
+    return add(aten.view.default, _summed(add, False, rows, places, len(like), -1, False), [*like.shape])
+
+
+def take_apart(graph: Graph, gradient: Node) -> None:
+    add: Add = functools.partial(added, graph, gradient)
+    if gradient.target is aten.index_put.default:
+        whole = _put(add, *gradient.args)  # type: ignore[arg-type]
+    else:
+        whole = _summed(add, _adds_in_order(gradient), *gradient.args)  # type: ignore[arg-type]
     gradient.replace_all_uses_with(whole)
     graph.erase_node(gradient)

@@ -17,6 +17,7 @@ from ..._devices import get_device
 from ..._launch import Scheduled
 from ..._ops import observers
 from ..._revisions import at_own_revision, in_force, planning_as
+from .biases import take_out_biases
 from .decompositions import decompositions
 from .embeddings import embedding_gradients, take_apart
 from .foreach import order_foreach_writes
@@ -128,6 +129,7 @@ def _split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModul
     number_calls(joint.graph)
     merge_repeats(joint.graph)
     pad_products(joint.graph)
+    take_out_biases(joint.graph)
     put_channels_last(joint.graph)
     spare_roundings(joint.graph)
     narrow_places(joint.graph)
@@ -157,6 +159,7 @@ def compile_graph(
         if kind == "inference":
             number_calls(module.graph)
             pad_products(module.graph)
+            take_out_biases(module.graph)
             put_channels_last(module.graph)
         with planning_as(revision):  # A backward graph is compiled at its first use, perhaps in another thread.
             compiled = _Compiled(module, kind, chosen, not chosen.source.operators._source.compiles)

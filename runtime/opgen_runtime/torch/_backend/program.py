@@ -21,8 +21,8 @@ from .values import hints, identity, is_static, origin, tensors_of, value_of
 aten = torch.ops.aten
 
 # torch's own bindings parse their arguments faster than `torch.ops` does.
-_QUICKER = {aten.mm.default: torch.mm, aten.addmm.default: torch.addmm, aten.bmm.default: torch.bmm}
-_FRESH = (*_QUICKER, aten.convolution.default)
+# All of them give fresh memory.
+_QUICKER = {getattr(aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "bmm", "convolution")}
 _NAMES_IN_TITLE = 8
 
 
@@ -103,7 +103,7 @@ class CompiledGraph:
                 bases = [*map(self._kinds.base, item.all_input_nodes)]
                 last |= dict.fromkeys(bases)
                 owned.difference_update(() if _keeps_memory_private(item) else bases)
-                owned.update([item] * (item.target in _FRESH))
+                owned.update([item] * (item.target in _QUICKER))
         return {node: reader for node, reader in last.items() if reader is not None and node in owned}
 
     def _updated_in_place(self) -> dict[Node, tuple[Node, Node]]:

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
 from ..._graph import postorder
@@ -18,8 +19,10 @@ from .foreach import is_from_foreach
 from .kinds import Kinds
 from .rounding import widened
 from .updates import results_and_updates
-from .values import is_mutating, nominal_bytes, nominal_size, tensors_of
+from .values import is_mutating, is_written, nominal_bytes, nominal_size, tensors_of
 
+_MOMENTS = (torch.ops.aten.var_mean.correction, torch.ops.aten.var.correction)
+_COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 # Work is moved up past at most this many of torch's calls, since its results then live longer.
 _CALLS_AHEAD = 6
 _NODES_AHEAD = 600
@@ -75,7 +78,7 @@ class _Scheduler:
         self._early = self._costly_broadcasts(updates) if early is None else early
         # What windows slide over is stored first too.
         windowed = {self._sources[it][0] for it in self._fused if reads_repeatedly(it)} & self._fused
-        self._awaited = self._early | windowed | {*filter(is_written_in_parts, self._fused)}
+        self._awaited = self._early | windowed | self._normalised_windows() | {*filter(is_written_in_parts, self._fused)}
         self._needed = {it for it in self._fused if it in self._awaited or self._leaves_opgen(it)}
         self._batched = {it for it in self._fused if is_from_foreach(it)} | self._fused.intersection(updates.values())
         # Without a call of torch's, as in an optimiser's step, there is nothing to move past.
@@ -106,6 +109,18 @@ class _Scheduler:
                 readers = [it for it in self._readers[node] if it in self._fused]
                 is_repeated = any(nominal_size(it) >= _REPEATS * nominal_size(node) for it in readers)
                 (found if is_repeated else costly).add(node)
+        return found
+
+    def _normalised_windows(self) -> set[Node]:
+        """A norm sweeps its input twice, and would pool or interpolate it both times."""
+        windowed, found = set[Node](), set[Node]()
+        for node in filter(self._fused.__contains__, self._nodes):
+            if node.target in _MOMENTS and (source := self._sources[node][0]) in windowed:
+                while source.target in _COPIES and not is_written(source) and self._sources[source][0] in windowed:
+                    source = self._sources[source][0]
+                found.add(source)
+            elif not _is_reduction(node) and (reads_repeatedly(node) or not windowed.isdisjoint(self._sources[node])):
+                windowed.add(node)
         return found
 
     def _ancestors(self, nodes: Iterable[Node]) -> list[Node]:

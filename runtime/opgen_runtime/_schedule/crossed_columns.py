@@ -17,6 +17,8 @@ from .traffic import Spread, input_bytes, input_streams, streams_of
 # The threads of a subgroup that lie side by side across the columns. The others then continue the crossed vectors.
 _THREADS_ACROSS = 8
 _WIDTH, _HELD = 4, 64
+# More elements to a thread leave room for too few workgroups.
+_HELD_WHEN_SPLIT = 32
 # Of a tile of columns that the L2 cache keeps for a second sweep.
 _CACHED_TILE = 128 * 1024
 _FEWEST_COLUMNS = 16
@@ -65,7 +67,8 @@ def crossed_columns_spread(kernel: Kernel, crossing: Crossing, geometry: Geometr
             return spread._replace(splits=largest(spread.splits, shortest))
         return spread
     seen = in_stretches(geometry, crossing)
-    spread, wanted = gpu_spread(kernel, seen, target), kernel.schedule.threads // _THREADS_ACROSS
+    across = _THREADS_ACROSS * _WIDTH // kernel.schedule.width
+    spread, wanted = gpu_spread(kernel, seen, target), kernel.schedule.threads // across
     if kernel.schedule.mode == "resident":
         return spread
     return spread._replace(team=largest(spread.team, smallest(wanted, power_of_two(seen.length))))
@@ -81,7 +84,7 @@ def _gpu_schedule(formula: Formula, seen: Geometry, stretch: int, target: Target
                 return schedule._replace(mode="resident", threads=threads, unroll=unroll)
         tile = seen.length * stretch * _THREADS_ACROSS * _WIDTH * input_bytes(formula, seen)
         if formula.can_split and tile > _CACHED_TILE:
-            return schedule._replace(mode="split")
+            return schedule._replace(mode="split", width=min(_WIDTH, _HELD_WHEN_SPLIT // stretch))
     return split_if_few(formula, seen, schedule, target)
 
 

@@ -7,6 +7,7 @@ from .._extents import ceil_div, is_symbolic, largest, round_up, smallest
 from .._problems import Formula, factors_of
 from .fragments import DEEPER_TILES, FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry
+from .gpu_spread import MULTIPROCESSORS
 from .kernel import itemsize
 from .product_vectors import best_vectors, factor_vectors, unpacks, vector_width
 from .tiling import LEFT, RIGHT, SUMS, Matrices, Part, Tiling, Vectors
@@ -14,8 +15,8 @@ from .tiling import LEFT, RIGHT, SUMS, Matrices, Part, Tiling, Vectors
 # Tiles of up to this many rows are bound by memory.
 _FEW_ROWS = 16
 _MOST_SPLITS, _EVENING_SPLITS = 256, 4
-# Those of an H100, and the workgroup memory of each.
-_MULTIPROCESSORS, _HOPPER_BYTES = 132, 227 << 10
+# The workgroup memory of each multiprocessor.
+_HOPPER_BYTES = 227 << 10
 _FEWEST_LARGE_TILES = 96
 # With fewer terms, too few subgroups can share a sum.
 _FEWEST_DIRECT_TERMS = 512
@@ -52,21 +53,21 @@ def _is_unevenly_unpacked(matrices: Matrices, rows: int, columns: int) -> bool:
     tiles = tile_count(matrices, rows, columns)
     if is_symbolic(tiles * matrices.extent("depth")) or not unpacks(matrices.part(RIGHT)):
         return False
-    is_uneven = 5 * round_up(tiles, _MULTIPROCESSORS) > 6 * tiles > 6 * _MULTIPROCESSORS
+    is_uneven = 5 * round_up(tiles, MULTIPROCESSORS) > 6 * tiles > 6 * MULTIPROCESSORS
     return is_uneven and matrices.extent("depth") >= 2048 * _EVENING_SPLITS
 
 
 def gpu_splits(matrices: Matrices, tile: Tile) -> int:
     # The workgroups that fill the device, and the fewest terms that are worth a tile of partial sums.
     if not tile.stages:
-        enough, shortest = _MULTIPROCESSORS, 2 * tile.depth
+        enough, shortest = MULTIPROCESSORS, 2 * tile.depth
         if _is_unevenly_unpacked(matrices, tile.rows, tile.columns):
             return _EVENING_SPLITS
     elif tile.rows <= _FEW_ROWS and tile.stages == 1:
         # On Vulkan a second dispatch costs as much as reading 20 MB.
-        enough, shortest = _FEWEST_LARGE_TILES if tile.depth > 128 else 7 * _MULTIPROCESSORS // 2, 4 * tile.depth
+        enough, shortest = _FEWEST_LARGE_TILES if tile.depth > 128 else 7 * MULTIPROCESSORS // 2, 4 * tile.depth
     else:
-        enough, shortest = (1024, 256) if tile.rows <= _FEW_ROWS else (_MULTIPROCESSORS, 8 * tile.rows)
+        enough, shortest = (1024, 256) if tile.rows <= _FEW_ROWS else (MULTIPROCESSORS, 8 * tile.rows)
     tiles = tile_count(matrices, tile.rows, tile.columns)
     return largest(1, smallest(enough // tiles, matrices.extent("depth") // shortest, _MOST_SPLITS))
 
@@ -78,7 +79,7 @@ def _hopper_cycles(matrices: Matrices, tile: Tile) -> int:
     instructions, and with more only for memory. Nothing hides a workgroup's start and its stores but another one.
     """
     splits, area, edge = gpu_splits(matrices, tile), tile.rows * tile.columns, tile.rows + tile.columns
-    each = ceil_div(tile_count(matrices, tile.rows, tile.columns) * splits, _MULTIPROCESSORS)
+    each = ceil_div(tile_count(matrices, tile.rows, tile.columns) * splits, MULTIPROCESSORS)
     rounds = ceil_div(each, _HOPPER_BYTES // (2 * edge * tile.depth * tile.stages + 2048))
     turns, turn = ceil_div(matrices.extent("depth"), tile.depth * splits), area // 53 + 2 * edge
     alone = turn + 400 if tile.stages <= 3 else max(turn, 1000 // (tile.stages - 2))
@@ -93,7 +94,7 @@ def _staged_tile(matrices: Matrices, fragment: Fragment, target: Target) -> Tile
     if fragment.instruction == "wgmma" and not any(is_symbolic(matrices.extent(it)) for it in ("columns", "depth")):
         return min(tiles, key=lambda it: _hopper_cycles(matrices, it))
     # A lone workgroup on cooperative matrices spends most of a turn waiting for its loads.
-    enough = _MULTIPROCESSORS + 1 if fragment.instruction == "cooperative" else _FEWEST_LARGE_TILES
+    enough = MULTIPROCESSORS + 1 if fragment.instruction == "cooperative" else _FEWEST_LARGE_TILES
     for tile, smaller in zip(larger, [*larger[1:], least]):
         is_filled = matrices.extent("rows") > min(smaller.rows, tile.rows // 2)
         is_filled = is_filled and (tile.columns == smaller.columns or matrices.extent("columns") > smaller.columns)
@@ -129,7 +130,7 @@ def _deepened(matrices: Matrices, name: str, tile: Tile) -> Tile:
     if (deeper := DEEPER_TILES.get((name, tile))) is None:
         return tile
     tiles = tile_count(matrices, tile.rows, tile.columns)
-    is_scarce = tile.rows <= _FEW_ROWS and _FEWEST_LARGE_TILES <= tiles < 4 * _MULTIPROCESSORS
+    is_scarce = tile.rows <= _FEW_ROWS and _FEWEST_LARGE_TILES <= tiles < 4 * MULTIPROCESSORS
     return deeper._replace(depth=2 * deeper.depth) if is_scarce else deeper
 
 
@@ -176,9 +177,9 @@ def _direct_tilings(matrices: Matrices, name: str, dtype: str, target: Target) -
         steps = min(4, _LOADS * lines // columns // (2 if terms > 8 else 1))
         turn, tiles = steps * terms * fragment.lanes // lines, tile_count(matrices, rows, columns)
         # As many subgroups as can all be resident.
-        resident = _MULTIPROCESSORS * (24 if (rows, columns, terms) == (8, 16, 8) else 16)
-        deep = 16 if tiles <= _MULTIPROCESSORS else 8 if 8 * tiles <= resident else 4
-        if terms > 8 and tiles >= 8 * _MULTIPROCESSORS:
+        resident = MULTIPROCESSORS * (24 if (rows, columns, terms) == (8, 16, 8) else 16)
+        deep = 16 if tiles <= MULTIPROCESSORS else 8 if 8 * tiles <= resident else 4
+        if terms > 8 and tiles >= 8 * MULTIPROCESSORS:
             deep = 2
         elif _is_unevenly_unpacked(matrices, rows, columns * across):
             deep = 4
@@ -190,11 +191,11 @@ def _direct_tilings(matrices: Matrices, name: str, dtype: str, target: Target) -
         return _tiling(matrices, name, dtype, Tile(rows, columns * across, deep * turn, 1, across, 0, deep), vectors)
 
     if wide.axis == "depth":
-        is_wider = rows > 8 or (terms > 8 and tile_count(matrices, rows, 32) >= 8 * _MULTIPROCESSORS)
+        is_wider = rows > 8 or (terms > 8 and tile_count(matrices, rows, 32) >= 8 * MULTIPROCESSORS)
         shapes = [(32, 1), (16, 1)] if is_wider else [(16, 1), (32, 1)]
     else:  # Memory gives long lines the soonest.
         shapes = [(8 * lines, 4), (8 * lines, 1), (4 * lines, 1)]
-        enough = 8 * _MULTIPROCESSORS, _FEWEST_LARGE_TILES
+        enough = 8 * MULTIPROCESSORS, _FEWEST_LARGE_TILES
         first = next((n for n, it in enumerate(enough) if tile_count(matrices, rows, 8 * lines) >= it), 2)
         shapes = shapes[first:] + shapes[:first]
     yield from (tiling(*it) for it in shapes)

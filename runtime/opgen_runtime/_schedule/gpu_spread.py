@@ -12,8 +12,8 @@ ACCESS_BYTES = 16
 TILE_BYTES = 64
 # The L2 cache keeps this much for each thread from one sweep to the next, when a multiprocessor has 1,024 of them.
 CACHED_BYTES = 256
-# A large GPU holds about this many threads at once.
-GPU_THREADS = 2**18
+# A large GPU holds about this many threads at once, and an H100 has so many multiprocessors.
+GPU_THREADS, MULTIPROCESSORS = 2**18, 132
 # Its memory is kept busy by about this many bytes of loads that have not yet arrived.
 BYTES_IN_FLIGHT = 8 << 20
 # Mesa's software driver silently ends a shader's loops after 65,535 turns in all.
@@ -23,6 +23,8 @@ MAX_TURNS = 4096
 _PARTIALS_ALONG_ROWS = {"reduces": (8, 256), "stores": (8, 256), "revisits": (4, 4)}
 _PARTIALS_ACROSS_COLUMNS = {"reduces": (8, 16), "stores": (64, 16), "revisits": (4, 4)}
 _SMALL_TEAM = 16
+# With fewer chunks than this to a row, a wave would leave much of the device idle.
+_FEWEST_IN_A_WAVE = 3
 # A workgroup that does nothing else combines so many in two turns.
 _MERGED_PARTIALS = 1024
 
@@ -120,7 +122,8 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
         return schedule.threads // _tile_without_waste(items, narrowest, widest)
     if schedule.mode == "split":
         most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
-    team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest), power_of_two(turns / 4))
+    team = power_of_two(turns / (4 if stores_outputs(formula) else 8))
+    team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest), team)
     team = largest(1, team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
     enough = filling_threads(formula, geometry, schedule, target) // (2 if schedule.mode == "split" else 1)
     team = _filling_team(formula, geometry, schedule, team, most, enough)
@@ -161,6 +164,16 @@ def _turns_of_map(geometry: Geometry, schedule: Schedule, target: Target) -> int
     return 2 * turns if target.kind == "vulkan" else turns
 
 
+def _resident_groups(formula: Formula, geometry: Geometry, schedule: Schedule) -> int | None:
+    """Of split columns whose chunks must be long: how many workgroups a multiprocessor has room for.
+
+    A few more than one wave of those would take as long as two waves.
+    """
+    if schedule.merges or (schedule.width == 4 and not stores_outputs(formula)):
+        return 3
+    return 5 if formula.revisits and schedule.width * widest_element(formula, geometry) == 4 else None
+
+
 def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     formula, schedule = kernel.formula, kernel.schedule
     slots = row_slots(geometry, schedule)
@@ -175,13 +188,14 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         return Spread(team)
     # Short chunks keep the stores of neighbouring workgroups together.
     threads = filling_threads(formula, geometry, schedule, target)
-    if schedule.merges:
-        threads = GPU_THREADS
-    elif stores_outputs(formula):
+    if stores_outputs(formula):
         threads = (4 if schedule.column else 8) * GPU_THREADS
     each, most = kept_items(geometry, schedule) * team, _most_splits(formula, geometry, schedule, team)
     if schedule.column and not schedule.merges:  # An unfilled device costs more than many partial results do.
         filling = filling_threads(formula, geometry, schedule, target) // each
         most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
     splits = smallest(largest(2, threads // each), most, turns)
+    if schedule.column and target.is_nvidia and (groups := _resident_groups(formula, geometry, schedule)):
+        tiles = ceil_div(kept_items(geometry, schedule), schedule.threads // team)
+        splits = smallest(splits, largest(groups * MULTIPROCESSORS // tiles, _FEWEST_IN_A_WAVE))
     return Spread(team, largest(1, splits, ceil_div(turns, MAX_TURNS)))

@@ -93,11 +93,12 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         plain = Schedule(mode, column, 1, width, unroll, flat=flat and not formula.reduces)
         is_plain = schedule in (plain, plain._replace(windows=not flat)) and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
+    most_bytes = ACCESS_BYTES * (1 if formula.reduces or ragged else 2)
     return (
         (column or (is_staged and interleaved)) == geometry.column
         and threads in {min(count, target.max_threads) for count in _THREADS}
         and width in (1, 2, 4, 8, 16)
-        and ((interleaved and not is_staged) or width * widest_element(formula, geometry) <= ACCESS_BYTES)
+        and ((interleaved and not is_staged) or width * widest_element(formula, geometry) <= most_bytes)
         and (not ragged or (width > 1 and not column and not interleaved))
         and (not flat or (ragged and not formula.reduces))
         and (column or not (solo or lockstep or (interleaved and not loads and formula.reduces)))

@@ -66,7 +66,7 @@ class ChannelGroups:
 
     def _with_tables(self, old: Node, it: Node) -> Node:
         fastest = any(_is_small(arg, it) for arg in it.args) and _fastest_axes(old, self._orders)
-        if not fastest or it.shape[fastest[1]] % _VECTOR == 0:
+        if not fastest:
             return it
         groups, within = (axis - len(it.shape) for axis in fastest)
 

@@ -12,7 +12,7 @@ from .crossing import has_vectors
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES, gpu_spread, split_if_few
 from .kernel import Access, Crossing, Kernel, Schedule, is_plain, is_uniform, itemsize, kernel_for, why_loops_invalid
-from .traffic import Spread, input_bytes, input_streams, streams_of
+from .traffic import Spread, input_bytes, input_streams, kept_items, streams_of
 
 # The threads of a subgroup that lie side by side across the columns. The others then continue the crossed vectors.
 _THREADS_ACROSS = 8
@@ -22,6 +22,8 @@ _HELD_WHEN_SPLIT = 32
 # Of a tile of columns that the L2 cache keeps for a second sweep.
 _CACHED_TILE = 128 * 1024
 _FEWEST_COLUMNS = 16
+# A second sweep that turns its blocks does best in several waves of workgroups.
+_SPLIT_GROUPS = 2048
 # Elements that lie a multiple of this apart share a few sets of a CPU's caches, which then keep only so many.
 _ALIASING_BYTES, _ALIASING_STRETCH = 2048, 64
 
@@ -71,7 +73,11 @@ def crossed_columns_spread(kernel: Kernel, crossing: Crossing, geometry: Geometr
     spread, wanted = gpu_spread(kernel, seen, target), kernel.schedule.threads // across
     if kernel.schedule.mode == "resident":
         return spread
-    return spread._replace(team=largest(spread.team, smallest(wanted, power_of_two(seen.length))))
+    team = largest(spread.team, smallest(wanted, power_of_two(seen.length)))
+    if kernel.schedule.mode != "split" or not kernel.formula.revisits:
+        return spread._replace(team=team)
+    tiles = ceil_div(kept_items(seen, kernel.schedule) * team, kernel.schedule.threads)
+    return Spread(team, largest(spread.splits, smallest(_SPLIT_GROUPS // tiles, team, seen.length // team)))
 
 
 def _gpu_schedule(formula: Formula, seen: Geometry, stretch: int, target: Target) -> Schedule:

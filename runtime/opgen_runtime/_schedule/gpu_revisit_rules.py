@@ -21,9 +21,10 @@ _RESIDENT_CLUSTERS = ((256, 4), (256, 8), (512, 8))
 def _resident_heavy_row(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """Each reduction costs every thread the same, however little it holds, so threads hold much and teams are small."""
     slots, most = row_slots(geometry, schedule), 64 // (schedule.width * max(1, input_streams(formula, geometry)))
+    share = 2 if formula.chains and schedule.width == 8 and slots >= 256 else 4  # Passes keep more values alive.
     for threads, unrolls in ((128, range(2, 9)), (256, range(2, 9)), (512, range(2, 5))):
         threads = min(threads, target.max_threads)
-        team = smallest(threads, largest(2, power_of_two(slots / smallest(4, max(most, 1)))))
+        team = smallest(threads, largest(2, power_of_two(slots / smallest(share, max(most, 1)))))
         for unroll in unrolls:
             if slots <= team * unroll and unroll <= most:
                 return schedule._replace(mode="resident", threads=threads, unroll=unroll)

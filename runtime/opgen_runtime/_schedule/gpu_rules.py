@@ -1,5 +1,6 @@
 """The default schedule on a GPU."""
 
+import itertools
 import math
 
 from .._devices import Target
@@ -17,6 +18,9 @@ from .traffic import stores_outputs, streams_of
 FLAT_LINE = 4096
 # The L2 cache does not keep a larger operand while the others stream through it.
 _KEPT_BYTES = 8 << 20
+_SHORT_LINE, _LARGE_MAP = 512, 2**22
+# More vectors than this would not fit in the registers at twice their width.
+_MOST_DOUBLED = 8
 
 
 def _flat(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -50,6 +54,32 @@ def _repeats_a_large_operand(formula: Formula, geometry: Geometry) -> bool:
     return any(it > _KEPT_BYTES for it in sizes) and slowest.extent <= MOST_REPEATS and not formula.scatters
 
 
+def _divides(formula: Formula, geometry: Geometry, schedule: Schedule) -> bool:
+    """Whether all lines are whole vectors, in each array that moves along them."""
+    arrays = (n for n, it in enumerate(formula.slots) if it.role in ("input", "output"))
+    moving = [n for n in arrays if geometry.swept[-1].strides[n] != 0]
+    is_aligned = all(is_adjacent(geometry, n, False) and not any(phase(geometry, n, schedule)) for n in moving)
+    return geometry.swept[-1].extent % schedule.width == 0 and is_aligned
+
+
+def _at_half_width(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
+    """The ends of short lines, such as planes of 14 by 14, would repeat much of a long formula."""
+    half, traits = schedule._replace(width=schedule.width // 2), traits_of(formula)
+    is_long = formula.reduces and not (traits.is_simple or traits.stores_as_it_sums)
+    pays = is_long and half.width == 4 and geometry.swept[-1].extent < _SHORT_LINE
+    return half if pays and _divides(formula, geometry, half) else None
+
+
+def _at_double_width(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """A large map with much arithmetic is bound by its instructions, of which a thread's addresses are a good part."""
+    double, line = schedule._replace(width=2 * schedule.width), geometry.swept[-1]
+    if target.kind != "cuda" or traits_of(formula).is_cheap or schedule.ragged or schedule.width not in (4, 8):
+        return None
+    vectors = sum(it.role == "input" and line.strides[n] != 0 for n, it in enumerate(formula.slots))
+    pays = vectors <= _MOST_DOUBLED and not formula.scatters and geometry.length >= _LARGE_MAP
+    return double if pays and _divides(formula, geometry, double) else None
+
+
 def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
     schedule = Schedule("stream", False, min(256, target.max_threads), width, 4)
@@ -64,9 +94,11 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
             return staged
         if not formula.reduces and (flat := _flat(formula, geometry, schedule)):
             return flat._replace(unroll=1)
-        schedule = schedule._replace(ragged=True) if line >= 6 * width else schedule._replace(width=1)
+        ragged = schedule._replace(ragged=True) if line >= 6 * width else schedule._replace(width=1)
+        schedule = _at_half_width(formula, geometry, schedule) or ragged
     if not formula.reduces:
         crosswise = schedule.width > 1 and _repeats_a_large_operand(formula, geometry)
+        schedule = _at_double_width(formula, geometry, schedule, target) or schedule
         return schedule._replace(unroll=8 if schedule.width == 1 else 1, crosswise=crosswise)
     if not formula.revisits:
         far_apart = abs(geometry.swept[-1].strides[streams[0]]) * itemsize(formula, streams[0]) >= 128
@@ -88,7 +120,9 @@ def _tallying_schedule(formula: Formula, geometry: Geometry, width: int, target:
     # Only a workgroup's size holds down the registers that this driver takes.
     if target.arch == "nvidia" and 256 * unit < row_slots(geometry, schedule) <= 1024 * unit and schedule.width > 1:
         return schedule._replace(mode="resident", threads=1024, unroll=unit)
-    for threads, unroll in ((256, 2 * unit), (256, 3 * unit), (512, 2 * unit), (512, 3 * unit)):
+    # Several tallies need more registers than two workgroups of 256 threads can have.
+    is_crowded = target.kind == "cuda" and sum(it.role == "tally" for it in formula.slots) > 1
+    for threads, unroll in itertools.product((128, 256, 512) if is_crowded else (256, 512), (2 * unit, 3 * unit)):
         held = schedule._replace(mode="resident", threads=min(threads, target.max_threads), unroll=unroll)
         slots = row_slots(geometry, held)
         if slots <= smallest(held.threads, power_of_two(slots / (3 * unit))) * unroll or slots == held.threads * unroll:

@@ -50,6 +50,7 @@ def split_if_few(formula: Formula, geometry: Geometry, schedule: Schedule, targe
     threads = kept_items(geometry, schedule) * team
     # A second dispatch costs two microseconds; and a second read, where outputs need the reduction.
     enough = GPU_THREADS // 4 if formula.revisits else filling_threads(formula, geometry, schedule, target)
+    enough //= 2 if schedule.column and stores_outputs(formula) and not formula.revisits else 1
     if (threads < enough and turns > (1 if formula.revisits and not schedule.column else 4)) or turns > MAX_TURNS:
         return schedule._replace(mode="split", threads=min(256, schedule.threads), cluster=1)
     return schedule
@@ -89,8 +90,9 @@ def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team:
 
 
 @branchless
-def _tile_without_waste(items: int, narrowest: int, widest: int) -> int:
-    while widest > narrowest and 10 * round_up(items, widest) > 11 * items and 2 * widest < items:
+def _tile_without_waste(items: int, narrowest: int, widest: int, is_cheap: bool) -> int:
+    """Idle threads repeat a neighbour's arithmetic. If that is cheap, a line of one or two tiles is better left whole."""
+    while widest > narrowest and 10 * round_up(items, widest) > 11 * items and (not is_cheap or 2 * widest < items):
         widest //= 2
     return widest
 
@@ -109,7 +111,7 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
     """Wide tiles make long runs in memory, so teams start small, and grow while the device is not full."""
     items, turns = kept_items(geometry, schedule), geometry.length / schedule.unroll
     narrowest, wide, widest = (tile_threads(formula, geometry, schedule, it * TILE_BYTES) for it in (2, 4, 8))
-    most = smallest(schedule.threads // narrowest, power_of_two(turns))
+    most, is_cheap = smallest(schedule.threads // narrowest, power_of_two(turns)), traits_of(formula).is_cheap
     if formula.revisits and schedule.mode == "stream":
         caching = caching_team(formula, geometry, schedule)
         team = caching if caching <= 4 * most else 1
@@ -119,13 +121,15 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
         team = largest(schedule.threads // wide, smallest(most, largest(team, filling)))
         return smallest(schedule.threads, team if formula.can_split else largest(team, power_of_two(turns / MAX_TURNS)))
     if schedule.merges:
-        return schedule.threads // _tile_without_waste(items, narrowest, widest)
+        narrowest = narrowest if is_cheap else tile_threads(formula, geometry, schedule, TILE_BYTES)
+        return schedule.threads // _tile_without_waste(items, narrowest, widest, is_cheap)
     if schedule.mode == "split":
         most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
     team = power_of_two(turns / (4 if stores_outputs(formula) else 8))
-    team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest), team)
+    team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest, is_cheap), team)
     team = largest(1, team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
-    enough = filling_threads(formula, geometry, schedule, target) // (2 if schedule.mode == "split" else 1)
+    is_busy = schedule.mode == "split" or stores_outputs(formula)  # Stores keep the memory at work too.
+    enough = filling_threads(formula, geometry, schedule, target) // (2 if is_busy else 1)
     team = _filling_team(formula, geometry, schedule, team, most, enough)
     return smallest(team, power_of_two(turns), schedule.threads)
 

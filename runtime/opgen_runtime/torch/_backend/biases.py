@@ -45,7 +45,9 @@ def _sum_apart(graph: Graph, gradients: Node) -> None:
     dy: Any = gradients.args[0]
     wanted: Any = gradients.args[-1]
     for item in [it for it in gradients.users if it.args[1] == 2]:
-        total = added(graph, gradients, aten.sum.dim_IntList, dy, [0, *range(2, value_of(dy).dim())])
+        # A norm of the channels can tally this sum, if they are its last axis.
+        by_channel = added(graph, gradients, aten.permute.default, dy, [0, *range(2, rank := value_of(dy).dim()), 1])
+        total = added(graph, gradients, aten.sum.dim_IntList, by_channel, [*range(rank - 1)])
         item.replace_all_uses_with(total)
         graph.erase_node(item)
     gradients.update_arg(len(gradients.args) - 1, [*wanted[:2], False])

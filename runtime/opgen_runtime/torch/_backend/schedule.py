@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..._graph import postorder
+from ..._revisions import in_force
 from .aten import COSTLY, REDUCTIONS
 from .choices import is_written_in_parts, reads_repeatedly
 from .foreach import is_from_foreach
@@ -29,6 +30,8 @@ _NODES_AHEAD = 600
 # A costly value that is broadcast this many times is stored first.
 _REPEATS = 8
 _MAX_RECOMPUTED = 24
+# Operands that are so many times smaller than a value, as biases are, cost next to nothing to read again.
+_BIAS_SHARE = 64
 # So many unrelated updates share a region, which is one submission. Planning more at once would take too long.
 _BATCH = 256
 
@@ -168,7 +171,8 @@ class _Scheduler:
         if len(redone) > _MAX_RECOMPUTED or any(_is_reduction(it) or it.target in COSTLY for it in redone):
             return True
         read = {source for it in redone for source in self._sources[it] if source in self._stored}
-        return sum(map(nominal_bytes, read)) > nominal_bytes(node)
+        spare = nominal_bytes(node) // _BIAS_SHARE if in_force("a convolution's bias joins the regions") else 0
+        return sum(map(nominal_bytes, read)) > nominal_bytes(node) + spare
 
     def _is_read_later(self, node: Node) -> bool:
         return not self._done.issuperset(self._readers[node])

@@ -26,7 +26,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "opgen", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("opgen")
+
+
+def pytest_collectstart():
+    """Again for each file, since importing torch's test helpers loads a profile of theirs."""
+    settings.load_profile("opgen")
 
 
 def pytest_itemcollected(item):

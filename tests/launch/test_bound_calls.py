@@ -8,8 +8,10 @@ import pytest
 import opgen
 from opgen_runtime._arrays import DTYPES, dense, frozen
 from opgen_runtime._devices import get_device
+from opgen_runtime._graph import graph_of
 from opgen_runtime._launch import make_plan
 from opgen_runtime._ops import rms_norm
+from opgen_runtime._partition import Request, partition
 from opgen_runtime._problems import Operand, Plan, problem
 from opgen_runtime._tensors import as_array
 
@@ -32,6 +34,15 @@ def test_a_bound_call_takes_any_address_constants_and_new_scalars(x):
         for eps, (y,) in ((0.5, call(rows)), (2.0, call(rows, scalars=[2.0]))):
             assert y.stride() == (1, 6)
             torch.testing.assert_close(y, torch.nn.functional.rms_norm(rows, [40], x.new_tensor(weights), eps))
+
+
+def test_an_unrolled_call_may_write_over_an_input(x):
+    graph, rows = graph_of(lambda a: (a * 2.0, a.sum(0)), [np.ones((6, 40), np.float32)]), x[:-1].view(6, 40)
+    view, wanted = dense((6, 40), F32), [rows * 2, rows.sum(0)]
+    call = opgen._operators.bind(partition, Request(graph.results, ((0, 0),)), [view], [view, None], x.device, [2.0])
+    found = call.unrolled(lambda it: call(it, given={0: it}), [(0, 0)])(rows)
+    torch.testing.assert_close(found, wanted)
+    assert found[0] is rows
 
 
 def chain(count, inputs, outs):

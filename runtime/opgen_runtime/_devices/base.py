@@ -51,6 +51,20 @@ def in_turn(plays: Sequence[Play]) -> Play:
     return plays[0] if len(plays) == 1 else play_all
 
 
+class Unrolled(NamedTuple):
+    """Python's source for some commands, with the `names` that it uses. Memory n is the variable `m<n>`.
+
+    One thread at a time may run the `lines`, unless the `obstacle` is true. `afterwards` must follow even an error.
+    `status` gives the memory for kernels that look for faults.
+    """
+
+    names: dict[str, Any]
+    obstacle: str
+    lines: list[str]
+    afterwards: str
+    status: Callable[[], int]
+
+
 class Launcher(abc.ABC):
     """All that a plan needs to run: a device with IREE's runtime, or another library's stream."""
 
@@ -65,6 +79,10 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def sequence(self, commands: Sequence[Command]) -> Play:
         """A function that runs the commands in order, on the memories that it is given. Threads may share it."""
+
+    def unrolled(self, commands: Sequence[Command]) -> Unrolled | None:
+        """What `sequence` would do, if its own overhead is worth saving."""
+        return None
 
     def in_pieces(self, counts: tuple[int, ...]) -> tuple[int, ...]:
         """The workgroups of a module's dispatches and the most for one launch, which a launcher may lower."""

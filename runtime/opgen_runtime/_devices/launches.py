@@ -74,6 +74,13 @@ def launches_of(dispatches: Sequence[Dispatch]) -> list[Launch]:
     return launches
 
 
+def _room_for(bindings: int, constants: int) -> tuple[Any, Any]:
+    """A kernel's arguments, and a pointer to each."""
+    values = (ctypes.c_uint64 * (bindings + constants))()
+    offsets = [*range(0, 8 * bindings, 8), *range(8 * bindings, 8 * bindings + 4 * constants, 4)]
+    return values, (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(values) + at for at in offsets))
+
+
 class Arguments(dict[tuple[int, int], tuple[Callable[..., None], Any]]):
     """Room for what the driver takes by reference, which one thread uses at a time.
 
@@ -86,10 +93,7 @@ class Arguments(dict[tuple[int, int], tuple[Callable[..., None], Any]]):
         self.current_pointer = ctypes.byref(ctypes.c_uint64.from_buffer(self.current))
 
     def __missing__(self, signature: tuple[int, int]) -> tuple[Callable[..., None], Any]:
-        bindings, constants = signature
-        values = (ctypes.c_uint64 * (bindings + constants))()
-        offsets = [*range(0, 8 * bindings, 8), *range(8 * bindings, 8 * bindings + 4 * constants, 4)]
-        pointers = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(values) + at for at in offsets))
+        (bindings, constants), (values, pointers) = signature, _room_for(*signature)
         write = functools.partial(struct.Struct(f"={bindings}Q{4 * constants}s").pack_into, values, 0)
         return self.setdefault(signature, (write, pointers))
 
@@ -99,4 +103,22 @@ def launch_each(vendor: Vendor, launches: Sequence[Launch], addresses: Sequence[
         write, pointers = arguments[signature]
         write(*[addresses[n] + at for n, at in bindings], constants)
         if status := vendor.launch(*head, arguments.stream, pointers, None):
-            raise DeviceError(f"a kernel could not be launched: {vendor.reason(status)}")
+            _refuse(vendor, status)
+
+
+def _refuse(vendor: Vendor, status: int) -> None:
+    raise DeviceError(f"a kernel could not be launched: {vendor.reason(status)}")
+
+
+def source_of(vendor: Vendor, launches: Sequence[Launch]) -> tuple[list[str], dict[str, Any]]:
+    """`launch_each` as lines of Python, on the stream `handle`, and the names that they use."""
+    lines, names = [], {"launch": vendor.launch, "refuse": functools.partial(_refuse, vendor)}
+    for n, (signature, bindings, constants, (function, *shape)) in enumerate(launches):
+        values, pointers = _room_for(*signature)
+        struct.pack_into(f"{len(constants)}s", values, 8 * len(bindings), constants)
+        write = functools.partial(struct.Struct(f"={len(bindings)}Q").pack_into, values, 0)
+        names |= {f"write{n}": write, f"function{n}": function, f"pointers{n}": pointers}
+        lines.append(f"write{n}({', '.join(f'm{memory}' + f' + {at}' * bool(at) for memory, at in bindings)})")
+        numbers = ", ".join(map(str, shape))
+        lines.append(f"if status := launch(function{n}, {numbers}, handle, pointers{n}, None): refuse(status)")
+    return lines, names

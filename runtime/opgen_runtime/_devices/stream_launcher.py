@@ -10,11 +10,11 @@ import numpy as np
 from .._arrays import host_bytes
 from .._extents import round_up
 from .._faults import TRAPPING_STATUS
-from .base import Command, Launcher, Memory, Play, Run
+from .base import FEWEST_LAUNCHES, Command, Dispatch, Launcher, Memory, Play, Run, Unrolled
 from .constants import Constants
 from .gpu import Gpu, size_class
 from .graphs import on_stream
-from .launches import Kernels, load_kernels, load_side_by_side
+from .launches import Arguments, Kernels, launches_of, load_kernels, load_side_by_side, source_of
 from .streams import Vendor
 
 # Freeing waits for the device, so the memory of forgotten constants is reused until there is this much of it.
@@ -66,11 +66,26 @@ class StreamLauncher(Launcher):
 
         return play
 
+    def unrolled(self, commands: Sequence[Command]) -> Unrolled | None:
+        dispatches = [it for it in commands if isinstance(it, Dispatch)]
+        if len(dispatches) < len(commands) or len(launches := launches_of(dispatches)) >= FEWEST_LAUNCHES:
+            return None
+        (lines, names), own = source_of(self._vendor, launches), Arguments()
+        names |= {"gpu": self._gpu, "stream": self._stream, "handle": own.stream}
+        names |= {"read_current": self._vendor.read_current, "current": own.current, "into": own.current_pointer}
+        obstacle = f"gpu.finished < gpu.shared_step or read_current(into) or current[0] != {self._vendor.identity}"
+        lines = ["handle.value = stream()", *lines]
+        return Unrolled(names, obstacle, lines, "gpu.streams_are_busy = True", self._trapping_status)
+
+    def _trapping_status(self) -> int:
+        self._trapping = self._trapping or self._upload(TRAPPING_STATUS, None)
+        return self._trapping
+
     def watching(self, run: Run, inputs: int, outputs: int, checks: bool) -> Run:
         """Nothing here learns when the library reads a result, so a fault stops the kernel, as it does in torch."""
         if not checks:
             return run
-        status = self._trapping = self._trapping or self._upload(TRAPPING_STATUS, None)
+        status = self._trapping_status()
         return lambda memories, scalars: run([*memories, status], scalars)
 
     def allocate(self, nbytes: int) -> Held:

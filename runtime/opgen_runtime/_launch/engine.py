@@ -1,7 +1,7 @@
 """Calls that are planned when they are first made, with kernels from a source."""
 
 import abc
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from .._arrays import View, can_share, view_of
 from .._devices import Device, Launcher, Run, get_device
 from .._errors import Unimplemented
 from .._problems import Plan
-from .._program import BoundCall, Commands, LibraryCall, Player, fixed_commands
+from .._program import BoundCall, Commands, LibraryCall, Player, fixed_commands, launcher_for, unrolled_call
 from .._revisions import NEWEST, at_own_revision
 from .._tensors import Array, library_named
 from .steps import KernelSource, Rule, Scheduled, make_plan
@@ -96,6 +96,11 @@ class Engine(Player, Caller):
         """
         library = library_named("torch")
         home = get_device(library.device_name(device))
+        launcher, aligned = launcher_for(library, home), list[Commands]()
+
+        def unrolled(general: Callable[..., list], updates: Sequence[tuple[int, int]] = ()) -> Callable[..., list]:
+            modules = self._load(aligned[0].wanted, launcher)
+            return unrolled_call(aligned[0], modules, launcher, library, home, scalars, general, updates)
 
         def for_offsets(offsets: Sequence[int]) -> LibraryCall:
             remaining = iter(offsets)
@@ -103,6 +108,8 @@ class Engine(Player, Caller):
             plan = self.plan_for(rule, options, tuple(views), tuple(outputs), home)
             if not all(map(can_share, plan.outputs)):
                 raise Unimplemented("a torch tensor cannot hold records or a blocked layout")
-            return self.library_call(plan, library, home)
+            commands = self.commands(plan, home)
+            aligned.extend([commands] * (not any(offsets)))
+            return LibraryCall(plan.outputs, self._play(commands, home, launcher), library, home, launcher)
 
-        return BoundCall(for_offsets, inputs, home.alignment, scalars)
+        return BoundCall(for_offsets, inputs, home.alignment, scalars, unrolled)

@@ -199,7 +199,9 @@ class _Partition:
             values.append(check)
             targets.append(Destination(array, walk_of(view), view.dtype))
         values = folded(expanded(values), fold) if fold else expanded(values)
-        pairs = list(zip(values if self._request.strategy == "stepwise" else self._regrouped(selected(values)), targets))
+        pairs = list(
+            zip(values if self._request.strategy == "stepwise" else self._regrouped(selected(values)), targets)
+        )
         beneath = shapes.beneath_windows([value for value, _ in pairs])
         self._windowed = {it for it in beneath if it.op not in REDUCERS and self._request.strategy != "stepwise"}
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}

@@ -13,7 +13,7 @@ from .commands import (
     scalar_words,
 )
 from .foreign_call import answer
-from .library_call import BoundCall, LibraryCall
+from .library_call import BoundCall, LibraryCall, launcher_for
 from .memories import State, StateArray, Weights
 from .nesting import Nesting, array_numbers, builder, nesting_of
 from .player import Player
@@ -36,6 +36,7 @@ from .record import (
 from .relayout import add_copy, relayout_extents, unit_of
 from .runnable import Runnable
 from .typical import typical_extents
+from .unrolled_call import unrolled_call
 
 __all__ = [
     "ERRORS",
@@ -76,6 +77,7 @@ __all__ = [
     "inputs_of",
     "is_worth_the_pool",
     "kernel_numbers",
+    "launcher_for",
     "low_words",
     "nesting_of",
     "range_text",
@@ -84,4 +86,5 @@ __all__ = [
     "scalar_words",
     "typical_extents",
     "unit_of",
+    "unrolled_call",
 ]

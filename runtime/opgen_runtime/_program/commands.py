@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._arrays import DTYPES, View, frozen
-from .._devices import Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run
+from .._devices import Command, Copy, Device, Dispatch, Launcher, Memory, Place, Play, Run
 from .._errors import BundleError, InvalidArgument, Unimplemented
 from .._extents import Number, evaluator, round_up
 from .record import STATUS, Alternative, Refusal, ScalarOperand, Step, Transfer, Variant
@@ -90,10 +90,10 @@ class Commands:
         # A dispatch is the place of its kernel among those, and its bindings.
         self._items: list[tuple[int, tuple[Place, ...]] | Copy] = []
         self.arenas: list[int] = []
-        self._others: dict[Hashable, int] = {}
+        self.others: dict[Hashable, int] = {}
 
     def _memory(self, name: Hashable) -> int:
-        return self._others.setdefault(name, self.inputs + len(self.outputs) + len(self._others))
+        return self.others.setdefault(name, self.inputs + len(self.outputs) + len(self.others))
 
     def temporary(self, nbytes: int) -> Place:
         if not self.arenas or (self.arenas[-1] and self.arenas[-1] + nbytes > _ARENA_BYTES):
@@ -151,7 +151,7 @@ class Commands:
     @property
     def weights(self) -> list[str]:
         """The names of those that it binds, and of the state."""
-        return [it[0] for it in self._others if isinstance(it, tuple)]
+        return [it[0] for it in self.others if isinstance(it, tuple)]
 
     @property
     def wanted(self) -> set[Wanted]:
@@ -164,14 +164,14 @@ class Commands:
         sequence = functools.partial(self._sequence, launcher, modules)
         if any(it.late for it in self._kernels):
             current = _for_latest_scalars(sequence)
-        elif self._others:
+        elif self.others:
             current = functools.partial(lambda made, scalars: made, sequence(()))
         else:
             play, _ = sequence(())
             return launcher.watching(lambda memories, scalars: play(memories), self.inputs, len(self.outputs), False)
-        others = [weight(it[0]) if isinstance(it, tuple) else None for it in self._others]
-        arenas = [(self._others[number], nbytes) for number, nbytes in enumerate(self.arenas)]
-        status_at, tables_at, allocate = self._others.get(STATUS), self._others.get(_TABLES), launcher.allocate
+        others = [weight(it[0]) if isinstance(it, tuple) else None for it in self.others]
+        arenas = [(self.others[number], nbytes) for number, nbytes in enumerate(self.arenas)]
+        status_at, tables_at, allocate = self.others.get(STATUS), self.others.get(_TABLES), launcher.allocate
 
         def run(memories: list[Memory], scalars: Sequence[Any]) -> None:
             play, tables = current(scalars)
@@ -189,6 +189,14 @@ class Commands:
         return launcher.watching(run, self.inputs, len(self.outputs), status_at is not None)
 
     def _sequence(self, launcher: Launcher, modules: Mapping[Wanted, Any], scalars: Sequence[Any]) -> tuple[Play, Any]:
+        commands, tables = self.listed(launcher, modules, scalars)
+        names = ["copy" if type(it) is Copy else self._kernels[it[0]].name for it in self._items]  # type: ignore[index]
+        return launcher.named_sequence(commands, names), tables
+
+    def listed(
+        self, launcher: Launcher, modules: Mapping[Wanted, Any], scalars: Sequence[Any]
+    ) -> tuple[list[Command], np.ndarray | None]:
+        """With the tables of words, if there are any."""
         tables: list[int] = []
         made = []
         for wanted, counts, words, uses_table, late, _ in self._kernels:
@@ -197,7 +205,7 @@ class Commands:
                 values = [it.value if it.argument is None else scalars[it.argument] for it in late]
                 words += scalar_encoder(tuple([it.dtype for it in late]))(values)
             if uses_table:
-                made.append((modules[wanted], ((self._others[_TABLES], 4 * len(tables)),), counts))
+                made.append((modules[wanted], ((self._memory(_TABLES), 4 * len(tables)),), counts))
                 tables += words + (0,) * (-len(words) % (_ALIGNMENT // 4))
             else:
                 made.append((modules[wanted], (), counts + words))  # type: ignore[arg-type]
@@ -208,9 +216,7 @@ class Commands:
             else:
                 module, table, numbers = made[it[0]]  # type: ignore[index]
                 commands.append(_dispatch((module, it[1] + table, numbers)))
-        packed = frozen(np.array(tables, np.int32).view(np.uint8)) if tables else None
-        names = ["copy" if type(it) is Copy else self._kernels[it[0]].name for it in self._items]  # type: ignore[index]
-        return launcher.named_sequence(commands, names), packed
+        return commands, frozen(np.array(tables, np.int32).view(np.uint8)) if tables else None
 
 
 def _encoded(scalars: tuple[ScalarOperand, ...], value: Evaluate) -> tuple[tuple[int, ...], tuple[ScalarOperand, ...]]:

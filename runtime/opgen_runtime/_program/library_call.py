@@ -73,6 +73,7 @@ class BoundCall:
 
     Nothing is checked: each tensor must have the shape, type, strides and device that the call was bound to.
     Any address will do. Observers and autograd hear nothing of the call.
+    `unrolled` takes a function of the tensors that calls this, and gives a quicker one. See `unrolled_call`.
     """
 
     def __init__(
@@ -81,10 +82,12 @@ class BoundCall:
         inputs: Sequence[View | np.ndarray],
         alignment: int,
         scalars: Sequence[Any],
+        unrolled: Callable[..., Callable[..., list]],
     ) -> None:
         self._constants = [(place, it) for place, it in enumerate(inputs) if isinstance(it, np.ndarray)]
         self._for_offsets = functools.lru_cache(16)(for_offsets)
         self._aligned = for_offsets([0] * len(inputs))
+        self.unrolled = (lambda general, updates=(): general) if self._constants else unrolled
         self._address, self._mask, self._scalars = self._aligned.library.address, alignment - 1, tuple(scalars)
 
     def __call__(

@@ -6,6 +6,7 @@ from .attention_rules import CPU_KEYS, FRAGMENT_ROWS, TEAM_KEYS, block_keys, tea
 from .bands import balanced_band
 from .cpu_product_rules import LOW_BLOCK, narrow_block
 from .crossing import direct_order, tile_capacity
+from .fitting import kernel_for
 from .fragments import FRAGMENTS, UNIT_BYTES, Fragment, Tile, fragments_for
 from .geometry import Geometry, geometry_of
 from .gpu_product_rules import lane_terms
@@ -24,7 +25,6 @@ from .kernel import (
     Schedule,
     Tuples,
     itemsize,
-    kernel_for,
     max_row_threads,
     min_row_threads,
     row_slots,

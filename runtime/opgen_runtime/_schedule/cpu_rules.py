@@ -3,9 +3,11 @@
 from .._devices import Target
 from .._extents import ceil_div, isqrt, largest, round_up, smallest
 from .._problems import Formula, traits_of
+from .fitting import kernel_for
 from .geometry import Geometry
-from .kernel import Kernel, Schedule, is_adjacent, itemsize, kernel_for, why_loops_invalid
+from .kernel import Kernel, Schedule, is_adjacent, itemsize
 from .traffic import Spread, input_streams, kept_items, streams_of
+from .validity import why_loops_invalid
 
 # What one workgroup gets: enough to hide its start, and little enough to stay in cache.
 GROUP_ELEMENTS = 2**15

@@ -9,10 +9,12 @@ from .._extents import ceil_div, isqrt, largest, power_of_two, smallest
 from .._problems import Formula, traits_of
 from .cpu_rules import cpu_schedule, cpu_spread
 from .crossing import has_vectors
+from .fitting import kernel_for
 from .geometry import Geometry
 from .gpu_spread import ACCESS_BYTES, gpu_spread, split_if_few
-from .kernel import Access, Crossing, Kernel, Schedule, is_plain, is_uniform, itemsize, kernel_for, why_loops_invalid
+from .kernel import Access, Crossing, Kernel, Schedule, is_plain, is_uniform, itemsize
 from .traffic import Spread, input_bytes, input_streams, kept_items, streams_of
+from .validity import why_loops_invalid
 
 # The threads of a subgroup that lie side by side across the columns. The others then continue the crossed vectors.
 _THREADS_ACROSS = 8

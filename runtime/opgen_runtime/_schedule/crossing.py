@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from .._devices import Target
 from .._extents import ceil_div, largest, magnitude, round_up, smallest
 from .._problems import Formula, traits_of
+from .fitting import kernel_for
 from .geometry import Geometry, Loop
 from .gpu_spread import ACCESS_BYTES, TILE_BYTES
 from .kernel import (
@@ -23,11 +24,10 @@ from .kernel import (
     is_plain,
     is_uniform,
     itemsize,
-    kernel_for,
     numbered_loops,
-    why_loops_invalid,
 )
 from .traffic import Spread, streams_of
+from .validity import why_loops_invalid
 
 # Of all crossed operands together. With padding, that fits a CPU's stack and the least workgroup memory of a GPU.
 _TILE_BYTES = 24 * 1024

@@ -91,7 +91,7 @@ def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team:
 
 @branchless
 def _tile_without_waste(items: int, narrowest: int, widest: int, is_cheap: bool) -> int:
-    """Idle threads repeat a neighbour's arithmetic. If that is cheap, a line of one or two tiles is better left whole."""
+    """Idle threads repeat a neighbour's arithmetic. If that is cheap, a line of up to two tiles is left whole."""
     while widest > narrowest and 10 * round_up(items, widest) > 11 * items and (not is_cheap or 2 * widest < items):
         widest //= 2
     return widest

@@ -1,4 +1,4 @@
-"""What is fixed when a kernel is compiled, and which geometries it then serves."""
+"""What is fixed when a kernel is compiled, and how a geometry's operands lie against its vectors."""
 
 import itertools
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from .._arrays import DTYPES
 from .._devices import Target
 from .._extents import branchless, ceil_div, largest, smallest
-from .._problems import Formula, traits_of
+from .._problems import Formula
 from .fragments import FRAGMENTS
 from .geometry import Geometry, Loop
 from .tiling import Tiling
@@ -23,8 +23,6 @@ PERIODIC_SPAN = 512
 MAX_PERIODIC = 6
 # Of the slowest loop of a crosswise map, which has up to that many idle workgroups.
 MOST_REPEATS = 256
-# A map with more operands is short of registers for their strides.
-_FEW_OPERANDS = 10
 
 # resident: a row is loaded once and stays in registers; a CPU keeps short columns on its stack instead.
 # staged: as resident, but short rows travel through workgroup memory so that accesses stay wide.
@@ -287,51 +285,8 @@ def row_slots(geometry: Geometry, schedule: Schedule) -> int:
     return geometry.length // line * (column_items(line, schedule) if schedule.interleaved else line // schedule.width)
 
 
-def _have_equal_strides(geometry: Geometry, first: int, second: int) -> bool:
+def have_equal_strides(geometry: Geometry, first: int, second: int) -> bool:
     return all(loop.strides[first] == loop.strides[second] for loop in geometry.kept + geometry.swept)
-
-
-def _why_invalid_operand(kernel: Kernel, geometry: Geometry, operand: int) -> str | None:
-    access, column = kernel.accesses[operand], kernel.schedule.column
-    inner = geometry.inner(column)
-    if access.blocks != operand_blocks(geometry, operand):
-        return "has other blocks"
-    if access.bytewise != geometry.bytewise[operand]:
-        return "has strides that are no multiple of its element size" if geometry.bytewise[operand] else "is plain"
-    if access.follows is not None and not _have_equal_strides(geometry, operand, access.follows):
-        return f"has other strides than {kernel.formula.slots[access.follows].name}"
-    if access.uniform and not is_uniform(geometry, operand):
-        return "changes within a row"
-    if access.lanes == "same" and (inner.strides[operand] or inner.jumps[operand]):
-        return "is not broadcast along the fastest axis"
-    is_staged = kernel.schedule.mode == "staged" and kernel.formula.slots[operand].role != "position"
-    if access.lanes == "vector" and not is_staged and not is_adjacent(geometry, operand, column):
-        return "is not contiguous along the fastest axis"
-    if access.lanes == "vector" and kernel.schedule.flat and not is_flat(geometry, operand):
-        return "is not contiguous"
-    if access.lanes == "periodic" and not is_periodic(kernel.formula, geometry, operand):
-        return "is not one short line that repeats"
-    return None
-
-
-def _why_invalid_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
-    """GPUs need wide accesses aligned."""
-    schedule, width = kernel.schedule, kernel.schedule.width
-    vectors = [
-        n
-        for n, (slot, access) in enumerate(zip(kernel.formula.slots, kernel.accesses))
-        if access.lanes == "vector" and slot.role != "position"
-    ]
-    if schedule.mode == "staged":
-        if not all(can_be_staged(geometry, n, schedule) for n in vectors):
-            return "the rows are not packed and aligned"
-        return "the slabs are too large" if schedule.interleaved and not slabs_in_tile(geometry, schedule) else None
-    if schedule.interleaved:
-        return None if line_length(geometry, schedule) >= INTERLEAVING * width else "the lines are too short"
-    extent, phases = line_length(geometry, schedule), {phase(geometry, n, schedule) for n in vectors}
-    if schedule.ragged:
-        return None if extent >= 2 * width and len(phases) == 1 else "the rows are too short or unequally aligned"
-    return f"the rows are not aligned to {width} elements" if extent % width or any(map(any, phases)) else None
 
 
 def min_row_threads(schedule: Schedule) -> int:
@@ -346,111 +301,3 @@ def max_row_threads(schedule: Schedule, target: Target) -> int:
     if schedule.solo:
         return 1
     return min(target.lanes, schedule.threads // schedule.width) if schedule.mode == "staged" else schedule.threads
-
-
-def why_loops_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str | None:
-    """Why its loops and accesses would be wrong for this geometry, whatever kind of kernel it is."""
-    schedule = kernel.schedule
-    if len(geometry.kept) > kernel.kept_rank or len(geometry.swept) > kernel.swept_rank:
-        return "the call has more axes that cannot be merged"
-    if schedule.cluster > 1 and not target.has_clusters:
-        return "the device has no room for a cluster of workgroups"
-    if schedule.mode == "split" and not kernel.formula.can_split:
-        return "this formula's rows cannot be split"
-    holds_tally = schedule.mode == "stream" or (schedule.mode == "resident" and target.is_gpu)
-    if kernel.formula.tallies and (schedule.column or schedule.ragged or not holds_tally):
-        return "a tally needs each thread to keep its columns from row to row"
-    if kernel.is_crosswise_map and geometry.swept[0].extent > MOST_REPEATS:
-        return "the slowest loop is too long for neighbouring workgroups to share"
-    if geometry.reach > NARROW_REACH and not kernel.wide:
-        return "the call needs 64-bit indices"
-    for operand, slot in enumerate(kernel.formula.slots):
-        if reason := _why_invalid_operand(kernel, geometry, operand):
-            return f"{slot.name} {reason}"
-    if schedule.mode in ("resident", "staged"):
-        if len(geometry.swept) > 1 and (schedule.ragged or not target.is_gpu):
-            return "a row is several lines"
-        if target.is_gpu:
-            most = max_row_threads(schedule, target) * schedule.cluster * schedule.unroll
-            fits = row_slots(geometry, schedule) <= most
-        else:
-            fits = geometry.length <= schedule.unroll * (1 if schedule.column else schedule.width)
-        if not fits:
-            return "the rows are too long"
-    if target.is_gpu:
-        return _why_invalid_vectors(kernel, geometry)
-    lanes = [access.lanes for access in kernel.accesses]
-    if schedule.flat and ("strided" in lanes or not 0 < lanes.count("periodic") <= MAX_PERIODIC):
-        return "a flat kernel takes packed operands and a few periodic ones"
-    return None
-
-
-def _inverting(kernel: Kernel, target: Target) -> Kernel:
-    """That takes a GPU a tenth of a division's instructions. To find a thread's column, it takes too many registers."""
-    pays = target.is_gpu and (kernel.swept_rank > 1 or not kernel.schedule.column)
-    return kernel._replace(inverts=pays and not kernel.wide and traits_of(kernel.formula).kind == "nest")
-
-
-def _following(formula: Formula, geometry: Geometry, accesses: tuple[Access, ...]) -> tuple[Access, ...]:
-    """The taps of a window lie at fixed distances from each other, so one address serves them all."""
-    kinds = [(slot.role, slot.binding, access) for slot, access in zip(formula.slots, accesses)]
-
-    def leader(n: int) -> int | None:
-        is_plain = formula.slots[n].role != "output" and not accesses[n].blocks and not accesses[n].bytewise
-        alike = (it for it in range(n * is_plain) if kinds[it] == kinds[n] and _have_equal_strides(geometry, it, n))
-        return next(alike, None)
-
-    return tuple(it._replace(follows=leader(n)) for n, it in enumerate(accesses))
-
-
-def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Kernel:
-    """The kernel that makes the most of this geometry under the schedule."""
-    operands = range(len(formula.slots))
-    inner = geometry.inner(schedule.column)
-    roles = [slot.role for slot in formula.slots]
-    vectors = [n for n in operands if is_adjacent(geometry, n, schedule.column)]
-    if not schedule.column:
-        vectors = [n for n in vectors if roles[n] != "result" and (not schedule.flat or is_flat(geometry, n))]
-    stored = sorted((n for n in vectors if roles[n] != "position"), key=lambda n: roles[n] != "output")
-    if schedule.mode == "staged":
-        packed = [n for n in operands if roles[n] in ("input", "output") and can_be_staged(geometry, n, schedule)]
-        vectors, unfit = [*packed, *(n for n in vectors if roles[n] == "position")], []
-    elif schedule.ragged:
-        unfit = [n for n in stored if phase(geometry, n, schedule) != phase(geometry, stored[0], schedule)]
-    else:
-        unfit = [n for n in stored if target.is_gpu and not schedule.interleaved and any(phase(geometry, n, schedule))]
-
-    def access(n: int) -> Access:
-        uniform = roles[n] == "result" or (geometry.length > 1 and is_uniform(geometry, n))
-        if n in vectors and n not in unfit:
-            lanes: Lanes = "vector"
-        elif schedule.flat:
-            repeats = not target.is_gpu and is_periodic(formula, geometry, n)
-            lanes = "same" if uniform else "periodic" if repeats else "strided"
-        else:
-            lanes = "strided" if inner.strides[n] or inner.jumps[n] else "same"
-        if target.is_gpu and schedule.width == 1 and schedule.mode != "staged":
-            lanes = "strided"  # Knowing the stride buys a scalar GPU kernel nothing.
-        return Access(lanes, uniform, geometry.bytewise[n], operand_blocks(geometry, n))
-
-    # One more loop is nearly free across columns, and spares a second set of kernels.
-    kept_rank = max(len(geometry.kept), 2 if schedule.column else 1)
-    wide = geometry.reach > NARROW_REACH
-    accesses = tuple(map(access, operands))
-    if not formula.reduces and schedule.mode == "stream" and not schedule.flat and len(operands) > _FEW_OPERANDS:
-        accesses = _following(formula, geometry, accesses) if len(geometry.swept) > 1 else accesses
-    return _inverting(Kernel(formula, schedule, kept_rank, len(geometry.swept), accesses, wide), target)
-
-
-def strided_kernel(formula: Formula, geometry: Geometry, target: Target, rank: int) -> Kernel:
-    """One that assumes nothing but the geometry's blocks, and has loops for `rank` axes."""
-    mode: Mode = "split" if formula.can_split else "stream"
-    threads, width = (min(256, target.max_threads), 1) if target.is_gpu else (1, target.lanes)
-    accesses = tuple(
-        Access("strided", slot.role == "result", geometry.bytewise[n], operand_blocks(geometry, n))
-        for n, slot in enumerate(formula.slots)
-    )
-    kept_rank = max(rank if formula.reduces else 1, len(geometry.kept))
-    swept_rank = max(1 if formula.revisits else rank, len(geometry.swept))
-    schedule = Schedule(mode, False, threads, width, 2 if target.is_gpu else 1)
-    return _inverting(Kernel(formula, schedule, kept_rank, swept_rank, accesses, target.kind != "vulkan"), target)

@@ -11,14 +11,16 @@ from .accumulating import accumulating_schedule, as_needed, for_each_thread, why
 from .cpu_rules import cpu_schedule, cpu_spread
 from .crossed_columns import crossed_columns_kernel, crossed_columns_spread, why_columns_not_crossed
 from .crossing import crossed_kernel, tile_spread, why_not_crossed
+from .fitting import kernel_for, strided_kernel
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
-from .kernel import NARROW_REACH, Kernel, Schedule, kernel_for, strided_kernel, why_loops_invalid
+from .kernel import NARROW_REACH, Kernel, Schedule
 from .product_rules import general_tiled_kernel, is_worth_tiles, tiled_kernels, tiled_spread, why_tiles_invalid
 from .scan_rules import scan_schedule, scan_spread
 from .traffic import Spread, streams_of
 from .tuples import in_tuples, tuples_kernel, why_not_in_tuples
+from .validity import why_loops_invalid
 
 
 class _Rules(NamedTuple):

@@ -11,10 +11,12 @@ from .._devices import Target
 from .._extents import example
 from .._problems import Formula, traits_of
 from .cpu_rules import cpu_schedule, has_taps
+from .fitting import kernel_for
 from .geometry import Geometry, Loop
 from .gpu_revisit_rules import revisiting_schedule
 from .gpu_spread import ACCESS_BYTES, split_if_few, widest_element
-from .kernel import Kernel, Member, Schedule, Tuples, is_plain, itemsize, kernel_for, why_loops_invalid
+from .kernel import Kernel, Member, Schedule, Tuples, is_plain, itemsize
+from .validity import why_loops_invalid
 
 _SIZES = (2, 3, 4)
 _SHORTEST_LINE = 8

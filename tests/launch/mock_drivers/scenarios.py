@@ -20,11 +20,14 @@ import pytest
 import opgen
 import opgen_runtime
 from chains import chain, dispatcher, through_iree
-from opgen_runtime._arrays import bytes_at, frozen, strided_array
+from opgen_runtime._arrays import bytes_at, frozen, strided_array, view_of
 from opgen_runtime._devices import Copy, get_device, graphs, registry, stream_launcher
 from opgen_runtime._devices.executables import read_exports
 from opgen_runtime._devices.launches import load_kernels
-from opgen_runtime._program.library_call import launcher_for
+from opgen_runtime._graph import graph_of
+from opgen_runtime._launch import engine
+from opgen_runtime._partition import Request, partition
+from opgen_runtime._program import launcher_for
 from opgen_runtime._tensors import OpenLibrary, foreign
 
 KIND = os.environ["MOCK_KIND"]
@@ -480,3 +483,51 @@ if KIND == "cuda":
         with setting("capability", 90), setting("active_clusters", count):
             kept.append(gpu := registry._open_gpu("cuda", 1))
         assert [it.has_clusters for it in gpu.targets if it.arch == "sm_90"] == [count > 0]
+
+
+class Aligned(Library):
+    """It hands out the same addresses again once `kept` is emptied."""
+
+    device_name, memory = staticmethod(str), np.empty(2**23, np.uint8)
+
+    def allocate(self, device, nbytes):
+        start = -self.memory.ctypes.data % 256 + sum(-(-len(it) // 256) * 256 for it in kept)
+        kept.append(self.memory[start:][:nbytes])
+        return kept[-1].ctypes.data, kept[-1]
+
+
+def bound_call(operators, monkeypatch, function, arrays):
+    """With the general function's calls, and the unrolled function."""
+    monkeypatch.setattr(engine, "library_named", lambda name: Aligned())
+    graph, views, general = graph_of(function, arrays), [view_of(it) for it in arrays], []
+    bound = operators.bind(partition, Request(graph.results), views, [None] * len(graph.results), DEVICE, graph.scalars)
+    return bound, general, bound.unrolled(lambda *inputs: general.append(inputs) or bound(*inputs))
+
+
+BOUND = {
+    "a scalar": (lambda x: x * 3.5, [array(40, 9).values]),
+    "a workspace": (lambda x: x.sum(), [array(300007).values]),
+    "a check": (lambda x, at: x[at], [array(9, 8).values, np.arange(4)]),
+    "a table": (lambda *xs: total(*xs), [array(6, 9, 7, 5).values[::2, ::2, ::2, ::2] for _ in range(12)]),
+}
+
+
+@pytest.mark.parametrize("name", BOUND)
+def test_an_unrolled_call_makes_the_same_launches(recorded, monkeypatch, current, name):
+    bound, general, unrolled = bound_call(recorded, monkeypatch, *BOUND[name])
+    inputs, seen = [types.SimpleNamespace(address=4096 * (n + 1)) for n in range(len(BOUND[name][1]))], []
+    for call in (bound, unrolled):
+        kept.clear()
+        calls()
+        seen.append(([it.address for it in call(*inputs)], launches()))
+    assert seen[0] == seen[1] and seen[0][1] and len(general) == 1 - current
+
+
+def test_an_unrolled_call_leaves_odd_addresses_to_the_general_one_and_outlasts_an_error(recorded, monkeypatch, current):
+    _, general, unrolled = bound_call(recorded, monkeypatch, *BOUND["a scalar"])
+    with setting("launch_status", 1), pytest.raises(opgen.DeviceError, match="could not be launched"):
+        unrolled(types.SimpleNamespace(address=4096))
+    unrolled(types.SimpleNamespace(address=4096))
+    assert len(general) == 2 * (1 - current)
+    unrolled(odd := types.SimpleNamespace(address=4100))
+    assert general[-1] == (odd,)

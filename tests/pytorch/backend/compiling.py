@@ -50,6 +50,7 @@ class Evaluator(Operators):
                 results.append(result.copy_(torch.from_numpy(np.array(value.value))))
             return results
 
+        run.unrolled = lambda general, updates=(): general
         return run
 
 

@@ -185,3 +185,46 @@ def test_an_image_of_bytes_is_rounded_as_in_eager(settings):
 
     image = torch.randint(200, (2, 3, 4, 4), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     assert torch.equal(compiled(resized, "evaluator")[0](image), resized(image))
+
+
+def with_biases(x, w, depthwise, scale):
+    y = functional.conv2d(x, w, scale, padding=1)
+    z = functional.conv_transpose2d(y.relu(), depthwise, scale * 2, groups=48)
+    line = functional.conv1d(z.flatten(2), depthwise.flatten(2), scale, groups=48)
+    return y, z.sum(1), line, functional.conv2d(x.detach(), w.detach(), scale).tanh()
+
+
+@pytest.mark.slow_cases("evaluator")
+@pytest.mark.parametrize("home", HOMES)
+def test_biases_join_the_regions_beside_their_convolutions(home):
+    class Biases(Convolutions):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.layouts += [args[2] is not None] if function is aten.convolution.default else []
+            self.layouts += [args[-1][2]] if function is aten.convolution_backward.default else []
+            return function(*args, **kwargs or {})
+
+    ours, _ = compiled(with_biases, home, check=True)
+    assert_same(outcome(ours, home), outcome(with_biases, home))
+    with Biases() as seen:
+        outcome(ours, home)
+    assert seen.layouts == [False, False, True] + [False] * 4  # No region reads the third.
+
+
+@pytest.mark.slow
+def test_tokens_that_are_upsampled_as_an_image_take_one_kernel():
+    def function(tokens):
+        return functional.interpolate(tokens.mT.unflatten(2, (8, 8)), size=(32, 32), mode="bilinear")
+
+    (ours, reports), tokens = compiled(function, "evaluator"), torch.randn(2, 64, 48)
+    torch.testing.assert_close(ours(tokens), function(tokens))
+    assert reports[0].kernels == 1
+
+
+@pytest.mark.slow
+def test_a_norm_reads_what_was_pooled_from_memory():
+    def function(x):
+        return functional.group_norm(functional.avg_pool2d(x, 3, 1, 1) - x, 1)
+
+    (ours, reports), x = compiled(function, "evaluator"), torch.randn(2, 8, 9, 9)
+    torch.testing.assert_close(ours(x), function(x))
+    assert reports[0].kernels == 2

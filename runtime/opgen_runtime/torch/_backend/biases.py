@@ -50,8 +50,12 @@ def _sum_apart(graph: Graph, gradients: Node) -> None:
         total = added(graph, gradients, aten.sum.dim_IntList, by_channel, [*range(rank - 1)])
         item.replace_all_uses_with(total)
         graph.erase_node(item)
-    gradients.update_arg(len(gradients.args) - 1, [*wanted[:2], False])
-    gradients.meta["val"] = (*value_of(gradients)[:2], None)
+    if any(wanted[:2]):
+        gradients.update_arg(len(gradients.args) - 1, [*wanted[:2], False])
+        gradients.meta["val"] = (*value_of(gradients)[:2], None)
+    elif not any(it.users for it in gradients.users):
+        for it in (*gradients.users, gradients):
+            graph.erase_node(it)
 
 
 def take_out_biases(graph: Graph) -> None:

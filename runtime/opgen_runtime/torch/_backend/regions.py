@@ -13,7 +13,7 @@ import torch
 from ..._arrays import View, dense, never_free
 from ..._devices import get_device
 from ..._errors import KernelNotFound
-from ..._graph import Graph, Trace, Traced, evaluate, flattened, guarded, held_as, input_node
+from ..._graph import Graph, Node, Trace, Traced, evaluate, flattened, guarded, held_as, input_node
 from ..._launch import make_plan
 from ..._ops import Operators, announce
 from ..._partition import Request, costly_tables, partition
@@ -115,11 +115,12 @@ class _Signature(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """The first of the graph's scalars are the values of the tensors on the host."""
+    """The first of the graph's scalars are the values of the tensors on the host. The `tables` are to be stored."""
 
     graph: Graph
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
+    tables: tuple[Node, ...]
 
 
 def keeps_graph() -> bool:
@@ -185,12 +186,13 @@ class Region(Remembering):
             dense(result.shape, result.dtype, order) if strides is None else _view(result.shape, result.dtype, strides)
             for result, (_, order, strides) in zip(results, outline.outputs)
         )
-        return _Call(Graph(results, tuple(trace.scalars), (), _nesting(len(results))), inputs, outputs)
+        tables = costly_tables(results, inputs) if self._source.operators._source.compiles else ()
+        return _Call(Graph(results, tuple(trace.scalars), (), _nesting(len(results))), inputs, outputs, tables)
 
     def plan(self, arguments: Sequence[Any]) -> Plan:
         """Ahead of a call, which then uses the same trace."""
         if (signature := self._signature(arguments)) not in self._planned:
-            _, inputs, outputs = call = self._traced(signature)
+            _, inputs, outputs, _ = call = self._traced(signature)
             request, device = self._updating(call) or self._request(call), get_device(self.device)
             self._planned[signature] = (
                 call,
@@ -199,11 +201,10 @@ class Region(Remembering):
         return self._planned[signature][1]
 
     def announce(self, arguments: Sequence[Any], miss: KernelNotFound | None = None) -> None:
-        announce(self._source.operators, *self._traced(self._signature(arguments)), self.device, miss)
+        announce(self._source.operators, *self._traced(self._signature(arguments))[:3], self.device, miss)
 
     def _request(self, call: _Call, aliases: tuple[tuple[int, int], ...] = ()) -> Request:
-        results, compiles = call.graph.results, self._source.operators._source.compiles
-        return Request(results, aliases, kept=costly_tables(results, call.inputs) if compiles else ())
+        return Request(call.graph.results, aliases, kept=call.tables)
 
     def _updating(self, call: _Call) -> Request | None:
         """One that writes new values over their inputs, if any lie alike and there are kernels for it."""
@@ -224,8 +225,8 @@ class Region(Remembering):
             if is_alike and not (place in self.outline.saved and keeps_graph()):
                 yield output, place
 
-    def _bound(self, call: _Call) -> Callable[..., list]:
-        graph, inputs, outputs = call
+    def _bound(self, call: _Call, takes_scalars: bool) -> Callable[..., list]:
+        graph, inputs, outputs, _ = call
 
         def formulas(request: Request) -> list:
             return [it.formula for it in make_plan(_partition, request, inputs, outputs).problems]
@@ -233,16 +234,20 @@ class Region(Remembering):
         def bind(request: Request) -> Any:
             return self._source.operators.bind(_partition, request, inputs, outputs, self.outline.device, graph.scalars)
 
+        def unrolled(bound: Any, general: Callable[..., list], updates: tuple = ()) -> Callable[..., list]:
+            return general if takes_scalars else bound.unrolled(general, updates)
+
         plain = self._request(call)
         if updating := self._updating(call):
             mask, apart = get_device(self.device).alignment - 1, functools.cache(lambda: bind(plain))
-            return functools.partial(_update, bind(updating), updating.aliases, mask, apart)
+            bound = bind(updating)
+            return unrolled(bound, functools.partial(_update, bound, updating.aliases, mask, apart), updating.aliases)
         for output, place in self._reuses(call):
             if formulas(request := plain._replace(aliases=((output, place),))) == formulas(plain):
                 shape, dtype, strides, *_ = outputs[output]
                 steps = tuple(it // dtype.itemsize for it in strides)
                 return functools.partial(_overwrite, bind(request), output, place, (shape, steps, 0))
-        return bind(plain)
+        return unrolled(bound := bind(plain), bound)
 
     def _in_eager(self, numbers: Sequence[Any]) -> Callable[..., list]:
         def run(*tensors: torch.Tensor) -> list:
@@ -258,7 +263,7 @@ class Region(Remembering):
         count, numbers = len(signature.inputs), signature.numbers
         try:
             call = self._traced(signature)
-            bound = self._bound(call)
+            bound = self._bound(call, bool(signature.on_host))
         except Declined:  # These extents rule out what those of the first call allowed.
             return self._in_eager(numbers)
         except KernelNotFound as miss:

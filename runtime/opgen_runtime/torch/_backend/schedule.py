@@ -81,7 +81,9 @@ class _Scheduler:
         self._early = self._costly_broadcasts(updates) if early is None else early
         # What windows slide over is stored first too.
         windowed = {self._sources[it][0] for it in self._fused if reads_repeatedly(it)} & self._fused
-        self._awaited = self._early | windowed | self._normalised_windows() | {*filter(is_written_in_parts, self._fused)}
+        self._awaited = (
+            self._early | windowed | self._normalised_windows() | {*filter(is_written_in_parts, self._fused)}
+        )
         self._needed = {it for it in self._fused if it in self._awaited or self._leaves_opgen(it)}
         self._batched = {it for it in self._fused if is_from_foreach(it)} | self._fused.intersection(updates.values())
         # Without a call of torch's, as in an optimiser's step, there is nothing to move past.

@@ -51,7 +51,7 @@ def unrolled_call(
     listed, tables = commands.listed(launcher, modules, scalars)
     if not (launches := launcher.unrolled(listed)):
         return general
-    names = launches.names | {"address": library.address, "general": general, "turn": [None]}
+    names: dict[str, Any] = launches.names | {"address": library.address, "general": general, "turn": [None]}
     names |= {"constant": launcher.constant, "tables": tables}
     inputs, given = range(commands.inputs), dict(updates)
 

@@ -32,7 +32,7 @@ CHANGES: dict[str, int] = {
     "a vector that a matrix multiplies is stored": 1,
     "short rows of all pairs are spelt out": 1,
     "views that a broadcast hides are not counted": 1,
-    "an image that is stored keeps the order of its axes": 1,
+    "an image that is resampled keeps the order of its axes": 1,
     "resampled lines are stored": 1,
     "padding needs no index": 1,
     "groups of a few channels are summed by channel": 1,

@@ -1,12 +1,13 @@
 """The order in which a value's axes would lie in memory, if it lay as the arrays that it is made from do."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .._arrays import View, dense
 from .._extents import example, is_plural
-from .._graph import REDUCERS, SCATTERS, Node, postorder
+from .._graph import REDUCERS, SCATTERS, Node, postorder, shapes
 from .._problems import POSITION
+from .._revisions import in_force
 from .strides import NoStrides, strides_over, walk_of
 
 Order = tuple[int, ...]
@@ -58,3 +59,16 @@ class Orders:
             if it not in self._known:
                 self._known[it] = self._derived(it)
         return self._known[value]
+
+    def images(self, values: Sequence[Node]) -> set[Node]:
+        """The nodes that keep their order if they are stored: what windows slide over, and what is resampled.
+
+        The latter do so only where row-major would take a transposition.
+        """
+        resampled = set[Node]()
+        for it in postorder(values) if in_force("an image that is resampled keeps the order of its axes") else ():
+            if len(it.shape) > 3 and (it.op == "pick" or not resampled.isdisjoint(_models(it))):
+                resampled.add(it)
+        resampled |= {shapes.viewed(it.args[0]) for it in resampled if it.op == "pick"}
+        turned = (it for it in resampled if (order := self.of(it)) and len(order) > 3 and order[-1] != len(order) - 1)
+        return {it for it in (*shapes.beneath_windows(values), *turned) if it.op not in (*REDUCERS, "reshape")}

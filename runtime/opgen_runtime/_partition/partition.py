@@ -112,7 +112,7 @@ class _Partition:
         self._stored: dict[Node, int] = {}
         self._read = {n: self._copy_in(n) if n in copied else n for n in range(len(inputs))}
         self._written = {n: self._copy_out(n) if self._arrays[n].blocks else n for n in self._output_numbers}
-        self._windowed: set[Node] = set()
+        self._images: set[Node] = set()
         self._homes, self._overwritten = Homes(copying), set[Node]()
         self._orders = Orders(self._view_of)
         self._tasks = Tasks(self._view_of, self._orders, request.strategy == "stepwise", request.kept)
@@ -156,17 +156,10 @@ class _Partition:
             return attention_view(it)
         if order := memory_order(it.shape, self._request.images) or _convolved_order(it, self._request.images):
             return dense(it.shape, _stored_type(it), order)
-        if it in self._windowed:  # A padded image keeps the order of its axes.
+        if it in self._images:
             return dense(it.shape, _stored_type(it), self._orders.of(it))
         is_free = it.op not in (*REDUCERS, "reshape", "tally") and self._request.strategy != "stepwise"
-        order = memory_order(it.shape, self._inputs) or self._image_order(it) if is_free else None
-        return dense(it.shape, _stored_type(it), order)
-
-    def _image_order(self, it: Node) -> tuple[int, ...] | None:
-        """Only where row-major would take a transposition."""
-        is_image = len(it.shape) > 3 and in_force("an image that is stored keeps the order of its axes")
-        order = self._orders.of(it) if is_image else None
-        return order if order and order[-1] != len(order) - 1 else None
+        return dense(it.shape, _stored_type(it), memory_order(it.shape, self._inputs) if is_free else None)
 
     def _array_of(self, owner: int | Node) -> tuple[int | None, View]:
         if isinstance(owner, int):
@@ -202,8 +195,8 @@ class _Partition:
         pairs = list(
             zip(values if self._request.strategy == "stepwise" else self._regrouped(selected(values)), targets)
         )
-        beneath = shapes.beneath_windows([value for value, _ in pairs])
-        self._windowed = {it for it in beneath if it.op not in REDUCERS and self._request.strategy != "stepwise"}
+        if self._request.strategy != "stepwise":
+            self._images = self._orders.images([value for value, _ in pairs])
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
         in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
         for value, target in list(pairs):  # A standalone kernel writes straight into its output.

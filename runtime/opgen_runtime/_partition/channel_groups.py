@@ -23,12 +23,9 @@ def _is_short(extent: int) -> bool:
     return not is_symbolic(extent) and 1 < extent <= (_LONGEST_LINE if extent % _VECTOR else _SHORT_LINE)
 
 
-def _fastest_axes(x: Node, orders: Orders) -> tuple[int, int] | None:
-    """That of the groups and the short one within a group, if x is large and has such."""
-    if len(x.shape) < 3 or not any(map(_is_short, x.shape)) or example(x.size) < _FEWEST_ELEMENTS:
-        return None
-    axes = [axis for axis in orders.of(x) or () if is_plural(x.shape[axis])]
-    return (axes[-2], axes[-1]) if len(axes) > 2 and _is_short(x.shape[axes[-1]]) else None
+def _is_variance(it: Node) -> bool:
+    form = stable_form(it) if it.op == "sum" else None
+    return form is not None and form[0] == "centred_squares" and form[1].detail[0] == it.detail[0]
 
 
 def _is_small(arg: Node, user: Node) -> bool:
@@ -41,8 +38,9 @@ class ChannelGroups:
     def __init__(self, values: Sequence[Node], orders: Orders) -> None:
         self.new: dict[Node, Node] = {}
         self.tables: list[Node] = []
-        self._orders = orders
-        for old in postorder(values):
+        self._orders, nodes = orders, [*postorder(values)]
+        self._has_variance = any(map(_is_variance, nodes))
+        for old in nodes:
             args = tuple(self.new[arg] for arg in old.args)
             it = old if args == old.args else old.with_args(args)
             if old.op == "sum" and is_float(old.dtype) and old.dtype == old.args[0].dtype:
@@ -51,21 +49,32 @@ class ChannelGroups:
                 it = self._with_tables(old, it)
             self.new[old] = it
 
+    def _fastest_axes(self, x: Node) -> tuple[int, int] | None:
+        """That of the groups and the short one within a group, if x is large and has such.
+
+        Without a variance, a short last axis is taken for a small plane, which has rules of its own.
+        """
+        if len(x.shape) < 3 or not any(map(_is_short, x.shape)) or example(x.size) < _FEWEST_ELEMENTS:
+            return None
+        axes = [axis for axis in self._orders.of(x) or () if is_plural(x.shape[axis])]
+        is_grouped = len(axes) > 2 and _is_short(x.shape[axes[-1]]) and (self._has_variance or axes[-1] < max(axes))
+        return (axes[-2], axes[-1]) if is_grouped else None
+
     def _by_channel(self, total: Node) -> Node | None:
         terms, axes = total.args[0], total.detail[0]
-        if not (fastest := _fastest_axes(terms, self._orders)) or fastest[0] in axes or fastest[1] not in axes:
+        if not (fastest := self._fastest_axes(terms)) or fastest[0] in axes or fastest[1] not in axes:
             return None
         across = tuple(axis for axis in axes if axis != fastest[1])
         pixels = math.prod(terms.shape[axis] for axis in across)
         if example(pixels) < _FEWEST_PIXELS:
             return None
-        if (form := stable_form(total)) and form[0] == "centred_squares" and form[1].detail[0] == axes:
+        if _is_variance(total):
             x, mean = (self.new[it] for it in terms.args[0].args)
             return shapes.reduced("sum", _squares_by_channel(x, mean, across, pixels), fastest[1:])
         return shapes.reduced("sum", shapes.reduced("sum", self.new[terms], across), fastest[1:])
 
     def _with_tables(self, old: Node, it: Node) -> Node:
-        fastest = any(_is_small(arg, it) for arg in it.args) and _fastest_axes(old, self._orders)
+        fastest = any(_is_small(arg, it) for arg in it.args) and self._fastest_axes(old)
         if not fastest:
             return it
         groups, within = (axis - len(it.shape) for axis in fastest)

@@ -16,13 +16,15 @@ KernelKind = Literal["nest", "scan", "top_k", "attention"]
 
 # Of one element, in the units of `Operation.cost`: an exponential and a few additions, or one comparison's operand.
 _LIGHT_COST, _LOCATING_COST = 16, 2
+# From here on a map is bound by its instructions on a GPU with fast memory.
+_HIGH_COST = 24
 _EXP_COST, _POST_OP_COST = OPERATIONS["exp"].cost, 8
 
 
 class Traits(NamedTuple):
     """`passes` counts the sweeps that reduce a row, and `reductions` what they work out, followers included.
 
-    A `cheap` formula makes at most one pass, and has little arithmetic for each element.
+    A `cheap` formula makes at most one pass, and has little arithmetic for each element. A `costly` one has much.
     A `light` formula reduces a row in one pass and then writes one output, from one or two inputs and with little
     arithmetic, as RMSNorm does. It is `lean` if it also takes few registers beside those that hold the row, as softmax
     and its gradient do. One that `stores_as_it_sums` writes an output during its one sum, with as little arithmetic.
@@ -34,6 +36,7 @@ class Traits(NamedTuple):
     reductions: int
     has_followers: bool
     is_cheap: bool
+    is_costly: bool
     is_light: bool
     is_lean: bool
     stores_as_it_sums: bool
@@ -61,13 +64,14 @@ class _Work(NamedTuple):
 
 
 _SUM, _THREE_SUMS = (("sum",),), (("sum",) * 3,)
-# The formulas that reduce and have no steps to read.
+# The formulas that reduce or are costly, and have no steps to read.
 _STATED = {
     "softmax.softmax": _Work((("max", "sum"),), 1, _EXP_COST + 2),
     "softmax.log_softmax": _Work((("max", "sum", "sum"),), 2, _EXP_COST + 4),
     "softmax.softmax_backward": _Work(_SUM, cost=3),
     "softmax.log_softmax_backward": _Work(_SUM, cost=_EXP_COST + 2),
     "prelu.backward": _Work(_SUM, cost=5),
+    "soft_margin.each": _Work(cost=_HIGH_COST),
     "extreme.extreme": _Work((("argmax",),)),
     "rms_norm.forward": _Work(_THREE_SUMS, cost=8),
     "rms_norm.factors": _Work(_THREE_SUMS, cost=5),
@@ -125,6 +129,7 @@ def traits_of(formula: Formula) -> Traits:
         len(reductions),
         has_followers=work.followers > 0,
         is_cheap=is_cheap,
+        is_costly=work.cost >= _HIGH_COST,
         is_light=is_light,
         is_lean=is_light and len(reductions) - work.followers == 1 and not has_weights,
         stores_as_it_sums=is_cheap and reductions == ["sum"] and not formula.revisits and roles.count("output") == 1,

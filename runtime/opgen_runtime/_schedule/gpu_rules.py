@@ -66,17 +66,19 @@ def _at_half_width(formula: Formula, geometry: Geometry, schedule: Schedule) -> 
     """The ends of short lines, such as planes of 14 by 14, would repeat much of a long formula."""
     half, traits = schedule._replace(width=schedule.width // 2), traits_of(formula)
     is_long = formula.reduces and not (traits.is_simple or traits.stores_as_it_sums)
-    pays = is_long and half.width == 4 and geometry.swept[-1].extent < _SHORT_LINE
+    has_many_ends = geometry.swept[-1].extent < _SHORT_LINE and (len(geometry.swept) > 1 or not formula.revisits)
+    pays = is_long and has_many_ends and half.width == 4
     return half if pays and _divides(formula, geometry, half) else None
 
 
 def _at_double_width(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
-    """A large map with much arithmetic is bound by its instructions, of which a thread's addresses are a good part."""
+    """A large and costly map is bound by its instructions, and over several loops many go to addresses."""
     double, line = schedule._replace(width=2 * schedule.width), geometry.swept[-1]
-    if target.kind != "cuda" or traits_of(formula).is_cheap or schedule.ragged or schedule.width not in (4, 8):
+    if target.kind != "cuda" or not traits_of(formula).is_costly or schedule.ragged or schedule.width not in (4, 8):
         return None
     vectors = sum(it.role == "input" and line.strides[n] != 0 for n, it in enumerate(formula.slots))
-    pays = vectors <= _MOST_DOUBLED and not formula.scatters and geometry.length >= _LARGE_MAP
+    pays = len(geometry.swept) > 1 and vectors <= _MOST_DOUBLED and geometry.length >= _LARGE_MAP
+    pays = pays and not formula.scatters
     return double if pays and _divides(formula, geometry, double) else None
 
 

@@ -161,10 +161,11 @@ def looping_team(formula: Formula, geometry: Geometry, schedule: Schedule, targe
     return smallest(useful, largest(4, least, power_of_two(filling)))
 
 
-def _turns_of_map(geometry: Geometry, schedule: Schedule, target: Target) -> int:
-    """Several turns share the cost of fetching many strides."""
+def _turns_of_map(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
+    """Several turns share the cost of fetching many strides, or the constants of a long formula."""
     loops = len(geometry.swept)
-    turns = 4 if schedule.flat else min(4, 2 ** max(0, loops - 2 + schedule.ragged))
+    is_long = loops == 1 and target.kind == "cuda" and traits_of(formula).is_costly
+    turns = 4 if schedule.flat or is_long else min(4, 2 ** max(0, loops - 2 + schedule.ragged))
     return 2 * turns if target.kind == "vulkan" else turns
 
 
@@ -187,7 +188,7 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     turns = ceil_div(slots, team * schedule.unroll)
     if not formula.reduces:
         fewest = smallest(turns, 4 * GPU_THREADS // team)
-        return Spread(team, largest(fewest, ceil_div(turns, _turns_of_map(geometry, schedule, target))))
+        return Spread(team, largest(fewest, ceil_div(turns, _turns_of_map(formula, geometry, schedule, target))))
     if schedule.mode == "stream":
         return Spread(team)
     # Short chunks keep the stores of neighbouring workgroups together.

@@ -67,3 +67,18 @@ def test_a_sum_that_needs_positions_follows_memory_but_a_search_does_not():
 def test_such_a_sum_is_numpys(device):
     x = image(4, 48, 9, 7)
     np.testing.assert_allclose(opgen.fuse(masked_moment)(x, device=device), masked_moment(x), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_large_costly_map_with_operands_for_each_row_and_channel(gpu, dtype):
+    """CUDA gives a thread two vectors of it."""
+
+    def function(x, weights, rows, at):
+        return np.tanh(x[at] * weights) * np.exp(rows[:, None]), x > weights
+
+    x, weights, rows = (RANDOM.standard_normal(it).astype(dtype) for it in ((2**15 + 3, 144), 144, 2**15 + 3))
+    arguments = x, weights, rows, RANDOM.permutation(len(x))
+    found, wanted = opgen.fuse(function)(*arguments, device=gpu), function(*arguments)
+    np.testing.assert_allclose(found[0], wanted[0], rtol=8 * np.finfo(dtype).eps, atol=1e-5)
+    assert np.array_equal(found[1], wanted[1])

@@ -15,6 +15,8 @@ DTYPE = torch.bfloat16
 SEED = 0
 # The back end, or the export of models, was developed on these. No seed sets them aside.
 STUDIED = {"llama", "gpt2", "bert", "dinov2", "resnet", "swin", "mobilenetv3", "whisper"}
+STUDIED |= {"qwen3", "gemma2", "deberta", "bart", "mixtral", "segformer", "poolformer", "conformer", "vae_decoder"}
+STUDIED |= {"beit", "regnet"}
 
 
 class Case(NamedTuple):

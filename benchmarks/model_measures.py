@@ -85,7 +85,8 @@ class Contender:
         wide = {key: it.float() if it.is_floating_point() else it for key, it in self._inputs.items()}
         exact = self._values(copy.deepcopy(self._model).float(), wide)
         eager, own = self._values(self._model, self._inputs), self._values(self._run, self._inputs)
-        if odd := own.keys() ^ eager.keys():
+        # Under torch.compile, a weight that only an unused result needs gets a gradient of zeros.
+        if odd := [it for it in own.keys() ^ eager.keys() if it not in own or own[it].any()]:
             return float("inf"), min(odd)
         sizes = sorted(_norm(it) / it.numel() ** 0.5 for name, it in exact.items() if name != "result") or [0.0]
 

@@ -57,6 +57,7 @@ CHANGES: dict[str, int] = {
     "the places of maxima are saved narrow": 1,
     "a bias joins a staggered product": 1,
     "a convolution's bias joins the regions": 1,
+    "the CPU's constants are made once": 1,
     "hardsigmoid's slope in f64 is eager's": 1,
 }
 

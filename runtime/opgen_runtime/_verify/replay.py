@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from .._bundle import Archive, BundleSource, Entry, formula_key, formula_text
 from .._devices import Target
-from .._errors import InvalidArgument, KernelNotFound
+from .._errors import InvalidArgument, KernelNotFound, Unimplemented
 from .._ops import Case, Operators
 from .._revisions import planning_as
-from .._schedule import geometry_of
+from .._schedule import check_reach, geometry_of
 from .check import Outcome
 from .runner import Check
 
@@ -25,7 +25,8 @@ def _look_up(source: BundleSource, case: Case, targets: Sequence[Target], formul
         raise KernelNotFound(f"it now plans to a formula that the bundle lacks: {formula_text(lost[0][0])}")
     if not any(source.serves(plan.problems, targets) for plan in itertools.chain(tried, plans)):
         for problem in tried[0].problems:
-            source.choose(problem, geometry_of(problem), targets)
+            check_reach(problem.formula, geometry := geometry_of(problem), targets[0])
+            source.choose(problem, geometry, targets)
 
 
 def entry_checks(archive: Archive, targets: Sequence[Target]) -> list[Check]:
@@ -37,6 +38,8 @@ def entry_checks(archive: Archive, targets: Sequence[Target]) -> list[Check]:
             try:
                 with planning_as(source.revision):
                     _look_up(source, Case.from_entry(entry), targets, formulas)
+            except Unimplemented as error:  # No kernel could serve it on this device.
+                return Outcome("unsupported", message=str(error))
             except (InvalidArgument, KernelNotFound) as error:
                 return Outcome("failed", message=f"{error}\n    Build the bundle again with this version of opgen.")
             return Outcome("passed")

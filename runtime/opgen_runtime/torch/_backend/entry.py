@@ -18,6 +18,7 @@ from ..._launch import Scheduled
 from ..._ops import observers
 from ..._revisions import at_own_revision, in_force, planning_as
 from .biases import take_out_biases
+from .constants import fold_constants
 from .decompositions import decompositions
 from .embeddings import embedding_gradients, take_apart
 from .foreach import order_foreach_writes
@@ -128,6 +129,7 @@ def _split(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModul
     """Into a forward and a backward graph, saving the fewest bytes."""
     number_calls(joint.graph)
     merge_repeats(joint.graph)
+    fold_constants(joint)
     pad_products(joint.graph)
     take_out_biases(joint.graph)
     put_channels_last(joint.graph)
@@ -158,6 +160,7 @@ def compile_graph(
     def compile_aten(kind: str, module: GraphModule, inputs: Sequence[Any]) -> Callable[[list], Any]:
         if kind == "inference":
             number_calls(module.graph)
+            fold_constants(module)
             pad_products(module.graph)
             take_out_biases(module.graph)
             put_channels_last(module.graph)

@@ -27,6 +27,12 @@ LONG_ROWS = (2, 300007)  # A split reduction: two dispatches and a workspace.
 SUITES = ("quick", "types", "softmax", "prelu", "soft-margin-loss", "reduce-extreme", "transform", "top-k", "cumsum")
 
 
+@pytest.fixture(autouse=True)
+def without_garbage():
+    """An earlier test's CUDA graph would spoil a capture in which it is collected, and all later random numbers."""
+    gc.collect()
+
+
 def randn(*shape):
     return torch.randn(shape, device="cuda")
 

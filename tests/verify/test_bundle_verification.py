@@ -41,6 +41,14 @@ def test_a_change_to_the_planner_that_loses_kernels_fails(name, monkeypatch, com
     assert status == 1 and "failed      entry/0 fuse of 12x40" in output and "Build the bundle again" in output
 
 
+@pytest.mark.slow
+def test_an_entry_beyond_vulkans_reach_is_unsupported_there(tmp_path):
+    kernel = {"op": "soft_margin_loss", "shape": "?", "strides": [[128]], "dtype": "f32"}
+    recipe = {"targets": ["cpu:x86-64-v3", "vulkan:nvidia"], "variants": 0, "kernel": [kernel]}
+    opgen.build(recipe, path := tmp_path / "far.opgen")
+    assert [[it.status for it in outcomes] for outcomes in replayed(path)] == [["passed"], ["unsupported"]]
+
+
 @pytest.mark.no_compile
 def test_an_entry_that_can_no_longer_be_read_fails(monkeypatch):
     def refuse(text):

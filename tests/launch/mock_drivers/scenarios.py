@@ -242,6 +242,16 @@ def test_a_capture_survives_loading_and_keeps_its_constants(recorded, current):
     assert bytes_at(int(log[-1][6].split(",")[1]), 4, None).view(np.float32) == 7.5 + current
 
 
+def test_a_fused_function_with_a_table_starts_in_a_capture_after_work_on_shared_memory():
+    table, x, gpu = np.linspace(1, 2, 4096, dtype=np.float32), array(8, 4096), get_device(DEVICE)
+    gpu.share((shared := opgen.empty((8, 128), device=DEVICE))._memory)
+    opgen.softmax(shared)
+    calls()
+    with setting("capturing", STREAM, ctypes.c_void_p):
+        opgen.fuse(lambda v: v * table - v.mean(-1, keepdims=True))(x)
+    assert [it[0] for it in calls() if str(STREAM) in it] == ["launch"] and gpu.finished >= gpu.shared_step
+
+
 def test_collecting_an_engine_calls_no_driver_since_a_capture_may_be_running(on_irees_queue):
     operators, tensor = type(opgen._operators)(opgen._operators._source), opgen.empty((8, 128), device=DEVICE)
     operators.softmax(tensor).wait()

@@ -15,8 +15,8 @@ DTYPE = torch.bfloat16
 SEED = 0
 # The back end, or the export of models, was developed on these. No seed sets them aside.
 STUDIED = {"llama", "gpt2", "bert", "dinov2", "resnet", "swin", "mobilenetv3", "whisper"}
-STUDIED |= {"qwen3", "gemma2", "deberta", "bart", "mixtral", "segformer", "poolformer", "conformer", "vae_decoder"}
-STUDIED |= {"beit", "regnet"}
+STUDIED |= {"qwen3", "gemma2", "deberta", "bart", "mixtral", "beit", "regnet", "segformer", "poolformer"}
+STUDIED |= {"conformer", "vae_decoder"}
 
 
 class Case(NamedTuple):
@@ -169,14 +169,6 @@ CASES = {
     "vae_decoder": Case("diffusion", lambda: _latent_coder("Decoder"), _noise(hidden_state=(16, 32, 32)), 8),
 }  # fmt: skip
 
-_LARGE = {"intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 4}
-# These run only when they are named. The long ones need much of a GPU's memory.
-EXTRA_CASES = {
-    "llama-long": _decoder("llama", batch=4, length=2048, vocab_size=128256, **_LARGE),
-    "llama-short": _decoder("llama", batch=1, length=16, vocab_size=128256, **_LARGE),
-    "gpt2-long": _text("gpt2", "AutoModelForCausalLM", 16, 1024, n_layer=4),
-}
-
 
 def set_aside(seed: int = SEED) -> set[str]:
     """A third of each field, as nearly as whole numbers allow."""
@@ -188,7 +180,7 @@ def set_aside(seed: int = SEED) -> set[str]:
 
 def made(name: str, trains: bool, device: str, batch: int | None = None) -> tuple[nn.Module, dict[str, Any]]:
     """The model and its keywords, which are the same in every process."""
-    case = (CASES | EXTRA_CASES)[name]
+    case = CASES[name]
     torch.manual_seed(0)
     with torch.device(device):
         model, inputs = case.model().train(trains), case.inputs(batch or case.batch * (1 if trains else 2))

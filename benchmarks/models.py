@@ -23,7 +23,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from model_cases import CASES, EXTRA_CASES, SEED, set_aside
+from model_cases import CASES, SEED, set_aside
 from model_measures import Contender
 
 CACHES = ("OPGEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -181,7 +181,7 @@ def show_losses(rows: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = ["open", "aside", *CASES, *EXTRA_CASES]
+    names = ["open", "aside", *CASES]
     parser.add_argument("--models", nargs="+", choices=names, default=names[:2], help="by name, or either group")
     parser.add_argument("--modes", nargs="+", choices=["training", "inference"], default=["training", "inference"])
     parser.add_argument("--backends", nargs="+", default=["opgen", "inductor"], help="eager is one too")

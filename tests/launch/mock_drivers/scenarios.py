@@ -250,6 +250,8 @@ def test_a_fused_function_with_a_table_starts_in_a_capture_after_work_on_shared_
     with setting("capturing", STREAM, ctypes.c_void_p):
         opgen.fuse(lambda v: v * table - v.mean(-1, keepdims=True))(x)
     assert [it[0] for it in calls() if str(STREAM) in it] == ["launch"] and gpu.finished >= gpu.shared_step
+    del shared
+    gpu.release_idle()
 
 
 def test_collecting_an_engine_calls_no_driver_since_a_capture_may_be_running(on_irees_queue):

@@ -93,7 +93,8 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         plain = Schedule(mode, column, 1, width, unroll, flat=flat and not formula.reduces)
         is_plain = schedule in (plain, plain._replace(windows=not flat)) and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
-    most_bytes = ACCESS_BYTES * (1 if formula.reduces or ragged else 2)
+    may_double = not (formula.reduces or ragged) and traits_of(formula).is_costly and len(geometry.swept) > 1
+    most_bytes = ACCESS_BYTES * (2 if may_double else 1)
     return (
         (column or (is_staged and interleaved)) == geometry.column
         and threads in {min(count, target.max_threads) for count in _THREADS}

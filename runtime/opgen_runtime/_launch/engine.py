@@ -109,7 +109,8 @@ class Engine(Player, Caller):
             if not all(map(can_share, plan.outputs)):
                 raise Unimplemented("a torch tensor cannot hold records or a blocked layout")
             commands = self.commands(plan, home)
-            aligned.extend([commands] * (not any(offsets)))
+            if not any(offsets):
+                aligned.append(commands)
             return LibraryCall(plan.outputs, self._play(commands, home, launcher), library, home, launcher)
 
         return BoundCall(for_offsets, inputs, home.alignment, scalars, unrolled)

@@ -84,7 +84,8 @@ class ChannelGroups:
             if not (_is_small(arg, it) and is_float(arg.dtype) and is_plural(shape[groups])):
                 return arg
             if is_plural(shape[within]):  # Such as a group's factor times its channels' weights.
-                self.tables += [shapes.viewed(arg)] * (shapes.viewed(arg).op == "multiply")
+                if (factor := shapes.viewed(arg)).op == "multiply":
+                    self.tables.append(factor)
                 return arg
             spread = shapes.broadcast(arg, shapes.replaced(shape, fastest[1], it.shape[within]))
             self.tables.append(node("positive", arg.dtype, spread))

@@ -192,11 +192,10 @@ class _Partition:
             values.append(check)
             targets.append(Destination(array, walk_of(view), view.dtype))
         values = folded(expanded(values), fold) if fold else expanded(values)
-        pairs = list(
-            zip(values if self._request.strategy == "stepwise" else self._regrouped(selected(values)), targets)
-        )
         if self._request.strategy != "stepwise":
-            self._images = self._orders.images([value for value, _ in pairs])
+            values = self._regrouped(selected(values))
+            self._images = self._orders.images(values)
+        pairs = list(zip(values, targets))
         used = {arg for it in postorder(value for value, _ in pairs) for arg in it.args}
         in_place = {len(self._inputs) + output for output, _ in self._request.aliases}
         for value, target in list(pairs):  # A standalone kernel writes straight into its output.

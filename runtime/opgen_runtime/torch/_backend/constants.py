@@ -36,10 +36,9 @@ def _is_small(it: torch.Tensor) -> bool:
 def _is_repeatable(node: Node) -> bool:
     if node.target is operator.getitem:
         return True
-    is_builtin = getattr(node.target, "namespace", None) == "aten" and not is_mutating(node)
-    return (
-        is_builtin and "empty" not in name_of(node.target) and torch.Tag.nondeterministic_seeded not in node.target.tags
-    )  # type: ignore[union-attr]
+    target: Any = node.target
+    is_builtin = getattr(target, "namespace", None) == "aten" and not is_mutating(node)
+    return is_builtin and "empty" not in name_of(target) and torch.Tag.nondeterministic_seeded not in target.tags
 
 
 def _constants(module: GraphModule) -> dict[Node, None]:

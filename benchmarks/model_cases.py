@@ -16,7 +16,7 @@ SEED = 0
 # The back end, or the export of models, was developed on these. No seed sets them aside.
 STUDIED = {"llama", "gpt2", "bert", "dinov2", "resnet", "swin", "mobilenetv3", "whisper"}
 STUDIED |= {"qwen3", "gemma2", "deberta", "bart", "mixtral", "beit", "regnet", "segformer", "poolformer"}
-STUDIED |= {"conformer", "vae_decoder"}
+STUDIED |= {"conformer", "vae_decoder", "phi"}
 
 
 class Case(NamedTuple):
@@ -154,6 +154,8 @@ CASES = {
     "swin": _vision("swin", depths=[2, 2, 2, 1]),
     "resnet": _vision("resnet", depths=[1, 2, 2, 1]),
     "segformer": _vision("segformer", _SEGMENTING, 512, 8, depths=[1, 1, 1, 1]),
+    "pvt": _vision("pvt_v2", depths=[1, 1, 1, 1]),
+    "focalnet": _vision("focalnet", depths=[1, 1, 1, 1]),
     "convnext": _timm("convnext_tiny", depths=(1, 1, 2, 1)),
     "mobilenetv3": _timm("mobilenetv3_small_100"),
     "efficientnet": _timm("efficientnet_b0"),

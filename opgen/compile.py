@@ -35,6 +35,8 @@ _VULKAN_CHIPS = {
 }
 # The scheduled form starts where IREE's tensor passes end; skipping them saves two thirds of the time.
 SCHEDULED_FLAGS = ("--compile-from=stream", "--iree-vm-bytecode-module-strip-source-map")
+# The source is still verified as it is parsed. Doing so again after each pass takes over a quarter of the time.
+UNVERIFIED_PASSES_FLAGS = ("--verify=false",)
 # IREE's workers have a stack of 128 KiB, of which its compiler lets a kernel take only 32 by default.
 LARGE_STACK_FLAGS = (f"--iree-llvmcpu-stack-allocation-limit={128 << 10}",)
 

@@ -35,6 +35,9 @@ from .statements import Values
 Locate = Callable[[Value, Value], Item]
 
 
+WHOLE, TEAM_SHARES = False, True
+
+
 class GpuNest(Nest):
     repeats_elements = True
 
@@ -43,7 +46,7 @@ class GpuNest(Nest):
         threads = self.schedule.threads
         self.thread = Value("thread", (), "u32", threads)
         self.thread_bits, self.subgroup_bits = threads.bit_length() - 1, target.lanes.bit_length() - 1
-        is_one_team = stage == "merge" or not kernel.formula.reduces
+        is_one_team = (stage == "merge" and not self.schedule.folded) or not kernel.formula.reduces
         fixed = 0 if self.schedule.solo else self.thread_bits if is_one_team else None
         self.team_bits = self.parameter("team").to("u32") if fixed is None else constant(fixed, "u32")
         self.team = (1 << self.team_bits).to(self.index_type)
@@ -60,8 +63,8 @@ class GpuNest(Nest):
             self.tile, self.team = self.tile // cluster, self.team * cluster
         self._reads_across_cluster = cluster > 1 and self.schedule.column
         self.row_exists: Value | None = None
-        # How many items a thread holds of a row in registers.
-        self.share = self.schedule.unroll
+        # How many items a thread holds of a row in registers, and how many of those the row has for every member.
+        self.share, self.sure_share = self.schedule.unroll, 0
         self._fetched: object = None
         self._reduces_often = self.traits.kind == "nest" and not self.traits.is_simple
         self.exchange = Team(self.builder, self.schedule, target, self.thread, self.team_bits, self._reduces_often)
@@ -73,10 +76,11 @@ class GpuNest(Nest):
 
     def build(self) -> None:
         schedule, row = self.schedule, (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row
-        # Where a thread holds whole columns, and the arithmetic is known to be short.
-        is_plain = self.traits.is_lean and self.target.kind == "cuda"
-        if is_plain and self.in_registers and schedule.column and schedule.solo:
-            shares = [ceil_div(schedule.unroll * quarters, 4) for quarters in (2, 3)]
+        # The arithmetic must be known to be short.
+        is_plain = self.traits.is_lean and self.target.kind == "cuda" and schedule.cluster == 1
+        if is_plain and self.in_registers and schedule.column and (schedule.solo or TEAM_SHARES):
+            twelfths = (6, 9) if schedule.solo else (6, 8, 10)
+            shares = [ceil_div(schedule.unroll * it, 12) for it in twelfths]
             self.with_fitting_share(shares, self.index(1), 1, lambda zero: self.compute_at(row + zero))
         else:
             self.compute_at(row)
@@ -86,8 +90,8 @@ class GpuNest(Nest):
     ) -> None:
         """A loop with code for each of several shares of a row, since a thread's empty places cost as much as any."""
         slots, most = self.parameter("slots"), self.schedule.unroll
-        for fewer, self.share in itertools.pairwise([0, *sorted({it for it in shares if it < most}), most]):
-            suits = (slots > self.team * fewer) & (slots <= self.team * self.share)
+        for self.sure_share, self.share in itertools.pairwise([0, *sorted({it for it in shares if it < most}), most]):
+            suits = (slots > self.team * self.sure_share) & (slots <= self.team * self.share)
             self._fetched, self.exchange.exchanges = None, 0
             self.builder.loop(0, select(suits, end, 0), step, lambda counter, _: body(counter))
 
@@ -104,7 +108,7 @@ class GpuNest(Nest):
     def line_length(self) -> Value:
         return self.extent(-1)
 
-    def _head(self, line: dict[int, Value]) -> Value:
+    def head(self, line: dict[int, Value]) -> Value:
         """How many elements of a ragged line come before its first aligned vector."""
         slots = self.kernel.formula.slots
         aligned = next(
@@ -125,7 +129,7 @@ class GpuNest(Nest):
         line, number = self._line(slot, self.line_length // width)
         if not self.schedule.ragged:
             return Item(line | {-1: number * width}, width, valid)
-        start = self._head(line) + number * width
+        start = self.head(line) + number * width
         inside = start + width <= self.line_length
         return Item(line | {-1: select(inside, start, start - width)}, width, both(valid, inside))
 
@@ -133,7 +137,7 @@ class GpuNest(Nest):
         """Each ragged line has `width` slots for the elements before its vectors, and as many for those after."""
         width, length = self.schedule.width, self.line_length
         line, number = self._line(slot, self.index(2 * width))
-        head = self._head(line)
+        head = self.head(line)
         position = select(number < width, number, length - ((length - head) & (width - 1)) + (number - width))
         inside = position < select(number < width, head, length)
         return Item(line | {-1: minimum(position, length - 1)}, 1, valid & inside)
@@ -142,8 +146,12 @@ class GpuNest(Nest):
         slots = [first + step * place for place in range(count)]
         return [item(minimum(slot, end - 1), slot < end) for slot in slots]
 
+    def _held_items(self, first: Value) -> list[Item]:
+        sure = [self.body_item(first + self.team * place, None) for place in range(self.sure_share)]
+        return sure + self._items(first, self.team, self.parameter("slots"), self.share, self.body_item)[len(sure) :]
+
     def resident_items(self) -> list[Item]:
-        items = self._items(self.member, self.team, self.parameter("slots"), self.share, self.body_item)
+        items = self._held_items(self.member)
         if self.schedule.ragged:
             items += self._items(self.member, self.team, self.index(2 * self.schedule.width), 1, self.edge_item)
         return items
@@ -232,7 +240,7 @@ class GpuNest(Nest):
     def sweeps(self, again: bool) -> list[Sweep]:
         """A second sweep goes backwards, to find what it can still in cache."""
         slots, width = self.parameter("slots"), self.schedule.width
-        if self.schedule.column and width <= 2:
+        if self.schedule.column and (width <= 2 or WHOLE):
             return [self._sweep_of_narrow_columns(*self._chunk(slots, "chunk"), again)]
         sweeps = [self._sweep(*self._chunk(slots, "chunk"), self.schedule.unroll, self.body_item, again)]
         if self.schedule.ragged:
@@ -273,7 +281,8 @@ class GpuNest(Nest):
             # The loads' slots and masks would take more registers than the row. So they are worked out again.
             first = self.member + call("hidden_zero", unpack(computed[0][0])[0].to(self.index_type))
             slots = [first + self.team * place for place in range(len(items))]
-            items = [self.body_item(slot, slot < self.parameter("slots")) for slot in slots]
+            valid = [None if place < self.sure_share else it < self.parameter("slots") for place, it in enumerate(slots)]
+            items = [*map(self.body_item, slots, valid)]
         if schedule.lockstep or len(items) == 1 or any(it.valid is not None for it in items):
             super().store_computed(operands, items, computed)
             return

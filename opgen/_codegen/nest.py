@@ -361,8 +361,11 @@ class Nest(abc.ABC):
             for operand, value in zip(operands, values):
                 self.store(operand, item, value)
 
-    def _partial(self, field: int, type: str, item: Item) -> Place:
-        start = self.parameter("partials") * (field * FIELD_BYTES // DTYPES[type].itemsize)
+    def field_start(self, field: int, type: str) -> Value:
+        return self.parameter("partials") * (field * FIELD_BYTES // DTYPES[type].itemsize)
+
+    def partial_place(self, field: int, type: str, item: Item) -> Place:
+        start = self.field_start(field, type)
         first = start + (self.row * self.parameter("splits") + item.at[SPLIT]) * self.row_width
         return Place(self.workspace, type, "vector" if item.width > 1 else "same", lambda lane: first + lane)
 
@@ -371,7 +374,7 @@ class Nest(abc.ABC):
             types = [it.type for it in this.reducer.lift(this.terms)]
             return [
                 [
-                    self.read(self._partial(field, type, item), item).reinterpret(type)
+                    self.read(self.partial_place(field, type, item), item).reinterpret(type)
                     for field, type in enumerate(types)
                 ]
                 for item in items
@@ -416,7 +419,7 @@ class Nest(abc.ABC):
             if not reducer.prefers_steps or self.schedule.ragged:  # Steps must meet positions in order.
                 return self._fold_team(this, self._states(this, items, known), [item.valid for item in items])
             states = [reducer.finish(turn(items, start))]
-        elif self.stage == "finish" and reducer.needs_order and self.schedule.ragged:
+        elif self._reads_partials and reducer.needs_order and (self.schedule.ragged or self.schedule.folded):
             # A line's ends are summed up apart from its middle, so the partial results are not in order.
             def fold(items: Sequence[Item], so_far: Values) -> Values:
                 within = self._within_thread([None, *(item.valid for item in items)])
@@ -442,7 +445,7 @@ class Nest(abc.ABC):
     def store_partial(self, state: State) -> None:
         item = self.as_spokesman(self.row_item)._replace(at={SPLIT: self.split})
         for field, value in enumerate(state):
-            self.write(self._partial(field, value.type, item), item, value)
+            self.write(self.partial_place(field, value.type, item), item, value)
 
     def compute_row(self) -> None:
         arithmetic = self.arithmetic
@@ -455,14 +458,15 @@ class Nest(abc.ABC):
                 state += self._states(this, [Item({SPLIT: self.index(0)}, self.row_width)], state)[0]
             else:
                 state += self._reduce(this, state)
-        item = self.as_spokesman(self.row_item)
         if self.stage == "partial":
             self.store_partial(state)
             return
         if arithmetic.late_outputs:
             self._store_outputs(arithmetic.late_outputs, state)
+        self.store_results(state)
+
+    def store_results(self, state: State) -> None:
+        arithmetic, item = self.arithmetic, self.as_spokesman(self.row_item)
         self._check(self._outer_checks, [item], state)
-        first_chunk = (
-            self.split.eq(0) if self.stage == "finish" and arithmetic.late_outputs and arithmetic.results else None
-        )
-        self.builder.when(first_chunk, lambda: self.store_all(arithmetic.results, [item], state))
+        is_shared = self.stage == "finish" and arithmetic.late_outputs and arithmetic.results
+        self.builder.when(self.split.eq(0) if is_shared else None, lambda: self.store_all(arithmetic.results, [item], state))

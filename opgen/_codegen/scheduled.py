@@ -18,6 +18,8 @@ from .cpu_nest import CpuNest
 from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
 from .crosswise_nest import CrosswiseMap, CrosswiseNest
 from .flat_nest import FlatNest
+from .folded_nest import FoldedNest, FoldMergingNest
+from .gpu_band_nest import GpuBandNest
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
@@ -93,6 +95,9 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return own(kernel, target, arithmetic, stage)
     if kernel.formula.accumulates:
         return (GpuAccumulating if target.is_gpu else CpuAccumulating)(kernel, target, arithmetic, stage)
+    if kernel.schedule.folded:
+        sweeps = stage == "partial" or (stage == "finish" and kernel.schedule.merges)
+        return (FoldedNest if sweeps else FoldMergingNest)(kernel, target, arithmetic, stage)
     if stage == "merge":
         return MergingNest(kernel, target, arithmetic, stage)
     if kernel.crossing and kernel.formula.reduces:
@@ -101,6 +106,8 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return (GpuTiles if target.is_gpu else CpuTiles)(kernel, target, arithmetic, stage)
     if kernel.schedule.windows and not kernel.formula.reduces and kernel.swept_rank > 1 and not target.is_gpu:
         return (BandsOfTuples if kernel.tuples else BandNest)(kernel, target, arithmetic, stage)
+    if kernel.is_gpu_band:
+        return GpuBandNest(kernel, target, arithmetic, stage)
     if kernel.tuples:
         return (GpuTuples if target.is_gpu else CpuTuples)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from opgen_runtime._extents import ceil_div
 from opgen_runtime._schedule import STAGED_UNROLLS
 
-from .._lower import Value, bits_type, maximum, minimum, narrow, select, widen
-from .gpu_memory import Shared, read_global, write_global
+from .._lower import Masks, Pass, State, Value, bits_type, maximum, minimum, narrow, select, widen
+from .gpu_memory import Shared, further, read_global, write_global
 from .gpu_nest import GpuNest
 from .nest import Buffer, Item, Place, both
 from .statements import Values
@@ -104,27 +104,41 @@ class StagedNest(GpuNest):
 
     def resident_items(self) -> list[Item]:
         """A thread takes neighbours, at constant offsets. In a tile it may read past its row."""
-        length, first = self.extent(-1), self.member * self.share
-        positions = [minimum(first + place, length - 1) for place in range(self.share)]
+        length, first, sure = self.extent(-1), self.member * self.share, 0
+        if self.traits.locates:  # An element may count twice, so the last members move back to have a whole share.
+            first, sure = minimum(first, maximum(length, self.share) - self.share), self.sure_share
+        positions = [first + it if it < sure else minimum(first + it, length - 1) for it in range(self.share)]
         if self.schedule.interleaved:
             at, columns = self.coordinates(self._row_in_tile, [2, 1]), self.extent(1)
             start = at[2] * (length * columns) + at[1]
             addresses = [start + position * columns for position in positions]
         else:
             start = self._row_in_tile * length + first
-            addresses = [start + place for place in range(self.share)]
+            addresses = [further(start, place) for place in range(self.share)]
         left = maximum(length, first) - first
         return [
-            Item({**self.row_item.at, -1: position, _IN_TILE: address}, 1, left > place)
+            Item({**self.row_item.at, -1: position, _IN_TILE: address}, 1, None if place < sure else left > place)
             for place, (position, address) in enumerate(zip(positions, addresses))
         ]
+
+    @functools.cached_property
+    def _padding(self) -> float | None:
+        """What empty places hold, if the only pass reduces the only staged input as it is."""
+        slots, (this, *others) = self.kernel.formula.slots, self.arithmetic.passes
+        inputs, term = [n for n in self._tiles if slots[n].role == "input"], this.terms[0]
+        return this.reducer.padding if not others and term.op == "element" and inputs == [term.attr] else None
+
+    def _fold_team(self, this: Pass, states: Sequence[State], masks: Masks) -> State:
+        if self.traits.locates and self.target.kind == "cuda":  # Else all comparisons are kept until the team has met.
+            self.await_together([states[0][-1].to("u32")])
+        return super()._fold_team(this, states, masks if self._padding is None else [None] * len(masks))
 
     def load(self, operand: int, item: Item) -> Value:
         if operand not in self._tiles or _IN_TILE not in item.at:
             return super().load(operand, item)
-        return widen(
-            self._tiles[operand].read([item.at[_IN_TILE]], self._filled), self.kernel.formula.slots[operand].dtype
-        )
+        bits = self._tiles[operand].read([item.at[_IN_TILE]], self._filled)
+        value = widen(bits, self.kernel.formula.slots[operand].dtype)
+        return value if self._padding is None or item.valid is None else select(item.valid, value, self._padding)
 
     def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
         if self._overwriting.intersection(operands):  # A thread's empty places read what are other threads' elements.

@@ -78,12 +78,12 @@ class _TopK(Nest):
 
     def store_block_key(self, key: Value, valid: Value | None = None) -> None:
         item = Item({SPLIT: self.split}, 1, valid)
-        self.write(self._partial(0, key.type, item), item, key)
+        self.write(self.partial_place(0, key.type, item), item, key)
 
     def _block_key(self, number: Value) -> tuple[Value, Value | None]:
         split = number.to(self.index_type)
         item = self.for_ranking(Item({SPLIT: split}, 1), self.parameter("splits") - split)
-        return self.read(self._partial(0, self.key_type, item), item).reinterpret(self.key_type), item.valid
+        return self.read(self.partial_place(0, self.key_type, item), item).reinterpret(self.key_type), item.valid
 
     def _best_blocks(self, ranking: Ranking) -> tuple[Positions, Value]:
         """The sequence of their elements in the row's order, between the ends of a ragged row; and its length."""
@@ -163,7 +163,7 @@ class GpuTopK(_TopK, GpuNest):
     def body_bounds(self) -> tuple[Value, Value]:
         if not self.schedule.ragged:
             return super().body_bounds()
-        head = self._head(dict(self.row_item.at))
+        head = self.head(dict(self.row_item.at))
         return head, self.length - ((self.length - head) & self.schedule.width - 1)
 
     def build(self) -> None:

@@ -15,7 +15,7 @@ from opgen_runtime._resources import host_memory, usable_cores
 from opgen_runtime._schedule import Geometry, Kernel, default_kernel, default_spread
 
 from .._codegen import scheduled_form
-from ..compile import LARGE_STACK_FLAGS, SCHEDULED_FLAGS, Source, stop_compilers, target_flags
+from ..compile import LARGE_STACK_FLAGS, SCHEDULED_FLAGS, UNVERIFIED_PASSES_FLAGS, Source, stop_compilers, target_flags
 from .cache import cached_module
 from .tuning_file import keyed_anew, read_entries, tuned_choice
 
@@ -42,6 +42,7 @@ def resolve_target(name: str) -> Target:
 
 def kernel_source(kernel: Kernel, target: Target) -> Source:
     flags = SCHEDULED_FLAGS + LARGE_STACK_FLAGS * (bool(kernel.tiling or kernel.head_size) and not target.is_gpu)
+    flags += UNVERIFIED_PASSES_FLAGS * (target.kind != "vulkan")  # Nothing else checks SPIR-V before a driver gets it.
     with no_fork:  # Formulas, and parts of Jinja, are imported on first use.
         return Source(scheduled_form(kernel, target), target_flags(target) + flags)
 

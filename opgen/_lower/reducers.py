@@ -73,6 +73,8 @@ class Reducer(abc.ABC):
     needs_order = False
     # Whether an element may count twice.
     is_idempotent = False
+    # A first term that leaves any state as it is, where that spares several masks.
+    padding: float | None = None
 
     def field_kinds(self, model: State) -> list[Kind] | None:
         """How each field is combined, if that is all that folding does."""
@@ -151,6 +153,8 @@ class ExpSum(Reducer):
     With `below`, a third field leaves the maxima out of that sum: log1p of it is accurate where the
     logarithm of a sum near 1 is not.
     """
+
+    padding = -math.inf
 
     def __init__(self, below: bool = False, kind: Kind = "max") -> None:
         self.below, self.kind = below, kind

@@ -38,6 +38,7 @@ CHANGES: dict[str, int] = {
     "groups of a few channels are summed by channel": 1,
     "a sum with positions follows memory": 1,
     "numbers that follow from a count are stored": 1,
+    "a reshaped map takes its group's frame": 1,
     # Matrix products
     # The torch.compile back end
     "numbers that do not fit stay with torch": 1,

@@ -54,6 +54,34 @@ def test_split_columns_merge_in_a_dispatch_of_their_own(gpu, entry):
         check_with(gpu, entry | {"shape": [2, length, columns]}, schedule, team, splits)
 
 
+@pytest.mark.slow_cases(but="argmax")
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"op": "argmax", "dtype": "bf16", "axis": 1, "offset": 3},
+        {"op": "min", "axis": 1},
+        {"op": "fuse", "function": "(x0 - x0.mean(1, keepdims=True)) / x0.std(1, keepdims=True), x0.var(1)"},
+        {"op": "fuse", "function": "x0 * 2, (x0 * x0[:, :, :1] + x0[:, :1]).sum(1)"},
+        {"op": "softmax", "dtype": "f16", "offset": 1, **COLUMNS},
+        {"op": "log_softmax_backward", "axis": 1},
+    ],
+    ids=lambda it: it["op"],
+)
+def test_folded_columns_start_and_end_anywhere_in_a_vector(gpu, entry):
+    for length, columns, team, splits in ((128, 2, 1, 1), (129, 3, 2, 2), (1031, 5, 4, 3), (255, 67, 2, 9), (143, 131, 1, 2)):
+        shaped = entry | {"shape": [3, length, columns]}
+        schedule = Schedule("split", True, 64, 4, 2, merges=planned(shaped)[1].revisits, folded=True)
+        check_with(gpu, shaped, schedule, team, splits)
+
+
+@pytest.mark.slow_cases(but="2")
+@pytest.mark.parametrize("unroll", [1, 2])
+def test_a_map_in_bands_covers_every_plane(gpu, unroll):
+    schedule = Schedule("stream", False, 64, 4, unroll, windows=True)
+    for planes, length, bands in ((2, 8, 1), (7, 300, 2), (50, 12, 7), (9, 1028, 9), (5, 256, 40)):
+        check_with(gpu, {"op": "prelu", "shape": [planes, length]}, schedule, 64, bands)
+
+
 def test_interleaved_channels_keep_their_weights(gpu):
     entry = {"op": "prelu_backward", "shape": "90x135", "out": ["dy", {"shape": "135"}]}
     check_with(gpu, entry, Schedule("split", True, 64, 4, 4, interleaved=True), 2, 3)

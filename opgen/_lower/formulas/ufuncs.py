@@ -23,6 +23,8 @@ def _truncated(x: Value, type: str) -> Value:
     """Into 32 or 64 bits, then wrapped. What does not fit gives the lowest number, as NumPy's does on x86."""
     middle = "s32" if bit_width(type) < 32 or type == "s32" else "s64"
     limit = 2.0 ** (bit_width(middle) - 1)
+    if (x.op, x.attr, x.type, middle) == ("call", "rounded", "f32", "s32"):
+        return call("bits_of_nearest", select(abs(x.args[0]) < limit, x.args[0], -limit)).reinterpret(middle).to(type)
     if type == "u64":
         x = select((x >= limit) & (x < 2 * limit), x - 2 * limit, x)
     return select(abs(x) < limit, x, -limit).to(middle).to(type)
@@ -115,7 +117,7 @@ _FLOATS: Table = {
     "floor": floor,
     "ceil": lambda x: _copysign(floor(-x), x),
     "trunc": lambda x: _copysign(floor(abs(x)), x),
-    "rint": lambda x: _copysign(rint(x), x),
+    "rint": lambda x: call("rounded", x),
     "isnan": is_nan,
     "isinf": lambda x: abs(x).eq(math.inf),
     "isfinite": lambda x: abs(x) < math.inf,

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from opgen_runtime._devices import Target
 
 from ..elements import ptx
-from ..values import Value, call, constant, elementwise, parameter, select
+from ..values import Value, call, constant, elementwise, parameter, rint, select
 
-__all__ = ["copysign", "fma", "hidden", "opaque", "reciprocal"]
+__all__ = ["bits_of_nearest", "copysign", "fma", "hidden", "opaque", "reciprocal", "rounded"]
 
 
 class Format(NamedTuple):
@@ -81,6 +81,18 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         total = call("fma", total, x, coefficient)
     return total
+
+
+def rounded(target: Target | None, x: Value) -> Value:
+    """To the nearest whole number. Not every driver keeps the sign of a zero."""
+    return copysign(target, rint(x), x)
+
+
+def bits_of_nearest(target: Target | None, x: Value) -> Value:
+    """Those of the s32 that is nearest to an f32. CUDA rounds as it converts, and either step alone is as slow."""
+    if target and target.kind == "cuda":
+        return ptx("cvt.rni.s32.f32 $0, $1;", "=r,f", "s32", x).reinterpret("f32")
+    return rint(x).to("s32").reinterpret("f32")
 
 
 def copysign(target: Target | None, magnitude: Value, sign: Value) -> Value:

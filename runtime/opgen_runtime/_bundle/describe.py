@@ -63,6 +63,7 @@ def schedule_text(kernel: Kernel) -> str:
         "crosswise": schedule.crosswise,
         "windows": schedule.windows,
         "merges": schedule.merges,
+        "folded": schedule.folded,
         "interleaved": schedule.interleaved,
         f"clusters of {schedule.cluster}": schedule.cluster > 1,
         f"{schedule.loads} loads": schedule.loads > 0,

@@ -8,6 +8,7 @@ from .._extents import example, is_plural, magnitude, preferably
 from .._faults import FAULTS
 from .._graph import PRODUCTS, SCATTERS, Node, postorder, rebuilt
 from .._problems import MAX_BINDINGS
+from .._revisions import in_force
 from .strides import Move, NoStrides, Walk, common_axes, transposition
 from .tasks import MAX_COST, MAX_LOADS, Destination, Task, cost_of, loads_of, reframed
 
@@ -157,8 +158,10 @@ class Group(Unit):
                 yield reframed(task, move), per_row
         yield task, per_row
         for move in () if per_row or moves else self.frames:  # The rows may be those of a reshaped array.
+            # Later maps of its shape are not to take its own frame for the group's order.
+            is_turned = sorted(move.detail) != [*move.detail] and in_force("a reshaped map takes its group's frame")
             with contextlib.suppress(NoStrides):
-                yield reframed(task, move), per_row
+                yield reframed(task, move)._replace(frame=move if is_turned else task.frame), per_row
         for load in members[:1]:
             with contextlib.suppress(NoStrides):
                 yield reframed(task, self._alignment(load.detail[1], self.members[load.detail[0]][1])), per_row

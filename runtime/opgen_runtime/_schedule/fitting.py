@@ -2,6 +2,7 @@
 
 from .._devices import Target
 from .._problems import Formula, traits_of
+from .folded_columns import is_packed, slab_phase
 from .geometry import Geometry
 from .kernel import (
     NARROW_REACH,
@@ -15,6 +16,7 @@ from .kernel import (
     is_adjacent,
     is_flat,
     is_periodic,
+    is_same_in_planes,
     is_uniform,
     operand_blocks,
     phase,
@@ -54,6 +56,10 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
     if schedule.mode == "staged":
         packed = [n for n in operands if roles[n] in ("input", "output") and can_be_staged(geometry, n, schedule)]
         vectors, unfit = [*packed, *(n for n in vectors if roles[n] == "position")], []
+    elif schedule.folded:
+        vectors = [n for n in stored if roles[n] != "result" and is_packed(geometry, n)]
+        phases = [slab_phase(geometry, n, schedule.width) for n in vectors]
+        unfit = [n for n, it in zip(vectors, phases) if it != phases[0]]
     elif schedule.ragged:
         unfit = [n for n in stored if phase(geometry, n, schedule) != phase(geometry, stored[0], schedule)]
     else:
@@ -63,14 +69,17 @@ def kernel_for(formula: Formula, geometry: Geometry, schedule: Schedule, target:
         uniform = roles[n] == "result" or (geometry.length > 1 and is_uniform(geometry, n))
         if n in vectors and n not in unfit:
             lanes: Lanes = "vector"
+        elif schedule.folded:
+            lanes = "strided"
         elif schedule.flat:
-            repeats = not target.is_gpu and is_periodic(formula, geometry, n)
-            lanes = "same" if uniform else "periodic" if repeats else "strided"
+            is_on_stack = not target.is_gpu and is_periodic(formula, geometry, n)
+            lanes = "same" if uniform else "periodic" if is_on_stack else "strided"
         else:
             lanes = "strided" if inner.strides[n] or inner.jumps[n] else "same"
         if target.is_gpu and schedule.width == 1 and schedule.mode != "staged":
             lanes = "strided"  # Knowing the stride buys a scalar GPU kernel nothing.
-        return Access(lanes, uniform, geometry.bytewise[n], operand_blocks(geometry, n))
+        repeats = target.is_gpu and schedule.windows and is_same_in_planes(geometry, n)
+        return Access(lanes, uniform, geometry.bytewise[n], operand_blocks(geometry, n), repeats=repeats)
 
     # One more loop is nearly free across columns, and spares a second set of kernels.
     kept_rank = max(len(geometry.kept), 2 if schedule.column else 1)

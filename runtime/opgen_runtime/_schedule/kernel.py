@@ -46,8 +46,10 @@ class Schedule(NamedTuple):
     `loads` moves up to that many vectors for each thread, and without them one row for each team. Across columns,
     the neighbouring threads of a `crosswise` kernel lie along the second kept loop, as its results do; in a map, its
     neighbouring workgroups lie along the slowest loop. A CPU walks columns that are `windows` line by line, and finds
-    them in its cache without a prefetch. It walks a map over `windows` in bands, a column of vectors at a time.
-    A split kernel that `merges` combines its columns' partial results in a dispatch between its two sweeps.
+    them in its cache without a prefetch. A map over `windows` is walked in bands: a CPU's a column of vectors at a
+    time, and a GPU's with each thread at one place of several planes. A split kernel that `merges` combines its
+    columns' partial results in a dispatch between its two sweeps. The vectors of `folded` columns run on from line to
+    line.
     """
 
     mode: Mode
@@ -65,6 +67,7 @@ class Schedule(NamedTuple):
     crosswise: bool = False
     windows: bool = False
     merges: bool = False
+    folded: bool = False
 
 
 Lanes = Literal["vector", "same", "strided", "periodic", "crossed"]
@@ -78,6 +81,7 @@ class Access(NamedTuple):
     A `crossed` one has its vectors along another loop.
     A `uniform` operand does not change within a row. `blocks` lists (loop, block size), where swept
     loops are numbered ..., -2, -1 and kept ones ..., 2, 1. An operand that `follows` an earlier one has its strides.
+    One that `repeats` does not move along the slowest loop of a GPU's map in bands.
     """
 
     lanes: Lanes
@@ -85,6 +89,7 @@ class Access(NamedTuple):
     bytewise: bool = False
     blocks: tuple[tuple[int, int], ...] = ()
     follows: int | None = None
+    repeats: bool = False
 
 
 class Crossing(NamedTuple):
@@ -161,6 +166,10 @@ class Kernel(NamedTuple):
         return self.schedule.crosswise and not self.formula.reduces
 
     @property
+    def is_gpu_band(self) -> bool:
+        return self.schedule.windows and self.schedule.threads > 1
+
+    @property
     def uses_matrices(self) -> bool:
         """Whether it needs matrix instructions that some of its target's devices lack."""
         name = self.tiling.fragment if self.tiling else self.fragment
@@ -196,6 +205,11 @@ def is_plain(geometry: Geometry) -> bool:
 
 def is_uniform(geometry: Geometry, operand: int) -> bool:
     return not any(loop.strides[operand] or loop.jumps[operand] for loop in geometry.swept)
+
+
+def is_same_in_planes(geometry: Geometry, operand: int) -> bool:
+    slowest = geometry.swept[0]
+    return not (slowest.strides[operand] or slowest.jumps[operand])
 
 
 def is_adjacent(geometry: Geometry, operand: int, column: bool) -> bool:

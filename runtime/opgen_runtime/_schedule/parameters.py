@@ -10,6 +10,7 @@ from .accumulating import disjoint_parts
 from .attention_parameters import attention_launch, attention_parameters
 from .crossed_columns import in_stretches
 from .crossing import tile_extents, tile_grid
+from .folded_columns import in_folds, lines_in_fold, merging_team
 from .geometry import Geometry
 from .gpu_spread import GPU_THREADS
 from .kernel import Crossing, Kernel, Schedule, column_items, line_length, numbered_loops, row_slots, slabs_in_tile
@@ -54,11 +55,13 @@ def parameter_names(kernel: Kernel) -> list[str]:
         names += ["tile_rows"]
     if kernel.schedule.mode == "split":
         names += ["partials", "groups"]
+    if kernel.schedule.folded:
+        names += ["fold", "merging_team", "all_rows", "length"]
     if kernel.formula.tallies:
         names += ["band", "all_rows", "length"]
     loops, inner = kernel.loop_numbers(), 1 if kernel.schedule.column else -1
     slowest, across = (kernel.kept_rank, -kernel.swept_rank), 2 if kernel.formula.reduces else -kernel.swept_rank
-    needed = (inner, across) if kernel.schedule.crosswise else (inner,)
+    needed = (inner, across) if kernel.schedule.crosswise or kernel.is_gpu_band else (inner,)
     names += [f"extent_{loop_name(loop)}" for loop in loops if loop in needed or loop not in slowest]
     names += [f"{part}_{loop_name(loop)}" for loop in inverted_loops(kernel) for part in ("inverse", "shift")]
     for operand, access in enumerate(kernel.accesses):
@@ -99,6 +102,7 @@ def strided_loops(kernel: Kernel, operand: int) -> list[int]:
         for loop in kernel.loop_numbers()
         if (loop != inner or access.lanes in ("strided", "periodic", "crossed"))
         and (kernel.formula.reduces if loop > 0 else not access.uniform)
+        and not (access.repeats and loop == -kernel.swept_rank)
     ]
 
 
@@ -176,11 +180,12 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         return Launch((groups, _within_size_limit(problem, geometry, groups, limit)), _words(kernel, values), 0)
     steps = unrolled_loop(geometry, kernel.tuples.loop).strides if kernel.tuples else ()
     geometry = in_stretches(geometry, kernel.crossing) if kernel.crossing else in_tuples(geometry, kernel.tuples)
-    schedule, rows = kernel.schedule, kept_items(geometry, kernel.schedule)
+    schedule, walked = kernel.schedule, in_folds(geometry, kernel.schedule)
+    rows = kept_items(walked, schedule)
     tile_rows = _rows_in_tile(geometry, schedule, spread.team) if target.is_gpu else spread.team
     tiles = ceil_div(rows, tile_rows)
     if target.is_gpu:
-        slots, turn = row_slots(geometry, schedule), spread.team * schedule.unroll
+        slots, turn = row_slots(walked, schedule), spread.team * schedule.unroll
         team = spread.team.bit_length() - 1
     else:
         slots, turn = geometry.length, schedule.unroll * (1 if schedule.column else schedule.width)
@@ -190,6 +195,10 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
     if kernel.is_crosswise_map and len(geometry.swept) == kernel.swept_rank:
         splits = round_up(splits, geometry.swept[0].extent)
     groups = tiles * splits * schedule.cluster
+    if kernel.is_gpu_band:
+        planes = geometry.swept[0].extent if len(geometry.swept) == kernel.swept_rank else 1
+        splits = smallest(spread.splits, planes)
+        groups = ceil_div(slots // planes * splits, schedule.threads)
     state_bytes = max(STATE_FIELDS, 2 * sum(map(len, kernel.formula.passes))) * FIELD_BYTES
     if traits_of(kernel.formula).kind == "top_k" and schedule.mode == "split":
         chunk, splits, groups, tiles, state_bytes = block_launch(kernel, rows, slots, spread, target)
@@ -217,8 +226,13 @@ def launch_for(problem: Problem, geometry: Geometry, kernel: Kernel, spread: Spr
         "all_rows": geometry.rows,
         **{f"stride_{operand}_unrolled": step for operand, step in enumerate(steps)},
     }
+    merging_groups = rows
+    if schedule.folded:
+        merging = merging_team(splits * lines_in_fold(geometry), schedule.threads)
+        values |= {"fold": lines_in_fold(geometry), "merging_team": merging.bit_length() - 1}
+        tiles = merging_groups = ceil_div(geometry.rows, schedule.threads // merging)
     words, limit = _words(kernel, values), _within_size_limit(problem, geometry, groups, limit, schedule.cluster)
     if schedule.mode != "split":
         return Launch((groups, limit), words, 0)
-    counts = (groups, *[rows] * schedule.merges, groups if kernel.formula.revisits else tiles, limit)
+    counts = (groups, *[merging_groups] * schedule.merges, groups if kernel.formula.revisits else tiles, limit)
     return Launch(counts, words, partials * state_bytes)

@@ -12,6 +12,7 @@ from .cpu_rules import cpu_schedule, cpu_spread
 from .crossed_columns import crossed_columns_kernel, crossed_columns_spread, why_columns_not_crossed
 from .crossing import crossed_kernel, tile_spread, why_not_crossed
 from .fitting import kernel_for, strided_kernel
+from .folded_columns import in_folds
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
@@ -146,4 +147,4 @@ def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread
         return crossed_columns_spread(kernel, kernel.crossing, geometry, target)
     if kernel.crossing:
         return tile_spread(kernel, kernel.crossing, geometry)
-    return _rules(kernel.formula).spread(kernel, in_tuples(geometry, kernel.tuples), target)
+    return _rules(kernel.formula).spread(kernel, in_folds(in_tuples(geometry, kernel.tuples), kernel.schedule), target)

@@ -1,6 +1,7 @@
 """Which geometries a kernel's loops and accesses are right for."""
 
 from .._devices import Target
+from .folded_columns import can_fold, is_packed, slab_phase
 from .geometry import Geometry
 from .kernel import (
     INTERLEAVING,
@@ -13,6 +14,7 @@ from .kernel import (
     is_adjacent,
     is_flat,
     is_periodic,
+    is_same_in_planes,
     is_uniform,
     line_length,
     max_row_threads,
@@ -34,6 +36,8 @@ def _why_invalid_operand(kernel: Kernel, geometry: Geometry, operand: int) -> st
         return f"has other strides than {kernel.formula.slots[access.follows].name}"
     if access.uniform and not is_uniform(geometry, operand):
         return "changes within a row"
+    if access.repeats and len(geometry.swept) == kernel.swept_rank and not is_same_in_planes(geometry, operand):
+        return "changes along the slowest axis"
     if access.lanes == "same" and (inner.strides[operand] or inner.jumps[operand]):
         return "is not broadcast along the fastest axis"
     is_staged = kernel.schedule.mode == "staged" and kernel.formula.slots[operand].role != "position"
@@ -58,6 +62,10 @@ def _why_invalid_vectors(kernel: Kernel, geometry: Geometry) -> str | None:
         if not all(can_be_staged(geometry, n, schedule) for n in vectors):
             return "the rows are not packed and aligned"
         return "the slabs are too large" if schedule.interleaved and not slabs_in_tile(geometry, schedule) else None
+    if schedule.folded:
+        are_packed = can_fold(kernel.formula, geometry) and all(is_packed(geometry, n) for n in vectors)
+        are_alike = are_packed and len({slab_phase(geometry, n, width) for n in vectors}) == 1
+        return None if are_alike else "the columns are too short, or not packed and equally aligned"
     if schedule.interleaved:
         return None if line_length(geometry, schedule) >= INTERLEAVING * width else "the lines are too short"
     extent, phases = line_length(geometry, schedule), {phase(geometry, n, schedule) for n in vectors}

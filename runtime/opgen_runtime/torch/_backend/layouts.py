@@ -5,6 +5,7 @@ regions around a convolution write and read it instead. A stream that starts as 
 stay transposed through every layer. The caller, and any operator that may care, get eager's strides.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from ..._revisions import in_force
 from .aten import TRANSLATIONS, VIEWS
 from .kinds import is_dense, memory_order
 from .rewrites import added
-from .values import hints, identity, is_mutating, storage_of, tensors_of, value_of
+from .values import hints, identity, is_mutating, nominal_size, storage_of, tensors_of, value_of
 
 aten = torch.ops.aten
 
@@ -30,6 +31,8 @@ _TOWARDS_STATISTICS = (aten.clone.default, aten._to_copy.default, aten.pow.Tenso
 _STATISTICS = (aten.var_mean.correction, aten.mean.dim)
 # With no more channels than this, both layouts are as quick.
 _FEW_CHANNELS = 32
+# Of all terms of an inference graph's convolutions. Below it, the others gain more than the grouped ones lose.
+_GROUPED_SHARE = 1 / 3
 
 
 def _weights(convolution: Node) -> torch.Tensor:
@@ -44,10 +47,13 @@ def _is_of_images(node: Node) -> bool:
 
 
 def _gains(convolutions: list[Node]) -> bool:
-    """Groups of several channels are quicker with the channels first."""
+    """Groups of several channels are quicker with the channels first, and their gradients are by far."""
     shapes = [hints(_weights(it).shape) for it in convolutions]
     groups = [it.args[_CONVOLUTIONS[it.target][2]] for it in convolutions]  # type: ignore[index]
-    is_grouped = any(count != 1 and shape[1] > 1 for count, shape in zip(groups, shapes))
+    terms = [nominal_size(it) * math.prod(shape[1:]) for it, shape in zip(convolutions, shapes)]
+    grouped = sum(it for it, count, shape in zip(terms, groups, shapes) if count != 1 and shape[1] > 1)
+    trains = any(it.target is aten.convolution_backward.default for it in convolutions)
+    is_grouped = grouped > (0 if trains else _GROUPED_SHARE * sum(terms))
     return not is_grouped and any(max(shape[:2]) > _FEW_CHANNELS for shape in shapes)
 
 

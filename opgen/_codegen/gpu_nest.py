@@ -35,9 +35,6 @@ from .statements import Values
 Locate = Callable[[Value, Value], Item]
 
 
-WHOLE, TEAM_SHARES = False, True
-
-
 class GpuNest(Nest):
     repeats_elements = True
 
@@ -78,7 +75,7 @@ class GpuNest(Nest):
         schedule, row = self.schedule, (self.tile << self.tile_bits.to(self.index_type)) + self.tile_row
         # The arithmetic must be known to be short.
         is_plain = self.traits.is_lean and self.target.kind == "cuda" and schedule.cluster == 1
-        if is_plain and self.in_registers and schedule.column and (schedule.solo or TEAM_SHARES):
+        if is_plain and self.in_registers and schedule.column:
             twelfths = (6, 9) if schedule.solo else (6, 8, 10)
             shares = [ceil_div(schedule.unroll * it, 12) for it in twelfths]
             self.with_fitting_share(shares, self.index(1), 1, lambda zero: self.compute_at(row + zero))
@@ -240,7 +237,7 @@ class GpuNest(Nest):
     def sweeps(self, again: bool) -> list[Sweep]:
         """A second sweep goes backwards, to find what it can still in cache."""
         slots, width = self.parameter("slots"), self.schedule.width
-        if self.schedule.column and (width <= 2 or WHOLE):
+        if self.schedule.column and (width <= 2 or self.schedule.merges or self.schedule.folded):
             return [self._sweep_of_narrow_columns(*self._chunk(slots, "chunk"), again)]
         sweeps = [self._sweep(*self._chunk(slots, "chunk"), self.schedule.unroll, self.body_item, again)]
         if self.schedule.ragged:

@@ -14,12 +14,13 @@ from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .accumulating_nest import CpuAccumulating, GpuAccumulating
 from .attention import Attention, attention_dispatch
 from .band_nest import BandNest
+from .bounded_nest import BoundedNest
 from .cpu_nest import CpuNest
 from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
 from .crosswise_nest import CrosswiseMap, CrosswiseNest
 from .flat_nest import FlatNest
 from .folded_nest import FoldedNest, FoldMergingNest
-from .gpu_band_nest import GpuBandNest
+from .gpu_band_nest import GpuBandNest, InterleavedBands
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
@@ -106,8 +107,10 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
         return (GpuTiles if target.is_gpu else CpuTiles)(kernel, target, arithmetic, stage)
     if kernel.schedule.windows and not kernel.formula.reduces and kernel.swept_rank > 1 and not target.is_gpu:
         return (BandsOfTuples if kernel.tuples else BandNest)(kernel, target, arithmetic, stage)
+    if kernel.schedule.bounded:
+        return BoundedNest(kernel, target, arithmetic, stage)
     if kernel.is_gpu_band:
-        return GpuBandNest(kernel, target, arithmetic, stage)
+        return (InterleavedBands if kernel.schedule.interleaved else GpuBandNest)(kernel, target, arithmetic, stage)
     if kernel.tuples:
         return (GpuTuples if target.is_gpu else CpuTuples)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:

@@ -56,14 +56,19 @@ def _schedules(formula: Formula, default: Schedule, target: Target) -> Iterator[
     yield default
     for mode, count, unroll in itertools.product(modes, sorted(threads), sorted(unrolls)):
         if not target.is_gpu or unroll * default.width <= MAX_HELD or is_staged:
-            plain = default._replace(mode=mode, threads=count, unroll=unroll, cluster=1, merges=False)
+            plain = default._replace(mode=mode, threads=count, unroll=unroll, cluster=1, merges=False, folded=False)
+            plain = plain._replace(bounded=default.bounded and mode == "stream")
             yield plain
+            if default.folded and mode == "split":
+                yield plain._replace(merges=default.merges, folded=True)
             if _may_merge(formula, plain, target) and count == 256:
                 yield plain._replace(merges=True)
             if _may_cluster(formula, plain, target) and count >= 256 and unroll >= 4:
                 yield plain._replace(cluster=CLUSTERS[-1])
     if default.crosswise:
         yield default._replace(crosswise=False)
+    if default.windows and target.is_gpu:
+        yield default._replace(windows=False)
     if is_staged:
         yield from (
             default._replace(loads=it) for it in range(2, default.loads, 2) if it * default.width >= default.unroll
@@ -94,7 +99,10 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         is_plain = schedule in (plain, plain._replace(windows=not flat)) and width in (8, 16, 32, 64)
         return is_plain and (column == geometry.column or (column and formula.reduces))
     may_double = not (formula.reduces or ragged) and traits_of(formula).is_costly and len(geometry.swept) > 1
-    most_bytes = ACCESS_BYTES * (2 if may_double else 1)
+    folded = Schedule("split", True, threads, width, unroll, merges=formula.revisits, folded=True)
+    banded = Schedule("stream", False, threads, width, unroll, interleaved=interleaved, windows=True)
+    bounded = Schedule("stream", True, threads, width, unroll, solo=solo, bounded=True)
+    most_bytes = ACCESS_BYTES * (2 if may_double or schedule.bounded else 1)
     return (
         (column or (is_staged and interleaved)) == geometry.column
         and threads in {min(count, target.max_threads) for count in _THREADS}
@@ -105,6 +113,9 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         and (column or not (solo or lockstep or (interleaved and not loads and formula.reduces)))
         and (not schedule.crosswise or ((column or not formula.reduces) and not interleaved and not flat))
         and (not schedule.merges or _may_merge(formula, schedule, target))
+        and (not schedule.folded or (schedule == folded and width > 1))
+        and (not schedule.windows or (schedule == banded and not formula.reduces and len(geometry.swept) > 1))
+        and (not schedule.bounded or schedule == bounded)
         and cluster in (CLUSTERS if _may_cluster(formula, schedule, target) else [1])
         and (not loads or (is_staged and loads in range(ceil_div(unroll, width), 9)))
     )

@@ -64,6 +64,7 @@ def schedule_text(kernel: Kernel) -> str:
         "windows": schedule.windows,
         "merges": schedule.merges,
         "folded": schedule.folded,
+        "bounded": schedule.bounded,
         "interleaved": schedule.interleaved,
         f"clusters of {schedule.cluster}": schedule.cluster > 1,
         f"{schedule.loads} loads": schedule.loads > 0,

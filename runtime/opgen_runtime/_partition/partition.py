@@ -35,7 +35,8 @@ class Request(NamedTuple):
     """`aliases` pairs each given output with the inputs that are the same array. `layouts` may fix new outputs'.
 
     A temporary that has the shape of one of the `images` gets its order of axes too. The `kept` nodes are stored.
-    A plan that `spares_launches` repeats some work to have fewer kernels.
+    A plan that `spares_launches` repeats some work to have fewer kernels. One that `gathers_freely` is for a device
+    whose lanes each load from a place of their own.
     """
 
     results: tuple[Node, ...]
@@ -45,6 +46,7 @@ class Request(NamedTuple):
     images: tuple[View, ...] = ()
     kept: tuple[Node, ...] = ()
     spares_launches: bool = False
+    gathers_freely: bool = False
 
 
 def _copy(source: View, source_array: int, target: View, target_array: int) -> list[Problem]:
@@ -275,7 +277,8 @@ class _Partition:
         self, results: Sequence[tuple[Node, Destination]]
     ) -> tuple[dict[Node, list[Task] | Standalone], list[Task]]:
         written = [it for it, home in self._homes.items() if isinstance(home.owner, int)]
-        self._tasks.store_costly_terms([*(value for value, _ in results), *written], self._request.spares_launches)
+        request, values = self._request, [*(value for value, _ in results), *written]
+        self._tasks.store_costly_terms(values, request.spares_launches, request.spares_launches or request.gathers_freely)
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]
         stored: dict[Node, list[Task] | Standalone] = {}
 

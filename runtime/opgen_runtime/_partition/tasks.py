@@ -162,12 +162,12 @@ class Tasks:
         is_stored = it.op in _ALWAYS_STORED or it in self._cuts or (self._stepwise and it.op not in VIEWS)
         return is_stored and it is not root and it.op not in NUMBERS
 
-    def store_costly_terms(self, values: Sequence[Node], spares_launches: bool) -> None:
+    def store_costly_terms(self, values: Sequence[Node], spares_launches: bool, gathers_freely: bool) -> None:
         """What is reduced and also used again would be computed in each sweep, so a long chain is stored."""
         if in_force("a vector that a matrix multiplies is stored"):
             self._cuts |= multiplied_vectors(values, lambda it: self._is_loaded(it, None), spares_launches)
         if in_force("resampled lines are stored"):
-            self._cuts |= resampled_lines(values, lambda it: self._is_loaded(it, None), self._orders)
+            self._cuts |= resampled_lines(values, lambda it: self._is_loaded(it, None), self._orders, gathers_freely)
         if in_force("numbers that follow from a count are stored"):
             self._cuts |= derived_numbers(values)
         self._cuts |= stored_factors(values, lambda it: self._is_loaded(it, None))

@@ -4,16 +4,22 @@ Several lines are taken for one *fold*, which is a whole number of vectors. A th
 its lanes stays in one column.
 """
 
-from .._extents import largest, power_of_two, smallest
+from .._extents import branchless, ceil_div, largest, power_of_two, round_up, smallest
 from .._problems import Formula, traits_of
 from .geometry import Geometry
-from .kernel import Schedule, is_adjacent, is_plain
-from .traffic import streams_of
+from .gpu_spread import MAX_TURNS, MULTIPROCESSORS
+from .kernel import Kernel, Schedule, is_adjacent, is_plain
+from .traffic import Spread, kept_items, stores_outputs, streams_of
 
 # A fold is whole sectors. If its lines are short it has more of them, to fill the tiles of several workgroups.
 _FEWEST_LINES, _MOST_LINES, _WANTED_ELEMENTS = 16, 64, 2048
 # The partial results of a column that one thread combines.
 _PARTIALS_FOR_A_THREAD = 4
+# More partial results would take too long: for one workgroup to merge, or beside the few turns that make each.
+_MOST_PARTIALS, _FEWEST_TURNS = 12288, 4
+# The workgroups that run at once.
+_WAVE = 3 * MULTIPROCESSORS
+_LARGEST_TEAM, _MANY_VECTORS = 16, 2**15
 
 
 def lines_in_fold(geometry: Geometry) -> int:
@@ -50,3 +56,22 @@ def can_fold(formula: Formula, geometry: Geometry) -> bool:
 def merging_team(partials: int, threads: int) -> int:
     """The threads that combine so many partial results of a column."""
     return smallest(threads, power_of_two(partials / _PARTIALS_FOR_A_THREAD))
+
+
+@branchless
+def folded_spread(kernel: Kernel, geometry: Geometry) -> Spread:
+    """Tiles are as wide as still fills the device. One wave of workgroups does that, but stores do better in several."""
+    schedule, folds = kernel.schedule, in_folds(geometry, kernel.schedule)
+    items, most = kept_items(folds, schedule), _MOST_PARTIALS // lines_in_fold(geometry)
+    team = 2 if items >= _MANY_VECTORS else 4
+    while team < _LARGEST_TEAM and (items * team * most < _WAVE * schedule.threads or _is_wasteful(items * team, schedule)):
+        team *= 2
+    tiles, turns = ceil_div(items * team, schedule.threads), ceil_div(folds.length, team * schedule.unroll)
+    most = smallest(most, turns // _FEWEST_TURNS)
+    has_waves = stores_outputs(kernel.formula) and most * tiles >= 2 * _WAVE
+    splits = smallest(most, ceil_div(4 * _WAVE, tiles) if has_waves else _WAVE // tiles)
+    return Spread(team, largest(1, splits, ceil_div(turns, MAX_TURNS)))
+
+
+def _is_wasteful(threads: int, schedule: Schedule) -> bool:
+    return 10 * round_up(threads, schedule.threads) > 11 * threads

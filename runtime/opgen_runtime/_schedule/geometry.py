@@ -108,8 +108,11 @@ def _is_bytewise(view: View) -> bool:
 
 
 def _counts(problem: Problem) -> list[int]:
-    """What a kernel counts up to. A product has far more terms than any array, and nothing numbers them all."""
-    if not problem.formula.multiplies:
+    """What a kernel counts up to. A product, or a sum of rows at indices, may have far more terms than any array.
+
+    Nothing numbers them all.
+    """
+    if not (problem.formula.multiplies or (problem.formula.reduces and problem.lookups)):
         return [math.prod(problem.shape)]
     extents = [*enumerate(problem.shape)]
     return [math.prod(it for axis, it in extents if (axis in problem.reduced) == swept) for swept in (False, True)]
@@ -133,6 +136,18 @@ def _is_depthwise(loops: list[tuple[bool, Loop]], problem: Problem) -> bool:
     terms = math.prod(example(loop.extent) for swept, loop in loops if swept)
     inputs = (n for n, it in enumerate(problem.formula.slots) if it.role == "input")
     return terms <= _WINDOW_TERMS and any(all(loop.strides[n] != 0 for _, loop in loops) for n in inputs)
+
+
+def _along_looked_up_rows(loops: list[tuple[bool, Loop]], problem: Problem, leader: int) -> list[tuple[bool, Loop]]:
+    """Where rows at indices are summed, the rows carry the traffic, though the indices move along more loops."""
+    if not (loops and loops[-1][0]) or problem.formula.multiplies:
+        return loops
+    rows = [slot for slot, _, _ in problem.lookups if slot != leader and loops[-1][1].strides[slot] == 0]
+
+    def is_along(swept: bool, loop: Loop) -> bool:
+        return not swept and loop.strides[leader] == 0 and any(loop.strides[n] == 1 for n in rows)
+
+    return sorted(loops, key=lambda it: is_along(*it))
 
 
 def _attention_geometry(problem: Problem) -> Geometry:
@@ -175,6 +190,7 @@ def geometry_of(problem: Problem) -> Geometry:
         candidates = [n for n, it in enumerate(slots) if it.role == "result"] or candidates
     leader = max(candidates, key=lambda n: sum(loop.strides[n] != 0 for _, loop in loops))
     by_memory = sorted(loops, key=lambda it: -magnitude(it[1].strides[leader]) or -math.inf)
+    by_memory = _along_looked_up_rows(by_memory, problem, leader)
     # A reduction that reports a position must meet the positions in order.
     in_order = problem.formula.reduces and any(slot.role == "position" for slot in slots)
     unit = [_unit_loop(len(views))]

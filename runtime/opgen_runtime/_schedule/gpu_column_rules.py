@@ -4,8 +4,10 @@ An operator may have thirty kernels in all, so there are few kinds of vector, an
 """
 
 from .._devices import Target
-from .._extents import power_of_two
+from .._extents import power_of_two, smallest
 from .._problems import Formula, traits_of
+from .bounded_sums import is_bounded_sum, suits_one_team
+from .folded_columns import can_fold
 from .geometry import Geometry
 from .gpu_spread import (
     ACCESS_BYTES,
@@ -31,6 +33,11 @@ _CROSSWISE_THREADS = 8
 # Wider vectors take so many registers that too few workgroups are resident.
 _MERGING_ACCESS_BYTES = 8
 _FEWEST_MERGED_BYTES = 12 << 20
+# Shorter columns have too many partial results for their elements.
+_SHORTEST_MERGED, _SHORTEST_FOLDED = 4096, 1280
+# A thread's columns share the work of finding each row.
+_BOUNDED_WIDTH, _BOUNDED_UNROLL = 8, 2
+_SECTOR_BYTES, _CACHE_LINE_BYTES, _LONG_LINE_BYTES = 32, 128, 1024
 
 
 def _aligned(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -55,7 +62,10 @@ def _resident(
     if length <= 4 and (several := widest if is_wide else _interleaved(formula, geometry, narrow)):
         return several._replace(mode="resident", threads=min(128, target.max_threads), unroll=4, solo=True)
     schedule = _for_a_team(formula, geometry, widest, target) or widest
-    if schedule != widest and traits_of(formula).is_lean:
+    if schedule.width == 1 and target.is_nvidia and traits_of(formula).is_lean and length > 24:
+        schedule = _interleaved(formula, geometry, schedule) or schedule
+    is_small = schedule != widest or (schedule.width == 4 and input_streams(formula, geometry) == 1 and target.is_nvidia)
+    if is_small and traits_of(formula).is_lean:
         unrolls = [12, 8]
     else:
         held = min(_HELD, _HELD_IN_ALL // power_of_two(input_streams(formula, geometry)))
@@ -67,7 +77,7 @@ def _resident(
     # The neighbours that share an unaligned tile's sectors may come too late, so it must be wider.
     is_unaligned = schedule.width <= 2 and _interleaved(formula, geometry, schedule)
     tile = tile_threads(formula, geometry, schedule, TILE_BYTES * (2 if is_unaligned else 1))
-    fits = power_of_two(length / unroll) * tile <= schedule.threads
+    fits = power_of_two(length / unroll) * (INTERLEAVING // 2 if schedule.interleaved else tile) <= schedule.threads
     return schedule._replace(mode="resident", unroll=unroll) if fits else None
 
 
@@ -93,14 +103,34 @@ def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Ta
     return large if geometry.length * tile_bytes <= _HALF_CACHED_TILE and (fills or is_brief) else None
 
 
+def _is_small(formula: Formula, geometry: Geometry) -> bool:
+    """Whether another dispatch would cost more than it saves."""
+    return geometry.rows * geometry.length * input_bytes(formula, geometry) < _FEWEST_MERGED_BYTES
+
+
+def _folded(formula: Formula, geometry: Geometry, target: Target) -> Schedule | None:
+    """Unless a line is whole sectors, tiles share those at their edges. Short lines also leave a tile's threads idle."""
+    if not target.is_nvidia or geometry.length < _SHORTEST_FOLDED or _is_small(formula, geometry):
+        return None
+    size = widest_element(formula, geometry)
+    line = geometry.kept[-1].extent * size
+    is_narrow = (formula.revisits or traits_of(formula).locates) and line < _LONG_LINE_BYTES
+    unit = _CACHE_LINE_BYTES if is_narrow else _SECTOR_BYTES if formula.revisits else ACCESS_BYTES
+    if line % unit == 0 or line in (4, 8, 16, 32, 64) or size > 4 or not can_fold(formula, geometry):
+        return None
+    unroll = 8 if input_streams(formula, geometry) <= 2 and not traits_of(formula).is_crowded else 4
+    threads, width = min(256, target.max_threads), min(4, _MERGING_ACCESS_BYTES // size)
+    return Schedule("split", True, threads, width, unroll, merges=formula.revisits, folded=True)
+
+
 def _merging(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """Few long columns, as a batch norm has with channels last, need many chunks to fill the device with wide tiles."""
     width = max(1, _MERGING_ACCESS_BYTES // widest_element(formula, geometry))
     if not (formula.revisits and formula.can_split and target.is_nvidia and 1 < width <= min(4, schedule.width)):
         return None
-    if schedule.interleaved or traits_of(formula).kind != "nest" or geometry.length < 8 * geometry.rows:
+    if schedule.interleaved or traits_of(formula).kind != "nest" or _is_small(formula, geometry):
         return None
-    if geometry.rows * geometry.length * input_bytes(formula, geometry) < _FEWEST_MERGED_BYTES:
+    if geometry.length < smallest(8 * geometry.rows, _SHORTEST_MERGED):
         return None
     unroll = 8 if width * input_streams(formula, geometry) <= 4 else 4
     return Schedule("split", True, schedule.threads, width, unroll, merges=True)
@@ -124,7 +154,7 @@ def _for_all_pairs(formula: Formula, geometry: Geometry, scalar: Schedule, targe
     """
     inputs, columns = [n for n, it in enumerate(formula.slots) if it.role == "input"], geometry.kept[-1]
     shared = [n for n in inputs if not is_uniform(geometry, n)]
-    if formula.revisits or not 0 < len(shared) < len(inputs) or any(columns.strides[n] for n in shared):
+    if formula.revisits or geometry.lookups or not 0 < len(shared) < len(inputs) or any(columns.strides[n] for n in shared):
         return None
     schedule = scalar._replace(width=4, unroll=max(1, 8 // len(shared)), interleaved=True)
     if columns.extent < 4 * INTERLEAVING * schedule.width:
@@ -134,13 +164,24 @@ def _for_all_pairs(formula: Formula, geometry: Geometry, scalar: Schedule, targe
     return alone if is_alone else split_if_few(formula, geometry, schedule, target)
 
 
+def _bounded(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
+    schedule = _aligned(formula, geometry, schedule._replace(width=_BOUNDED_WIDTH)) or schedule
+    schedule = schedule._replace(unroll=_BOUNDED_UNROLL, bounded=True)
+    is_alone = kept_items(geometry, schedule) >= GPU_THREADS // 4
+    return schedule._replace(threads=min(128, schedule.threads), solo=True) if is_alone else schedule
+
+
 def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     length, scalar = geometry.length, Schedule("stream", True, min(256, target.max_threads), 1, 8)
     if pairwise := _for_all_pairs(formula, geometry, scalar, target):
         return pairwise
+    if folded := _folded(formula, geometry, target):
+        return folded
     # Below a whole access, four bytes a thread is the one step that is worth its kernels.
     narrow = _aligned(formula, geometry, scalar._replace(width=max(1, width // 4))) or scalar
     schedule = _aligned(formula, geometry, scalar._replace(width=width)) or narrow
+    if geometry.lookups and is_bounded_sum(formula, geometry) and suits_one_team(geometry, target):
+        return _bounded(formula, geometry, schedule)
     # Several reductions leave fewer registers, and so does a store for each element.
     is_crowded = traits_of(formula).is_crowded or (stores_outputs(formula) and not formula.revisits)
     at_once = _HELD // 2 if is_crowded else _HELD

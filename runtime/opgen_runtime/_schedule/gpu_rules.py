@@ -9,9 +9,9 @@ from .._problems import Formula, traits_of
 from .geometry import Geometry
 from .gpu_column_rules import column_schedule
 from .gpu_revisit_rules import revisiting_schedule
-from .gpu_spread import ACCESS_BYTES, split_if_few, widest_element
+from .gpu_spread import ACCESS_BYTES, BAND_PLANES, split_if_few, widest_element
 from .gpu_staged_rules import staged_columns, staged_schedule
-from .kernel import INTERLEAVING, MOST_REPEATS, Schedule, column_items, is_adjacent, is_flat, itemsize, phase, row_slots
+from .kernel import INTERLEAVING, MOST_REPEATS, Schedule, column_items, is_adjacent, is_flat, is_same_in_planes, itemsize, phase, row_slots
 from .traffic import stores_outputs, streams_of
 
 # The ends of longer lines cost less than finding each lane's coordinates.
@@ -21,6 +21,7 @@ _KEPT_BYTES = 8 << 20
 _SHORT_LINE, _LARGE_MAP = 512, 2**22
 # More vectors than this would not fit in the registers at twice their width.
 _MOST_DOUBLED = 8
+_SMALLEST_BANDED, _MOST_PLACES = 2**20, 18
 
 
 def _flat(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -82,6 +83,43 @@ def _at_double_width(formula: Formula, geometry: Geometry, schedule: Schedule, t
     return double if pays and _divides(formula, geometry, double) else None
 
 
+def _lookups(formula: Formula) -> list[int]:
+    """The operand of each."""
+    names = [it.name for it in formula.slots]
+    return [names.index(it[2]) for it in formula.options.steps if it[0] == "lookup"] if formula.is_fused else []
+
+
+def _scattered_taps(formula: Formula, geometry: Geometry) -> int:
+    return sum(geometry.swept[-1].strides[n] != 1 for n in _lookups(formula))
+
+
+def _has_whole_outputs(formula: Formula, geometry: Geometry, schedule: Schedule) -> bool:
+    outputs = (n for n, it in enumerate(formula.slots) if it.role == "output")
+    is_aligned = all(is_adjacent(geometry, n, False) and not any(phase(geometry, n, schedule)) for n in outputs)
+    return geometry.swept[-1].extent % schedule.width == 0 and is_aligned
+
+
+def _in_bands(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
+    """For a large map that would work out the same places, or the same factors, again in each plane."""
+    planes, line, looked_up = geometry.swept[0], geometry.swept[-1], dict(geometry.lookups)
+    if not target.is_nvidia or formula.scatters or len(geometry.swept) == 1 or geometry.length < _SMALLEST_BANDED:
+        return None
+    positions, inputs = ([n for n, it in enumerate(formula.slots) if it.role == role] for role in ("position", "input"))
+    has_places = any(is_same_in_planes(geometry, n) for n in positions)
+    factors = sum(is_same_in_planes(geometry, n) and n not in looked_up and line.strides[n] != 0 for n in inputs)
+    if not (has_places or factors > 1) or planes.extent < BAND_PLANES or _repeats_a_large_operand(formula, geometry):
+        return None
+    # Each lane of a tap has its place in a register.
+    taps = _scattered_taps(formula, geometry) * any(line.strides[n] != 0 for n in positions)
+    unroll = 2 if not looked_up and len(inputs) - factors <= 1 else 1
+    banded = schedule._replace(unroll=unroll, windows=True)
+    if not taps:
+        return banded if _divides(formula, geometry, banded) else None
+    widths = (it for it in (8, 4, 2) if it <= schedule.width and it * taps <= _MOST_PLACES)
+    fitting = (banded._replace(width=it) for it in widths)
+    return next((it for it in fitting if _has_whole_outputs(formula, geometry, it)), banded._replace(width=1))
+
+
 def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     streams, line = streams_of(formula, geometry), geometry.swept[-1].extent
     schedule = Schedule("stream", False, min(256, target.max_threads), width, 4)
@@ -89,6 +127,8 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
         return split_if_few(formula, geometry, schedule._replace(width=1, unroll=16), target)
     if not formula.reduces and (interleaved := _for_shifted_inputs(formula, geometry, schedule)):
         return interleaved
+    if not formula.reduces and (banded := _in_bands(formula, geometry, schedule, target)):
+        return banded
     if not is_adjacent(geometry, streams[0], False):
         schedule = schedule._replace(width=1)
     elif line % width or any(phase(geometry, streams[0], schedule)):
@@ -101,7 +141,9 @@ def _row_schedule(formula: Formula, geometry: Geometry, width: int, target: Targ
     if not formula.reduces:
         crosswise = schedule.width > 1 and _repeats_a_large_operand(formula, geometry)
         schedule = _at_double_width(formula, geometry, schedule, target) or schedule
-        return schedule._replace(unroll=8 if schedule.width == 1 else 1, crosswise=crosswise)
+        # A row at an index waits for that index, so a thread has fewer bytes under way.
+        waits = len(_lookups(formula)) == 1 and schedule.width <= width and geometry.length >= _SMALLEST_BANDED
+        return schedule._replace(unroll=8 if schedule.width == 1 else 2 if waits else 1, crosswise=crosswise)
     if not formula.revisits:
         far_apart = abs(geometry.swept[-1].strides[streams[0]]) * itemsize(formula, streams[0]) >= 128
         is_crowded = stores_outputs(formula) or (schedule.ragged and not traits_of(formula).locates)

@@ -27,7 +27,8 @@ _SMALL_TEAM = 16
 _FEWEST_IN_A_WAVE = 3
 # A workgroup that does nothing else combines so many in two turns.
 _MERGED_PARTIALS = 1024
-_BAND_PLANES = 8
+# A thread of a map in bands takes up to so many planes.
+BAND_PLANES = 8
 
 
 def widest_element(formula: Formula, geometry: Geometry) -> int:
@@ -79,7 +80,7 @@ def _balanced_splits(formula: Formula, geometry: Geometry) -> int:
 @branchless
 def _most_splits(formula: Formula, geometry: Geometry, schedule: Schedule, team: int) -> int:
     """Whoever combines the partial results reads all of a row's. For a second sweep, every workgroup does."""
-    if schedule.merges or schedule.folded:
+    if schedule.merges:
         return largest(1, smallest(_MERGED_PARTIALS, geometry.length // (3 * team * schedule.unroll)))
     sweeps = "revisits" if formula.revisits else "stores" if stores_outputs(formula) else "reduces"
     if not schedule.column:
@@ -121,7 +122,7 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
             most *= 2
         team = largest(schedule.threads // wide, smallest(most, largest(team, filling)))
         return smallest(schedule.threads, team if formula.can_split else largest(team, power_of_two(turns / MAX_TURNS)))
-    if schedule.merges or schedule.folded:
+    if schedule.merges:
         narrowest = narrowest if is_cheap else tile_threads(formula, geometry, schedule, TILE_BYTES)
         return schedule.threads // _tile_without_waste(items, narrowest, widest, is_cheap)
     if schedule.mode == "split":
@@ -189,8 +190,10 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     turns = ceil_div(slots, team * schedule.unroll)
     if schedule.windows:
         planes = geometry.swept[0].extent
-        filling = ceil_div(2 * GPU_THREADS, slots // planes)
-        return Spread(team, smallest(planes, largest(filling, ceil_div(planes, _BAND_PLANES))))
+        # Narrow vectors are those of many taps, whose places take long to work out.
+        most = BAND_PLANES * (2 if geometry.lookups and schedule.width <= 2 else 1)
+        filling = ceil_div(GPU_THREADS // 2, slots // planes)
+        return Spread(team, smallest(planes, largest(filling, ceil_div(planes, most))))
     if not formula.reduces:
         fewest = smallest(turns, 4 * GPU_THREADS // team)
         return Spread(team, largest(fewest, ceil_div(turns, _turns_of_map(formula, geometry, schedule, target))))
@@ -201,7 +204,7 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if stores_outputs(formula):
         threads = (4 if schedule.column else 8) * GPU_THREADS
     each, most = kept_items(geometry, schedule) * team, _most_splits(formula, geometry, schedule, team)
-    if schedule.column and not (schedule.merges or schedule.folded):  # An unfilled device costs more than many partial results do.
+    if schedule.column and not schedule.merges:  # An unfilled device costs more than many partial results do.
         filling = filling_threads(formula, geometry, schedule, target) // each
         most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
     splits = smallest(largest(2, threads // each), most, turns)

@@ -36,7 +36,8 @@ def staged_columns(formula: Formula, geometry: Geometry, width: int, target: Tar
     is_awkward = is_awkward and (
         line % ACCESS_BYTES != 0 or geometry.length > 4
     )  # Else one thread holds a whole vector.
-    if not (formula.revisits and is_awkward and streams_of(formula, geometry)):
+    gains = formula.revisits or (traits_of(formula).locates and line < ACCESS_BYTES and geometry.length > 16)
+    if not (gains and is_awkward and streams_of(formula, geometry)):
         return None
     schedule = staged_schedule(formula, geometry, width, target)
     return schedule if schedule and slabs_in_tile(geometry, schedule) else None

@@ -49,7 +49,7 @@ class Schedule(NamedTuple):
     them in its cache without a prefetch. A map over `windows` is walked in bands: a CPU's a column of vectors at a
     time, and a GPU's with each thread at one place of several planes. A split kernel that `merges` combines its
     columns' partial results in a dispatch between its two sweeps. The vectors of `folded` columns run on from line to
-    line.
+    line. A `bounded` sum ends each column where its terms become zeros.
     """
 
     mode: Mode
@@ -68,6 +68,7 @@ class Schedule(NamedTuple):
     windows: bool = False
     merges: bool = False
     folded: bool = False
+    bounded: bool = False
 
 
 Lanes = Literal["vector", "same", "strided", "periodic", "crossed"]

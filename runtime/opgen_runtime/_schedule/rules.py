@@ -8,11 +8,12 @@ from .._errors import Unimplemented
 from .._problems import Formula, KernelKind, traits_of
 from . import attention_rules, top_k_rules
 from .accumulating import accumulating_schedule, as_needed, for_each_thread, why_not_accumulated
+from .bounded_sums import bounded_spread
 from .cpu_rules import cpu_schedule, cpu_spread
 from .crossed_columns import crossed_columns_kernel, crossed_columns_spread, why_columns_not_crossed
 from .crossing import crossed_kernel, tile_spread, why_not_crossed
 from .fitting import kernel_for, strided_kernel
-from .folded_columns import in_folds
+from .folded_columns import folded_spread
 from .geometry import Geometry
 from .gpu_rules import gpu_schedule
 from .gpu_spread import gpu_spread
@@ -147,4 +148,8 @@ def default_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread
         return crossed_columns_spread(kernel, kernel.crossing, geometry, target)
     if kernel.crossing:
         return tile_spread(kernel, kernel.crossing, geometry)
-    return _rules(kernel.formula).spread(kernel, in_folds(in_tuples(geometry, kernel.tuples), kernel.schedule), target)
+    if kernel.schedule.bounded:
+        return bounded_spread(kernel, geometry)
+    if kernel.schedule.folded:
+        return folded_spread(kernel, geometry)
+    return _rules(kernel.formula).spread(kernel, in_tuples(geometry, kernel.tuples), target)

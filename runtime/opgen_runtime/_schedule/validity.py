@@ -1,6 +1,7 @@
 """Which geometries a kernel's loops and accesses are right for."""
 
 from .._devices import Target
+from .bounded_sums import is_bounded_sum
 from .folded_columns import can_fold, is_packed, slab_phase
 from .geometry import Geometry
 from .kernel import (
@@ -86,6 +87,8 @@ def why_loops_invalid(kernel: Kernel, geometry: Geometry, target: Target) -> str
     holds_tally = schedule.mode == "stream" or (schedule.mode == "resident" and target.is_gpu)
     if kernel.formula.tallies and (schedule.column or schedule.ragged or not holds_tally):
         return "a tally needs each thread to keep its columns from row to row"
+    if schedule.bounded and not is_bounded_sum(kernel.formula, geometry):
+        return "the terms do not end at a count of each column's own"
     if kernel.is_crosswise_map and geometry.swept[0].extent > MOST_REPEATS:
         return "the slowest loop is too long for neighbouring workgroups to share"
     if geometry.reach > NARROW_REACH and not kernel.wide:

@@ -20,6 +20,8 @@ from .values import hints, identity, value_of
 aten = torch.ops.aten
 
 Add = Callable[..., Node]
+# Places among them have 32 bits, and may overshoot.
+_MOST_SORTED = 2**30
 
 
 @torch.library.impl("opgen::sum_runs", "default")
@@ -46,7 +48,7 @@ def _is_taken(node: Node) -> bool:
         )
     # The kernels depend on the number of indices, and planning them anew would take longer than torch's do.
     is_fixed = all(type(it) in (int, bool) for it in identity([*dy.shape, *numbers]))
-    return dy.device.type in ("cpu", "cuda") and is_fixed and indices.numel() < 2**31
+    return dy.device.type in ("cpu", "cuda") and is_fixed and indices.numel() < _MOST_SORTED
 
 
 def _adds_rows(node: Node) -> bool:
@@ -58,7 +60,7 @@ def _adds_rows(node: Node) -> bool:
     if accumulates != [True] or len(indices) != 1 or indices[0].dtype not in (torch.int32, torch.int64):
         return False
     extents = identity([*x.shape, *indices[0].shape, *values.shape])
-    if _adds_in_order(node) or not all(type(it) is int and it for it in extents) or indices[0].numel() >= 2**31:
+    if _adds_in_order(node) or not all(type(it) is int and it for it in extents) or indices[0].numel() >= _MOST_SORTED:
         return False
     is_whole = values.shape == indices[0].shape + x.shape[1:] and x.is_contiguous() and values.dtype == x.dtype
     is_here = x.device == values.device == indices[0].device and x.device.type in ("cpu", "cuda")

@@ -204,7 +204,9 @@ class Region(Remembering):
         announce(self._source.operators, *self._traced(self._signature(arguments))[:3], self.device, miss)
 
     def _request(self, call: _Call, aliases: tuple[tuple[int, int], ...] = ()) -> Request:
-        return Request(call.graph.results, aliases, kept=call.tables)
+        # A bundle has one plan for all devices.
+        gathers_freely = self.outline.device.type != "cpu" and self._source.operators._source.compiles
+        return Request(call.graph.results, aliases, kept=call.tables, gathers_freely=gathers_freely)
 
     def _updating(self, call: _Call) -> Request | None:
         """One that writes new values over their inputs, if any lie alike and there are kernels for it."""

@@ -47,7 +47,9 @@ class FoldedNest(GpuNest):
         """The vectors leave each lane one line of a whole fold, and perhaps one of the rest."""
         lines, last = self.parameter("fold"), self.parameter("slots") * self.parameter("fold") + self._lines_in_fold
         has_rest = last + lines < self.parameter("length")
-        own = select(slot.eq(0), select(self._is_beyond, self._lines_in_fold, last), select(has_rest, last + lines, last))
+        own = select(
+            slot.eq(0), select(self._is_beyond, self._lines_in_fold, last), select(has_rest, last + lines, last)
+        )
         return Item({**self.row_item.at, _LINES: own}, self.row_width, valid & (slot.eq(0) | has_rest))
 
     def sweeps(self, again: bool) -> list[Sweep]:
@@ -76,8 +78,8 @@ class FoldedNest(GpuNest):
     def partial_place(self, field: int, type: str, item: Item) -> Place:
         first = (self._slab * self.parameter("splits") + item.at[SPLIT]) * self.parameter("fold")
         lines = self._lines_in_fold + first if self.stage == "partial" else pack([first] * item.width)
-        places = unpack(self.field_start(field, type) + lines * self.extent(1) + pack(self._columns))
-        return Place(self.workspace, type, "strided", lambda lane: places[lane])  # type: ignore[index]
+        places = self.field_start(field, type) + lines * self.extent(1) + pack(self._columns)
+        return Place(self.workspace, type, "strided", functools.partial(self.lane_of, places))
 
     def store_results(self, state: State) -> None:
         """Merging has stored them."""

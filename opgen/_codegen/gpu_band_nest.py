@@ -5,10 +5,8 @@ What is the same in every plane, such as where a window's taps lie or a channel'
 
 from .._lower import Value, minimum, select
 from .gpu_nest import GpuNest
-from .interleaved_nest import InterleavedNest
 from .nest import Item, Sweep, Turn
 from .statements import Values
-
 
 
 class GpuBandNest(GpuNest):
@@ -29,7 +27,3 @@ class GpuBandNest(GpuNest):
             return self.builder.loop(select(band < bands, band, end), end, bands * count, body, carried)
 
         return [sweep]
-
-
-class InterleavedBands(GpuBandNest, InterleavedNest):
-    """A tap's loads then span fewer lines of the first cache, which sets the pace."""

@@ -278,7 +278,9 @@ class GpuNest(Nest):
             # The loads' slots and masks would take more registers than the row. So they are worked out again.
             first = self.member + call("hidden_zero", unpack(computed[0][0])[0].to(self.index_type))
             slots = [first + self.team * place for place in range(len(items))]
-            valid = [None if place < self.sure_share else it < self.parameter("slots") for place, it in enumerate(slots)]
+            valid = [
+                None if place < self.sure_share else it < self.parameter("slots") for place, it in enumerate(slots)
+            ]
             items = [*map(self.body_item, slots, valid)]
         if schedule.lockstep or len(items) == 1 or any(it.valid is not None for it in items):
             super().store_computed(operands, items, computed)

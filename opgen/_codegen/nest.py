@@ -469,4 +469,6 @@ class Nest(abc.ABC):
         arithmetic, item = self.arithmetic, self.as_spokesman(self.row_item)
         self._check(self._outer_checks, [item], state)
         is_shared = self.stage == "finish" and arithmetic.late_outputs and arithmetic.results
-        self.builder.when(self.split.eq(0) if is_shared else None, lambda: self.store_all(arithmetic.results, [item], state))
+        self.builder.when(
+            self.split.eq(0) if is_shared else None, lambda: self.store_all(arithmetic.results, [item], state)
+        )

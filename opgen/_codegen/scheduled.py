@@ -20,7 +20,7 @@ from .crossed_nest import CpuCrossedColumns, GpuCrossedColumns
 from .crosswise_nest import CrosswiseMap, CrosswiseNest
 from .flat_nest import FlatNest
 from .folded_nest import FoldedNest, FoldMergingNest
-from .gpu_band_nest import GpuBandNest, InterleavedBands
+from .gpu_band_nest import GpuBandNest
 from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
@@ -110,7 +110,7 @@ def _nest(kernel: Kernel, target: Target, arithmetic: Arithmetic, stage: Stage) 
     if kernel.schedule.bounded:
         return BoundedNest(kernel, target, arithmetic, stage)
     if kernel.is_gpu_band:
-        return (InterleavedBands if kernel.schedule.interleaved else GpuBandNest)(kernel, target, arithmetic, stage)
+        return GpuBandNest(kernel, target, arithmetic, stage)
     if kernel.tuples:
         return (GpuTuples if target.is_gpu else CpuTuples)(kernel, target, arithmetic, stage)
     if kernel.formula.tallies and target.is_gpu:

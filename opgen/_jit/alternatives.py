@@ -100,7 +100,7 @@ def _is_well_formed(formula: Formula, geometry: Geometry, schedule: Schedule, ta
         return is_plain and (column == geometry.column or (column and formula.reduces))
     may_double = not (formula.reduces or ragged) and traits_of(formula).is_costly and len(geometry.swept) > 1
     folded = Schedule("split", True, threads, width, unroll, merges=formula.revisits, folded=True)
-    banded = Schedule("stream", False, threads, width, unroll, interleaved=interleaved, windows=True)
+    banded = Schedule("stream", False, threads, width, unroll, windows=True)
     bounded = Schedule("stream", True, threads, width, unroll, solo=solo, bounded=True)
     most_bytes = ACCESS_BYTES * (2 if may_double or schedule.bounded else 1)
     return (

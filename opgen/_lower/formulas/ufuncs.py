@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from ..elements import bits_type, narrow, opaque_half, value_type, widen
-from ..values import Value, bit_width, call, constant, floor, is_nan, maximum, minimum, rint, select, sqrt
+from ..values import Value, bit_width, call, constant, floor, is_nan, maximum, minimum, select, sqrt
 
 Table = dict[str, Callable[..., Value]]
 

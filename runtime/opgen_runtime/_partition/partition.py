@@ -278,7 +278,9 @@ class _Partition:
     ) -> tuple[dict[Node, list[Task] | Standalone], list[Task]]:
         written = [it for it, home in self._homes.items() if isinstance(home.owner, int)]
         request, values = self._request, [*(value for value, _ in results), *written]
-        self._tasks.store_costly_terms(values, request.spares_launches, request.spares_launches or request.gathers_freely)
+        self._tasks.store_costly_terms(
+            values, request.spares_launches, request.spares_launches or request.gathers_freely
+        )
         last = [self._tasks.make(value, target, is_own=False) for value, target in results]
         stored: dict[Node, list[Task] | Standalone] = {}
 

@@ -11,7 +11,7 @@ from .cpu_rules import cpu_schedule, cpu_spread
 from .crossing import has_vectors
 from .fitting import kernel_for
 from .geometry import Geometry
-from .gpu_spread import ACCESS_BYTES, gpu_spread, split_if_few
+from .gpu_spread import ACCESS_BYTES, MAX_TURNS, MULTIPROCESSORS, gpu_spread, split_if_few
 from .kernel import Access, Crossing, Kernel, Schedule, is_plain, is_uniform, itemsize
 from .traffic import Spread, input_bytes, input_streams, kept_items, streams_of
 from .validity import why_loops_invalid
@@ -19,13 +19,11 @@ from .validity import why_loops_invalid
 # The threads of a subgroup that lie side by side across the columns. The others then continue the crossed vectors.
 _THREADS_ACROSS = 8
 _WIDTH, _HELD = 4, 64
-# More elements to a thread leave room for too few workgroups.
-_HELD_WHEN_SPLIT = 32
 # Of a tile of columns that the L2 cache keeps for a second sweep.
 _CACHED_TILE = 128 * 1024
 _FEWEST_COLUMNS = 16
-# A second sweep that turns its blocks does best in several waves of workgroups.
-_SPLIT_GROUPS = 2048
+# Two waves, where turning the blocks leaves registers for two workgroups to a multiprocessor.
+_SPLIT_GROUPS = 4 * MULTIPROCESSORS
 # Elements that lie a multiple of this apart share a few sets of a CPU's caches, which then keep only so many.
 _ALIASING_BYTES, _ALIASING_STRETCH = 2048, 64
 
@@ -71,15 +69,21 @@ def crossed_columns_spread(kernel: Kernel, crossing: Crossing, geometry: Geometr
             return spread._replace(splits=largest(spread.splits, shortest))
         return spread
     seen = in_stretches(geometry, crossing)
-    across = _THREADS_ACROSS * _WIDTH // kernel.schedule.width
+    is_read_twice = kernel.schedule.mode == "split" and kernel.formula.revisits
+    across = _THREADS_ACROSS * (2 if is_read_twice else 1)
     spread, wanted = gpu_spread(kernel, seen, target), kernel.schedule.threads // across
     if kernel.schedule.mode == "resident":
         return spread
-    team = largest(spread.team, smallest(wanted, power_of_two(seen.length)))
-    if kernel.schedule.mode != "split" or not kernel.formula.revisits:
-        return spread._replace(team=team)
+    team = smallest(wanted, power_of_two(seen.length))
+    if not is_read_twice:
+        return spread._replace(team=largest(spread.team, team))
     tiles = ceil_div(kept_items(seen, kernel.schedule) * team, kernel.schedule.threads)
-    return Spread(team, largest(spread.splits, smallest(_SPLIT_GROUPS // tiles, team, seen.length // team)))
+    return Spread(
+        team,
+        largest(
+            1, smallest(_SPLIT_GROUPS // tiles, 4 * team, seen.length // team), ceil_div(seen.length, team * MAX_TURNS)
+        ),
+    )
 
 
 def _gpu_schedule(formula: Formula, seen: Geometry, stretch: int, target: Target) -> Schedule:
@@ -92,7 +96,7 @@ def _gpu_schedule(formula: Formula, seen: Geometry, stretch: int, target: Target
                 return schedule._replace(mode="resident", threads=threads, unroll=unroll)
         tile = seen.length * stretch * _THREADS_ACROSS * _WIDTH * input_bytes(formula, seen)
         if formula.can_split and tile > _CACHED_TILE:
-            return schedule._replace(mode="split", width=min(_WIDTH, _HELD_WHEN_SPLIT // stretch))
+            return schedule._replace(mode="split")
     return split_if_few(formula, seen, schedule, target)
 
 

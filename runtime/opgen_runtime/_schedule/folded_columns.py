@@ -42,7 +42,9 @@ def is_packed(geometry: Geometry, operand: int) -> bool:
 
 def slab_phase(geometry: Geometry, operand: int, width: int) -> tuple[int, ...]:
     """How the start of each matrix lies against vector boundaries."""
-    return tuple(it % width for it in (geometry.offsets[operand], *(loop.strides[operand] for loop in geometry.kept[:-1])))
+    return tuple(
+        it % width for it in (geometry.offsets[operand], *(loop.strides[operand] for loop in geometry.kept[:-1]))
+    )
 
 
 def can_fold(formula: Formula, geometry: Geometry) -> bool:
@@ -60,11 +62,13 @@ def merging_team(partials: int, threads: int) -> int:
 
 @branchless
 def folded_spread(kernel: Kernel, geometry: Geometry) -> Spread:
-    """Tiles are as wide as still fills the device. One wave of workgroups does that, but stores do better in several."""
+    """Tiles are as wide as still fills the device. One wave of workgroups does, but stores do better in several."""
     schedule, folds = kernel.schedule, in_folds(geometry, kernel.schedule)
     items, most = kept_items(folds, schedule), _MOST_PARTIALS // lines_in_fold(geometry)
     team = 2 if items >= _MANY_VECTORS else 4
-    while team < _LARGEST_TEAM and (items * team * most < _WAVE * schedule.threads or _is_wasteful(items * team, schedule)):
+    while team < _LARGEST_TEAM and (
+        items * team * most < _WAVE * schedule.threads or _is_wasteful(items * team, schedule)
+    ):
         team *= 2
     tiles, turns = ceil_div(items * team, schedule.threads), ceil_div(folds.length, team * schedule.unroll)
     most = smallest(most, turns // _FEWEST_TURNS)

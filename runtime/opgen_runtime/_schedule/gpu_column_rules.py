@@ -64,7 +64,9 @@ def _resident(
     schedule = _for_a_team(formula, geometry, widest, target) or widest
     if schedule.width == 1 and target.is_nvidia and traits_of(formula).is_lean and length > 24:
         schedule = _interleaved(formula, geometry, schedule) or schedule
-    is_small = schedule != widest or (schedule.width == 4 and input_streams(formula, geometry) == 1 and target.is_nvidia)
+    is_small = schedule != widest or (
+        schedule.width == 4 and input_streams(formula, geometry) == 1 and target.is_nvidia
+    )
     if is_small and traits_of(formula).is_lean:
         unrolls = [12, 8]
     else:
@@ -109,7 +111,7 @@ def _is_small(formula: Formula, geometry: Geometry) -> bool:
 
 
 def _folded(formula: Formula, geometry: Geometry, target: Target) -> Schedule | None:
-    """Unless a line is whole sectors, tiles share those at their edges. Short lines also leave a tile's threads idle."""
+    """Tiles share the sectors at their edges unless a line is whole ones, and short lines leave threads idle."""
     if not target.is_nvidia or geometry.length < _SHORTEST_FOLDED or _is_small(formula, geometry):
         return None
     size = widest_element(formula, geometry)
@@ -154,7 +156,12 @@ def _for_all_pairs(formula: Formula, geometry: Geometry, scalar: Schedule, targe
     """
     inputs, columns = [n for n, it in enumerate(formula.slots) if it.role == "input"], geometry.kept[-1]
     shared = [n for n in inputs if not is_uniform(geometry, n)]
-    if formula.revisits or geometry.lookups or not 0 < len(shared) < len(inputs) or any(columns.strides[n] for n in shared):
+    if (
+        formula.revisits
+        or geometry.lookups
+        or not 0 < len(shared) < len(inputs)
+        or any(columns.strides[n] for n in shared)
+    ):
         return None
     schedule = scalar._replace(width=4, unroll=max(1, 8 // len(shared)), interleaved=True)
     if columns.extent < 4 * INTERLEAVING * schedule.width:

@@ -9,7 +9,7 @@ from .kernel import Schedule, row_slots
 from .traffic import input_bytes, input_streams, stores_outputs
 
 # The most bytes of input in a row for so many threads and workgroups, if the L2 cache is to keep it for a second sweep.
-_CACHED_ROWS = ((48 << 10, 256, 1), (128 << 10, 512, 1))
+_CACHED_ROWS = ((48 << 10, 256, 1), (192 << 10, 512, 1))
 _CLUSTERED_ROWS = ((320 << 10, 256, 4), (640 << 10, 256, 8), (1400 << 10, 512, 8), (4 << 20, 1024, 8))
 _HALF_CACHED_ROWS = ((720 << 10, 1024, 1),)
 # The same for a formula that is not light, and a cluster of two.

@@ -11,7 +11,18 @@ from .gpu_column_rules import column_schedule
 from .gpu_revisit_rules import revisiting_schedule
 from .gpu_spread import ACCESS_BYTES, BAND_PLANES, split_if_few, widest_element
 from .gpu_staged_rules import staged_columns, staged_schedule
-from .kernel import INTERLEAVING, MOST_REPEATS, Schedule, column_items, is_adjacent, is_flat, is_same_in_planes, itemsize, phase, row_slots
+from .kernel import (
+    INTERLEAVING,
+    MOST_REPEATS,
+    Schedule,
+    column_items,
+    is_adjacent,
+    is_flat,
+    is_same_in_planes,
+    itemsize,
+    phase,
+    row_slots,
+)
 from .traffic import stores_outputs, streams_of
 
 # The ends of longer lines cost less than finding each lane's coordinates.
@@ -107,7 +118,8 @@ def _in_bands(formula: Formula, geometry: Geometry, schedule: Schedule, target: 
     positions, inputs = ([n for n, it in enumerate(formula.slots) if it.role == role] for role in ("position", "input"))
     has_places = any(is_same_in_planes(geometry, n) for n in positions)
     factors = sum(is_same_in_planes(geometry, n) and n not in looked_up and line.strides[n] != 0 for n in inputs)
-    if not (has_places or factors > 1) or planes.extent < BAND_PLANES or _repeats_a_large_operand(formula, geometry):
+    pays = planes.extent >= BAND_PLANES if has_places else factors > 1 and planes.extent >= 2 * BAND_PLANES
+    if not pays or _repeats_a_large_operand(formula, geometry):
         return None
     # Each lane of a tap has its place in a register.
     taps = _scattered_taps(formula, geometry) * any(line.strides[n] != 0 for n in positions)

@@ -128,6 +128,8 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
     if schedule.mode == "split":
         most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
     team = power_of_two(turns / (4 if stores_outputs(formula) else 8))
+    if schedule.mode == "stream" and schedule.width == 8 and traits_of(formula).locates:  # Its exchange is costly.
+        team, widest = power_of_two(turns / 32), tile_threads(formula, geometry, schedule, 16 * TILE_BYTES)
     team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest, is_cheap), team)
     team = largest(1, team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
     is_busy = schedule.mode == "split" or stores_outputs(formula)  # Stores keep the memory at work too.
@@ -191,8 +193,8 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
     if schedule.windows:
         planes = geometry.swept[0].extent
         # Narrow vectors are those of many taps, whose places take long to work out.
-        most = BAND_PLANES * (2 if geometry.lookups and schedule.width <= 2 else 1)
-        filling = ceil_div(GPU_THREADS // 2, slots // planes)
+        most = BAND_PLANES * (max(1, 4 // schedule.width) if geometry.lookups else 1)
+        filling = ceil_div(GPU_THREADS // (2 if geometry.lookups else 1), slots // planes)
         return Spread(team, smallest(planes, largest(filling, ceil_div(planes, most))))
     if not formula.reduces:
         fewest = smallest(turns, 4 * GPU_THREADS // team)
@@ -208,6 +210,10 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         filling = filling_threads(formula, geometry, schedule, target) // each
         most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
     splits = smallest(largest(2, threads // each), most, turns)
+    if not schedule.column and not stores_outputs(formula) and not traits_of(formula).locates and target.is_nvidia:
+        # Sums of long terms have registers for three workgroups, and a few more would wait for a second wave.
+        wave = 3 * MULTIPROCESSORS * schedule.threads
+        splits = largest(1, wave // each) if wave < splits * each < 2 * wave and 2 * each <= wave else splits
     if schedule.column and target.is_nvidia and (groups := _resident_groups(formula, geometry, schedule)):
         tiles = ceil_div(kept_items(geometry, schedule), schedule.threads // team)
         splits = smallest(splits, largest(groups * MULTIPROCESSORS // tiles, _FEWEST_IN_A_WAVE))

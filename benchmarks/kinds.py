@@ -7,6 +7,7 @@ The processes compile side by side, and then take turns to time their cases. The
 import argparse
 import functools
 import os
+import random
 import statistics
 import sys
 import time
@@ -23,7 +24,7 @@ from peers import backend_named
 from timers import kernel_seconds
 from workers import Failure, in_turns
 
-ROUNDS = 9
+ROUNDS = 21
 LIMIT_SECONDS = 300
 
 
@@ -77,8 +78,10 @@ def _seconds(calls: dict[str, Callable], device: str) -> dict[str, float]:
         call()
         return time.thread_time() - start
 
-    rounds = [[*map(once, calls.values())] for _ in range(ROUNDS)]
-    return dict(zip(calls, map(statistics.median, zip(*rounds))))
+    # Each call pays for what the one before left in the caches, so the order changes.
+    orders = random.Random(0)
+    rounds = [{name: once(calls[name]) for name in orders.sample([*calls], len(calls))} for _ in range(ROUNDS)]
+    return {name: statistics.median(it[name] for it in rounds) for name in calls}
 
 
 def _timing(number: int, options: argparse.Namespace) -> Callable[[], Timed]:

@@ -28,7 +28,7 @@ from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
 from .statements import Values
 
 PREFETCH_BYTES = 256
-_FEWEST_TAPS, _STENCIL_PREFETCH_BYTES = 5, 2048
+_FEWEST_TAPS, _STENCIL_PREFETCH_BYTES = 5, 1024
 # The coordinates of a position in the row.
 At = Callable[[Value], Mapping[int, Value]]
 # Works on a line, given its number, its coordinates and the carried values.
@@ -188,12 +188,12 @@ class CpuNest(Nest):
             self.prefetch(place, item, PREFETCH_BYTES // DTYPES[place.dtype].itemsize, purpose)
         elif item.last_use and purpose == "read":
             self.prefetch(place, item, self.extent(-1), purpose)
-        elif purpose == "write" and self._is_stencil:
+        elif self._is_stencil:
             self.prefetch(place, item, _STENCIL_PREFETCH_BYTES // DTYPES[place.dtype].itemsize, purpose)
 
     @functools.cached_property
     def _is_stencil(self) -> bool:
-        """Its many loads of one array hold up each store, whose line is therefore fetched early."""
+        """Its many loads of one array keep the processor from running ahead, so lines are fetched early."""
         formula, pairs = self.kernel.formula, zip(self.kernel.formula.slots, self.kernel.accesses)
         taps = collections.Counter(it.binding for it, access in pairs if (it.role, access.lanes) == ("input", "vector"))
         is_map = not formula.reduces and not formula.scatters and self.kernel.swept_rank > 1

@@ -237,7 +237,10 @@ class GpuNest(Nest):
     def sweeps(self, again: bool) -> list[Sweep]:
         """A second sweep goes backwards, to find what it can still in cache."""
         slots, width = self.parameter("slots"), self.schedule.width
-        if self.schedule.column and (width <= 2 or self.schedule.merges or self.schedule.folded):
+        is_read_twice = self.schedule.merges or (
+            self.kernel.crossing and self.stage != "whole" and self.kernel.formula.revisits
+        )
+        if self.schedule.column and (width <= 2 or self.schedule.folded or is_read_twice):
             return [self._sweep_of_narrow_columns(*self._chunk(slots, "chunk"), again)]
         sweeps = [self._sweep(*self._chunk(slots, "chunk"), self.schedule.unroll, self.body_item, again)]
         if self.schedule.ragged:

@@ -88,6 +88,23 @@ def test_a_map_in_bands_covers_every_plane(gpu, unroll):
         check_with(gpu, {"op": "prelu", "shape": [planes, length]}, schedule, 64, bands)
 
 
+@pytest.mark.no_compile
+@pytest.mark.parametrize(
+    ("op", "shape", "is_folded"),
+    [
+        ("softmax", "100000x85", True),
+        ("softmax", "100000x128", False),
+        ("softmax", "1000x85", False),
+        ("softmax", "600x100001", False),
+        ("max", "4000000x7", True),
+        ("max", "4000000x8", False),
+    ],
+)
+def test_only_many_long_and_odd_columns_are_folded(op, shape, is_folded):
+    _, formula, geometry = planned({"op": op, "shape": shape, "axis": 0})
+    assert default_kernel(formula, geometry, parse_target("cuda:sm_90")).schedule.folded == is_folded
+
+
 def test_interleaved_channels_keep_their_weights(gpu):
     entry = {"op": "prelu_backward", "shape": "90x135", "out": ["dy", {"shape": "135"}]}
     check_with(gpu, entry, Schedule("split", True, 64, 4, 4, interleaved=True), 2, 3)

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import opgen
+from opgen_runtime._arrays import view_of
+from opgen_runtime._graph import graph_of
+from opgen_runtime._partition import Request, partition
 
 RANDOM = np.random.default_rng(0)
 
@@ -59,3 +62,17 @@ def test_a_kernel_does_not_repeat_costly_work_in_many_sweeps():
     explained = opgen.fuse(lambda x: normalised(repeated(np.sin, 11)(x))).explain(normal(300, 256))
     assert [len(it.reductions) for it in explained.kernels] == [0, 10]
     assert len(opgen.fuse(lambda x: normalised(np.sin(x))).explain(normal(300, 256)).kernels) == 1
+
+
+@pytest.mark.no_compile
+def test_two_reshaped_maps_beside_their_column_sums_both_follow_memory():
+    def gradients(q, k, angles):
+        maps = q * angles, k * angles
+        return *maps, *(it.reshape(-1, 64).sum(0) for it in maps)
+
+    arrays = normal(8, 16, 4, 16), normal(8, 16, 4, 16), normal(16, 1, 16)
+    plan = partition(Request(graph_of(gradients, arrays).results), tuple(map(view_of, arrays)), (None,) * 4)
+    for problem in plan.problems:
+        outputs = [view for slot, view in zip(problem.formula.slots, problem.views) if slot.role == "output"]
+        assert len({it.strides for it in outputs}) <= 1
+    assert len(plan.problems) == 1

@@ -43,7 +43,7 @@ def test_the_trials_have_every_mode_and_use_every_field_of_a_schedule():
     schedules = [it.schedule for it in trials_by_kernel(parse_target("cuda:sm_90"))]
     assert {it.mode for it in schedules} == set(get_args(Mode))
     unused = [name for name, values in zip(Schedule._fields, zip(*schedules)) if len(set(values)) == 1]
-    assert unused == ["windows"]  # Only a CPU has those.
+    assert unused == []
 
 
 def test_staged_kernels_and_the_exchanges_of_a_team():
@@ -51,6 +51,11 @@ def test_staged_kernels_and_the_exchanges_of_a_team():
         findings("cuda:sm_90", lambda it: is_staged(it) or (it.formula.op, it.schedule.mode) == ("softmax", "resident"))
         == []
     )
+
+
+@pytest.mark.slow
+def test_folds_bands_and_bounded_sums():
+    assert findings("cuda:sm_90", lambda it: it.schedule.folded or it.schedule.windows or it.schedule.bounded) == []
 
 
 @pytest.mark.slow

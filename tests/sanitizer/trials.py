@@ -3,6 +3,7 @@
 import functools
 import itertools
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -10,10 +11,20 @@ from opgen._jit.alternatives import candidates
 from opgen._jit.compiler import Compiler
 from opgen._tune.tuner import Forcing
 from opgen_runtime._faults import STATUS_BYTES
+from opgen_runtime._graph import clip_index, shapes
 from opgen_runtime._launch import Choice, Scheduled
 from opgen_runtime._ops import Case
 from opgen_runtime._program import STATUS
-from opgen_runtime._schedule import default_spread, geometry_of, row_slots, uses_table, why_invalid
+from opgen_runtime._schedule import (
+    default_kernel,
+    default_spread,
+    geometry_of,
+    gpu_column_rules,
+    gpu_rules,
+    row_slots,
+    uses_table,
+    why_invalid,
+)
 
 # Limits on the launches that are not the default of their problem.
 MAX_TURNS, MAX_THREADS, MAX_OTHERS = 6, 2**14, 4
@@ -58,6 +69,18 @@ def pooled(x):
     return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2].max((-2, -1))
 
 
+def bags(table, indices, counts):
+    """With positions as the back end makes them; `np.arange` would give an array."""
+    trace, places = table.trace, clip_index(indices[..., None], len(table))
+    rows = trace.wrap(shapes.gather(table[:, None].node, places.node, 0))
+    is_inside = trace.wrap(shapes.positions((1, indices.shape[1], 1), 1)) < counts[:, None, None].astype(np.int64)
+    return np.where(is_inside, rows, trace.wrap(shapes.constant(0, table.dtype))).sum(1)
+
+
+def scaled(x):
+    return x * x[:1] + x[1:2]
+
+
 def unpacked(x, packed, scales):
     integers = np.stack([packed & 15, packed >> 4], -1).reshape(*scales.shape[:2], -1).astype(x.dtype)
     return x @ ((integers - 8) * scales).astype(x.dtype).reshape(len(packed), -1).T
@@ -92,6 +115,16 @@ ENTRIES = [
     ),
     *_each(["37x128", "3x4160"], {"op": "fuse", "function": f"{__name__}:turned", "dtype": "bf16"}),
     *_each(["40x20", "1000x36"], {"op": "softmax", "axis": 0, "out": {"layout": "ba"}}),
+    *_each(["3x131x5", "1x150x67"], *_ops("softmax", "f16"), *_ops("argmin"), axis=1, offset=1),
+    *_each(["17x24", "33x1028"], {"op": "fuse", "function": f"{__name__}:scaled"}),
+    *_each(
+        ["50x32", "50x5"],
+        {
+            "op": "fuse",
+            "function": f"{__name__}:bags",
+            "inputs": [{}, {"shape": "21x9", "dtype": "s32"}, {"shape": "21", "dtype": "s8"}],
+        },
+    ),
     *_each(["5x131", "4x1027"], {"op": "fuse", "function": f"{__name__}:stencil"}),
     *_each(["5x3x7x7", "9x67x7x9", "3x16x8x8"], *_ops("prelu prelu_backward", "bf16")),
     *_each(["9x3x11x13", "9x67x7x9"], *_ops("prelu prelu_backward"), layout="nhwc"),
@@ -212,10 +245,22 @@ def _trials(kernel, target, choices):
     return usual + others[:: len(others) // MAX_OTHERS + 1]
 
 
+def _choices(formula, geometry, target):
+    """The tuner's, and a fold or bands where only the size speaks against them."""
+    with (
+        mock.patch.multiple(gpu_column_rules, _FEWEST_MERGED_BYTES=0, _SHORTEST_FOLDED=0),
+        mock.patch.multiple(gpu_rules, _SMALLEST_BANDED=0),
+    ):
+        as_if_large = default_kernel(formula, geometry, target)
+    is_special = as_if_large.schedule.folded or as_if_large.schedule.windows
+    special = [Choice(as_if_large, default_spread(as_if_large, geometry, target), target)] if is_special else []
+    return [*candidates(formula, geometry, target), *special]
+
+
 @functools.cache
 def trials_by_kernel(target):
     """One kernel of each kind that the rules or the tuner may choose, and its launches."""
-    choices = [candidates(problem.formula, geometry, target) for _, problem, geometry, *_ in _problems()]
+    choices = [_choices(problem.formula, geometry, target) for _, problem, geometry, *_ in _problems()]
     defaults, found = dict.fromkeys(it[0].kernel for it in choices), {}
     for kernel in (*defaults, *(it.kernel for it in itertools.chain(*choices))):
         if (kind := _kind(kernel, kernel in defaults)) not in found and (trials := _trials(kernel, target, choices)):

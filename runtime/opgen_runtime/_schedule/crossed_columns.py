@@ -22,7 +22,7 @@ _WIDTH, _HELD = 4, 64
 # Of a tile of columns that the L2 cache keeps for a second sweep.
 _CACHED_TILE = 128 * 1024
 _FEWEST_COLUMNS = 16
-# Two waves, where turning the blocks leaves registers for two workgroups to a multiprocessor.
+# One wave: turning the blocks leaves a multiprocessor registers for four small workgroups.
 _SPLIT_GROUPS = 4 * MULTIPROCESSORS
 # Elements that lie a multiple of this apart share a few sets of a CPU's caches, which then keep only so many.
 _ALIASING_BYTES, _ALIASING_STRETCH = 2048, 64
@@ -96,7 +96,7 @@ def _gpu_schedule(formula: Formula, seen: Geometry, stretch: int, target: Target
                 return schedule._replace(mode="resident", threads=threads, unroll=unroll)
         tile = seen.length * stretch * _THREADS_ACROSS * _WIDTH * input_bytes(formula, seen)
         if formula.can_split and tile > _CACHED_TILE:
-            return schedule._replace(mode="split")
+            return schedule._replace(mode="split", threads=min(128, schedule.threads))
     return split_if_few(formula, seen, schedule, target)
 
 

@@ -128,12 +128,13 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
     if schedule.mode == "split":
         most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
     team = power_of_two(turns / (4 if stores_outputs(formula) else 8))
-    if schedule.mode == "stream" and schedule.width == 8 and traits_of(formula).locates:  # Its exchange is costly.
+    is_heavy = schedule.mode == "stream" and schedule.width == 8 and traits_of(formula).locates
+    if is_heavy:  # Its exchange is costly, and its registers leave room for few threads.
         team, widest = power_of_two(turns / 32), tile_threads(formula, geometry, schedule, 16 * TILE_BYTES)
     team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest, is_cheap), team)
     team = largest(1, team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
     is_busy = schedule.mode == "split" or stores_outputs(formula)  # Stores keep the memory at work too.
-    enough = filling_threads(formula, geometry, schedule, target) // (2 if is_busy else 1)
+    enough = filling_threads(formula, geometry, schedule, target) // (2 if is_busy or is_heavy else 1)
     team = _filling_team(formula, geometry, schedule, team, most, enough)
     return smallest(team, power_of_two(turns), schedule.threads)
 
@@ -200,7 +201,9 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         fewest = smallest(turns, 4 * GPU_THREADS // team)
         return Spread(team, largest(fewest, ceil_div(turns, _turns_of_map(formula, geometry, schedule, target))))
     if schedule.mode == "stream":
-        return Spread(team)
+        is_pair = schedule.column and team == 2 and not formula.revisits and slots <= MAX_TURNS
+        # Two threads gain less than their exchange costs.
+        return Spread(1 if is_pair and kept_items(geometry, schedule) >= GPU_THREADS // 4 else team)
     # Short chunks keep the stores of neighbouring workgroups together.
     threads = filling_threads(formula, geometry, schedule, target)
     if stores_outputs(formula):
@@ -211,8 +214,8 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
     splits = smallest(largest(2, threads // each), most, turns)
     if not schedule.column and not stores_outputs(formula) and not traits_of(formula).locates and target.is_nvidia:
-        # Sums of long terms have registers for three workgroups, and a few more would wait for a second wave.
-        wave = 3 * MULTIPROCESSORS * schedule.threads
+        # Sums of long terms have registers for few workgroups, and a few more would wait for a second wave.
+        wave = (6 if schedule.ragged else 3) * MULTIPROCESSORS * schedule.threads
         splits = largest(1, wave // each) if wave < splits * each < 2 * wave and 2 * each <= wave else splits
     if schedule.column and target.is_nvidia and (groups := _resident_groups(formula, geometry, schedule)):
         tiles = ceil_div(kept_items(geometry, schedule), schedule.threads // team)

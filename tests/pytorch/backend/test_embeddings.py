@@ -8,6 +8,8 @@ import pytest
 from compiling import CUDA, compiled, device_of, torch
 
 import opgen
+from opgen_runtime import _arrays, _graph, _partition, _schedule
+from opgen_runtime._devices import parse_target
 from opgen_runtime.torch._backend import embeddings
 from opgen_runtime.torch._backend.aten import TRANSLATIONS, Site
 
@@ -125,6 +127,16 @@ def test_rows_are_not_added_outside_the_table(way, index):
 def sum_runs(rows, keys, order, count=300):
     site = Site(rows.trace, rows.dtype, False)
     return site.loose(TRANSLATIONS[torch.ops.opgen.sum_runs.default](site, rows, keys, order, count, False))
+
+
+@pytest.mark.no_compile
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "vulkan:llvmpipe"])
+def test_a_gpu_ends_both_sums_at_their_last_terms(target):
+    arrays = np.zeros((5000, 48), np.float32), np.zeros(5000, np.int16), np.zeros(5000, np.int64)
+    request = _partition.Request(_graph.graph_of(sum_runs, arrays).results)
+    problems = _partition.partition(request, tuple(map(_arrays.view_of, arrays)), (None,)).problems
+    sums = ((it.formula, _schedule.geometry_of(it), parse_target(target)) for it in problems if it.formula.reduces)
+    assert [_schedule.default_kernel(*it).schedule.bounded for it in sums] == [True, True]
 
 
 @pytest.mark.slow

@@ -74,6 +74,20 @@ def test_convolutions_get_channels_last_and_the_caller_gets_eagers_strides(funct
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("side", "trains", "turns"), [(1, False, True), (5, False, False), (1, True, False)])
+def test_groups_of_channels_keep_them_first_unless_they_are_a_small_part_of_inference(side, trains, turns):
+    def function(x, w, grouped):
+        return functional.conv2d(functional.conv2d(x, w).relu(), grouped, groups=6)
+
+    tensors = [torch.randn(it, requires_grad=trains) for it in ((2, 40, 8, 8), (48, 40, 1, 1), (48, 8, side, side))]
+    ours = compiled(function, "evaluator")[0]
+    assert_same([ours(*tensors)], [function(*tensors)])
+    with Convolutions() as seen:
+        ours(*tensors)
+    assert seen.layouts == [turns] * 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [network, odd_readers])
 def test_with_changing_extents(function):
     ours, reports = compiled(function, "evaluator", dynamic=True)

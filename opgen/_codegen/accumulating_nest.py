@@ -6,11 +6,12 @@ from opgen_runtime._errors import Unimplemented
 from opgen_runtime._schedule import atomic_width
 
 from .._lower import Value, minimum, unpack, widen
+from .addressing import Item, Place, both
 from .cpu_memory import read_memory
 from .cpu_nest import CpuNest
 from .gpu_memory import add_to_global
 from .gpu_nest import GpuNest
-from .nest import Item, Place, Sweep, Turn, both
+from .nest import Sweep, Turn
 from .statements import Values
 
 _LINES_AHEAD = 4

@@ -13,9 +13,10 @@ from opgen_runtime._devices import Target
 from opgen_runtime._schedule import Kernel, loop_name, strided_loops
 
 from .._lower import Arithmetic, Operand, Value, constant, maximum, minimum, postorder, select, widen
+from .addressing import Item, Place
 from .cpu_memory import can_permute, lane_mask, lane_numbers, permuted, read_masked, write_masked
 from .cpu_nest import CpuNest
-from .nest import Item, Place, Stage, Sweep, Turn
+from .nest import Stage, Sweep, Turn
 from .statements import Values
 
 # A band stays in the cache from its first column to its last, and has enough lines to pay for each column's set-up.

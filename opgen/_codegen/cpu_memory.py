@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from opgen_runtime._devices import Target
 
 from .._lower import Operand, Value, bits_type, broadcast, constant, minimum, narrow, select
+from .addressing import Buffer, Place
 from .listing import mlir_type
-from .nest import Buffer, Place
 from .statements import Builder
 
 

@@ -22,9 +22,10 @@ from .._lower import (
     maximum,
     minimum,
 )
+from .addressing import Item, Place
 from .checks import is_per_line
 from .cpu_memory import as_index, lane_mask, lane_numbers, lane_of, memref, read_memory, record_fault, write_memory
-from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn
+from .nest import SPLIT, Nest, Stage, Sweep, Turn
 from .statements import Values
 
 PREFETCH_BYTES = 256

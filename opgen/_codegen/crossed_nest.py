@@ -5,10 +5,11 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from .._lower import Operand, Value, bits_type, broadcast, leaves, minimum, narrow, pack, unpack, widen
+from .addressing import Item, Place
 from .cpu_memory import transposed
 from .cpu_nest import CpuNest
 from .gpu_nest import GpuNest
-from .nest import Item, Nest, Place
+from .nest import Nest
 from .statements import Values
 from .unrolled_nest import UNROLLED, UnrolledNest
 

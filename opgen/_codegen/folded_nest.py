@@ -11,9 +11,10 @@ from opgen_runtime._devices import Target
 from opgen_runtime._schedule import Kernel
 
 from .._lower import Arithmetic, Operand, State, Value, pack, select, unpack
+from .addressing import Item, Place, both
 from .gpu_memory import write_global
 from .gpu_nest import GpuNest
-from .nest import SPLIT, Item, Place, Stage, Sweep, both
+from .nest import SPLIT, Stage, Sweep
 
 # The coordinate that has a line for each lane.
 _LINES = 0

@@ -4,8 +4,9 @@ What is the same in every plane, such as where a window's taps lie or a channel'
 """
 
 from .._lower import Value, minimum, select
+from .addressing import Item
 from .gpu_nest import GpuNest
-from .nest import Item, Sweep, Turn
+from .nest import Sweep, Turn
 from .statements import Values
 
 

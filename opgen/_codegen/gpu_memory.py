@@ -10,8 +10,8 @@ from opgen_runtime._faults import MESSAGE_BYTES, TRAP_WORD
 from opgen_runtime._schedule import ACCESS_BYTES
 
 from .._lower import Value, bit_width, bits_type, constant, narrow, narrow_word, pack, unpack
+from .addressing import Buffer, Place
 from .listing import mlir_type
-from .nest import Buffer, Place
 from .statements import Builder
 
 

@@ -26,9 +26,10 @@ from .._lower import (
     select,
     unpack,
 )
+from .addressing import Item, Place, both
 from .gpu_memory import prefetch_global, read_global, record_fault, write_global
 from .gpu_team import Team
-from .nest import SPLIT, Item, Nest, Place, Stage, Sweep, Turn, both
+from .nest import SPLIT, Nest, Stage, Sweep, Turn
 from .statements import Values
 
 # From a slot's number and whether it exists, to its item.
@@ -217,8 +218,8 @@ class GpuNest(Nest):
         for operand, item in itertools.product(self.vector_inputs(), items):
             prefetch_global(self.builder, self.places(operand, item)[0])
 
-    def _sweep_of_narrow_columns(self, begin: Value, end: Value, again: bool) -> Sweep:
-        """Clamping and masking would cost as much as the rest of a narrow item, so whole turns go without."""
+    def _sweep_in_whole_turns(self, begin: Value, end: Value, again: bool) -> Sweep:
+        """Of columns. Clamping and masking would cost as much as the rest of a narrow item, so they go without."""
         count, stride = self.schedule.unroll, self.team * self.schedule.unroll
         middle = end - (end - begin) % stride
 
@@ -237,11 +238,8 @@ class GpuNest(Nest):
     def sweeps(self, again: bool) -> list[Sweep]:
         """A second sweep goes backwards, to find what it can still in cache."""
         slots, width = self.parameter("slots"), self.schedule.width
-        is_read_twice = self.schedule.merges or (
-            self.kernel.crossing and self.stage != "whole" and self.kernel.formula.revisits
-        )
-        if self.schedule.column and (width <= 2 or self.schedule.folded or is_read_twice):
-            return [self._sweep_of_narrow_columns(*self._chunk(slots, "chunk"), again)]
+        if self.schedule.column and (width <= 2 or self.schedule.merges or self.schedule.folded):
+            return [self._sweep_in_whole_turns(*self._chunk(slots, "chunk"), again)]
         sweeps = [self._sweep(*self._chunk(slots, "chunk"), self.schedule.unroll, self.body_item, again)]
         if self.schedule.ragged:
             lines = slots // (self.line_length // width) if len(self.swept_loops) > 1 else self.index(1)

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from opgen_runtime._schedule import INTERLEAVING
 
 from .._lower import Operand, Value, minimum, unpack
+from .addressing import Item, Place, both
 from .gpu_memory import further, write_global
 from .gpu_nest import GpuNest
-from .nest import Item, Place, both
 
 # The coordinate at which an item's block would start, if it were not moved back.
 _OWN_START = 0

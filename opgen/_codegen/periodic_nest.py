@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from opgen_runtime._schedule import PERIODIC_SPAN
 
 from .._lower import Value, bits_type, maximum, minimum, widen
+from .addressing import Item
 from .cpu_memory import as_index
 from .cpu_nest import CpuNest
 from .listing import mlir_type
-from .nest import Item, Sweep, Turn
+from .nest import Sweep, Turn
 from .statements import Values
 
 # The coordinate that counts from the start of a span.

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from .._lower import Operand, Pass, Value, broadcast, constant, maximum, minimum, pack, select, unpack
+from .addressing import Item
 from .cpu_nest import CpuNest
 from .gpu_memory import Shared
 from .gpu_nest import GpuNest, Locate
 from .gpu_team import shuffle
-from .nest import SPLIT, Item, Nest, Sweep
+from .nest import SPLIT, Nest, Sweep
 from .statements import Values
 
 

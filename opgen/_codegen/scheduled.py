@@ -12,6 +12,7 @@ from opgen_runtime._schedule import FRAGMENTS, Kernel, atomic_width, parameter_n
 
 from .._lower import Arithmetic, Value, bits_type, constant, float8_chip, widen
 from .accumulating_nest import CpuAccumulating, GpuAccumulating
+from .addressing import Buffer
 from .attention import Attention, attention_dispatch
 from .band_nest import BandNest
 from .bounded_nest import BoundedNest
@@ -25,7 +26,7 @@ from .gpu_nest import GpuNest
 from .interleaved_nest import InterleavedNest
 from .listing import Listing, Operation
 from .merging_nest import MergingNest
-from .nest import Buffer, Nest, Stage
+from .nest import Nest, Stage
 from .occupancy import groups_per_multiprocessor
 from .periodic_nest import PeriodicNest
 from .products import CpuDots, CpuPanels, DirectProduct, Product, StagedProduct

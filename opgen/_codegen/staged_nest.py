@@ -7,9 +7,9 @@ from opgen_runtime._extents import ceil_div
 from opgen_runtime._schedule import STAGED_UNROLLS
 
 from .._lower import Masks, Pass, State, Value, bits_type, maximum, minimum, narrow, select, widen
+from .addressing import Buffer, Item, Place, both
 from .gpu_memory import Shared, further, read_global, write_global
 from .gpu_nest import GpuNest
-from .nest import Buffer, Item, Place, both
 from .statements import Values
 
 # The coordinate that is no loop's.

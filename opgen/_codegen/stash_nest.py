@@ -9,10 +9,11 @@ from opgen_runtime._extents import round_up
 from opgen_runtime._schedule import Kernel
 
 from .._lower import Arithmetic, Pass, State, Value, after, broadcast, expand, leaves, minimum, postorder
+from .addressing import Item
 from .cpu_memory import as_index
 from .cpu_nest import CpuNest
 from .listing import mlir_type
-from .nest import Item, Stage, Sweep, Turn
+from .nest import Stage, Sweep, Turn
 from .statements import Values
 
 # IREE's limit for a kernel's stack. The start of a longer row is stashed, and the rest is worked out again.

@@ -3,9 +3,9 @@
 from opgen_runtime._extents import ceil_div
 
 from .._lower import Value, accumulated, constant, minimum, pack
+from .addressing import Item, Place
 from .gpu_memory import read_global
 from .gpu_nest import GpuNest
-from .nest import Item, Place
 from .statements import Values
 
 

@@ -26,11 +26,12 @@ from .._lower import (
     unpack,
     widen,
 )
+from .addressing import Buffer, Item, Place
 from .cpu_memory import Stack, read_memory, transposed, write_memory
 from .cpu_nest import CpuNest
 from .gpu_memory import Shared, read_global, write_global
 from .gpu_nest import GpuNest
-from .nest import Buffer, Item, Nest, Place, Sweep, Turn
+from .nest import Nest, Sweep, Turn
 from .statements import Values
 
 # The coordinate that numbers a tile's elements.

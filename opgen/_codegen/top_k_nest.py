@@ -8,9 +8,10 @@ from opgen_runtime._problems import INDICES, ROW, VALUES, K
 from opgen_runtime._schedule import BLOCK_LOADS
 
 from .._lower import Value, after, combine, constant, identity, maximum, minimum, select, unpack
+from .addressing import Item, both
 from .cpu_nest import CpuNest
 from .gpu_nest import GpuNest
-from .nest import SPLIT, Item, Nest, both
+from .nest import SPLIT, Nest
 from .ranking import CpuRanking, GpuRanking, Ranking, Scratch, bits_for, entry_of, key_of, number_of
 from .statements import Values
 

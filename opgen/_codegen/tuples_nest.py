@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from opgen_runtime._schedule import Member, Tuples, loop_name
 
 from .._lower import Operand, State, Value, bits_type, broadcast, narrow, pack, unpack, widen
+from .addressing import Item, Place
 from .band_nest import BandNest
 from .cpu_nest import CpuNest
 from .gpu_nest import GpuNest
-from .nest import Item, Place
 from .statements import Values
 from .unrolled_nest import UNROLLED, UnrolledNest
 

@@ -4,7 +4,8 @@ import abc
 import functools
 from collections.abc import Sequence
 
-from .nest import Item, Nest, Sweep, Turn
+from .addressing import Item
+from .nest import Nest, Sweep, Turn
 from .statements import Values
 
 # The coordinate of that loop, which is a constant.

@@ -20,7 +20,7 @@ from opgen_runtime._schedule import (
     default_spread,
     geometry_of,
     gpu_column_rules,
-    gpu_rules,
+    gpu_map_rules,
     row_slots,
     uses_table,
     why_invalid,
@@ -249,7 +249,7 @@ def _choices(formula, geometry, target):
     """The tuner's, and a fold or bands where only the size speaks against them."""
     with (
         mock.patch.multiple(gpu_column_rules, _FEWEST_MERGED_BYTES=0, _SHORTEST_FOLDED=0),
-        mock.patch.multiple(gpu_rules, _SMALLEST_BANDED=0),
+        mock.patch.multiple(gpu_map_rules, _SMALLEST_BANDED=0),
     ):
         as_if_large = default_kernel(formula, geometry, target)
     is_special = as_if_large.schedule.folded or as_if_large.schedule.windows

@@ -10,7 +10,8 @@ from opgen_runtime._problems import KEYS, MASK, MIXTURES, QUERIES
 from opgen_runtime._schedule import MERGED_ELEMENTS, Kernel, parameter_names, stride_name
 
 from ..._lower import Operand, Value, constant, minimum, pack, parameter, select, typed, unpack, value_type
-from ..nest import Buffer, Place, Stage
+from ..addressing import Buffer, Place
+from ..nest import Stage
 from ..statements import Builder, Values
 from .softmax import Partial, lowest, merged, normaliser
 

@@ -9,8 +9,8 @@ from opgen_runtime._problems import MASK, MIXTURES
 from opgen_runtime._schedule import CPU_KEYS
 
 from ..._lower import Operand, Value, broadcast, constant, minimum, pack, select, unpack, widen
+from ..addressing import Place
 from ..cpu_memory import Stack, lane_mask, read_memory, write_memory
-from ..nest import Place
 from ..statements import Builder, Values
 from .base import Attention, Unit
 from .softmax import Partial, merged, normaliser

@@ -8,9 +8,10 @@ from opgen_runtime._problems import MIXTURES
 from opgen_runtime._schedule import MERGED_ELEMENTS, Kernel
 
 from ..._lower import Operand, Value, constant, minimum, parameter, select, widen
+from ..addressing import Place
 from ..gpu_memory import read_global, write_global
 from ..gpu_team import shuffle
-from ..nest import Place, Stage
+from ..nest import Stage
 from ..statements import Values
 from .base import Attention, Row
 from .softmax import Partial, merged

@@ -7,6 +7,7 @@ from opgen_runtime._devices import Target
 from opgen_runtime._schedule import FINISHED_ON_A_CPU, LEFT, RIGHT, SUMS, Axis, Kernel, Vectors, vector_width
 
 from ..._lower import Arithmetic, Operand, Value, broadcast, maximum, minimum, select
+from ..addressing import Place
 from ..cpu_memory import (
     Stack,
     as_index,
@@ -19,7 +20,7 @@ from ..cpu_memory import (
     transposed,
     write_memory,
 )
-from ..nest import Place, Stage
+from ..nest import Stage
 from .product import Product, Strip
 
 

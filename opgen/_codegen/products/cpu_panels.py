@@ -14,8 +14,9 @@ from opgen_runtime._problems import array_factor
 from opgen_runtime._schedule import LEFT, LOW_BLOCK, RIGHT, SUMS, Axis, Kernel, Vectors, itemsize, narrow_block
 
 from ..._lower import Arithmetic, Operand, Value, broadcast, constant, minimum, select, widen
+from ..addressing import Place
 from ..cpu_memory import Stack, read_memory, transposed
-from ..nest import Place, Stage
+from ..nest import Stage
 from ..statements import Values
 from .cpu import CpuProduct
 from .product import Strip

@@ -8,8 +8,9 @@ from opgen_runtime._devices import Target
 from opgen_runtime._schedule import LEFT, RIGHT, SUMS, Axis, Kernel
 
 from ..._lower import Arithmetic, Operand, Value, bits_type, minimum, narrow_word, pack, select, unpack
+from ..addressing import Place, both
 from ..gpu_memory import read_global, record_fault, write_global
-from ..nest import Place, Stage, both
+from ..nest import Stage
 from .product import Product, Strip
 from .staging import paired
 from .unpacking import by_words

@@ -23,7 +23,8 @@ from ..._lower import (
     unpack,
     widen,
 )
-from ..nest import Buffer, Place, Stage
+from ..addressing import Buffer, Place
+from ..nest import Stage
 from ..statements import Builder
 
 # The axis that each factor has beside the depth.

@@ -48,6 +48,7 @@ def likeness(kernel: Kernel, wanted: Kernel) -> float:
     score *= _ratio(have.cluster, want.cluster) ** (0.6 if have.cluster > want.cluster else 0.15)
     score *= _ratio(kernel.head_size or 1, wanted.head_size or 1) * 0.2 ** (kernel.fragment != wanted.fragment)
     score *= 0.4 ** (kernel.tuples != wanted.tuples) * 0.9 ** (have.merges != want.merges)
+    score *= 0.7 ** (have.folded != want.folded) * 0.8 ** (kernel.is_gpu_band != wanted.is_gpu_band)
     if have.solo != want.solo:
         score *= 0.2 if have.solo else 0.9
     if kernel.crossing and wanted.crossing:

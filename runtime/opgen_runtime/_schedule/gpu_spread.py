@@ -214,9 +214,10 @@ def gpu_spread(kernel: Kernel, geometry: Geometry, target: Target) -> Spread:
         most = largest(most, smallest(filling, _balanced_splits(formula, geometry)))
     splits = smallest(largest(2, threads // each), most, turns)
     if not schedule.column and not stores_outputs(formula) and not traits_of(formula).locates and target.is_nvidia:
-        # Sums of long terms have registers for few workgroups, and a few more would wait for a second wave.
-        wave = (6 if schedule.ragged else 3) * MULTIPROCESSORS * schedule.threads
-        splits = largest(1, wave // each) if wave < splits * each < 2 * wave and 2 * each <= wave else splits
+        # Sums of long terms have registers for three or six workgroups, and whole waves of those end together.
+        wave = 3 * MULTIPROCESSORS * schedule.threads
+        is_between = wave < splits * each < 2 * wave and 2 * each <= wave
+        splits = smallest(2 * wave // each, most, turns) if is_between else splits
     if schedule.column and target.is_nvidia and (groups := _resident_groups(formula, geometry, schedule)):
         tiles = ceil_div(kept_items(geometry, schedule), schedule.threads // team)
         splits = smallest(splits, largest(groups * MULTIPROCESSORS // tiles, _FEWEST_IN_A_WAVE))

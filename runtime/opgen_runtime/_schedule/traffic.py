@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._extents import ceil_div
 from .._problems import Formula
 from .geometry import Geometry
-from .kernel import Schedule, column_items, itemsize
+from .kernel import Schedule, column_items, is_adjacent, itemsize, phase
 
 
 class Spread(NamedTuple):
@@ -46,3 +46,16 @@ def kept_items(geometry: Geometry, schedule: Schedule) -> int:
         return ceil_div(geometry.rows, geometry.band)
     extent = geometry.kept[-1].extent
     return geometry.rows // extent * column_items(extent, schedule)
+
+
+def has_whole_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) -> bool:
+    """Whether all lines are whole vectors, in each array that moves along them."""
+    arrays = (n for n, it in enumerate(formula.slots) if it.role in ("input", "output"))
+    moving = [n for n in arrays if geometry.swept[-1].strides[n] != 0]
+    is_aligned = all(is_adjacent(geometry, n, False) and not any(phase(geometry, n, schedule)) for n in moving)
+    return geometry.swept[-1].extent % schedule.width == 0 and is_aligned
+
+
+def with_ragged_ends(schedule: Schedule, line: int) -> Schedule:
+    """For lines that are not aligned. Short ones would be all ends."""
+    return schedule._replace(ragged=True) if line >= 6 * schedule.width else schedule._replace(width=1)

@@ -37,7 +37,8 @@ def _bounds(site: Site, keys: Any, count: int) -> Any:
     sides = counting(site, 2, 0, 2)
     bounds = counting(site, 2, 1, len(keys)) + sides
     are_bounds = taken(keys[None], shifted(site, bounds + sides, -1), 1) != keys
-    zeros, targets = np.broadcast_to(site.fixed(0, _PLACE), (2, count)), shifted(site, keys.astype(INDEX), -1)
+    zeros: Any = np.broadcast_to(site.fixed(0, _PLACE), (2, count))
+    targets = shifted(site, keys.astype(INDEX), -1)
     at: Any = np.where(are_bounds, targets, site.fixed(-1, INDEX))
     return site.trace.wrap(shapes.scatter(zeros.node, at.node, bounds.astype(_PLACE).node, 1))
 

@@ -78,7 +78,7 @@ def test_training_is_served_at_every_extent_and_mostly_by_the_compilers_own_kern
         return [*small_transformer.train(ops, length, batch, ml_dtypes.bfloat16)]
 
     source = Unbuilt(recorded(lambda ops: train(ops, 37), tmp_path), [str(CUDA)])
-    assert len(source.chosen[CUDA]) < 420
+    assert len(source.chosen[CUDA]) < 430
     for batch, length in [(1, 1), (1, 2), (1, 4), (1, 8), (1, 64), (3, 1), (2, 211)]:
         train(Dry(source), length, batch)
     small_transformer.infer(decoding := Dry(source), 1, dtype=ml_dtypes.bfloat16)

@@ -93,7 +93,7 @@ def test_a_map_in_bands_covers_every_plane(gpu, unroll):
     ("op", "shape", "is_folded"),
     [
         ("softmax", "100000x85", True),
-        ("softmax", "100000x128", False),
+        ("max", "100000x128", False),
         ("softmax", "1000x85", False),
         ("softmax", "600x100001", False),
         ("max", "4000000x7", True),

@@ -63,12 +63,10 @@ def _resident(
         return several._replace(mode="resident", threads=min(128, target.max_threads), unroll=4, solo=True)
     schedule = _for_a_team(formula, geometry, widest, target) or widest
     if schedule.width == 1 and target.is_nvidia and traits_of(formula).is_lean and length > 24:
-        schedule = _interleaved(formula, geometry, schedule) or schedule
-    is_small = schedule != widest or (
-        schedule.width == 4 and input_streams(formula, geometry) == 1 and target.is_nvidia
-    )
-    if is_small and traits_of(formula).is_lean:
-        unrolls = [12, 8]
+        is_16_bit = widest_element(formula, geometry) == 2
+        schedule = (is_16_bit and _interleaved(formula, geometry, schedule)) or schedule
+    if schedule != widest and traits_of(formula).is_lean:
+        unrolls = [12] if schedule.interleaved else [12, 8]
     else:
         held = min(_HELD, _HELD_IN_ALL // power_of_two(input_streams(formula, geometry)))
         unrolls = [24 if schedule.width == 1 else max(2, min(16, held // schedule.width))]
@@ -110,6 +108,10 @@ def _is_small(formula: Formula, geometry: Geometry) -> bool:
     return geometry.rows * geometry.length * input_bytes(formula, geometry) < _FEWEST_MERGED_BYTES
 
 
+def _is_long(geometry: Geometry) -> bool:
+    return geometry.length >= smallest(8 * geometry.rows, _SHORTEST_MERGED)
+
+
 def _folded(formula: Formula, geometry: Geometry, target: Target) -> Schedule | None:
     """Tiles share the sectors at their edges unless a line is whole ones, and short lines leave threads idle."""
     if not target.is_nvidia or geometry.length < _SHORTEST_FOLDED or _is_small(formula, geometry):
@@ -118,7 +120,10 @@ def _folded(formula: Formula, geometry: Geometry, target: Target) -> Schedule | 
     line = geometry.kept[-1].extent * size
     is_narrow = (formula.revisits or traits_of(formula).locates) and line < _LONG_LINE_BYTES
     unit = _CACHE_LINE_BYTES if is_narrow else _SECTOR_BYTES if formula.revisits else ACCESS_BYTES
-    if line % unit == 0 or line in (4, 8, 16, 32, 64) or size > 4 or not can_fold(formula, geometry):
+    is_odd = line % unit != 0 and (line not in (4, 8, 16, 32, 64) or (formula.revisits and line < ACCESS_BYTES))
+    # For a lean formula a fold is as quick as merging, and so spares that kernel.
+    would_merge = traits_of(formula).is_lean and _is_long(geometry)
+    if not (is_odd or would_merge) or size > 4 or not can_fold(formula, geometry):
         return None
     unroll = 8 if input_streams(formula, geometry) <= 2 and not traits_of(formula).is_crowded else 4
     threads, width = min(256, target.max_threads), min(4, _MERGING_ACCESS_BYTES // size)
@@ -132,7 +137,7 @@ def _merging(formula: Formula, geometry: Geometry, schedule: Schedule, target: T
         return None
     if schedule.interleaved or traits_of(formula).kind != "nest" or _is_small(formula, geometry):
         return None
-    if geometry.length < smallest(8 * geometry.rows, _SHORTEST_MERGED):
+    if not _is_long(geometry):
         return None
     unroll = 8 if width * input_streams(formula, geometry) <= 4 else 4
     return Schedule("split", True, schedule.threads, width, unroll, merges=True)
@@ -219,5 +224,7 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
         return merging
     has_few_partials = length > 2**11 or geometry.rows < 2**17
     if formula.revisits and formula.can_split and target.is_nvidia and has_few_partials:  # Either way reads twice.
-        return schedule._replace(mode="split")
+        # Large calls of this kind are folded, so the others can share the narrowest kernel.
+        is_rare = traits_of(formula).is_lean and schedule.width == 2 and is_narrow
+        return schedule._replace(mode="split", width=1 if is_rare else schedule.width)
     return split_if_few(formula, geometry, schedule, target)

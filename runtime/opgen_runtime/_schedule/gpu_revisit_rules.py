@@ -10,7 +10,7 @@ from .traffic import input_bytes, input_streams, stores_outputs
 
 # The most bytes of input in a row for so many threads and workgroups, if the L2 cache is to keep it for a second sweep.
 _CACHED_ROWS = ((48 << 10, 256, 1), (192 << 10, 512, 1))
-_CLUSTERED_ROWS = ((320 << 10, 256, 4), (640 << 10, 256, 8), (1400 << 10, 512, 8), (4 << 20, 1024, 8))
+_CLUSTERED_ROWS = ((320 << 10, 256, 4), (640 << 10, 256, 8), (4 << 20, 512, 8))
 _HALF_CACHED_ROWS = ((720 << 10, 1024, 1),)
 # The same for a formula that is not light, and a cluster of two.
 _PAIRED_HEAVY_ROW = 400 << 10
@@ -92,7 +92,7 @@ def _cached_row(formula: Formula, geometry: Geometry, schedule: Schedule, target
     for most, threads, cluster in (*_CACHED_ROWS, *(_CLUSTERED_ROWS if target.has_clusters else _HALF_CACHED_ROWS)):
         if size <= most:
             cached = schedule._replace(threads=min(threads, target.max_threads), cluster=cluster)
-            return _ragged_anyway(formula, geometry, cached) if cluster > 1 else cached
+            return _ragged_anyway(formula, geometry, cached) if threads * cluster > 256 else cached
     return schedule._replace(mode="split")
 
 

@@ -144,12 +144,9 @@ class GpuNest(Nest):
         slots = [first + step * place for place in range(count)]
         return [item(minimum(slot, end - 1), slot < end) for slot in slots]
 
-    def _held_items(self, first: Value) -> list[Item]:
-        sure = [self.body_item(first + self.team * place, None) for place in range(self.sure_share)]
-        return sure + self._items(first, self.team, self.parameter("slots"), self.share, self.body_item)[len(sure) :]
-
     def resident_items(self) -> list[Item]:
-        items = self._held_items(self.member)
+        items = self._items(self.member, self.team, self.parameter("slots"), self.share, self.body_item)
+        items[: self.sure_share] = (self.body_item(self.member + self.team * it, None) for it in range(self.sure_share))
         if self.schedule.ragged:
             items += self._items(self.member, self.team, self.index(2 * self.schedule.width), 1, self.edge_item)
         return items
@@ -279,9 +276,7 @@ class GpuNest(Nest):
             # The loads' slots and masks would take more registers than the row. So they are worked out again.
             first = self.member + call("hidden_zero", unpack(computed[0][0])[0].to(self.index_type))
             slots = [first + self.team * place for place in range(len(items))]
-            valid = [
-                None if place < self.sure_share else it < self.parameter("slots") for place, it in enumerate(slots)
-            ]
+            valid = [None] * self.sure_share + [it < self.parameter("slots") for it in slots[self.sure_share :]]
             items = [*map(self.body_item, slots, valid)]
         if schedule.lockstep or len(items) == 1 or any(it.valid is not None for it in items):
             super().store_computed(operands, items, computed)

@@ -130,7 +130,7 @@ class StagedNest(GpuNest):
 
     def _fold_team(self, this: Pass, states: Sequence[State], masks: Masks) -> State:
         if self.traits.locates and self.target.kind == "cuda":  # Else all comparisons are kept until the team has met.
-            self.await_together([states[0][-1].to("u32")])
+            self.await_together([it.to("u32") for it in states[0] if it.type == self.index_type])
         return super()._fold_team(this, states, masks if self._padding is None else [None] * len(masks))
 
     def load(self, operand: int, item: Item) -> Value:

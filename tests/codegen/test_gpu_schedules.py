@@ -68,13 +68,8 @@ def test_split_columns_merge_in_a_dispatch_of_their_own(gpu, entry):
     ids=lambda it: it["op"],
 )
 def test_folded_columns_start_and_end_anywhere_in_a_vector(gpu, entry):
-    for length, columns, team, splits in (
-        (128, 2, 1, 1),
-        (129, 3, 2, 2),
-        (1031, 5, 4, 3),
-        (255, 67, 2, 9),
-        (143, 131, 1, 2),
-    ):
+    cases = (512, 2, 1, 1), (513, 3, 2, 2), (4111, 5, 4, 3), (575, 67, 2, 9), (527, 131, 1, 2)
+    for length, columns, team, splits in cases:
         shaped = entry | {"shape": [3, length, columns]}
         schedule = Schedule("split", True, 64, 4, 2, merges=planned(shaped)[1].revisits, folded=True)
         check_with(gpu, shaped, schedule, team, splits)

@@ -115,7 +115,7 @@ ENTRIES = [
     ),
     *_each(["37x128", "3x4160"], {"op": "fuse", "function": f"{__name__}:turned", "dtype": "bf16"}),
     *_each(["40x20", "1000x36"], {"op": "softmax", "axis": 0, "out": {"layout": "ba"}}),
-    *_each(["3x131x5", "1x150x67"], *_ops("softmax", "f16"), *_ops("argmin"), axis=1, offset=1),
+    *_each(["3x515x5", "1x543x19"], *_ops("softmax", "f16"), *_ops("argmin"), axis=1, offset=1),
     *_each(["17x24", "33x1028"], {"op": "fuse", "function": f"{__name__}:scaled"}),
     *_each(
         ["50x32", "50x5"],

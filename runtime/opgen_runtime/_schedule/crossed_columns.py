@@ -78,12 +78,8 @@ def crossed_columns_spread(kernel: Kernel, crossing: Crossing, geometry: Geometr
     if not is_read_twice:
         return spread._replace(team=largest(spread.team, team))
     tiles = ceil_div(kept_items(seen, kernel.schedule) * team, kernel.schedule.threads)
-    return Spread(
-        team,
-        largest(
-            1, smallest(_SPLIT_GROUPS // tiles, 4 * team, seen.length // team), ceil_div(seen.length, team * MAX_TURNS)
-        ),
-    )
+    splits = smallest(_SPLIT_GROUPS // tiles, 4 * team, seen.length // team)
+    return Spread(team, largest(1, splits, ceil_div(seen.length, team * MAX_TURNS)))
 
 
 def _gpu_schedule(formula: Formula, seen: Geometry, stretch: int, target: Target) -> Schedule:

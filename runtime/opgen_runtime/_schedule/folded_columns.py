@@ -13,6 +13,8 @@ from .traffic import Spread, kept_items, stores_outputs, streams_of
 
 # A fold is whole sectors. If its lines are short it has more of them, to fill the tiles of several workgroups.
 _FEWEST_LINES, _MOST_LINES, _WANTED_ELEMENTS = 16, 64, 2048
+# Each line of a fold has partial results of its own, so fewer would make the workspace larger than the arrays.
+_FEWEST_FOLDS = 32
 # The partial results of a column that one thread combines.
 _PARTIALS_FOR_A_THREAD = 4
 # More partial results would take too long: for one workgroup to merge, or beside the few turns that make each.
@@ -23,7 +25,8 @@ _LARGEST_TEAM, _MANY_VECTORS = 16, 2**15
 
 
 def lines_in_fold(geometry: Geometry) -> int:
-    return largest(_FEWEST_LINES, smallest(_MOST_LINES, power_of_two(_WANTED_ELEMENTS / geometry.kept[-1].extent)))
+    wanted = smallest(_WANTED_ELEMENTS // geometry.kept[-1].extent, geometry.length // (2 * _FEWEST_FOLDS))
+    return smallest(_MOST_LINES, power_of_two(largest(_FEWEST_LINES, wanted)))
 
 
 def in_folds(geometry: Geometry, schedule: Schedule) -> Geometry:
@@ -42,9 +45,8 @@ def is_packed(geometry: Geometry, operand: int) -> bool:
 
 def slab_phase(geometry: Geometry, operand: int, width: int) -> tuple[int, ...]:
     """How the start of each matrix lies against vector boundaries."""
-    return tuple(
-        it % width for it in (geometry.offsets[operand], *(loop.strides[operand] for loop in geometry.kept[:-1]))
-    )
+    steps = [geometry.offsets[operand], *(loop.strides[operand] for loop in geometry.kept[:-1])]
+    return tuple(it % width for it in steps)
 
 
 def can_fold(formula: Formula, geometry: Geometry) -> bool:
@@ -52,7 +54,7 @@ def can_fold(formula: Formula, geometry: Geometry) -> bool:
     if not (is_simple and formula.can_split and geometry.column and len(geometry.swept) == 1 and is_plain(geometry)):
         return False
     streams = streams_of(formula, geometry)
-    return bool(streams) and is_packed(geometry, streams[0]) and geometry.length >= 2 * _MOST_LINES
+    return bool(streams) and is_packed(geometry, streams[0]) and geometry.length >= _FEWEST_FOLDS * _FEWEST_LINES
 
 
 def merging_team(partials: int, threads: int) -> int:
@@ -66,9 +68,7 @@ def folded_spread(kernel: Kernel, geometry: Geometry) -> Spread:
     schedule, folds = kernel.schedule, in_folds(geometry, kernel.schedule)
     items, most = kept_items(folds, schedule), _MOST_PARTIALS // lines_in_fold(geometry)
     team = 2 if items >= _MANY_VECTORS else 4
-    while team < _LARGEST_TEAM and (
-        items * team * most < _WAVE * schedule.threads or _is_wasteful(items * team, schedule)
-    ):
+    while team < _LARGEST_TEAM and _leaves_idle(items * team, most, schedule):
         team *= 2
     tiles, turns = ceil_div(items * team, schedule.threads), ceil_div(folds.length, team * schedule.unroll)
     most = smallest(most, turns // _FEWEST_TURNS)
@@ -77,5 +77,6 @@ def folded_spread(kernel: Kernel, geometry: Geometry) -> Spread:
     return Spread(team, largest(1, splits, ceil_div(turns, MAX_TURNS)))
 
 
-def _is_wasteful(threads: int, schedule: Schedule) -> bool:
-    return 10 * round_up(threads, schedule.threads) > 11 * threads
+def _leaves_idle(threads: int, splits: int, schedule: Schedule) -> bool:
+    """Part of the device, or much of the last tile."""
+    return threads * splits < _WAVE * schedule.threads or 10 * round_up(threads, schedule.threads) > 11 * threads

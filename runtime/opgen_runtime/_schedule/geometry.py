@@ -9,6 +9,8 @@ from .._extents import example, is_plural, is_symbolic, largest, magnitude
 from .._problems import ATTENDED, KEYS, MASK, MIXTURES, QUERIES, Problem, traits_of
 
 _WINDOW_TERMS = 128
+# A CPU gathers rows of so few terms one to a lane, and stored kernels of that kind need the kept loops in their order.
+_GATHERED_TERMS = 24
 Jumps = tuple[tuple[int, int], ...]
 
 
@@ -140,7 +142,8 @@ def _is_depthwise(loops: list[tuple[bool, Loop]], problem: Problem) -> bool:
 
 def _along_looked_up_rows(loops: list[tuple[bool, Loop]], problem: Problem, leader: int) -> list[tuple[bool, Loop]]:
     """Where rows at indices are summed, the rows carry the traffic, though the indices move along more loops."""
-    if not (loops and loops[-1][0]) or problem.formula.multiplies:
+    terms = math.prod(example(loop.extent) for swept, loop in loops if swept)
+    if not (loops and loops[-1][0]) or problem.formula.multiplies or terms <= _GATHERED_TERMS:
         return loops
     rows = [slot for slot, _, _ in problem.lookups if slot != leader and loops[-1][1].strides[slot] == 0]
 

@@ -36,7 +36,7 @@ _FEWEST_MERGED_BYTES = 12 << 20
 # Shorter columns have too many partial results for their elements.
 _SHORTEST_MERGED, _SHORTEST_FOLDED = 4096, 1280
 # A thread's columns share the work of finding each row.
-_BOUNDED_WIDTH, _BOUNDED_UNROLL = 8, 2
+_BOUNDED_WIDTH = 8
 _SECTOR_BYTES, _CACHE_LINE_BYTES, _LONG_LINE_BYTES = 32, 128, 1024
 
 
@@ -161,12 +161,8 @@ def _for_all_pairs(formula: Formula, geometry: Geometry, scalar: Schedule, targe
     """
     inputs, columns = [n for n, it in enumerate(formula.slots) if it.role == "input"], geometry.kept[-1]
     shared = [n for n in inputs if not is_uniform(geometry, n)]
-    if (
-        formula.revisits
-        or geometry.lookups
-        or not 0 < len(shared) < len(inputs)
-        or any(columns.strides[n] for n in shared)
-    ):
+    has_pairs = 0 < len(shared) < len(inputs) and not any(columns.strides[n] for n in shared)
+    if formula.revisits or geometry.lookups or not has_pairs:
         return None
     schedule = scalar._replace(width=4, unroll=max(1, 8 // len(shared)), interleaved=True)
     if columns.extent < 4 * INTERLEAVING * schedule.width:
@@ -178,7 +174,7 @@ def _for_all_pairs(formula: Formula, geometry: Geometry, scalar: Schedule, targe
 
 def _bounded(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
     schedule = _aligned(formula, geometry, schedule._replace(width=_BOUNDED_WIDTH)) or schedule
-    schedule = schedule._replace(unroll=_BOUNDED_UNROLL, bounded=True)
+    schedule = schedule._replace(unroll=2, bounded=True)
     is_alone = kept_items(geometry, schedule) >= GPU_THREADS // 4
     return schedule._replace(threads=min(128, schedule.threads), solo=True) if is_alone else schedule
 

@@ -21,6 +21,7 @@ TABLE = Table()
 torch.library.define("opgen::sum_runs", "(Tensor rows, Tensor keys, Tensor order, int count, bool means) -> Tensor")
 
 _PLACE = DTYPES["s32"]
+_SMALLEST_BLOCK_BITS = 5
 
 
 def _at(x: Any, places: Any) -> Any:
@@ -53,7 +54,8 @@ def _block_sums(site: Site, rows: Any, keys: Any, order: Any, size: int) -> Any:
 
 
 def _sum_runs(site: Site, rows: Any, keys: Any, order: Any, count: int, means: bool) -> Any:
-    shift = max(0, (len(keys).bit_length() - 3) // 2)
+    digits = len(keys).bit_length()
+    shift = min(digits - 1, max(_SMALLEST_BLOCK_BITS, (digits - 3) // 2))
     size, bits, zero = 1 << shift, site.fixed(shift, _PLACE), site.fixed(0, _PLACE)
     bounds, block_sums = _bounds(site, keys, count), _block_sums(site, rows, keys, order, size)
     starts, ends = (bounds[it, :, None, None] for it in (0, 1))

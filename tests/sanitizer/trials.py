@@ -122,7 +122,7 @@ ENTRIES = [
         {
             "op": "fuse",
             "function": f"{__name__}:bags",
-            "inputs": [{}, {"shape": "21x9", "dtype": "s32"}, {"shape": "21", "dtype": "s8"}],
+            "inputs": [{}, {"shape": "21x29", "dtype": "s32"}, {"shape": "21", "dtype": "s8"}],
         },
     ),
     *_each(["5x131", "4x1027"], {"op": "fuse", "function": f"{__name__}:stencil"}),

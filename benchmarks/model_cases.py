@@ -16,7 +16,7 @@ SEED = 0
 # The back end, or the export of models, was developed on these. No seed sets them aside.
 STUDIED = {"llama", "gpt2", "bert", "dinov2", "resnet", "swin", "mobilenetv3", "whisper"}
 STUDIED |= {"qwen3", "gemma2", "deberta", "bart", "mixtral", "beit", "regnet", "segformer", "poolformer"}
-STUDIED |= {"conformer", "vae_decoder", "phi"}
+STUDIED |= {"conformer", "vae_decoder", "phi", "t5"}
 
 
 class Case(NamedTuple):

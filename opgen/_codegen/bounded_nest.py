@@ -1,4 +1,4 @@
-"""A GPU's sum of `where(position < count, term, 0)` down columns, which stops at the count."""
+"""A GPU's sums of `where(position < count, term, 0)` down columns, which stop at the count."""
 
 import functools
 
@@ -10,7 +10,7 @@ from .nest import Sweep
 class BoundedNest(GpuNest):
     def sweeps(self, again: bool) -> list[Sweep]:
         """The terms are still masked, so a thread's columns may run on to the largest of their counts."""
-        (term,) = self.arithmetic.passes[0].terms
-        (counts,) = self.evaluate([term.args[0].args[1]], self.body_item(self.index(0), None))
-        end = minimum(maximum(functools.reduce(maximum, unpack(counts)), 0), self.parameter("slots").to(counts.type))
+        bounds = [term.args[0].args[1] for term in self.arithmetic.passes[0].terms]
+        counts = [lane for it in self.evaluate(bounds, self.body_item(self.index(0), None)) for lane in unpack(it)]
+        end = minimum(maximum(functools.reduce(maximum, counts), 0), self.parameter("slots").to("s64"))
         return [self._sweep(self.index(0), end.to(self.index_type), self.schedule.unroll, self.body_item)]

@@ -5,6 +5,8 @@ import gc
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +27,6 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has
 
 LONG_ROWS = (2, 300007)  # A split reduction: two dispatches and a workspace.
 SUITES = ("quick", "types", "softmax", "prelu", "soft-margin-loss", "reduce-extreme", "transform", "top-k", "cumsum")
-
-
-@pytest.fixture(autouse=True)
-def without_garbage():
-    """An earlier test's CUDA graph would spoil a capture in which it is collected, and all later random numbers."""
-    gc.collect()
 
 
 def randn(*shape):
@@ -76,6 +72,12 @@ def test_the_suites_give_the_same_bits_through_both_launchers(suite, part):
 
 
 def test_a_thousand_mixed_calls_on_two_streams_never_synchronise():
+    """In a process of its own, since a profiler leaves a thread whose calls may spoil a later test's capture."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
+        process.submit(profile_mixed_calls).result(timeout=300)
+
+
+def profile_mixed_calls():
     streams, weights = [torch.cuda.Stream(), torch.cuda.Stream()], randn(1024)
 
     def rounds(count):

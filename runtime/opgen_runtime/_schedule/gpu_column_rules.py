@@ -6,7 +6,6 @@ An operator may have thirty kernels in all, so there are few kinds of vector, an
 from .._devices import Target
 from .._extents import power_of_two, smallest
 from .._problems import Formula, traits_of
-from .bounded_sums import is_bounded_sum, suits_one_team
 from .folded_columns import can_fold
 from .geometry import Geometry
 from .gpu_spread import (
@@ -19,8 +18,8 @@ from .gpu_spread import (
     tile_threads,
     widest_element,
 )
-from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, is_uniform, itemsize, phase
-from .traffic import input_bytes, input_streams, kept_items, stores_outputs, streams_of
+from .kernel import INTERLEAVING, Schedule, column_items, is_adjacent, is_uniform, itemsize
+from .traffic import aligned_columns, input_bytes, input_streams, kept_items, stores_outputs, streams_of
 
 # The elements that a thread holds at once: of one input, and of all.
 _HELD, _HELD_IN_ALL = 32, 64
@@ -35,15 +34,7 @@ _MERGING_ACCESS_BYTES = 8
 _FEWEST_MERGED_BYTES = 12 << 20
 # Shorter columns have too many partial results for their elements.
 _SHORTEST_MERGED, _SHORTEST_FOLDED = 4096, 1280
-# A thread's columns share the work of finding each row.
-_BOUNDED_WIDTH = 8
 _SECTOR_BYTES, _CACHE_LINE_BYTES, _LONG_LINE_BYTES = 32, 128, 1024
-
-
-def _aligned(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
-    streams = streams_of(formula, geometry)
-    divides = streams and is_adjacent(geometry, streams[0], True) and geometry.kept[-1].extent % schedule.width == 0
-    return schedule if divides and not any(phase(geometry, streams[0], schedule)) else None
 
 
 def _interleaved(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
@@ -84,7 +75,7 @@ def _resident(
 def _for_a_team(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """A team exchanges values for each of a thread's columns, so fewer and longer ones cost less."""
     is_16_bit = widest_element(formula, geometry) == 2
-    return _aligned(formula, geometry, schedule._replace(width=4)) if target.is_nvidia and is_16_bit else None
+    return aligned_columns(formula, geometry, schedule._replace(width=4)) if target.is_nvidia and is_16_bit else None
 
 
 def _cached(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
@@ -172,13 +163,6 @@ def _for_all_pairs(formula: Formula, geometry: Geometry, scalar: Schedule, targe
     return alone if is_alone else split_if_few(formula, geometry, schedule, target)
 
 
-def _bounded(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule:
-    schedule = _aligned(formula, geometry, schedule._replace(width=_BOUNDED_WIDTH)) or schedule
-    schedule = schedule._replace(unroll=2, bounded=True)
-    is_alone = kept_items(geometry, schedule) >= GPU_THREADS // 4
-    return schedule._replace(threads=min(128, schedule.threads), solo=True) if is_alone else schedule
-
-
 def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Target) -> Schedule:
     length, scalar = geometry.length, Schedule("stream", True, min(256, target.max_threads), 1, 8)
     if pairwise := _for_all_pairs(formula, geometry, scalar, target):
@@ -186,10 +170,8 @@ def column_schedule(formula: Formula, geometry: Geometry, width: int, target: Ta
     if folded := _folded(formula, geometry, target):
         return folded
     # Below a whole access, four bytes a thread is the one step that is worth its kernels.
-    narrow = _aligned(formula, geometry, scalar._replace(width=max(1, width // 4))) or scalar
-    schedule = _aligned(formula, geometry, scalar._replace(width=width)) or narrow
-    if geometry.lookups and is_bounded_sum(formula, geometry) and suits_one_team(geometry, target):
-        return _bounded(formula, geometry, schedule)
+    narrow = aligned_columns(formula, geometry, scalar._replace(width=max(1, width // 4))) or scalar
+    schedule = aligned_columns(formula, geometry, scalar._replace(width=width)) or narrow
     # Several reductions leave fewer registers, and so does a store for each element.
     is_crowded = traits_of(formula).is_crowded or (stores_outputs(formula) and not formula.revisits)
     at_once = _HELD // 2 if is_crowded else _HELD

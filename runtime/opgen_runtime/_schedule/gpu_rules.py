@@ -5,6 +5,7 @@ import itertools
 from .._devices import Target
 from .._extents import power_of_two, smallest
 from .._problems import Formula, traits_of
+from .bounded_sums import bounded_schedule
 from .geometry import Geometry
 from .gpu_column_rules import column_schedule
 from .gpu_map_rules import map_schedule
@@ -79,6 +80,8 @@ def gpu_schedule(formula: Formula, geometry: Geometry, target: Target) -> Schedu
     width = ACCESS_BYTES // widest_element(formula, geometry)
     if formula.tallies:
         return _tallying_schedule(formula, geometry, width, target)
+    if bounded := bounded_schedule(formula, geometry, target):
+        return bounded
     if geometry.column:
         return staged_columns(formula, geometry, width, target) or column_schedule(formula, geometry, width, target)
     return _row_schedule(formula, geometry, width, target)

@@ -59,3 +59,9 @@ def has_whole_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) 
 def with_ragged_ends(schedule: Schedule, line: int) -> Schedule:
     """For lines that are not aligned. Short ones would be all ends."""
     return schedule._replace(ragged=True) if line >= 6 * schedule.width else schedule._replace(width=1)
+
+
+def aligned_columns(formula: Formula, geometry: Geometry, schedule: Schedule) -> Schedule | None:
+    streams = streams_of(formula, geometry)
+    divides = streams and is_adjacent(geometry, streams[0], True) and geometry.kept[-1].extent % schedule.width == 0
+    return schedule if divides and not any(phase(geometry, streams[0], schedule)) else None

@@ -129,14 +129,37 @@ def sum_runs(rows, keys, order, count=300):
     return site.loose(TRANSLATIONS[torch.ops.opgen.sum_runs.default](site, rows, keys, order, count, False))
 
 
+def of_two_lookups(rows, keys, order):
+    return sum_runs(rows, keys, order) + sum_runs(rows * 2, keys // 2, order[::-1])
+
+
+def of_a_broadcast(rows, keys, order):
+    return sum_runs(np.broadcast_to(rows[:1, :1], rows.shape), keys, order)
+
+
+def of_single_numbers(rows, keys, order):
+    return sum_runs(rows[:, :1], keys, order)
+
+
 @pytest.mark.no_compile
+@pytest.mark.parametrize("function", [sum_runs, of_two_lookups, of_a_broadcast, of_single_numbers])
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "vulkan:llvmpipe"])
-def test_a_gpu_ends_both_sums_at_their_last_terms(target):
+def test_a_gpu_ends_the_sums_of_runs_at_their_last_terms(function, target):
+    """Else they would take a hundred times as long."""
     arrays = np.zeros((5000, 48), np.float32), np.zeros(5000, np.int16), np.zeros(5000, np.int64)
-    request = _partition.Request(_graph.graph_of(sum_runs, arrays).results)
+    request = _partition.Request(_graph.graph_of(function, arrays).results)
     problems = _partition.partition(request, tuple(map(_arrays.view_of, arrays)), (None,)).problems
-    sums = ((it.formula, _schedule.geometry_of(it), parse_target(target)) for it in problems if it.formula.reduces)
-    assert [_schedule.default_kernel(*it).schedule.bounded for it in sums] == [True, True]
+    sums = ((it.formula, _schedule.geometry_of(it)) for it in problems if it.formula.reduces and it.lookups)
+    assert {_schedule.default_kernel(*it, parse_target(target)).schedule.bounded for it in sums} == {True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [of_two_lookups, of_a_broadcast, of_single_numbers])
+def test_sums_of_runs_that_share_a_kernel_or_have_no_rows(gpu, function):
+    random = np.random.default_rng(0)
+    keys, order = np.sort(skewed(700, 300).numpy().astype(np.int16)), random.permutation(700)
+    arrays = random.integers(-1, 2, (700, 48)).astype(np.float32), keys, order
+    assert np.array_equal(np.asarray(opgen.fuse(function)(*arrays, device=gpu)), opgen.fuse(function)(*arrays))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opgen
+from isolation import with_jax
 from opgen_runtime._arrays import dlpack
 from opgen_runtime._arrays.host import bytes_at
 from opgen_runtime._devices import registry
@@ -216,6 +217,10 @@ def test_results_return_to_where_the_arrays_live(pretend):
 
 
 def test_jax_arrays_make_the_round_trip():
+    with_jax(round_trip_of_jax_arrays)
+
+
+def round_trip_of_jax_arrays():
     jax = pytest.importorskip("jax")
     x = jax.device_put(data(), jax.devices("cpu")[0]) * 2
     assert jax.numpy.from_dlpack(opgen.asarray(x)).unsafe_buffer_pointer() == x.unsafe_buffer_pointer()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opgen
+from isolation import with_jax
 from opgen_runtime._devices import get_device
 
 torch = pytest.importorskip("torch")
@@ -128,6 +129,10 @@ def test_cupy_rounds_on_another_stream():
 
 
 def test_jax_arrays_make_the_round_trip():
+    with_jax(round_trip_of_jax_arrays)
+
+
+def round_trip_of_jax_arrays():
     jax, (values, expected) = pytest.importorskip("jax"), softmax_data()
     x = jax.numpy.asarray(values)
     tensor = opgen.asarray(x)

@@ -5,8 +5,6 @@ import gc
 import os
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -72,12 +70,6 @@ def test_the_suites_give_the_same_bits_through_both_launchers(suite, part):
 
 
 def test_a_thousand_mixed_calls_on_two_streams_never_synchronise():
-    """In a process of its own, since a profiler leaves a thread whose calls may spoil a later test's capture."""
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
-        process.submit(profile_mixed_calls).result(timeout=300)
-
-
-def profile_mixed_calls():
     streams, weights = [torch.cuda.Stream(), torch.cuda.Stream()], randn(1024)
 
     def rounds(count):

@@ -36,10 +36,16 @@ def widest_element(formula: Formula, geometry: Geometry) -> int:
     return max((itemsize(formula, n) for n in streams_of(formula, geometry)), default=ACCESS_BYTES)
 
 
+def _searches_wide_columns(formula: Formula, schedule: Schedule) -> bool:
+    """Such a team's exchange is costly, and its registers leave room for few threads."""
+    return schedule.column and schedule.mode == "stream" and schedule.width == 8 and traits_of(formula).locates
+
+
 def filling_threads(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> int:
     """How many keep enough bytes in flight. More would each add to the combining."""
     each = schedule.unroll * schedule.width * max(1, input_bytes(formula, geometry))
     threads = min(2 * GPU_THREADS, max(GPU_THREADS // 2, power_of_two(BYTES_IN_FLIGHT / each)))
+    threads //= 2 if _searches_wide_columns(formula, schedule) else 1
     return threads if target.is_nvidia else 4 * threads
 
 
@@ -128,13 +134,12 @@ def _team_across_columns(formula: Formula, geometry: Geometry, schedule: Schedul
     if schedule.mode == "split":
         most = smallest(schedule.threads // tile_threads(formula, geometry, schedule, TILE_BYTES), power_of_two(turns))
     team = power_of_two(turns / (4 if stores_outputs(formula) else 8))
-    is_heavy = schedule.mode == "stream" and schedule.width == 8 and traits_of(formula).locates
-    if is_heavy:  # Its exchange is costly, and its registers leave room for few threads.
+    if _searches_wide_columns(formula, schedule):
         team, widest = power_of_two(turns / 32), tile_threads(formula, geometry, schedule, 16 * TILE_BYTES)
     team = smallest(schedule.threads // _tile_without_waste(items, narrowest, widest, is_cheap), team)
     team = largest(1, team, target.lanes // power_of_two(geometry.kept[-1].extent / schedule.width))
     is_busy = schedule.mode == "split" or stores_outputs(formula)  # Stores keep the memory at work too.
-    enough = filling_threads(formula, geometry, schedule, target) // (2 if is_busy or is_heavy else 1)
+    enough = filling_threads(formula, geometry, schedule, target) // (2 if is_busy else 1)
     team = _filling_team(formula, geometry, schedule, team, most, enough)
     return smallest(team, power_of_two(turns), schedule.threads)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from opgen_runtime._arrays import CACHE_LINE, DTYPES
 from opgen_runtime._devices import Target
-from opgen_runtime._schedule import Kernel
+from opgen_runtime._schedule import Kernel, loop_name, strided_loops
 
 from .._lower import (
     Arithmetic,
@@ -21,6 +21,7 @@ from .._lower import (
     leaves,
     maximum,
     minimum,
+    select,
 )
 from .addressing import Item, Place
 from .checks import is_per_line
@@ -29,6 +30,7 @@ from .nest import SPLIT, Nest, Stage, Sweep, Turn
 from .statements import Values
 
 PREFETCH_BYTES = 256
+_SHORT_LINE_BYTES, _LINES_AHEAD = 512, 8
 _FEWEST_TAPS, _STENCIL_PREFETCH_BYTES = 5, 1024
 # The coordinates of a position in the row.
 At = Callable[[Value], Mapping[int, Value]]
@@ -191,6 +193,18 @@ class CpuNest(Nest):
             self.prefetch(place, item, self.extent(-1), purpose)
         elif self._is_stencil:
             self.prefetch(place, item, _STENCIL_PREFETCH_BYTES // DTYPES[place.dtype].itemsize, purpose)
+        elif purpose == "read" and self._line_stride is not None:
+            is_short = self.extent(-1) * DTYPES[place.dtype].itemsize <= _SHORT_LINE_BYTES
+            self.prefetch(place, item, select(is_short, self._line_stride * _LINES_AHEAD, 0), purpose)
+
+    @functools.cached_property
+    def _line_stride(self) -> Value | None:
+        """Of the one input of a permutation that keeps the fastest axis, and whose lines therefore lie far apart."""
+        kernel = self.kernel
+        if [it.role for it in kernel.formula.slots] != ["input", "output"] or kernel.swept_rank < 3:
+            return None
+        moves = not kernel.formula.reduces and -2 in strided_loops(kernel, 0)
+        return self.parameter(f"stride_0_{loop_name(-2)}") if moves else None
 
     @functools.cached_property
     def _is_stencil(self) -> bool:

@@ -97,7 +97,21 @@ def converted_without_f16c(value: Value) -> Value:
     )
 
 
+def _unwidened(value: Value, dtype: str) -> Value | None:
+    """The bits of a 16-bit float that has only been widened, as in a copy."""
+    if dtype == "f16" and value.op == "convert" and value.args[0].type == "f16":
+        return value.args[0].reinterpret("u16")
+    if dtype != "bf16" or value.type != "f32" or value.op != "bitcast" or value.args[0].op != "shl":
+        return None
+    wide, places = value.args[0].args
+    places = places.args[0] if places.op == "broadcast" else places
+    is_widened = (places.op, places.attr) == ("constant", 16) and wide.op == "convert" and wide.args[0].type == "u16"
+    return wide.args[0] if is_widened else None
+
+
 def _round_narrow_float(value: Value, dtype: str, target: Target | None) -> Value:
+    if target and not target.is_gpu and (bits := _unwidened(value, dtype)) is not None:
+        return bits
     value = _to_odd(value) if value.type == "f64" else value.to("f32")
     if dtype == "bf16" and target and target.kind == "cuda":
         return ptx("cvt.rn.bf16.f32 $0, $1;", "=h,f", "u16", value)

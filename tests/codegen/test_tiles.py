@@ -290,3 +290,13 @@ def test_the_nearest_of_a_few_short_vectors_takes_one_kernel(device, length):
         assert np.array_equal(operators.fuse(nearest)(points, centres)[-3000:], nearest(points[-3000:], centres))
         (kernel,) = kernels
         assert kernel.schedule.interleaved or device == "cpu"
+
+
+@pytest.mark.slow_cases(but="bfloat16")
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_a_cpu_moves_short_lines_of_every_narrow_float_unchanged(dtype):
+    bits = np.arange(2**16, dtype=np.uint16).reshape(8, 16, 32, 16)[..., :11]
+    moved = opgen.fuse(lambda x: x.transpose(2, 1, 0, 3).astype(np.float32).astype(dtype))(bits.view(dtype))
+    wanted = bits.transpose(2, 1, 0, 3)
+    with np.errstate(invalid="ignore"):
+        assert ((moved.view(np.uint16) == wanted) | (np.isnan(moved) & np.isnan(wanted.view(dtype)))).all()

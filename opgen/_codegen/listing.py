@@ -109,7 +109,8 @@ def _spelling(value: Value, target: Target | None) -> tuple[str, Any]:
     """The macro that prints a value, and its attribute."""
     if value.op in _UNCONTRACTED and obeys_no_contraction(target, value):
         return "uncontracted", _UNCONTRACTED[value.op]
-    if value.op == "rint" and target:  # IREE would spell it out in thirty instructions.
+    # IREE would spell it out in thirty instructions. But Mesa's software driver rounds an f64 of 1.5 to 1.
+    if value.op == "rint" and target and (target.kind, value.type) != ("vulkan", "f64"):
         name = "roundeven" if target.kind == "cpu" else f"llvm.roundeven.{value.type}"
         return ("arithmetic", "spirv.GL.RoundEven") if target.kind == "vulkan" else ("intrinsic", name)
     if value.op in _ARITHMETIC:

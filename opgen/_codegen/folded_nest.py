@@ -12,7 +12,6 @@ from opgen_runtime._schedule import Kernel
 
 from .._lower import Arithmetic, Operand, State, Value, pack, select, unpack
 from .addressing import Item, Place, both
-from .gpu_memory import write_global
 from .gpu_nest import GpuNest
 from .nest import SPLIT, Stage, Sweep
 
@@ -72,9 +71,7 @@ class FoldedNest(GpuNest):
             super().write(place, item, value)
             return
         for lane, (element, valid) in enumerate(zip(unpack(value), unpack(item.valid), strict=True)):
-            own = place._replace(lanes="same", address=lambda _, lane=lane: place.address(lane))  # type: ignore[misc]
-            write = functools.partial(write_global, self.builder, own, 1, element, self.target)
-            self.builder.when(both(self.row_exists, valid), write)
+            self.write_lane(place, lane, element, both(self.row_exists, valid))
 
     def partial_place(self, field: int, type: str, item: Item) -> Place:
         first = (self._slab * self.parameter("splits") + item.at[SPLIT]) * self.parameter("fold")

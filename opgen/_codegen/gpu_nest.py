@@ -270,6 +270,10 @@ class GpuNest(Nest):
         write = functools.partial(write_global, self.builder, place, item.width, value, self.target, self._hint(item))
         self.builder.when(both(self.row_exists, item.valid), write)
 
+    def write_lane(self, place: Place, lane: int, element: Value, condition: Value | None) -> None:
+        own = place._replace(lanes="same", address=lambda _: place.address(lane))
+        self.builder.when(condition, functools.partial(write_global, self.builder, own, 1, element, self.target))
+
     def store_computed(self, operands: Sequence[int], items: Sequence[Item], computed: Sequence[Values]) -> None:
         schedule, exists = self.schedule, self.row_exists
         if schedule.column and self.in_registers and not schedule.solo and len(items) > 4 and operands:

@@ -3,14 +3,13 @@
 The accesses are narrow, but a thread's elements share their address arithmetic and their masks.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from opgen_runtime._schedule import INTERLEAVING
 
 from .._lower import Operand, Value, minimum, unpack
 from .addressing import Item, Place, both
-from .gpu_memory import further, write_global
+from .gpu_memory import further
 from .gpu_nest import GpuNest
 
 # The coordinate at which an item's block would start, if it were not moved back.
@@ -50,6 +49,4 @@ class InterleavedNest(GpuNest):
         elements = unpack(value) * (item.width // value.lanes)
         for lane, element in enumerate(elements):
             owns = item.at[self.inner] + lane * INTERLEAVING >= item.at[_OWN_START]
-            own = place._replace(lanes="same", address=lambda _, lane=lane: place.address(lane))  # type: ignore[misc]
-            write = functools.partial(write_global, self.builder, own, 1, element, self.target)
-            self.builder.when(both(both(self.row_exists, owns), item.valid), write)
+            self.write_lane(place, lane, element, both(both(self.row_exists, owns), item.valid))

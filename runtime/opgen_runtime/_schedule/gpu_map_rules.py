@@ -84,12 +84,6 @@ def _scattered_taps(formula: Formula, geometry: Geometry) -> int:
     return sum(geometry.swept[-1].strides[n] != 1 for n in _lookups(formula))
 
 
-def _has_whole_outputs(formula: Formula, geometry: Geometry, schedule: Schedule) -> bool:
-    outputs = (n for n, it in enumerate(formula.slots) if it.role == "output")
-    is_aligned = all(is_adjacent(geometry, n, False) and not any(phase(geometry, n, schedule)) for n in outputs)
-    return geometry.swept[-1].extent % schedule.width == 0 and is_aligned
-
-
 def _in_bands(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule | None:
     """For a large map that would work out the same places, or the same factors, again in each plane."""
     planes, line, looked_up = geometry.swept[0], geometry.swept[-1], dict(geometry.lookups)
@@ -108,7 +102,8 @@ def _in_bands(formula: Formula, geometry: Geometry, schedule: Schedule, target: 
         return banded if has_whole_vectors(formula, geometry, banded) else None
     widths = (it for it in (8, 4, 2) if it <= schedule.width and it * taps <= _MOST_PLACES)
     fitting = (banded._replace(width=it) for it in widths)
-    return next((it for it in fitting if _has_whole_outputs(formula, geometry, it)), banded._replace(width=1))
+    whole = (it for it in fitting if has_whole_vectors(formula, geometry, it, ("output",)))
+    return next(whole, banded._replace(width=1))
 
 
 def map_schedule(formula: Formula, geometry: Geometry, schedule: Schedule, target: Target) -> Schedule:

@@ -48,9 +48,11 @@ def kept_items(geometry: Geometry, schedule: Schedule) -> int:
     return geometry.rows // extent * column_items(extent, schedule)
 
 
-def has_whole_vectors(formula: Formula, geometry: Geometry, schedule: Schedule) -> bool:
-    """Whether all lines are whole vectors, in each array that moves along them."""
-    arrays = (n for n, it in enumerate(formula.slots) if it.role in ("input", "output"))
+def has_whole_vectors(
+    formula: Formula, geometry: Geometry, schedule: Schedule, roles: tuple[str, ...] = ("input", "output")
+) -> bool:
+    """Whether all lines are whole vectors, in each array of those roles that moves along them."""
+    arrays = (n for n, it in enumerate(formula.slots) if it.role in roles)
     moving = [n for n in arrays if geometry.swept[-1].strides[n] != 0]
     is_aligned = all(is_adjacent(geometry, n, False) and not any(phase(geometry, n, schedule)) for n in moving)
     return geometry.swept[-1].extent % schedule.width == 0 and is_aligned
